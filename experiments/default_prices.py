@@ -1,0 +1,38 @@
+"""Regenerate the packaged default prices for the vector target in use.
+
+    python experiments/default_prices.py
+    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c ONEDNN_MAX_CPU_ISA=AVX2 \
+        MKL_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2 python experiments/default_prices.py
+    NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=+sse4.2,+ssse3 ONEDNN_MAX_CPU_ISA=SSE41 \
+        MKL_ENABLE_INSTRUCTIONS=SSE4_2 ATEN_CPU_CAPABILITY=default python experiments/default_prices.py
+
+Run it after changing a kernel or a backend's counted work, with nothing else running.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import sparsekit
+from sparsekit.calibration.run import measure_section
+from sparsekit.cost.profile import Profile, encode, this_machine
+from sparsekit.kernels.target import host_target
+
+SHARES = {torch.float32: 0.4, torch.bfloat16: 0.3, torch.float16: 0.2, torch.float64: 0.1}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=300, help="of timing, in all")
+    seconds = parser.parse_args().seconds
+    sections = []
+    for dtype, share in SHARES.items():
+        sections.append(measure_section(dtype, seconds * share, guide=None))
+        print(f"{dtype}: held-out error {sections[-1].held_out_error:.0%}", flush=True)
+    path = Path(sparsekit.__file__).parent / "cost" / "defaults" / f"{host_target().name}.json"
+    path.write_bytes(encode(Profile(this_machine(), tuple(sections))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Run pruned layers on whichever of sparse and dense matmul is fastest on this machine."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import SparsekitError, UnsupportedError
+
+if TYPE_CHECKING:
+    from .backends.registry import backend_names
+    from .calibration.run import calibrate
+    from .cost.profile import Profile
+    from .functional import linear, matmul
+    from .nn.layer import SparseLinear
+    from .packed import PackedWeight, prepare
+    from .planner import Plan
+    from .report.explanation import Report, explain
+    from .structure import Structure, analyze
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PackedWeight",
+    "Plan",
+    "Profile",
+    "Report",
+    "SparseLinear",
+    "SparsekitError",
+    "Structure",
+    "UnsupportedError",
+    "analyze",
+    "backend_names",
+    "calibrate",
+    "explain",
+    "linear",
+    "matmul",
+    "prepare",
+]
+
+# Imported on first use: torch and numba take seconds, and `sparsekit --help` needs neither.
+_MODULES = {
+    "backends.registry": ["backend_names"],
+    "calibration.run": ["calibrate"],
+    "cost.profile": ["Profile"],
+    "functional": ["linear", "matmul"],
+    "nn.layer": ["SparseLinear"],
+    "packed": ["PackedWeight", "prepare"],
+    "planner": ["Plan"],
+    "report.explanation": ["Report", "explain"],
+    "structure": ["Structure", "analyze"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

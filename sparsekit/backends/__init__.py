@@ -1,0 +1,1 @@
+"""The ways to run a product, behind one contract."""

@@ -1,0 +1,93 @@
+"""What a backend must do: refuse with a reason, count its work, prepare a weight, and run."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..structure import Structure
+from .source import Source
+
+Work = dict[str, float]
+"""How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
+
+Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""`(x, bias) -> y` for one row count above zero.
+
+The caller has checked that x is a plain strided tensor, of any rank and strides, with the weight's
+width, dtype and device, and that the bias is a contiguous vector to match.
+"""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a decision depends on, but the row count."""
+
+    structure: Structure
+    dtype: torch.dtype
+    device: torch.device
+    threads: int
+    working_set: int = 0
+
+    @functools.cached_property
+    def weights(self) -> int:
+        return self.structure.shape[0] * self.structure.shape[1]
+
+    @functools.cached_property
+    def dense_bytes(self) -> int:
+        return self.weights * self.dtype.itemsize
+
+
+class Stored(ABC):
+    """A weight in one layout. It is never changed."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def to_dense(self) -> torch.Tensor:
+        """A new tensor, equal to the weight that was packed."""
+
+    def to_tensor(self) -> torch.Tensor:
+        """The same, but sparse if this layout can hold a weight that is too large to be dense."""
+        return self.to_dense()
+
+
+class Layout(ABC):
+    """A way to store a weight. Backends that share one share its memory."""
+
+    name: str
+    is_dense = False
+
+    @abstractmethod
+    def nbytes(self, problem: Problem) -> int:
+        """Its size, tile padding aside."""
+
+    @abstractmethod
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Stored: ...
+
+
+class Backend(ABC):
+    name: str
+    layout: Layout
+    revision = 1  # raise it when `work` or the speed changes, so that old prices are not used
+
+    @abstractmethod
+    def refusal(self, problem: Problem) -> str | None:
+        """Why it cannot take this weight, if it cannot."""
+
+    @abstractmethod
+    def work(self, problem: Problem, rows: int) -> Work: ...
+
+    @abstractmethod
+    def bind(self, stored: Any, problem: Problem, rows: int) -> Run:
+        """`stored` is what this backend's layout packed."""
+
+
+def cpu_only(problem: Problem) -> str | None:
+    device = problem.device
+    return None if device.type == "cpu" else f"runs on the CPU only, and the weight is on {device}"

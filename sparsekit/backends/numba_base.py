@@ -1,0 +1,149 @@
+"""What the numba backends share: storage, the call from torch, and the count of a panel's work."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import machine
+from ..kernels.product import Product, Tiling
+from ..kernels.runtime import Runtime
+from ..kernels.simd import Simd
+from ..kernels.slabs import GROUP, ceil_div
+from ..kernels.target import PRECISIONS
+from ..matrix import dtype_name, raw_bits
+from .contract import Backend, Problem, Run, Stored, Work, cpu_only
+from .counting import beyond, traffic
+from .source import WIDEST, runtime
+
+THREAD_WORTH = 20_000  # instructions: with less to do, waking a thread costs more than it saves
+HUGE_WEIGHT, EMPTIEST = 1 << 28, 1000  # elements, and elements for each non-zero
+HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True)
+class Arrays(Stored):
+    """One of the layouts in `kernels`."""
+
+    fields: Any
+    dtype: torch.dtype
+    unpack: Callable[[Any, np.ndarray, Runtime], None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields if isinstance(field, np.ndarray))
+
+    def to_dense(self) -> torch.Tensor:
+        dense = torch.empty(self.fields.n_out, self.fields.n_in, dtype=self.dtype, device="cpu")
+        ask_for_huge_pages(dense)
+        if dense.numel():
+            self.unpack(self.fields, raw_bits(dense.zero_()), runtime())
+        return dense
+
+
+@functools.cache
+def simd_for(dtype: torch.dtype) -> Simd:
+    return Simd(runtime().target, PRECISIONS[dtype_name(dtype)])
+
+
+class NumbaBackend(Backend):
+    @abstractmethod
+    def tiling(self, problem: Problem) -> Tiling: ...
+
+    @abstractmethod
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        """Work for all threads together, in units of a few instructions each."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.structure.shape[1] > WIDEST:
+            return f"its 32-bit indices stop at {WIDEST:,} columns"
+        return cpu_only(problem)
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        batches = self.tiling(problem).batches(rows)
+        operations = self.operations(problem, rows, batches)
+        parts = _parts(problem, operations, batches)
+        work = {kind: count / parts for kind, count in operations.items()}
+        # Each thread copies the batches that it has a share in.
+        loaded = rows / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
+        work["inputs"] = loaded * problem.structure.shape[1]
+        work["outputs"] = rows * problem.structure.shape[0] / parts
+        work["call"], work["launch"] = 1.0, float(parts > 1)
+        return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
+
+    def bind(self, stored: Arrays, problem: Problem, rows: int) -> Run:
+        tiling, (n_out, n_in) = self.tiling(problem), problem.structure.shape
+        batches = tiling.batches(rows)
+        parts = _parts(problem, self.operations(problem, rows, batches), batches)
+        precision = simd_for(problem.dtype).precision
+        product = Product(runtime(), precision, tiling, stored.fields, rows, parts)
+        is_large = rows * n_out * precision.itemsize >= 2 * HUGE_PAGE
+        matrix = rows, n_out
+
+        def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            y = x.new_empty(matrix if x.ndim == 2 else (*x.shape[:-1], n_out))
+            if is_large:
+                ask_for_huge_pages(y)
+            stride = n_in
+            if not x.is_contiguous():
+                x = x.reshape(rows, n_in)
+                x = x if x.stride(1) == 1 else x.contiguous()
+                stride = x.stride(0)
+            product(x.data_ptr(), stride, y.data_ptr(), 0 if bias is None else bias.data_ptr())
+            return y
+
+        return run
+
+
+def _parts(problem: Problem, operations: Work, batches: int) -> int:
+    units = batches * ceil_div(problem.structure.shape[0], GROUP)
+    return max(1, min(problem.threads, units, int(3 * sum(operations.values()) / THREAD_WORTH)))
+
+
+def too_empty(problem: Problem) -> str | None:
+    """For layouts that spend something on every weight: keep a huge, nearly empty matrix out."""
+    if problem.weights > max(HUGE_WEIGHT, problem.structure.nnz * EMPTIEST):
+        return "its tables grow with the shape, and this weight is huge and nearly empty"
+    return None
+
+
+def panel_operations(
+    problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
+) -> Work:
+    """`row_steps` counts the pairs of a weight row and a step that the kernel visits."""
+    simd, caches = simd_for(problem.dtype), machine.caches()
+    vectors = ceil_div(rows, simd.lanes)
+    line = vectors / panels * simd.target.vector_bytes
+    n_out, n_in = problem.structure.shape
+    return {
+        "entries": entries * panels,
+        "products": entries * vectors,
+        "products_from_l2": entries * vectors * beyond(min(depth, n_in) * line, caches.l1),
+        "products_from_l3": entries * vectors * beyond(min(depth, n_in) * line, caches.l2),
+        "row_steps": row_steps * panels,
+        "sums": row_steps * vectors,
+        "lines": n_in * vectors * ceil_div(n_out, 256),
+        "lines_from_l3": n_in * vectors * ceil_div(n_out, 256) * beyond(n_in * line, caches.l2),
+        "transposes": (n_in + n_out) * vectors,
+    }
+
+
+def ask_for_huge_pages(fresh: torch.Tensor) -> None:
+    """Filling a large new tensor otherwise costs a page fault for every 4 KB."""
+    if sys.platform == "linux":
+        start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+        if size > 0:
+            _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -1,0 +1,59 @@
+"""The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
+
+from ..kernels import bitmask, expand, walk
+from ..kernels.product import Tiling
+from ..kernels.slabs import GROUP, ceil_div, round_up
+from .contract import Layout, Problem, Work
+from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+from .source import Source, runtime
+
+
+def _depth() -> int:
+    return walk.fitting_depth(runtime().target)
+
+
+def _row_steps(problem: Problem) -> int:
+    n_out, n_in = problem.structure.shape
+    return round_up(n_out, GROUP) * ceil_div(n_in, _depth())
+
+
+class BitmaskLayout(Layout):
+    name = "bitmask"
+
+    def nbytes(self, problem: Problem) -> int:
+        starts = problem.weights * 8 // (GROUP * _depth())
+        return problem.structure.nnz * problem.dtype.itemsize + problem.weights // 8 + starts
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
+        return Arrays(bitmask.pack(source.csr, _depth(), runtime()), problem.dtype, bitmask.unpack)
+
+
+class _OnBitmask(NumbaBackend):
+    layout = BitmaskLayout()
+
+    def refusal(self, problem: Problem) -> str | None:
+        return super().refusal(problem) or too_empty(problem)
+
+
+class Expand(_OnBitmask):
+    name = "numba_expand"
+
+    def tiling(self, problem: Problem) -> Tiling:
+        return expand.tiling(simd_for(problem.dtype), _depth())
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        vectors = _row_steps(problem) * _depth() / simd_for(problem.dtype).lanes
+        if rows == 1:
+            return {"lone_expansions": 3 * vectors}
+        return {"expansions": 3 * vectors * batches, "products": vectors * rows}
+
+
+class Walk(_OnBitmask):
+    name = "numba_walk"
+
+    def tiling(self, problem: Problem) -> Tiling:
+        return walk.tiling(simd_for(problem.dtype), problem.structure.shape[1], _depth())
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        nnz = problem.structure.nnz
+        return panel_operations(problem, rows, batches, _depth(), nnz, _row_steps(problem))

@@ -1,0 +1,47 @@
+"""The one list of backends. Planning, calibration, reports and tests all read it."""
+
+import difflib
+
+from ..errors import InvalidValueError
+from .contract import Backend
+from .dense import Dense
+from .dense_packed import DensePacked
+from .numba_bitmask import Expand, Walk
+from .numba_lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
+from .numba_pairs import March, Pick
+from .torch_csr import TorchCsr
+
+DENSE = Dense()
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in [
+        DENSE,
+        DensePacked(),
+        TorchCsr(),
+        Expand(),
+        Walk(),
+        *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
+        Block(MIDDLE),
+        Pick(),
+        March(),
+    ]
+}
+
+
+def backend_names() -> list[str]:
+    """Every backend's name, usable on this machine or not."""
+    return list(BACKENDS)
+
+
+def requested(name: str | None) -> list[Backend]:
+    """The backends that the `backend` option allows."""
+    if name is None:
+        return list(BACKENDS.values())
+    if name == "numba":
+        return [backend for backend in BACKENDS.values() if backend.name.startswith("numba_")]
+    if isinstance(name, str) and name in BACKENDS:
+        return [BACKENDS[name]]
+    known = ["numba", *BACKENDS]
+    near = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(str(name), known, 1))
+    raise InvalidValueError(f"unknown backend {name!r}.{near} Choose from: {', '.join(known)}")

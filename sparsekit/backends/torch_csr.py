@@ -1,0 +1,97 @@
+"""torch's own CSR matmul."""
+
+import contextlib
+import functools
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from ..matrix import dtype_name, from_raw_bits
+from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
+from .counting import library_work
+from .source import WIDEST, Source
+
+
+@dataclass(frozen=True)
+class Compressed(Stored):
+    tensor: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        csr = self.tensor
+        return csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
+
+    def to_dense(self) -> torch.Tensor:
+        return self.tensor.to_dense()
+
+    def to_tensor(self) -> torch.Tensor:
+        return self.tensor.to_sparse_coo()
+
+
+class CsrLayout(Layout):
+    name = "csr"
+
+    def nbytes(self, problem: Problem) -> int:
+        structure = problem.structure
+        return structure.nnz * (problem.dtype.itemsize + 4) + (structure.shape[0] + 1) * 4
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Compressed:
+        csr = source.csr
+        offsets, columns = torch.from_numpy(csr.offsets).int(), torch.from_numpy(csr.columns)
+        values = from_raw_bits(csr.values.copy(), problem.dtype)
+        return Compressed(_csr_tensor(offsets, columns, values, problem.structure.shape))
+
+
+class TorchCsr(Backend):
+    name = "torch_csr"
+    layout = CsrLayout()
+
+    def refusal(self, problem: Problem) -> str | None:
+        if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
+            return f"its 32-bit indices stop at {WIDEST:,} rows, columns and non-zeros"
+        return cpu_only(problem) or _missing(problem.dtype)
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        work = library_work(problem, rows, problem.structure.nnz, self.layout.nbytes(problem))
+        return work | {"weight_rows": problem.structure.shape[0] / problem.threads}
+
+    def bind(self, stored: Compressed, problem: Problem, rows: int) -> Run:
+        weight, (n_out, n_in) = stored.tensor, problem.structure.shape
+
+        def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            y = _multiply(weight, x.reshape(rows, n_in)).contiguous()
+            return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], n_out)
+
+        return run
+
+
+def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if x.element_size() == 2:  # plain matmul refuses these; this form sums in float32
+        return torch.sparse.mm(weight, x.T.contiguous(), "sum").T
+    return (weight @ x[0])[None] if len(x) == 1 else (weight @ x.T.contiguous()).T
+
+
+def _csr_tensor(
+    offsets: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
+) -> torch.Tensor:
+    """`Csr` is valid by construction."""
+    return torch.sparse_csr_tensor(
+        offsets, columns, values, shape, device=values.device, check_invariants=False
+    )
+
+
+@functools.cache
+def _missing(dtype: torch.dtype) -> str | None:
+    """Builds without MKL differ, so find out by running.
+
+    This also uses up torch's once-only notices that CSR is in beta.
+    """
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        indices = torch.arange(3, dtype=torch.int32, device="cpu")
+        x = torch.tensor([[1, 2], [3, 4]], dtype=dtype, device="cpu")
+        weight = _csr_tensor(indices, indices[:2], x.new_ones(2), (2, 2))
+        if all(torch.equal(_multiply(weight, part), part) for part in (x, x[:1])):
+            return None
+    return f"this build of torch has no {dtype_name(dtype)} CSR matmul"

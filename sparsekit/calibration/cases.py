@@ -1,0 +1,63 @@
+"""The weights and row counts that are timed: an endless, evenly spread and repeatable series."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import machine
+
+LARGEST_PRODUCT = 5e8  # multiply-adds: a few milliseconds of dense work
+SMALLEST, LARGEST = 4e3, 5e6  # weights
+_PATTERNS = [
+    "unstructured",
+    "2:4",
+    "unstructured",
+    "block",
+    "unstructured",
+    "skewed",
+    "unstructured",
+]
+_ROW_BANDS = [(1, 1), (2, 12), (13, 80), (81, 1100)]
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: tuple[int, int]
+    sparsity: float
+    pattern: str
+    rows: tuple[int, ...]
+    working_set: int
+
+
+def cases() -> Iterator[Case]:
+    """Any first few cover the whole range, so the series can be cut off when time is up."""
+    strides = np.sqrt([2, 3, 5, 7, 11, 13])
+    for number in itertools.count():
+        size, aspect, density, *places = (0.5 + number * strides) % 1
+        is_cold = number % 4 == 2
+        # Leaning towards large weights: they matter most, and have the most regimes.
+        weights = _between(LARGEST / 8 if is_cold else SMALLEST, LARGEST, size**0.7)
+        n_out = (weights * _between(1 / 5, 5, aspect)) ** 0.5
+        multiple = 4 if number % 5 == 4 else 32
+        shape = _round(n_out, multiple), _round(weights / n_out, multiple)
+        most = max(1, int(LARGEST_PRODUCT / weights))
+        rows = {
+            min(round(_between(*band, at)), most)
+            for band, at in zip(_ROW_BANDS, [0, *places], strict=True)
+        }
+        # Real row counts are often whole vectors, where kernels are at their best.
+        rows = {_round(count, 16) if count > 12 and number % 3 else count for count in rows}
+        pattern = _PATTERNS[number % len(_PATTERNS)]
+        sparsity = 0.5 if pattern == "2:4" else 1 - _between(0.85, 0.003, density**1.6)
+        working_set = 4 * machine.caches().l3 + (64 << 20) if is_cold else 0
+        yield Case(shape, sparsity, pattern, tuple(sorted(rows)), working_set)
+
+
+def _between(low: float, high: float, place: float) -> float:
+    return float(low * (high / low) ** place)
+
+
+def _round(count: float, multiple: int) -> int:
+    return max(1, round(count / multiple)) * multiple

@@ -1,0 +1,49 @@
+"""From timed races to a profile's models, and how far to trust them."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..backends.contract import Work
+from ..backends.registry import BACKENDS
+from ..cost.fit import fit
+from ..cost.model import Model
+from .sampling import Race
+
+HELD_OUT = 5  # one weight in this many is left out of a trial fit
+STEADYING = 0.5  # memory-bound work drifts less than the control does, so correct by half
+
+
+def control_seconds(weights: Sequence[Sequence[Race]]) -> float:
+    return statistics.median(race.control for races in weights for race in races if race.control)
+
+
+def fit_models(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> dict[str, Model]:
+    """`weights` holds the races on each weight."""
+    usual = control_seconds(weights)
+    timings: dict[str, list[tuple[Work, float]]] = defaultdict(list)
+    for races in weights:
+        for race in races:
+            drift = ((race.control or usual) / usual) ** STEADYING
+            for sample in race.samples:
+                timings[sample.name].append((sample.work, sample.seconds / drift))
+    return {
+        name: fit(samples, BACKENDS[name].revision if name in BACKENDS else 1, priors.get(name))
+        for name, samples in timings.items()
+    }
+
+
+def held_out_error(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> float:
+    """The median relative error of speed-ups over `F.linear`, on weights that a fit has not seen."""
+    left_out = range(1, len(weights), HELD_OUT)
+    models = fit_models([races for i, races in enumerate(weights) if i not in left_out], priors)
+    errors = []
+    for race in (race for i in left_out for race in weights[i]):
+        ratios = {
+            s.name: models[s.name].seconds(s.work) / s.seconds
+            for s in race.samples
+            if s.name in models
+        }
+        if baseline := ratios.pop("dense", None):
+            errors += [abs(baseline / ratio - 1) for ratio in ratios.values()]
+    return round(statistics.median(errors), 4)

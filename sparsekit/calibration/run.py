@@ -1,0 +1,159 @@
+"""`calibrate`: time the backends on this machine, fit their prices, and store the profile."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ..cost import store
+from ..cost.pricing import Pricing, price
+from ..cost.profile import Profile, Section, this_machine
+from ..errors import InvalidValueError, SparsekitWarning, UnsupportedError
+from ..matrix import FLOATS, dtype_name
+from ..timing import Timer
+from .cases import cases
+from .fitting import control_seconds, fit_models, held_out_error
+from .sampling import Race, sample, working_clock
+
+SECONDS = {"quick": 12, "default": 70, "thorough": 400}  # of timing in all, compilation aside
+FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
+DEFAULT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MOST_THREADS = 1024
+
+
+def calibrate(
+    *,
+    effort: str = "default",
+    device: str | torch.device = "cpu",
+    dtypes: Iterable[torch.dtype | str] | torch.dtype | str | None = None,
+    threads: Iterable[int] | int | None = None,
+    output: str | os.PathLike[str] | None = None,
+) -> Profile:
+    """Measure this machine. Weights that are prepared afterwards are planned from the result.
+
+    Args:
+        effort: "quick", "default" or "thorough".
+        device: "cpu".
+        dtypes: By default float32, bfloat16 and float16.
+        threads: One or more thread counts; by default torch's present one.
+        output: A file to write in place of this machine's own profile.
+    """
+    if effort not in SECONDS:
+        raise InvalidValueError(f"effort is {effort!r}; choose from {', '.join(SECONDS)}")
+    if str(device) != "cpu":
+        raise UnsupportedError(
+            f"cannot calibrate {str(device)!r}: only the CPU has a choice of backends"
+        )
+    jobs = [(dtype, count) for count in _thread_counts(threads) for dtype in _dtypes(dtypes)]
+    path = _destination(output)
+    sections = []
+    shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
+        for dtype, count in jobs:
+            bar.set_description_str(f"{dtype_name(dtype)}, {count} threads")
+            guide = price(None, "cpu", dtype_name(dtype), count)
+            with _using_threads(count):
+                sections.append(
+                    measure_section(dtype, SECONDS[effort] / len(jobs), guide, bar, 1 / len(jobs))
+                )
+    if any(section.busy for section in sections):
+        _warn("the machine was busy and timings were unsteady; calibrate again when it is quiet")
+    profile = Profile(this_machine(), tuple(sections))
+    if path is None:
+        _warn("the cache is off, so the profile is not stored or used; name an output file")
+        return profile
+    return store.save(profile, path)
+
+
+def measure_section(
+    dtype: torch.dtype, seconds: float, guide: Pricing | None, bar: Any = None, share: float = 1.0
+) -> Section:
+    """With no `guide`, every backend is timed and the fit starts from nothing."""
+    timer = Timer(rounds=4, slot=0.0004)
+    weights: list[list[Race]] = []
+    spent = 0.0
+    for case in cases():
+        if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
+            break
+        start = working_clock()
+        weights.append(list(sample(case, dtype, guide, timer)))
+        step = working_clock() - start
+        if bar is not None:
+            bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
+        spent += step
+    priors = guide.models if guide else {}
+    raced = [race for races in weights for race in races[1:]]
+    return Section(
+        device="cpu",
+        dtype=dtype_name(dtype),
+        threads=torch.get_num_threads(),
+        control=control_seconds(weights),
+        models=fit_models(weights, priors),
+        held_out_error=held_out_error(weights, priors),
+        busy=sum(race.busy for race in raced) * 4 > len(raced),
+    )
+
+
+def _dtypes(dtypes: Any) -> list[torch.dtype]:
+    known = {dtype_name(dtype): dtype for dtype in FLOATS}
+    names = [
+        str(each).removeprefix("torch.")
+        for each in _several(DEFAULT_DTYPES if dtypes is None else dtypes)
+    ]
+    if not names or not set(names) <= set(known):
+        raise InvalidValueError(f"dtypes is {dtypes!r}; choose from {', '.join(known)}")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def _thread_counts(threads: Any) -> list[int]:
+    counts = _several(torch.get_num_threads() if threads is None else threads)
+    if not counts or not all(type(count) is int and 1 <= count <= MOST_THREADS for count in counts):
+        raise InvalidValueError(f"threads is {threads!r}; give counts from 1 to {MOST_THREADS}")
+    return list(dict.fromkeys(counts))
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _destination(output: str | os.PathLike[str] | None) -> Path | None:
+    """Checked first, so that a minute's work is not lost at the end."""
+    path = store.location() if output is None else Path(output).expanduser()
+    if path is None:
+        return None
+    if path.exists() and (output is not None or store.is_named()):
+        try:
+            store.read_any(path)
+        except InvalidValueError as error:
+            if not path.is_file() or path.stat().st_size:
+                raise InvalidValueError(
+                    f"{path} exists and {error}; remove it, or name another file"
+                ) from None
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise InvalidValueError(
+            f"cannot write {path}; name another output file, or set SPARSEKIT_CACHE_DIR"
+        )
+    return path
+
+
+@contextlib.contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SparsekitWarning, stacklevel=3)

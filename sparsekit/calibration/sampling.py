@@ -1,0 +1,100 @@
+"""Time every backend on one case."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .. import planner, synthetic
+from ..backends.contract import Backend, Problem, Work
+from ..backends.source import Source
+from ..cost.model import ANALYSIS, packing, packing_work, setup_work
+from ..cost.pricing import Pricing
+from ..kernels import compiler
+from ..matrix import DenseMatrix
+from ..measuring import Contest
+from ..packed import problem_of
+from ..timing import Timer
+from .cases import Case
+
+CONTROL = "control"
+HOPELESS = 5  # times the best prediction: not worth the time to measure, unless it is brief
+BRIEF = 0.001  # seconds
+SLOWEST_BASELINE = 0.02  # seconds
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # of a backend, or of a step in preparing a weight
+    work: Work
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Race:
+    """Samples that were timed side by side."""
+
+    samples: list[Sample]
+    control: float | None = None  # the dense control's seconds in the same rounds
+    busy: bool = False
+
+
+def control_call() -> Callable[[], object]:
+    """A dense product that fits in cache: its time follows the machine's speed of the moment."""
+    x = torch.ones(192, 192, dtype=torch.float32, device="cpu")
+    return lambda: torch.nn.functional.linear(x, x)
+
+
+def sample(case: Case, dtype: torch.dtype, guide: Pricing | None, timer: Timer) -> Iterator[Race]:
+    """`guide` tells which backends are too slow here to be worth timing."""
+    weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(dtype)
+    start = working_clock()
+    source = Source(DenseMatrix(weight))
+    problem = problem_of(source.matrix, case.working_set)
+    setup = [Sample(ANALYSIS, setup_work(problem.weights), working_clock() - start)]
+    entrants = {rows: _entrants(problem, rows, guide) for rows in case.rows}
+    contest = Contest(source, problem, case.rows)
+
+    compressing = _seconds(lambda: source.csr)
+    for layout, backend in {
+        b.layout: b for backends in entrants.values() for b in backends
+    }.items():
+        seconds = _seconds(lambda backend=backend: contest.stored(backend))  # type: ignore[misc]
+        seconds += 0 if layout.is_dense else compressing
+        setup.append(Sample(packing(layout.name), packing_work(problem, True), seconds))
+    yield Race(setup)
+
+    for rows, backends in entrants.items():
+        calls = contest.calls(backends, rows)
+        if contest.evict is None:
+            calls[CONTROL] = control_call()
+        timings = contest.race(calls, timer)
+        samples = [Sample(b.name, b.work(problem, rows), timings[b.name].seconds) for b in backends]
+        control = timings[CONTROL].seconds if CONTROL in timings else None
+        yield Race(samples, control, any(timing.busy for timing in timings.values()))
+
+
+def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backend]:
+    able = planner.candidates(problem, None)
+    if guide is None:
+        return able
+    estimate = planner.Estimator(problem, guide)
+    times = {backend: estimate(backend, rows).seconds for backend in able}
+    limit = max(HOPELESS * min(times.values()), BRIEF)
+    return [
+        b
+        for b in able
+        if times[b] <= (max(limit, SLOWEST_BASELINE) if b.layout.is_dense else limit)
+    ]
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = working_clock()
+    call()
+    return working_clock() - start
+
+
+def working_clock() -> float:
+    """Stands still while a kernel is compiled or loaded."""
+    return time.perf_counter() - compiler.seconds_loading()

@@ -1,0 +1,59 @@
+"""Fit a model's prices to timings."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.optimize
+
+from ..backends.contract import Work
+from .model import FIXED, READING, Model
+
+OUTLIER = 0.1  # a relative error beyond this counts less and less
+PULL = 0.25  # towards a prior: moving one price by a whole timing costs as a 25% error does
+RIDGE = 0.03  # towards zero, without a prior: it only settles what the timings leave open
+
+
+def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | None = None) -> Model:
+    """Non-negative prices that minimise a robust relative error.
+
+    `prior`, rescaled to this machine, supplies the prices that the samples say little about.
+    """
+    kinds = sorted({kind for work, _ in samples for kind, count in work.items() if count > 0})
+    seconds = np.array([time for _, time in samples])
+    rates = (
+        np.array([[work.get(kind, 0.0) for kind in kinds] for work, _ in samples])
+        / seconds[:, None]
+    )
+    # Each unknown is the largest share of a timing that its kind of work explains.
+    units = rates.max(0)
+    shares = rates / units
+    fixed, reading = (np.array([kind in group for kind in kinds]) for group in (FIXED, READING))
+    parts = [shares * fixed, shares * reading, shares * ~(fixed | reading)]
+
+    if prior is None:
+        anchor, pull = np.zeros(len(kinds)), RIDGE
+        start = scipy.optimize.nnls(shares, np.ones(len(seconds)), maxiter=100 * len(kinds))[0]
+    else:
+        prior = prior.scaled(
+            float(np.median([time / prior.seconds(work) for work, time in samples]))
+        )
+        anchor, pull = np.array([prior.prices.get(kind, 0.0) for kind in kinds]) * units, PULL
+        start = anchor
+
+    def errors(unknowns: np.ndarray) -> np.ndarray:
+        alone, read, computed = (part @ unknowns for part in parts)
+        return np.log(alone + np.hypot(read, computed) + 1e-9)
+
+    solution = scipy.optimize.least_squares(
+        lambda unknowns: np.concatenate([errors(unknowns), pull * (unknowns - anchor)]),
+        start + 0.01,
+        bounds=(0, np.inf),
+        loss="soft_l1",
+        f_scale=OUTLIER,
+        ftol=1e-5,
+    ).x
+    prices = dict(prior.prices if prior else {}) | dict(zip(kinds, solution / units, strict=True))
+    error = float(np.median(np.abs(np.expm1(errors(solution)))))
+    return Model(
+        {kind: float(f"{prices[kind]:.4g}") for kind in sorted(prices)}, round(error, 4), revision
+    )

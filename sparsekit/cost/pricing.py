@@ -1,0 +1,69 @@
+"""Which model prices each backend, for one device, dtype and thread count."""
+
+import functools
+import importlib.resources
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..backends.registry import BACKENDS
+from ..kernels.target import host_target
+from .model import Model
+from .profile import Profile, Section, decode
+
+CAUTION = 1.05  # on an unmeasured machine, a sparse backend must win by this much more
+LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
+
+
+@dataclass(frozen=True)
+class Pricing:
+    """`bases` says where each model comes from: "calibrated", "estimated" or "default"."""
+
+    models: Mapping[str, Model]
+    bases: Mapping[str, str]
+
+
+@functools.cache
+def defaults() -> Profile:
+    """The packaged profile for this machine's vector instructions."""
+    file = importlib.resources.files(__package__) / "defaults" / f"{host_target().name}.json"
+    return decode(file.read_bytes())
+
+
+def is_current(name: str, model: Model) -> bool:
+    """Whether the backend still does the work that the model was fitted to."""
+    return name not in BACKENDS or BACKENDS[name].revision == model.revision
+
+
+def nearest(profile: Profile, device: str, dtype: str | None, threads: int) -> Section | None:
+    """The section with the closest thread count; of any dtype, if that is None."""
+    fitting = [s for s in profile.sections if s.device == device and dtype in (s.dtype, None)]
+    return min(fitting, key=lambda s: abs(math.log(s.threads / threads)), default=None)
+
+
+def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pricing:
+    own = profile and nearest(profile, device, dtype, threads)
+    related = own or (profile and nearest(profile, device, None, threads))
+    packaged = nearest(defaults(), "cpu", dtype, threads)
+    assert packaged is not None
+    # Packaged prices must be on this machine's scale before they compete with its own.
+    scale = 1.0
+    if related:
+        scale = related.control * related.threads / (packaged.control * packaged.threads)
+    models, bases = {}, {}
+    for name, backend in BACKENDS.items():  # one that the packaged machine lacks is priced as dense
+        model = packaged.models.get(name, packaged.models["dense"])
+        models[name] = model.scaled(1 if backend.layout.is_dense else CAUTION)
+    for name, model in (dict(packaged.models) | models).items():
+        models[name] = _as_guess(model.scaled(scale))
+        bases[name] = "estimated" if related and not own else "default"
+    for name, model in own.models.items() if own else ():
+        if own and is_current(name, model):
+            exact = own.threads == threads
+            models[name] = model if exact else _as_guess(model)
+            bases[name] = "calibrated" if exact else "estimated"
+    return Pricing(models, bases)
+
+
+def _as_guess(model: Model) -> Model:
+    return Model(model.prices, max(model.error, LEAST_GUESS_ERROR), model.revision)

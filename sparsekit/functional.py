@@ -1,0 +1,124 @@
+"""Products with a raw or a prepared weight."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import calling, planner
+from .backends.contract import Backend
+from .backends.registry import DENSE
+from .backends.source import Source
+from .cost.model import ANALYSIS, packing, packing_work, setup_work
+from .errors import InvalidTypeError, OperandError
+from .matrix import DenseMatrix, Matrix, Weight, as_matrix, as_tensor
+from .options import Options
+from .packed import PackedWeight, check_dtype, estimator, problem_of, unanalysed
+from .planner import Selection
+
+GAMBLE = 0.05  # of the dense time: the most to spend on finding out whether a raw weight is sparse
+
+
+def linear(x: Tensor, weight: Weight | PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`: x · weightᵀ + bias, for a weight of shape (out, in).
+
+    Nothing is kept for a raw weight, so its analysis and packing count against the sparse
+    backends. To use a weight more than once, `prepare` it.
+    """
+    if torch.compiler.is_compiling():
+        return _uncompiled_linear(x, weight, bias)
+    if isinstance(weight, PackedWeight):
+        return calling.apply(x, weight, bias)
+    calling.check_tensors(x, bias)
+    if isinstance(weight, Tensor) and _needs_torch(x, weight):
+        if weight.layout is not torch.strided:
+            as_matrix(weight)  # torch's own conversion trusts the indices
+            weight = weight.to_dense()
+        return F.linear(x, weight, bias)
+    rows = 1 if x.is_nested else math.prod(x.shape[:-1])
+    return calling.apply(x, _pack_for_one_call(as_matrix(weight), max(rows, 1)), bias)
+
+
+_uncompiled_linear = torch._disable_dynamo(linear)
+
+
+def matmul(a: Weight | PackedWeight, b: Tensor | np.ndarray) -> Any:
+    """`a @ b`, for a dense vector, matrix or stack of matrices b.
+
+    Returns a tensor if b is one, and otherwise an ndarray. Raw NumPy and scipy operands are
+    promoted to a common dtype, as they would be by `@`.
+    """
+    if isinstance(b, Tensor) and b.layout is torch.strided:
+        return _matmul(a, b)
+    if not isinstance(b, np.ndarray):
+        kind = f"a {b.layout} tensor" if isinstance(b, Tensor) else f"of type {type(b).__name__}"
+        raise InvalidTypeError(f"b is {kind}; pass a dense tensor or an ndarray")
+    if isinstance(a, np.ndarray) or scipy.sparse.issparse(a):
+        a, b = _promoted(a, b)
+    elif isinstance(a, PackedWeight | Tensor):
+        if a.dtype is torch.bfloat16:
+            raise InvalidTypeError("a is bfloat16, which NumPy lacks; pass b as a bfloat16 tensor")
+        own = torch.empty(0, dtype=a.dtype, device="cpu").numpy().dtype
+        b = b.astype(own, copy=False) if np.can_cast(b.dtype, own) else b
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return _matmul(a, as_tensor(b)).numpy()
+
+
+def _promoted(a: Any, b: np.ndarray) -> tuple[Any, np.ndarray]:
+    common = np.result_type(a.dtype, b.dtype)
+    if a.dtype != common:
+        if scipy.sparse.issparse(a):
+            as_matrix(a)  # scipy's own conversion trusts the indices
+        a = a.astype(common)
+    return a, b.astype(common, copy=False)
+
+
+def _matmul(a: Weight | PackedWeight, b: Tensor) -> Tensor:
+    shape = tuple(getattr(a, "shape", ()))
+    if len(shape) == 2 and (b.ndim == 0 or b.shape[-min(b.ndim, 2)] != shape[1]):
+        raise OperandError(
+            f"a has shape {shape}, and b {tuple(b.shape)}; b must have {shape[1]} rows"
+        )
+    return linear(b, a) if b.ndim < 2 else linear(b.mT, a).mT.contiguous()
+
+
+def _needs_torch(x: Tensor, weight: Tensor) -> bool:
+    """Whether only torch's own operation will do: for the weight's gradient, say."""
+    if weight.ndim != 2:
+        return False
+    wants_gradient = weight.requires_grad and torch.is_grad_enabled()
+    is_special = type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta and x.is_meta
+    return wants_gradient or is_special or calling.is_watched()
+
+
+def _pack_for_one_call(matrix: Matrix, rows: int) -> PackedWeight:
+    check_dtype(matrix.dtype)
+    options, is_dense = Options(rows=(rows,)), isinstance(matrix, DenseMatrix)
+    if isinstance(matrix, DenseMatrix):
+        as_it_is = unanalysed(matrix.tensor, options)
+        estimate = as_it_is._estimate
+        analysis = estimate.pricing.models[ANALYSIS].seconds(setup_work(estimate.problem.weights))
+        if analysis > GAMBLE * estimate(DENSE, rows).seconds:
+            return as_it_is
+        matrix = DenseMatrix(matrix.tensor, owned=True)  # only read, and only during this call
+    estimate = estimator(problem_of(matrix))
+    backend = _cheapest(estimate, rows, is_dense)
+    return PackedWeight(
+        Source(matrix), estimate, Selection((backend.layout,), (backend,), 0), options
+    )
+
+
+def _cheapest(estimate: planner.Estimator, rows: int, is_dense: bool) -> Backend:
+    def seconds(backend: Backend) -> float:
+        if is_dense and backend is DENSE:
+            return estimate(backend, rows).seconds
+        work = packing_work(estimate.problem, is_dense or backend.layout.is_dense)
+        models = estimate.pricing.models
+        model = models.get(packing(backend.layout.name), models[packing("bitmask")])
+        return model.seconds(work) + estimate(backend, rows).seconds
+
+    return min(planner.candidates(estimate.problem, None), key=seconds)

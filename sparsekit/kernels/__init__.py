@@ -1,0 +1,1 @@
+"""SIMD kernels in numba, over NumPy arrays and raw addresses. Nothing here imports torch."""

@@ -1,0 +1,72 @@
+"""Many rows on the lists layout: several weight rows share one loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .lists import TALLEST, Lists, index_type, lists_record
+from .operands import widened
+from .panels import Step, Totals, fitting_vectors, load_line, panel_kernel, rows_together
+from .product import Tiling
+from .simd import Simd
+from .slabs import GROUP
+from .target import Precision, Target
+from .trace import Pointer, Value, Variable, span
+
+BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
+OVERFLOW = 1
+AHEAD = 512  # slots to prefetch ahead
+
+
+def _vectors(target: Target, bundle: int) -> int:
+    """Lines of 256 bytes: narrower ones spend more on indices, wider ones force shallow steps."""
+    if target.registers == 32:
+        return 4
+    return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
+
+
+def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
+    vectors = _vectors(simd.target, bundle)
+    batch = fitting_vectors(simd, n_in, vectors)
+    overflow = OVERFLOW if batch == vectors else 0
+    spare = GROUP * depth if simd.precision.itemsize == 2 else 0
+    settings = (index_type(depth), bundle)
+    return Tiling(interleave, settings, simd.lanes, batch, overflow, 1, TALLEST, spare)
+
+
+def interleave(
+    target: Target, precision: Precision, index: np.dtype, bundle: int
+) -> Callable[[Any], None]:
+    """Each run of `bundle` rows in a group must have the same columns, or no entries."""
+    simd = Simd(target, precision)
+
+    def sweep(weight: Lists, step: Step) -> None:
+        together, width = rows_together(simd, step.vectors), step.vectors * simd.lanes
+        slot = Variable(weight.starts[step.tile])
+        for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
+            rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
+            stored, columns = weight.values + slot, weight.columns + slot
+            size = counts[0] * GROUP
+            values = widened(simd, stored, size, step.spare)
+            for lane in span(0, GROUP, together):
+                totals = [Totals(simd, step.vectors) for _ in range(together)]
+                for i in span(lane, counts[lane] * GROUP, GROUP):
+                    if step.vectors <= 2:  # wider panels leave the hardware time to keep ahead
+                        (stored + i + AHEAD).prefetch()
+                        (columns + i + AHEAD).prefetch()
+                    add_entries(step, totals, values + i, columns + i)
+                # Added afterwards, so that the loop does not start by waiting for L2.
+                for r, own in enumerate(totals):
+                    own.add_to(step.sums + rows[lane + r] * width)
+            slot += size
+
+    def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
+        line: list[Value] = []
+        for r, column in enumerate(columns.several(len(totals))):
+            if r % bundle == 0:
+                line = load_line(simd, step, column)
+            totals[r].add(simd.splat(values + r), line)
+
+    widest = _vectors(target, bundle) + OVERFLOW
+    return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep)

@@ -1,0 +1,82 @@
+"""The instruction set and number format that a kernel is compiled for."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+import numpy as np
+from numba.core import codegen, config
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine, as LLVM names it."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, *features: str) -> bool:
+        return {f"+{feature}" for feature in features} <= set(self.features.split(","))
+
+    @functools.cached_property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Which of the vector layer's three paths this machine takes."""
+        if self.has("avx512f", "avx512bw", "avx512dq", "avx512vl"):
+            return "avx512"
+        return "avx2" if self.has("avx2", "fma") else "portable"
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return {"avx512": 64, "avx2": 32, "portable": 16}[self.name]
+
+    @functools.cached_property
+    def registers(self) -> int:
+        return 32 if self.name == "avx512" or self.is_arm else 16
+
+
+@functools.cache
+def host_target() -> Target:
+    """What numba compiles for: this CPU, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES say less."""
+    cpu, features = config.CPU_NAME, config.CPU_FEATURES
+    return Target(
+        llvm.get_process_triple(),
+        llvm.get_host_cpu_name() if cpu is None else cpu,
+        codegen.get_host_cpu_features() if features is None else features,
+    )
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A floating-point format. Kernels hold 16-bit values as uint16 and sum them in float32."""
+
+    name: str
+    itemsize: int
+
+    @functools.cached_property
+    def bits(self) -> np.dtype:
+        """The unsigned integer type that carries a value unchanged."""
+        return np.dtype(f"u{self.itemsize}")
+
+    @functools.cached_property
+    def summed(self) -> np.dtype:
+        return np.dtype(np.float64 if self.itemsize == 8 else np.float32)
+
+    @functools.cached_property
+    def stored(self) -> np.dtype:
+        return self.bits if self.itemsize == 2 else self.summed
+
+
+PRECISIONS = {
+    name: Precision(name, itemsize)
+    for name, itemsize in [("float32", 4), ("bfloat16", 2), ("float16", 2), ("float64", 8)]
+}
+
+
+def lanes_of(target: Target, precision: Precision) -> int:
+    """How many sums one vector register holds."""
+    return target.vector_bytes // precision.summed.itemsize

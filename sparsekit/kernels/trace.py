@@ -1,0 +1,271 @@
+"""Write LLVM code with ordinary Python operators.
+
+A function decorated with `@tile` runs once, while numba compiles its caller. Its arguments are
+`Value`s, and each operation on them emits an instruction. So a Python `range` unrolls, a Python
+list is a set of registers, and `span` and `when` are the loops and branches that remain.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+CACHE_LINE = 64
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+
+_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
+
+
+def builder() -> ir.IRBuilder:
+    return _builder.get()
+
+
+def constant(kind: ir.Type, number: Any) -> ir.Value:
+    """`number` as a `kind`, repeated in each lane if that is a vector."""
+    if isinstance(kind, ir.VectorType):
+        return ir.Constant(kind, [number] * kind.count)
+    return ir.Constant(kind, number)
+
+
+def _operator(on_integers: str, on_floats: str | None = None) -> Callable[[Any, Any], "Value"]:
+    def apply(self: "Value", other: "Value | float") -> "Value":
+        left = self.llvm
+        right = raw(other, left.type)
+        if isinstance(getattr(left.type, "element", left.type), ir.IntType):
+            return Value(getattr(builder(), on_integers)(left, right))
+        assert on_floats is not None
+        # "contract" lets `total += a * b` become one fused multiply-add, and changes nothing else.
+        return Value(getattr(builder(), on_floats)(left, right, flags=("contract",)))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Any, Any], "Value"]:
+    def apply(self: "Value", other: "Value | int") -> "Value":
+        left = self.llvm
+        return Value(builder().icmp_signed(symbol, left, raw(other, left.type)))
+
+    return apply
+
+
+class Value:
+    """A number or a vector of numbers. Scalar integers are 64 bits wide."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self._value = value
+
+    @property
+    def llvm(self) -> ir.Value:
+        return self._value
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __floordiv__ = _operator("sdiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    equals = _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a traced value is not known while compiling: use when() or choose()")
+
+    def view(self, kind: ir.Type) -> "Value":
+        """The same bits as another type."""
+        return Value(builder().bitcast(self.llvm, kind))
+
+
+class Pointer(Value):
+    """An address that counts in elements. Integers read through it are taken as unsigned."""
+
+    def __init__(self, value: ir.Value, element: ir.Type) -> None:
+        super().__init__(value)
+        self.element = element
+
+    def __add__(self, offset: Value | int) -> "Pointer":
+        address = builder().gep(self.llvm, [raw(offset)], source_etype=self.element)
+        return Pointer(address, self.element)
+
+    def __getitem__(self, offset: Value | int) -> Value:
+        loaded = (self + offset).read(self.element)
+        is_integer = isinstance(self.element, ir.IntType)
+        return Value(builder().zext(loaded.llvm, I64)) if is_integer else loaded
+
+    @property
+    def exists(self) -> Value:
+        return Value(builder().icmp_unsigned("!=", self.llvm, ir.Constant(self.llvm.type, None)))
+
+    def read(self, kind: ir.Type) -> Value:
+        """Load any type from here, aligned or not."""
+        return Value(builder().load(builder().bitcast(self.llvm, kind.as_pointer()), align=1))
+
+    def bits(self, count: int) -> Value:
+        """The `count` bits that start here, as an integer. Reads 1, 2, 4 or 8 bytes."""
+        size = max(8, 1 << (count - 1).bit_length())
+        return Value(builder().zext(self.read(ir.IntType(size)).llvm, I64)) & (1 << count) - 1
+
+    def several(self, count: int) -> Iterator[Value]:
+        """The next `count` integers. Up to four share a load: load ports are the scarcer kind."""
+        size = self.element.width
+        shared = min(count, 4, 64 // size)
+        for first in range(0, count, shared):
+            word = (self + first).bits(shared * size)
+            yield from ((word >> i * size) & (1 << size) - 1 for i in range(shared))
+
+    def write(self, value: Value) -> None:
+        content = value.llvm
+        builder().store(content, builder().bitcast(self.llvm, content.type.as_pointer()), align=1)
+
+    def read_shared(self) -> Value:
+        """Load an int64 that other threads increment."""
+        return Value(builder().load_atomic(self.llvm, "monotonic", align=8))
+
+    def increment_shared(self) -> Value:
+        """Add one to an int64 atomically, and return what it held."""
+        return Value(builder().atomic_rmw("add", self.llvm, I64(1), "monotonic"))
+
+    def prefetch(self, ahead: int = 0, size: int = CACHE_LINE) -> None:
+        """Start to load `size` bytes, from `ahead` bytes on. Never faults, whatever the address."""
+        start = Pointer(builder().bitcast(self.llvm, I8.as_pointer()), I8)
+        for offset in range(ahead, ahead + size, CACHE_LINE):
+            call("llvm.prefetch.p0", ir.VoidType(), (start + offset).llvm, I32(0), I32(3), I32(1))
+
+
+class Variable(Value):
+    """A value that changes from one trip of a `span` to the next. It lives in a register."""
+
+    def __init__(self, initial: Value | int) -> None:
+        self._slot = cgutils.alloca_once_value(builder(), raw(initial))
+
+    @property
+    def llvm(self) -> ir.Value:
+        return builder().load(self._slot)
+
+    def set(self, value: Value | int) -> None:
+        builder().store(raw(value), self._slot)
+
+    def __iadd__(self, step: Value | int) -> "Variable":
+        self.set(self + step)
+        return self
+
+
+def raw(value: Value | float, kind: ir.Type = I64) -> ir.Value:
+    return value.llvm if isinstance(value, Value) else constant(kind, value)
+
+
+def call(name: str, result: ir.Type, *args: ir.Value) -> Value:
+    """Call an LLVM intrinsic."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return Value(builder().call(cgutils.get_or_insert_function(builder().module, kind, name), args))
+
+
+def choose(condition: Value, yes: Value | int, no: Value | int) -> Value:
+    """`yes if condition else no`, lane by lane and without a branch."""
+    kind = next((value.llvm.type for value in (yes, no) if isinstance(value, Value)), I64)
+    return Value(builder().select(condition.llvm, raw(yes, kind), raw(no, kind)))
+
+
+def least(left: Value, right: Value | int) -> Value:
+    return choose(left < right, left, right)
+
+
+def cases(value: Value, last: int) -> Iterator[int]:
+    """Emit the body once for each number from 1 to `last`, and run the one that `value` equals."""
+    for number in range(1, last + 1):
+        with when(value.equals(number)):
+            yield number
+
+
+def count_ones(word: Value) -> Value:
+    return Value(builder().ctpop(word.llvm))
+
+
+def lowest_one(word: Value) -> Value:
+    """The position of the lowest set bit. `word` must not be zero."""
+    return Value(builder().cttz(word.llvm, I1(1)))
+
+
+def opaque(pointer: Pointer) -> Pointer:
+    """The same address, worked out once into a register of its own.
+
+    LLVM would fold the sum into each load as base + index, and Intel cores split an arithmetic
+    instruction that is addressed that way in two.
+    """
+    address = pointer.llvm
+    kind = ir.FunctionType(address.type, [address.type])
+    return Pointer(builder().asm(kind, "", "=r,0", [address], side_effect=False), pointer.element)
+
+
+def span(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    """A loop at run time. LLVM leaves it as written, neither unrolled nor vectorised."""
+    index, end = Variable(start), Value(raw(stop))
+    for _ in repeat(lambda: index < end):
+        yield Value(index.llvm)
+        index += step
+
+
+def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """A `while` loop at run time."""
+    emit = builder()
+    body, after = emit.append_basic_block("repeat"), emit.append_basic_block("repeat.end")
+    emit.cbranch(condition().llvm, body, after)
+    emit.position_at_end(body)
+    yield
+    emit.cbranch(condition().llvm, body, after).set_metadata("llvm.loop", _as_written(emit.module))
+    emit.position_at_end(after)
+
+
+def _as_written(module: ir.Module) -> ir.MDValue:
+    hints = [
+        module.add_metadata(["llvm.loop.unroll.disable"]),
+        module.add_metadata(["llvm.loop.vectorize.width", I32(1)]),
+        module.add_metadata(["llvm.loop.interleave.count", I32(1)]),
+    ]
+    loop = ir.MDValue(module, hints, name=str(len(module.metadata)))
+    loop.operands = (loop, *hints)  # LLVM knows a loop's metadata by its reference to itself
+    return loop
+
+
+@contextlib.contextmanager
+def when(condition: Value) -> Iterator[None]:
+    """A branch at run time."""
+    with builder().if_then(condition.llvm):
+        yield
+
+
+def tile(function: Callable[..., Value | None]) -> Callable[..., Any]:
+    """Make a traced function callable from numba code.
+
+    It takes integers, pointers and named tuples of them, and may return an integer.
+    """
+
+    def generate(context: Any, emit: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        token = _builder.set(emit)
+        try:
+            result = function(*_wrap(context, signature.args[0], args[0]))
+            return I64(0) if result is None else result.llvm
+        finally:
+            _builder.reset(token)
+
+    def declare(_: Any, *args: Any) -> Any:
+        return types.int64(types.StarArgTuple.from_types(args)), generate
+
+    declare.__name__ = function.__name__
+    return intrinsic(declare)
+
+
+def _wrap(context: Any, kind: Any, value: ir.Value) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        members = cgutils.unpack_tuple(builder(), value)
+        wrapped = [_wrap(context, *member) for member in zip(kind, members, strict=True)]
+        return kind.instance_class(*wrapped) if isinstance(kind, types.BaseNamedTuple) else wrapped
+    if isinstance(kind, types.CPointer):
+        return Pointer(value, context.get_data_type(kind.dtype))
+    return Value(value)

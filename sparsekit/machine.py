@@ -1,0 +1,71 @@
+"""Facts about the host that tilings and profiles depend on."""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Data cache sizes in bytes: `l1` and `l2` for one core, `l3` for the cores that share it."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+
+
+@functools.cache
+def caches() -> Caches:
+    """The host's caches; a level that the system does not report keeps a modest default."""
+    sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
+    return Caches(**{level: size for level, size in sizes.items() if size > 0})
+
+
+@functools.cache
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("machdep.cpu.brand_string") or platform.machine()
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cpu_count() -> int:
+    """How many logical CPUs this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _linux_caches() -> dict[str, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        level, kibibytes = _read(folder / "level"), _read(folder / "size").removesuffix("K")
+        holds_data = _read(folder / "type") != "Instruction"
+        if holds_data and level in ("1", "2", "3") and kibibytes.isdigit():
+            sizes[f"l{level}"] = int(kibibytes) << 10
+    return sizes
+
+
+def _darwin_caches() -> dict[str, int]:
+    keys = {"l1": "hw.l1dcachesize", "l2": "hw.l2cachesize", "l3": "hw.l3cachesize"}
+    return {level: int(size) for level, key in keys.items() if (size := _sysctl(key)).isdigit()}
+
+
+def _sysctl(key: str) -> str:
+    try:
+        return subprocess.check_output(["sysctl", "-n", key], text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,101 @@
+"""Time backends on a real weight."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+from . import machine
+from .backends.contract import Backend, Problem, Stored
+from .backends.registry import DENSE
+from .backends.source import Source
+from .options import Options
+from .planner import Estimate, Estimator, candidates
+from .timing import Timer, Timing
+
+CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
+LARGEST_EVICTION = 512 << 20
+LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
+
+
+def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A random x and bias. torch's global generator is left alone."""
+    n_out, n_in = problem.structure.shape
+    generator = torch.Generator().manual_seed(rows)
+    x, bias = (
+        torch.rand(shape, generator=generator, device="cpu") for shape in [(rows, n_in), (n_out,)]
+    )
+    return (x - 0.5).to(problem.device, problem.dtype), bias.to(problem.device, problem.dtype)
+
+
+def eviction(problem: Problem) -> Callable[[], object] | None:
+    """What stands in for the rest of a model's weights, if they would push this one out of cache."""
+    caches = machine.caches()
+    others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
+    if others < caches.l2 * problem.threads or problem.device.type != "cpu":
+        return None
+    return torch.ones(others // 4, dtype=torch.float32, device="cpu").sum
+
+
+def timer_for(device: torch.device, timer: Timer) -> Timer:
+    if device.type == "cpu":
+        return timer
+    return dataclasses.replace(timer, synchronize=lambda: torch.accelerator.synchronize(device))
+
+
+class Contest:
+    """One weight in each layout that is asked for, ready to be timed."""
+
+    def __init__(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> None:
+        self.source, self.problem, self.rows = source, problem, rows
+        self._stored: dict[object, Stored] = {}
+        self.evict = eviction(problem)
+
+    def stored(self, backend: Backend) -> Stored:
+        # From a cold cache, each needs a copy of its own, or one would warm it for the next.
+        key = backend.layout if self.evict is None else backend
+        if key not in self._stored:
+            self._stored[key] = backend.layout.pack(self.source, self.problem, self.rows)
+        return self._stored[key]
+
+    def calls(self, backends: list[Backend], rows: int) -> dict[str, Callable[[], object]]:
+        x, bias = operands(self.problem, rows)
+        runs = {each.name: each.bind(self.stored(each), self.problem, rows) for each in backends}
+        return {name: functools.partial(run, x, bias) for name, run in runs.items()}
+
+    def race(self, calls: Mapping[str, Callable[[], object]], timer: Timer) -> dict[str, Timing]:
+        with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
+            return timer_for(self.problem.device, timer).race(calls, self.evict)
+
+
+def measured(source: Source, estimate: Estimator, options: Options) -> Estimator:
+    """The estimator, with timings in place of the predictions that are close to the best."""
+    problem = estimate.problem
+    able = candidates(problem, options.backend)
+    if options.backend is None:
+        budget = options.memory_budget * problem.dense_bytes
+        able = [each for each in able if each.layout.nbytes(problem) <= budget]
+    if len(able) < 2 or problem.weights == 0:
+        return estimate
+    contest, known = Contest(source, problem, options.rows), {}
+    for rows in options.rows:
+        predicted = {each: estimate(each, rows) for each in dict.fromkeys([*able, DENSE])}
+        best = min(predicted[each].seconds for each in able)
+        close = [
+            b for b in able if predicted[b].seconds <= best * max(CLOSE, 1 + 4 * predicted[b].error)
+        ]
+        if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
+            close.append(DENSE)
+        timings = contest.race(contest.calls(close, rows), Timer(rounds=9, slot=0.003))
+        scale = statistics.median(timings[b.name].seconds / predicted[b].seconds for b in close)
+        fastest = min(timing.seconds for timing in timings.values())
+        for each, guess in predicted.items():
+            if timing := timings.get(each.name):
+                known[each.name, rows] = Estimate(timing.seconds, timing.spread, "measured")
+            else:  # put on the timings' scale, and never ahead of them
+                known[each.name, rows] = guess._replace(
+                    seconds=max(guess.seconds * scale, fastest * CLOSE)
+                )
+    return dataclasses.replace(estimate, known=known)

@@ -1,0 +1,182 @@
+"""The decision: which layouts to hold, and which backend to run. Pure: no clock and no weights."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .backends.contract import Backend, Layout, Problem
+from .backends.registry import DENSE, requested
+from .cost.pricing import Pricing
+from .errors import UnsupportedError
+from .options import Options
+
+TIE = 1.03  # closer than this, the smaller wins, and then dense
+WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
+MOST_LAYOUTS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one row count runs."""
+
+    backend: str
+    seconds: float
+    reason: str
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    error: float  # relative
+    basis: str  # "measured", "calibrated", "estimated" or "default"
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A problem's times: measured where they were, and otherwise predicted."""
+
+    problem: Problem
+    pricing: Pricing
+    known: Mapping[tuple[str, int], Estimate] = field(default_factory=dict)
+
+    def __call__(self, backend: Backend, rows: int) -> Estimate:
+        if known := self.known.get((backend.name, rows)):
+            return known
+        model = self.pricing.models[backend.name]
+        seconds = model.seconds(backend.work(self.problem, max(rows, 1)))
+        return Estimate(seconds, model.error, self.pricing.bases[backend.name])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The layouts to hold, and the backends that may run on them."""
+
+    layouts: tuple[Layout, ...]
+    backends: tuple[Backend, ...]
+    nbytes: int  # tile padding aside
+    over_budget: bool = False
+
+
+def candidates(problem: Problem, backend: str | None) -> list[Backend]:
+    """The requested backends that can take the weight; an error with the reasons if none can."""
+    reasons = {each: each.refusal(problem) for each in requested(backend)}
+    if able := [each for each, reason in reasons.items() if reason is None]:
+        return able
+    named = {each.name: reason for each, reason in reasons.items() if reason}
+    why = "; ".join(dict.fromkeys(named.values()))
+    raise UnsupportedError(
+        f"the backend {backend!r} cannot take this weight: {why}. Leave `backend` out to have one chosen.",
+        named,
+    )
+
+
+def select(estimate: Estimator, options: Options) -> Selection:
+    """Of the layouts that fit the budget, those with the least geometric mean of time."""
+    problem = estimate.problem
+    able = candidates(problem, options.backend)
+    costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
+    for backend in able:
+        own = [math.log(estimate(backend, rows).seconds) for rows in options.rows]
+        costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
+    sizes = {layout: layout.nbytes(problem) for layout in costs}
+    budget = options.memory_budget * max(problem.dense_bytes, 1)
+
+    def selection(layouts: Sequence[Layout], over_budget: bool = False) -> Selection:
+        backends = tuple(backend for backend in able if backend.layout in layouts)
+        return Selection(
+            tuple(layouts), backends, sum(sizes[each] for each in layouts), over_budget
+        )
+
+    # Forcing a backend waives the budget for one layout, not for a second copy of the weight.
+    singles = [each for each in costs if sizes[each] <= budget or options.backend is not None]
+    if not singles:
+        return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
+    stock = costs[DENSE.layout] if DENSE.layout in singles else None
+    offers = [
+        offer
+        for offer in _offers(singles, costs, sizes, budget)
+        if stock is None or offer.layouts == (DENSE.layout,) or _beats(offer.costs, stock)
+    ]
+    enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(options.rows)
+    tied = [offer for offer in offers if sum(offer.costs) <= enough]
+    return selection(
+        min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
+    )
+
+
+class _Offer(NamedTuple):
+    layouts: tuple[Layout, ...]
+    size: int
+    costs: list[float]
+
+
+def _offers(
+    layouts: Sequence[Layout],
+    costs: Mapping[Layout, list[float]],
+    sizes: Mapping[Layout, int],
+    budget: float,
+) -> Iterable[_Offer]:
+    """Each layout alone, then the sets within the budget in which every member adds something."""
+    offers = [_Offer((layout,), sizes[layout], costs[layout]) for layout in layouts]
+    newest = list(enumerate(offers))
+    for _ in range(MOST_LAYOUTS - 1):
+        grown = []
+        for last, offer in newest:
+            for i, layout in itertools.islice(enumerate(layouts), last + 1, None):
+                if (size := offer.size + sizes[layout]) <= budget:
+                    best = list(map(min, offer.costs, costs[layout]))
+                    if best != offer.costs and best != costs[layout]:
+                        grown.append((i, _Offer((*offer.layouts, layout), size, best)))
+        offers += [offer for _, offer in grown]
+        newest = grown
+    return offers
+
+
+def _beats(costs: Sequence[float], stock: Sequence[float]) -> bool:
+    losses = [ours - theirs for ours, theirs in zip(costs, stock, strict=True)]
+    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS)
+
+
+def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
+    """The fastest backend on the layouts that are held."""
+    problem = estimate.problem
+    times = {backend: estimate(backend, rows) for backend in selection.backends}
+    enough = min(time.seconds for time in times.values()) * TIE
+    tied = [backend for backend, time in times.items() if time.seconds <= enough]
+    winner = tied[0]
+    if len(tied) > 1:
+        winner = min(
+            tied, key=lambda b: (b.layout.nbytes(problem), b is not DENSE, times[b].seconds)
+        )
+    gain = estimate(DENSE, rows).seconds / times[winner].seconds
+    reason = _reason(problem, selection, options, winner, gain)
+    return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
+
+
+_BASES = {
+    "measured": "measured",
+    "calibrated": "calibrated",
+    "estimated": "estimated from another dtype or thread count",
+    "default": "default prices, not calibrated",
+}
+
+
+def _reason(
+    problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
+) -> str:
+    structure = problem.structure
+    speed = "" if winner is DENSE else f"{gain:.2f}x the speed of F.linear"
+    if options.backend is not None:
+        cause = f"backend={options.backend!r} was asked for"
+    elif selection.over_budget:
+        cause = "nothing fits the memory budget, and this layout is the smallest"
+    elif not winner.layout.is_dense:
+        cause = f"{structure.sparsity:.1%} zeros"
+        if gain < 1:
+            cause += ", and the memory budget leaves no room for a layout that is faster here"
+    elif structure.nnz == problem.weights:
+        cause = "the weight has no zeros"
+    else:
+        cause = f"at {structure.sparsity:.1%} zeros, no sparse layout is worth holding for this"
+    return f"{cause}; {speed}" if speed else cause

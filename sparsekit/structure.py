@@ -1,0 +1,136 @@
+"""Measure where a weight's zeros are."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .matrix import DenseMatrix, Matrix, SparseMatrix, Weight, as_matrix
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Exact facts about a weight's non-zeros. NaN is a non-zero, and -0.0 is a zero."""
+
+    shape: tuple[int, int]
+    nnz: int
+    layout: str
+    """How the weight arrived: "strided", "csr", "coo" and so on."""
+    is_2_4: bool
+    """Whether the width is a multiple of four, and no group of four has over two non-zeros."""
+    block_shape: tuple[int, int] | None
+    """The largest blocks that tile the weight and are each all zero or all non-zero."""
+    empty_rows: int
+    empty_columns: int
+    row_imbalance: float
+    """The fullest row's non-zeros over the mean row's."""
+
+    @classmethod
+    def _imagined(
+        cls,
+        shape: tuple[int, int],
+        sparsity: float,
+        is_2_4: bool = False,
+        block: tuple[int, int] | None = None,
+    ) -> "Structure":
+        """A weight whose zeros are evenly spread, for asking the cost model "what if"."""
+        nnz = round(shape[0] * shape[1] * (1 - sparsity))
+        return cls(shape, nnz, "strided", is_2_4, block, 0, 0, 1.0)
+
+    @property
+    def density(self) -> float:
+        size = self.shape[0] * self.shape[1]
+        return self.nnz / size if size else 1.0
+
+    @property
+    def sparsity(self) -> float:
+        return 1 - self.density
+
+    @property
+    def pattern(self) -> str:
+        """The first that fits of "dense", "block", "2:4" and "unstructured"."""
+        size = self.shape[0] * self.shape[1]
+        zeros = size - self.nnz
+        if zeros * 100 < size or size == 0:
+            return "dense"
+        if self.block_shape is not None:
+            return "block"
+        return "2:4" if self.is_2_4 and zeros * 4 <= size * 3 else "unstructured"
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"density": self.density, "sparsity": self.sparsity, "pattern": self.pattern}
+        return asdict(self) | derived
+
+
+def analyze(weight: Weight) -> Structure:
+    """Measure a weight of shape (out, in). A sparse one is never made dense."""
+    return survey(as_matrix(weight))
+
+
+def survey(matrix: Matrix) -> Structure:
+    n_out, n_in = matrix.shape
+    counts = matrix.row_counts
+    nnz = int(counts.sum())
+    if nnz == 0:
+        return Structure(matrix.shape, 0, matrix.layout, n_in % 4 == 0, None, n_out, n_in, 1.0)
+    assert isinstance(matrix, DenseMatrix | SparseMatrix)
+    found = _scan_mask(matrix) if isinstance(matrix, DenseMatrix) else _scan_entries(matrix)
+    # Blocks can meet only where the pattern changes, so their size divides each such place.
+    block = _divisor(found.row_changes, n_out), _divisor(found.column_changes, n_in)
+    return Structure(
+        shape=matrix.shape,
+        nnz=nnz,
+        layout=matrix.layout,
+        is_2_4=n_in % 4 == 0 and not found.has_crowded_group,
+        block_shape=None if block in ((1, 1), matrix.shape) else block,
+        empty_rows=int(np.count_nonzero(counts == 0)),
+        empty_columns=n_in - found.used_columns,
+        row_imbalance=int(counts.max()) * n_out / nnz,
+    )
+
+
+class _Scan(NamedTuple):
+    has_crowded_group: bool  # three or four non-zeros in an aligned group of four
+    used_columns: int
+    row_changes: np.ndarray  # the rows whose pattern differs from the one above
+    column_changes: np.ndarray  # the columns whose pattern differs from the one to the left
+
+
+def _scan_mask(matrix: DenseMatrix) -> _Scan:
+    mask = matrix.mask
+    shifted = mask << 1
+    shifted[:, 1:] |= mask[:, :-1] >> 7
+    changes = np.unpackbits(np.bitwise_or.reduce(mask ^ shifted), bitorder="little")
+    return _Scan(
+        has_crowded_group=any(np.bitwise_count(mask & half).max() > 2 for half in (0x0F, 0xF0)),
+        used_columns=int(np.bitwise_count(np.bitwise_or.reduce(mask)).sum()),
+        row_changes=np.flatnonzero((mask[1:] != mask[:-1]).any(1)) + 1,
+        column_changes=np.flatnonzero(changes),
+    )
+
+
+def _scan_entries(matrix: SparseMatrix) -> _Scan:
+    rows, columns, counts = matrix.rows, matrix.columns, matrix.row_counts
+    crowded = (rows[2:] == rows[:-2]) & (columns[2:] >> 2 == columns[:-2] >> 2)
+    run_ends = np.flatnonzero((rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1] + 1))
+    firsts, lasts = columns[np.r_[0, run_ends + 1]], columns[np.r_[run_ends, -1]]
+    # In two rows of equal length, like entries are that length apart.
+    above = np.maximum(np.arange(len(rows)) - counts[rows], 0)
+    differs = np.r_[False, counts[1:] != counts[:-1]]
+    differs[rows[columns != columns[above]]] = True
+    return _Scan(
+        has_crowded_group=bool(crowded.any()),
+        used_columns=_distinct(columns, matrix.shape[1]),
+        row_changes=np.flatnonzero(differs),
+        column_changes=np.concatenate([firsts, lasts.astype(np.int64) + 1]),
+    )
+
+
+def _distinct(columns: np.ndarray, n_in: int) -> int:
+    if n_in > 8 * len(columns):  # a table by column would outgrow the entries
+        return len(np.unique(columns))
+    return int(np.count_nonzero(np.bincount(columns)))
+
+
+def _divisor(places: np.ndarray, size: int) -> int:
+    return int(np.gcd.reduce(places, initial=size))

@@ -1,0 +1,28 @@
+"""Random pruned weights, for calibration and benchmarks."""
+
+import numpy as np
+import torch
+
+
+def pruned(
+    shape: tuple[int, int], sparsity: float, pattern: str = "unstructured", seed: int = 0
+) -> torch.Tensor:
+    """A float32 weight whose non-zeros stay non-zero in 16 bits.
+
+    `pattern` is "unstructured", "skewed" (rows differ widely), "block" (4×4) or "2:4".
+    """
+    random, (n_out, n_in) = np.random.default_rng(seed), shape
+    if pattern == "2:4":
+        pairs = np.array([[bits >> i & 1 for i in range(4)] for bits in (3, 5, 6, 9, 10, 12)], bool)
+        kept = pairs[random.integers(6, size=(n_out, n_in // 4))].reshape(shape)
+    elif pattern == "block":
+        blocks = random.random((-(-n_out // 4), -(-n_in // 4))) >= sparsity
+        kept = blocks.repeat(4, 0).repeat(4, 1)[:n_out, :n_in]
+    else:
+        density = (1 - sparsity) * (
+            random.uniform(0.2, 1.8, (n_out, 1)) if pattern == "skewed" else 1
+        )
+        kept = random.random(shape, np.float32) < density
+    values = random.random(shape, np.float32) - np.float32(0.5)
+    values += np.copysign(np.float32(0.01), values)
+    return torch.from_numpy(np.where(kept, values, np.float32(0)))

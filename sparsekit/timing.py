@@ -1,0 +1,91 @@
+"""The one timer. On a shared machine only ratios between interleaved runs mean anything."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+Name = TypeVar("Name", bound=Hashable)
+
+BUSY_SPREAD = 0.25  # a quiet machine stays near 0.05
+LONG_CALL = 0.004  # seconds: beyond this, what the previous candidate left in cache is negligible
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # for one call
+    spread: float  # the interquartile range, as a share of `seconds`
+    busy: bool = False  # the machine was too unsteady for this race, even after a retry
+
+
+@dataclass(frozen=True)
+class Timer:
+    """Runs candidates in turn, `rounds` times over, each for about `slot` seconds."""
+
+    rounds: int = 15
+    slot: float = 0.01
+    retries: int = 1
+    synchronize: Callable[[], object] = lambda: None
+    clock: Callable[[], float] = time.perf_counter
+
+    def race(
+        self, calls: Mapping[Name, Callable[[], object]], evict: Callable[[], object] | None = None
+    ) -> dict[Name, Timing]:
+        """Time each call. With `evict`, each round starts with it, and runs each call once."""
+        once = {name: self._warm_up(call) for name, call in calls.items()}
+        best: list[Timing] = []
+        for _ in range(self.retries + 1):
+            samples = []
+            for _ in range(self.rounds):
+                if evict is not None:
+                    evict()
+                    samples.append([self._time(call, 1) for call in calls.values()])
+                else:
+                    samples.append([self._sample(calls[name], once[name]) for name in calls])
+            timings = summarise(np.array(samples))
+            if not best or _unsteadiness(timings) < _unsteadiness(best):
+                best = timings
+            if not best[0].busy:
+                break
+        return dict(zip(calls, best, strict=True))
+
+    def _warm_up(self, call: Callable[[], object]) -> float:
+        """Warm up by time, not by count, after the first call, which may compile."""
+        self._time(call, 1)
+        times = [self._time(call, 1)]
+        while sum(times) < self.slot / 2:
+            times.append(self._time(call, 1))
+        return min(times)
+
+    def _sample(self, call: Callable[[], object], once: float) -> float:
+        if once < LONG_CALL:
+            call()
+        return self._time(call, max(1, int(self.slot / once)))
+
+    def _time(self, call: Callable[[], object], repeats: int) -> float:
+        self.synchronize()
+        start = self.clock()
+        for _ in range(repeats):
+            call()
+        self.synchronize()
+        return max((self.clock() - start) / repeats, 1e-9)
+
+
+def summarise(samples: np.ndarray) -> list[Timing]:
+    """One figure for each column of seconds by round and candidate.
+
+    Drift is what all candidates of a round have in common, and is divided out. Stalls only ever
+    add time, so each figure is the lower quartile.
+    """
+    relative = samples / np.median(samples, axis=0)
+    drift = np.median(relative, axis=1, keepdims=True) if samples.shape[1] > 2 else 1.0
+    low, high = np.quantile(samples / drift, [0.25, 0.75], axis=0)
+    spreads = high / low - 1
+    busy = bool(np.median(spreads) > BUSY_SPREAD)
+    return [Timing(float(s), float(spread), busy) for s, spread in zip(low, spreads, strict=True)]
+
+
+def _unsteadiness(timings: list[Timing]) -> float:
+    return float(np.median([timing.spread for timing in timings]))
