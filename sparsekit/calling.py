@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 
 from .errors import InvalidTypeError, OperandError
 from .matrix import dtype_name
-from .packed import PackedWeight
+from .packed import PackedWeight, remember
+from .shortcuts import likeness
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -47,14 +48,12 @@ def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
         )
     if x.dtype is not packed.dtype or x.device != packed.device:
         raise mismatch("x", x, packed)
-    run = packed._run(x.numel() // n_in if n_in else math.prod(shape[:-1]))
-    if x.is_neg():
-        x = x.resolve_neg()
+    run, x = packed._run(shape[:-1]), x.resolve_neg().contiguous()
     if bias is None:
         return run(x, None)
     if bias.dtype is not packed.dtype or bias.device != packed.device:
         raise mismatch("the bias", bias, packed)
-    if bias.shape == (n_out,) and bias.stride() == (1,) and not bias.is_neg():
+    if _is_ready(bias) and bias.shape == (n_out,):
         return run(x, bias)
     result = (*shape[:-1], n_out)
     if bias.ndim > len(result) or any(
@@ -89,17 +88,45 @@ def apply(
     keep_pattern: bool = False,
 ) -> Tensor:
     """`F.linear` with a packed weight. `weight` is the tensor that receives its gradient, if any."""
+    recording = torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
+    if not recording and forward_ad._current_level < 0:
+        # The hot path: operands like some that were checked before go straight to their backend.
+        try:
+            is_like, run = packed._routes[x.shape, bias is None, torch.get_num_threads()]
+        except (KeyError, AttributeError, RuntimeError, TypeError):
+            pass
+        else:
+            if is_like(x) if bias is None else is_like(x, bias):
+                return run(x, bias)
     if not is_direct(x, bias):
         return stock(x, dense(packed) if weight is None else weight, bias, keep_pattern)
     if torch._C._is_any_autocast_enabled() and (dtype := _autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
             x, bias = _castable(x, packed), bias if bias is None else _castable(bias, packed)
             return apply(x, packed, bias, weight, keep_pattern).to(dtype)
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, bias, weight)
-    ):
+    if recording:
         return _Linear.apply(x, weight, bias, packed, keep_pattern)
-    return multiply(x, packed, bias)
+    y = multiply(x, packed, bias)
+    _remember_route(x, packed, bias)
+    return y
+
+
+def _remember_route(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> None:
+    """These operands have passed the checks. Unless they had to be copied, their like will too."""
+    operands = [x] if bias is None else [x, bias]
+    fits = all(map(_is_ready, operands)) and (bias is None or bias.shape == packed.shape[:1])
+    if fits and (is_like := likeness(*operands)):
+        key = x.shape, bias is None, torch.get_num_threads()
+        remember(packed._routes, key, (is_like, packed._run(x.shape[:-1])))
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _any_requires_grad(*operands: Any) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return any(getattr(operand, "requires_grad", False) for operand in operands)
 
 
 def stock(x: Tensor, weight: Tensor, bias: Tensor | None, keep_pattern: bool = False) -> Tensor:
@@ -128,7 +155,8 @@ def dense(packed: PackedWeight) -> Tensor:
 def unwatched() -> Iterator[None]:
     """Packing and unpacking need real, ordinary tensors, whatever mode the caller is in."""
     tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    if tracing is not None:
+        torch._C._set_tracing_state(None)
     try:
         with (
             torch.inference_mode(False),
@@ -138,7 +166,8 @@ def unwatched() -> Iterator[None]:
         ):
             yield
     finally:
-        torch._C._set_tracing_state(tracing)
+        if tracing is not None:
+            torch._C._set_tracing_state(tracing)
 
 
 class _Linear(torch.autograd.Function):

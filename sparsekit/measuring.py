@@ -62,7 +62,7 @@ class Contest:
 
     def calls(self, backends: list[Backend], rows: int) -> dict[str, Callable[[], object]]:
         x, bias = operands(self.problem, rows)
-        runs = {each.name: each.bind(self.stored(each), self.problem, rows) for each in backends}
+        runs = {each.name: each.bind(self.stored(each), self.problem, (rows,)) for each in backends}
         return {name: functools.partial(run, x, bias) for name, run in runs.items()}
 
     def race(self, calls: Mapping[str, Callable[[], object]], timer: Timer) -> dict[str, Timing]:

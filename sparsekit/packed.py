@@ -1,6 +1,7 @@
 """A weight that is analysed, planned and packed once."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -18,9 +19,10 @@ from .matrix import FLOATS, DenseMatrix, Matrix, Weight, as_matrix, dtype_name
 from .measuring import measured
 from .options import Options, checked_options, checked_rows
 from .planner import Estimator, Plan, Selection
+from .shortcuts import Check
 from .structure import Structure, survey
 
-REMEMBERED_ROWS = 512  # row counts; beyond this, planning starts afresh and memory stays flat
+REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
 
 
 class PackedWeight:
@@ -42,7 +44,8 @@ class PackedWeight:
             each: each.pack(source, problem, options.rows) for each in selection.layouts
         }
         self._plans: dict[tuple[int, int], Plan] = {}
-        self._runs: dict[tuple[int, int], Run] = {}
+        self._runs: dict[tuple[tuple[int, ...], int], Run] = {}
+        self._routes: dict[tuple[torch.Size, bool, int], tuple[Check, Run]] = {}  # see `calling`
 
     @property
     def nbytes(self) -> int:
@@ -55,8 +58,8 @@ class PackedWeight:
         plan = self._plans.get(key) if type(rows) is int else None
         if plan is None:
             rows = checked_rows(rows, 0)
-            plan = planner.plan(self._estimator(key[1]), self._selection, self._options, rows)
-            _remember(self._plans, key, plan)
+            plan = planner.plan(self._estimator(), self._selection, self._options, rows)
+            remember(self._plans, key, plan)
         return plan
 
     def to_dense(self) -> torch.Tensor:
@@ -79,16 +82,15 @@ class PackedWeight:
             dataclasses.asdict(self._options),
         )
 
-    def _run(self, rows: int) -> Run:
-        """The hot path: a lookup."""
-        key = rows, torch.get_num_threads()
+    def _run(self, leading: tuple[int, ...]) -> Run:
+        key = leading, torch.get_num_threads()
         run = self._runs.get(key)
         if run is None:
-            if rows == 0 or 0 in self.shape:
+            if 0 in leading or 0 in self.shape:
                 return self._run_empty
-            backend = BACKENDS[self.plan(rows).backend]
-            run = backend.bind(self._stored[backend.layout], self._estimator(key[1]).problem, rows)
-            _remember(self._runs, key, run)
+            backend = BACKENDS[self.plan(math.prod(leading)).backend]
+            run = backend.bind(self._stored[backend.layout], self._estimator().problem, leading)
+            remember(self._runs, key, run)
         return run
 
     def _run_empty(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -100,8 +102,8 @@ class PackedWeight:
         plain = self._stored.get(DENSE.layout)
         return plain.tensor if isinstance(plain, Plain) else self.to_dense()
 
-    def _estimator(self, threads: int) -> Estimator:
-        problem = self._estimate.problem
+    def _estimator(self) -> Estimator:
+        problem, threads = self._estimate.problem, torch.get_num_threads()
         if threads == problem.threads:
             return self._estimate
         return estimator(dataclasses.replace(problem, threads=threads))
@@ -188,8 +190,8 @@ def estimator(problem: Problem) -> Estimator:
     return Estimator(problem, pricing)
 
 
-def _remember(memory: dict[Any, Any], key: Any, value: Any) -> None:
-    if len(memory) >= REMEMBERED_ROWS:
+def remember(memory: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(memory) >= REMEMBERED:
         memory.clear()
     memory[key] = value
 

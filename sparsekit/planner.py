@@ -166,7 +166,7 @@ def _reason(
     problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
 ) -> str:
     structure = problem.structure
-    speed = "" if winner is DENSE else f"{gain:.2f}x the speed of F.linear"
+    speed = "" if winner is DENSE else f"{gain:.2f}x the speed of F.linear expected"
     if options.backend is not None:
         cause = f"backend={options.backend!r} was asked for"
     elif selection.over_budget:

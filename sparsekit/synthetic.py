@@ -7,10 +7,7 @@ import torch
 def pruned(
     shape: tuple[int, int], sparsity: float, pattern: str = "unstructured", seed: int = 0
 ) -> torch.Tensor:
-    """A float32 weight whose non-zeros stay non-zero in 16 bits.
-
-    `pattern` is "unstructured", "skewed" (rows differ widely), "block" (4×4) or "2:4".
-    """
+    """A float32 weight. `pattern` is "unstructured", "skewed" (by row), "block" (4×4) or "2:4"."""
     random, (n_out, n_in) = np.random.default_rng(seed), shape
     if pattern == "2:4":
         pairs = np.array([[bits >> i & 1 for i in range(4)] for bits in (3, 5, 6, 9, 10, 12)], bool)
@@ -19,10 +16,12 @@ def pruned(
         blocks = random.random((-(-n_out // 4), -(-n_in // 4))) >= sparsity
         kept = blocks.repeat(4, 0).repeat(4, 1)[:n_out, :n_in]
     else:
-        density = (1 - sparsity) * (
-            random.uniform(0.2, 1.8, (n_out, 1)) if pattern == "skewed" else 1
-        )
-        kept = random.random(shape, np.float32) < density
-    values = random.random(shape, np.float32) - np.float32(0.5)
-    values += np.copysign(np.float32(0.01), values)
-    return torch.from_numpy(np.where(kept, values, np.float32(0)))
+        skew = random.uniform(0.2, 1.8, (n_out, 1)) if pattern == "skewed" else 1
+        kept = random.random(shape, np.float32) < (1 - sparsity) * skew
+    return torch.from_numpy(nonzero_values(shape, seed) * kept + np.float32(0))  # no -0.0
+
+
+def nonzero_values(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """Random float32 numbers that are still not zero once rounded to 16 bits."""
+    values = np.random.default_rng([seed, 1]).random(shape, np.float32) - np.float32(0.5)
+    return values + np.copysign(np.float32(0.01), values)

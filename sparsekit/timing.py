@@ -10,6 +10,7 @@ import numpy as np
 Name = TypeVar("Name", bound=Hashable)
 
 BUSY_SPREAD = 0.25  # a quiet machine stays near 0.05
+QUORUM = 5  # candidates: with fewer, one's own noise would pass for drift
 LONG_CALL = 0.004  # seconds: beyond this, what the previous candidate left in cache is negligible
 
 
@@ -80,7 +81,7 @@ def summarise(samples: np.ndarray) -> list[Timing]:
     add time, so each figure is the lower quartile.
     """
     relative = samples / np.median(samples, axis=0)
-    drift = np.median(relative, axis=1, keepdims=True) if samples.shape[1] > 2 else 1.0
+    drift = np.median(relative, axis=1, keepdims=True) if samples.shape[1] >= QUORUM else 1.0
     low, high = np.quantile(samples / drift, [0.25, 0.75], axis=0)
     spreads = high / low - 1
     busy = bool(np.median(spreads) > BUSY_SPREAD)

@@ -15,10 +15,10 @@ Work = dict[str, float]
 """How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
 
 Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
-"""`(x, bias) -> y` for one row count above zero.
+"""`(x, bias) -> y` for one shape of x, with at least one element.
 
-The caller has checked that x is a plain strided tensor, of any rank and strides, with the weight's
-width, dtype and device, and that the bias is a contiguous vector to match.
+The caller has checked that x is a plain tensor of that shape, with the weight's dtype and device,
+and that the bias is a vector to match. Both are contiguous.
 """
 
 
@@ -84,8 +84,8 @@ class Backend(ABC):
     def work(self, problem: Problem, rows: int) -> Work: ...
 
     @abstractmethod
-    def bind(self, stored: Any, problem: Problem, rows: int) -> Run:
-        """`stored` is what this backend's layout packed."""
+    def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
+        """`stored` is what this backend's layout packed; `leading` is x's shape, less its width."""
 
 
 def cpu_only(problem: Problem) -> str | None:

@@ -43,6 +43,6 @@ class Dense(Backend):
     def work(self, problem: Problem, rows: int) -> Work:
         return library_work(problem, rows, problem.weights, problem.dense_bytes)
 
-    def bind(self, stored: Plain, problem: Problem, rows: int) -> Run:
+    def bind(self, stored: Plain, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight = stored.tensor
         return lambda x, bias: F.linear(x, weight, bias)

@@ -1,6 +1,7 @@
 """oneDNN's matmul, on a weight that is reordered once beforehand."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -48,15 +49,17 @@ class DensePacked(Backend):
     def work(self, problem: Problem, rows: int) -> Work:
         return library_work(problem, rows, problem.weights, problem.dense_bytes)
 
-    def bind(self, stored: Reordered, problem: Problem, rows: int) -> Run:
+    def bind(self, stored: Reordered, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, multiply = stored.tensor, torch.ops.mkldnn._linear_pointwise.default
         n_out, n_in = problem.structure.shape
 
+        rows = math.prod(leading)
+
         def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            if x.ndim == 2 and x.stride() == (n_in, 1):
+            if x.stride() == (n_in, 1) and len(leading) == 1:
                 return multiply(x, weight, bias, "none", [], "")
-            flat = row_major(x.reshape(rows, n_in))
-            return multiply(flat, weight, bias, "none", [], "").view(*x.shape[:-1], n_out)
+            flat = x.view(-1).view(rows, n_in)
+            return multiply(flat, weight, bias, "none", [], "").view(*leading, n_out)
 
         return run
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import sys
 from abc import abstractmethod
@@ -13,12 +14,14 @@ import numpy as np
 import torch
 
 from .. import machine
-from ..kernels.product import Product, Tiling
+from ..kernels import product
+from ..kernels.product import Tiling
 from ..kernels.runtime import Runtime
 from ..kernels.simd import Simd
 from ..kernels.slabs import GROUP, ceil_div
 from ..kernels.target import PRECISIONS
 from ..matrix import dtype_name, raw_bits
+from ..shortcuts import allocator
 from .contract import Backend, Problem, Run, Stored, Work, cpu_only
 from .counting import beyond, traffic
 from .source import WIDEST, runtime
@@ -78,25 +81,20 @@ class NumbaBackend(Backend):
         work["call"], work["launch"] = 1.0, float(parts > 1)
         return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
 
-    def bind(self, stored: Arrays, problem: Problem, rows: int) -> Run:
-        tiling, (n_out, n_in) = self.tiling(problem), problem.structure.shape
+    def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
+        rows, n_out, tiling = math.prod(leading), problem.structure.shape[0], self.tiling(problem)
         batches = tiling.batches(rows)
         parts = _parts(problem, self.operations(problem, rows, batches), batches)
         precision = simd_for(problem.dtype).precision
-        product = Product(runtime(), precision, tiling, stored.fields, rows, parts)
+        multiply = product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
+        empty = allocator((*leading, n_out), problem.dtype)
         is_large = rows * n_out * precision.itemsize >= 2 * HUGE_PAGE
-        matrix = rows, n_out
 
         def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            y = x.new_empty(matrix if x.ndim == 2 else (*x.shape[:-1], n_out))
+            y = empty()
             if is_large:
                 ask_for_huge_pages(y)
-            stride = n_in
-            if not x.is_contiguous():
-                x = x.reshape(rows, n_in)
-                x = x if x.stride(1) == 1 else x.contiguous()
-                stride = x.stride(0)
-            product(x.data_ptr(), stride, y.data_ptr(), 0 if bias is None else bias.data_ptr())
+            multiply(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr())
             return y
 
         return run

@@ -2,8 +2,11 @@
 
 import difflib
 
+import torch
+
 from ..errors import InvalidValueError
-from .contract import Backend
+from ..structure import Structure
+from .contract import Backend, Problem
 from .dense import Dense
 from .dense_packed import DensePacked
 from .numba_bitmask import Expand, Walk
@@ -32,6 +35,12 @@ BACKENDS: dict[str, Backend] = {
 def backend_names() -> list[str]:
     """Every backend's name, usable on this machine or not."""
     return list(BACKENDS)
+
+
+def unavailable(name: str, dtype: torch.dtype) -> str | None:
+    """Why a backend cannot run this dtype on the CPU, even on a weight that suits it."""
+    suiting = Structure._imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
+    return BACKENDS[name].refusal(Problem(suiting, dtype, torch.device("cpu"), 1))
 
 
 def requested(name: str | None) -> list[Backend]:

@@ -56,12 +56,12 @@ class TorchCsr(Backend):
         work = library_work(problem, rows, problem.structure.nnz, self.layout.nbytes(problem))
         return work | {"weight_rows": problem.structure.shape[0] / problem.threads}
 
-    def bind(self, stored: Compressed, problem: Problem, rows: int) -> Run:
+    def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, (n_out, n_in) = stored.tensor, problem.structure.shape
 
         def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            y = _multiply(weight, x.reshape(rows, n_in)).contiguous()
-            return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], n_out)
+            y = _multiply(weight, x.view(-1, n_in)).contiguous()
+            return (y if bias is None else y.add_(bias)).view(*leading, n_out)
 
         return run
 

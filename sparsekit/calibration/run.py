@@ -4,14 +4,16 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from ..backends.registry import BACKENDS, unavailable
 from ..cost import store
+from ..cost.model import Model
 from ..cost.pricing import Pricing, price
 from ..cost.profile import Profile, Section, this_machine
 from ..errors import InvalidValueError, SparsekitWarning, UnsupportedError
@@ -94,10 +96,16 @@ def measure_section(
         dtype=dtype_name(dtype),
         threads=torch.get_num_threads(),
         control=control_seconds(weights),
-        models=fit_models(weights, priors),
+        models=_completed(fit_models(weights, priors), priors, dtype),
         held_out_error=held_out_error(weights, priors),
         busy=sum(race.busy for race in raced) * 4 > len(raced),
     )
+
+
+def _completed(models: dict[str, Model], priors: Mapping[str, Model], dtype: torch.dtype) -> dict[str, Model]:
+    """A backend that was too slow to time in every case keeps its prior."""
+    untimed = [name for name in BACKENDS if name in priors and unavailable(name, dtype) is None]
+    return {name: priors[name] for name in untimed} | models
 
 
 def _dtypes(dtypes: Any) -> list[torch.dtype]:

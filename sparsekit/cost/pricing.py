@@ -6,8 +6,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..backends.registry import BACKENDS
+import torch
+
+from ..backends.registry import BACKENDS, unavailable
 from ..kernels.target import host_target
+from ..matrix import FLOATS
 from .model import Model
 from .profile import Profile, Section, decode
 
@@ -33,6 +36,19 @@ def defaults() -> Profile:
 def is_current(name: str, model: Model) -> bool:
     """Whether the backend still does the work that the model was fitted to."""
     return name not in BACKENDS or BACKENDS[name].revision == model.revision
+
+
+def outdated(section: Section) -> list[str]:
+    """The backends that could run here, but are new or changed since the section was made."""
+    dtype = getattr(torch, section.dtype, None)
+    if dtype not in FLOATS or section.device != "cpu":
+        return []
+    return [
+        name
+        for name in BACKENDS
+        if unavailable(name, dtype) is None
+        and not (name in section.models and is_current(name, section.models[name]))
+    ]
 
 
 def nearest(profile: Profile, device: str, dtype: str | None, threads: int) -> Section | None:

@@ -13,7 +13,7 @@ import filelock
 
 from .. import disk
 from ..errors import InvalidValueError, SparsekitWarning
-from .pricing import Pricing, is_current, price
+from .pricing import Pricing, outdated, price
 from .profile import Profile, decode, encode, this_machine
 
 _REMEDY = "Run `sparsekit calibrate`"
@@ -109,11 +109,9 @@ def _load(stamp: _Stamp | None) -> Profile | None:
             ) from None
         _warn(f"the profile {path} is not used: {error}. {_REMEDY} to replace it.")
         return None
-    models = [item for section in profile.sections for item in section.models.items()]
-    if stale := sorted({name for name, model in models if not is_current(name, model)}):
-        _warn(
-            f"{', '.join(stale)} changed since {path} was made, and will use default prices. {_REMEDY}."
-        )
+    if stale := sorted({name for section in profile.sections for name in outdated(section)}):
+        names = ", ".join(stale)
+        _warn(f"{path} has no current prices for {names}, so defaults stand in. {_REMEDY}.")
     return profile
 
 

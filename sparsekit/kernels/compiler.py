@@ -44,7 +44,7 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
+        self.run = ctypes.CFUNCTYPE(None)(self.address)  # takes bytes; declaring that is slower
 
 
 def load(recipe: Recipe, target: Target, *settings: Hashable) -> Kernel:
@@ -122,8 +122,11 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    # LLVM would clear a register before each popcnt; the expand kernel is 5% faster without.
+    tuning = "-false-deps-popcnt" if target.name != "portable" else ""
+    features = ",".join(filter(None, [target.features, tuning]))
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=3, codemodel="jitdefault", jit=True
+        target.cpu, features, opt=3, codemodel="jitdefault", jit=True
     )
 
 

@@ -14,7 +14,7 @@ from .product import Tiling, product_kernel
 from .simd import Simd
 from .slabs import GROUP
 from .target import Precision, Target
-from .trace import Pointer, Value, Variable, count_ones, span, when
+from .trace import CACHE_LINE, Pointer, Value, Variable, count_ones, span, when
 
 AHEAD = 4096  # bytes of values to prefetch ahead; the hardware alone falls short of the bandwidth
 
@@ -31,50 +31,65 @@ def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
     together = target.registers // 8
     across = 3 if depth // lanes % 3 == 0 else min(4, depth // lanes)
 
-    def expand_run(masks: Pointer, left: int, values: Pointer) -> tuple[list[Value], Pointer]:
-        """`across` vectors of one row's weights, and the values that follow them."""
+    def expand_run(weight: Bitmask, mask: Pointer, left: int, done: Variable) -> list[Value]:
+        """`across` vectors of one row's weights, from column `left` of its step."""
         vectors = []
-        for bit in range(left, left + across * lanes, lanes):
-            mask = (masks + bit // 8).bits(bit % 8 + lanes) >> bit % 8
-            vectors.append(simd.expand(values, mask))
-            values += count_ones(mask)
-        return vectors, values
+        for column in range(left, left + across * lanes, lanes):
+            if column * precision.itemsize % CACHE_LINE == 0:  # a burst of these would stall
+                (weight.values + done).prefetch(AHEAD)
+            bits = (mask + column // 8).bits(column % 8 + lanes) >> column % 8
+            vectors.append(simd.expand(weight.values + done, bits))
+            done += count_ones(bits)
+        return vectors
 
-    def add_products(weights: list[list[Value]], x: Pointer, sums: Pointer) -> None:
-        inputs = [simd.load(x + v * lanes) for v in range(across)]
-        for r, vectors in enumerate(weights):
-            total = simd.load(sums + r * lanes)
-            for vector, part in zip(vectors, inputs, strict=True):
-                total += vector * part
-            simd.store(sums + r * lanes, total)
+    def add_products(sums: Pointer, weights: list[Value], inputs: list[Value]) -> None:
+        total = simd.load(sums)
+        for vector, part in zip(weights, inputs, strict=True):
+            total += vector * part
+        simd.store(sums, total)
 
-    def sum_slab(weight: Bitmask, unit: Unit, slab: Value, rows: Value | int) -> None:
+    def load_inputs(x: Pointer) -> list[Value]:
+        return [simd.load(x + v * lanes) for v in range(across)]
+
+    def one_row(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
+        """x stays in registers, and each weight is used as soon as it is expanded."""
+        inputs = {left: load_inputs(x + left) for left in range(0, depth, across * lanes)}
+        for top in span(0, GROUP, together):
+            for r in range(together):
+                mask, sums = mask_row(weight, tile, top + r, depth), unit.sums + (top + r) * lanes
+                for left, run in inputs.items():
+                    add_products(sums, expand_run(weight, mask, left, done), run)
+
+    def several_rows(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
+        """The weights stay in registers, and each row of x goes past them."""
+        for top in span(0, GROUP, together):
+            masks = [mask_row(weight, tile, top + r, depth) for r in range(together)]
+            cursors = [done] * together
+            if across * lanes < depth:  # rows take turns, so each needs its own place in the values
+                for r in range(together - 1):
+                    cursors[r] = Variable(done)
+                    done += count_ones(masks[r].bits(depth))
+            for left in range(0, depth, across * lanes):
+                weights = [expand_run(weight, masks[r], left, cursors[r]) for r in range(together)]
+                for row in span(0, unit.rows):
+                    inputs = load_inputs(x + row * unit.line + left)
+                    for r in range(together):
+                        add_products(unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs)
+
+    def sum_slab(weight: Bitmask, unit: Unit, slab: Value, add_tile: Callable[..., None]) -> None:
         done = Variable(weight.starts[slab * weight.steps])
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
             mask_row(weight, tile, 0, depth).prefetch(AHEAD // 4, GROUP * depth // 8)
-            for top in span(0, GROUP, together):
-                masks = [mask_row(weight, tile, top + r, depth) for r in range(together)]
-                cursors = [weight.values + done]
-                cursors[0].prefetch(AHEAD, together * depth * precision.itemsize * 5 // 8)
-                for mask in masks:
-                    count = count_ones(mask.bits(depth))
-                    cursors.append(cursors[-1] + count)
-                    done += count
-                for left in range(0, depth, across * lanes):
-                    runs = [expand_run(masks[r], left, cursors[r]) for r in range(together)]
-                    weights, cursors = [run[0] for run in runs], [run[1] for run in runs]
-                    for row in span(0, rows):
-                        x = unit.inputs + row * unit.line + step * depth + left
-                        add_products(weights, x, unit.sums + (row * GROUP + top) * lanes)
+            add_tile(weight, unit, tile, unit.inputs + step * depth, done)
 
     def multiply(simd: Simd, call: Call, weight: Bitmask, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * (GROUP * lanes))
             with when(unit.rows.equals(1)):
-                sum_slab(weight, unit, slab, 1)
+                sum_slab(weight, unit, slab, one_row)
             with when(unit.rows > 1):
-                sum_slab(weight, unit, slab, unit.rows)
+                sum_slab(weight, unit, slab, several_rows)
             for row in span(0, unit.rows):
                 sums = unit.sums + row * (GROUP * lanes)
                 for top in range(0, GROUP, lanes):

@@ -30,14 +30,3 @@ def scratch(size: int) -> tuple[int, np.ndarray]:
     if size <= KEPT_SCRATCH:
         _local.scratch = fresh
     return fresh
-
-
-def counters(count: int) -> int:
-    """The address of `count` zeroed cache lines, valid until this thread asks again."""
-    size = count * CACHE_LINE
-    kept: tuple[int, memoryview] | None = getattr(_local, "counters", None)
-    if kept is None or len(kept[1]) < size:
-        buffer = zeros(size, np.uint8)
-        kept = _local.counters = buffer.ctypes.data, buffer.data
-    kept[1][:size] = bytes(size)
-    return kept[0]

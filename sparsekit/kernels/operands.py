@@ -11,10 +11,9 @@ from .trace import Pointer, Value, Variable, least, span, when
 
 
 class Call(NamedTuple):
-    """y = x · weightᵀ + bias. Strides count elements; y is contiguous."""
+    """y = x · weightᵀ + bias. All are contiguous."""
 
     x: Buffer
-    x_stride: Count
     y: Buffer
     bias: Buffer  # or null
     scratch: Buffer
@@ -79,7 +78,7 @@ def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
     for row in span(0, unit.rows):
         target = unit.inputs + row * unit.line
         clear(simd, target + whole, weight.steps * weight.depth - whole)
-        copy(simd, call.x + (unit.first_row + row) * call.x_stride, target, weight.n_in)
+        copy(simd, call.x + (unit.first_row + row) * weight.n_in, target, weight.n_in)
 
 
 def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:

@@ -69,7 +69,7 @@ def rows_together(simd: Simd, vectors: int) -> int:
 
 
 def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
-    return max(1, min(vectors, LARGEST_PANEL // (n_in * simd.target.vector_bytes)))
+    return max(1, min(vectors, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
 
 
 def block_slabs(simd: Simd, vectors: int, height: int) -> int:
@@ -114,13 +114,13 @@ def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
     whole = weight.n_in & -lanes
     for first in span(0, width, lanes):
         lines = unit.inputs + first
-        rows = [call.x + _row(unit, first + i) * call.x_stride for i in range(lanes)]
+        rows = [call.x + _row(unit, first + i) * weight.n_in for i in range(lanes)]
         for column in span(0, whole, lanes):
             for i, line in enumerate(simd.transpose([simd.load(row + column) for row in rows])):
                 simd.store(lines + (column + i) * width, line)
         for column in span(whole, weight.n_in):
             for i in span(0, lanes):
-                source = call.x + _row(unit, first + i) * call.x_stride + column
+                source = call.x + _row(unit, first + i) * weight.n_in + column
                 simd.store(lines + column * width + i, simd.load(source, 1))
 
 

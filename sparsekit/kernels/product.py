@@ -73,40 +73,31 @@ class Tiling:
         return max(1, ceil_div(ceil_div(rows, self.grain) - self.overflow, self.batch))
 
 
-class Product:
-    """A kernel bound to a packed weight, a row count and a number of threads.
+def bind(
+    runtime: Runtime, precision: Precision, tiling: Tiling, weight: Any, rows: int, parts: int
+) -> Callable[[int, int, int], None]:
+    """The product for one packed weight and row count, on `parts` threads at most.
 
-    It takes raw addresses: the caller has checked the shapes and keeps the operands alive.
+    It takes the addresses of x, y and the bias: the caller has checked their shapes, and keeps
+    them alive.
     """
+    batches = tiling.batches(rows)
+    wanted = ceil_div(parts * UNITS_PER_THREAD, batches) if parts > 1 else 1
+    blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
+    widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
+    line = round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
+    sums_at = widest * line
+    spare_at = sums_at + widest * tiling.sums
+    stride = spare_at + round_up(tiling.spare, GROUP)
+    split = Split(rows, batches, blocks, line, sums_at, spare_at, stride)
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        precision: Precision,
-        tiling: Tiling,
-        weight: Any,
-        rows: int,
-        parts: int,
-    ) -> None:
-        batches = tiling.batches(rows)
-        wanted = ceil_div(parts * UNITS_PER_THREAD, batches) if parts > 1 else 1
-        blocks = max(
-            ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs)
-        )
-        widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
-        line = round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
-        sums_at = widest * line
-        spare_at = sums_at + widest * tiling.sums
-        stride = spare_at + round_up(tiling.spare, GROUP)
+    parts = min(parts, batches * blocks)
+    size = parts * stride * precision.summed.itemsize
+    kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
+    launch = runtime.threads.launcher(kernel, words(*split, *weight), parts, runtime.thread_count())
 
-        self._kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
-        self._run, self._team = runtime.threads.run, runtime.thread_count()
-        self._parts = min(parts, batches * blocks)
-        self._scratch = self._parts * stride * precision.summed.itemsize
-        self._weight = weight  # owns the arrays that `_fixed` points to
-        self._fixed = words(*Split(rows, batches, blocks, line, sums_at, spare_at, stride), *weight)
+    def product(x: int, y: int, bias: int, _keeps_alive: Any = weight) -> None:
+        scratch, _owner = memory.scratch(size)
+        launch(_call(x, y, bias, scratch))
 
-    def __call__(self, x: int, x_stride: int, y: int, bias: int) -> None:
-        scratch, _owner = memory.scratch(self._scratch)
-        job = _call(x, x_stride, y, bias, scratch) + self._fixed
-        self._run(self._kernel, job, self._parts, self._team)
+    return product

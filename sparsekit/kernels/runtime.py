@@ -16,7 +16,8 @@ class Runtime:
     thread_count: Callable[[], int]  # asked at every launch
 
     def run(self, recipe: compiler.Recipe, settings: Sequence[Hashable], *arguments: tuple) -> None:
-        """Run a kernel once on all threads. `Product` is the quick way for repeated calls."""
+        """Run a kernel once on all threads. `product.bind` is the quick way for repeated calls."""
         kernel = compiler.load(recipe, self.target, *settings)
         count = self.thread_count()
-        self.threads.run(kernel, b"".join(words(*fields) for fields in arguments), count, count)
+        launch = self.threads.launcher(kernel, b"", count, count)
+        launch(b"".join(words(*fields) for fields in arguments))

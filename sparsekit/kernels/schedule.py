@@ -6,10 +6,9 @@ next call. Then it takes what the others have not reached: a thread that has mor
 slower core or a busy neighbour does not hold up the rest.
 """
 
-from .job import Team
-from .trace import CACHE_LINE, Value, Variable, choose, repeat, tile, when
+from .job import COUNTER_STRIDE, Team
+from .trace import Value, Variable, choose, repeat, tile, when
 
-COUNTER_STRIDE = CACHE_LINE // 8
 
 
 @tile

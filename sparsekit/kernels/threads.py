@@ -3,14 +3,12 @@
 import contextlib
 import ctypes
 import os
-import struct
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from . import memory
 from .compiler import Kernel
-from .job import Team
+from .job import team_words
 
-_team = struct.Struct(f"{len(Team._fields)}q").pack
 _MOST_HELPERS = 1024  # a pool starts its threads only as they are needed
 
 
@@ -32,29 +30,38 @@ class Threads:
     def kind(self) -> str:
         return "Python threads" if self._openmp is None else "OpenMP"
 
-    def run(self, kernel: Kernel, arguments: bytes, parts: int, team: int) -> None:
-        """Do the job in at most `parts` parts, with a team of `team` threads.
+    def launcher(self, kernel: Kernel, last: bytes, parts: int, team: int) -> Callable[[bytes], None]:
+        """A function that runs the job whose arguments are its own and then `last`, in `parts`.
 
-        OpenMP ends the threads that a smaller team leaves out, so the team keeps its usual size
-        and its spare threads do nothing.
+        Its argument must not be empty: threads count in the job, so each must be a new object.
+
+        OpenMP ends the threads that a smaller team leaves out, so the team keeps its usual size,
+        `team`, and its spare threads do nothing.
         """
-        taken = memory.counters(parts)
+        run, by_ticket = kernel.run, last + team_words(parts)
         if parts == 1:
-            kernel.run(_team(0, 1, taken, 0) + arguments)
-        elif self._openmp is not None:
-            parallel, thread_number = self._openmp
-            parallel(kernel.address, _team(0, parts, taken, thread_number) + arguments, team, 0)
-        else:
-            self._run_in_pool(kernel, [_team(i, parts, taken, 0) + arguments for i in range(parts)])
+            return lambda first: run(first + by_ticket)
+        if self._openmp is None:
+            return lambda first: self._run_in_pool(kernel, first + by_ticket, parts)
+        parallel, thread_number = self._openmp
+        address, by_number = ctypes.c_void_p(kernel.address), last + team_words(parts, thread_number)
 
-    def _run_in_pool(self, kernel: Kernel, jobs: list[bytes]) -> None:
+        def launch(first: bytes) -> None:
+            if self._openmp is None:  # forked since
+                self._run_in_pool(kernel, first + by_ticket, parts)
+            else:
+                parallel(address, first + by_number, team, 0)
+
+        return launch
+
+    def _run_in_pool(self, kernel: Kernel, job: bytes, parts: int) -> None:
         started = []
         try:
             # The pool closes as the interpreter exits; this thread then takes every unit itself.
             with contextlib.suppress(RuntimeError):
-                for job in jobs[1:]:
+                for _ in range(parts - 1):
                     started.append(self._pool.submit(kernel.run, job))
-            kernel.run(jobs[0])
+            kernel.run(job)
             wait(started)
         except BaseException:
             wait(started)  # after Ctrl-C the buffers must outlive the threads that use them
@@ -66,12 +73,11 @@ class Threads:
         self._pool = ThreadPoolExecutor(_MOST_HELPERS, "sparsekit")
 
 
-def _find_openmp(library: str) -> tuple["ctypes._NamedFuncPointer", int] | None:
+def _find_openmp(library: str) -> tuple[Callable[..., None], int] | None:
     try:
         handle = ctypes.CDLL(library)  # a lookup through it searches its dependencies too
         parallel, thread_number = handle.GOMP_parallel, handle.omp_get_thread_num
     except (OSError, AttributeError):
         return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
+    parallel.restype = None  # void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned)
     return parallel, ctypes.cast(thread_number, ctypes.c_void_p).value or 0

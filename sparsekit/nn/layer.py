@@ -11,7 +11,7 @@ from .. import calling
 from ..errors import InvalidTypeError
 from ..matrix import DenseMatrix, as_matrix
 from ..options import checked_flag, checked_options
-from ..packed import check_dtype, unanalysed
+from ..packed import PackedWeight, check_dtype, unanalysed
 from ..planner import Plan
 from . import aliases
 from .vault import Vault
@@ -64,7 +64,7 @@ class SparseLinear(nn.Linear):
         """A layer with a copy of `linear`'s parameters. `linear` is left untouched."""
         if not isinstance(linear, nn.Linear):
             raise InvalidTypeError(f"from_linear got a {type(linear).__name__}; pass an nn.Linear")
-        weight, bias = (_current(linear, name) for name in ("weight", "bias"))
+        weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
         layer = cls(
             1, 1, False, "meta", weight.dtype, rows=rows, backend=backend, memory_budget=memory_budget,
             working_set=working_set, measure=measure, keep_pattern=keep_pattern,
@@ -84,7 +84,7 @@ class SparseLinear(nn.Linear):
         """A stock layer with a copy of the parameters."""
         linear = nn.Linear(1, 1, device="meta")
         linear.in_features, linear.out_features = self.in_features, self.out_features
-        linear.weight, linear.bias = (_copy(_current(self, name)) for name in ("weight", "bias"))
+        linear.weight, linear.bias = (_copy(current_parameter(self, name)) for name in ("weight", "bias"))
         return linear.train(self.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -99,24 +99,25 @@ class SparseLinear(nn.Linear):
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""
-        weight = self.weight
-        if isinstance(weight, SparseWeight):
-            packed, why = (
-                weight.vault.settle(),
-                "a view of the weight is held elsewhere, and could be written to",
-            )
-            if packed is weight.vault.packed:
-                return packed.plan(rows)
-        else:
-            packed = unanalysed(weight.detach(), self._options)
-            why = "the weight is a plain tensor; SparseLinear.from_linear(layer) packs it"
-        return dataclasses.replace(packed.plan(rows), reason=why)
+        packed, obstacle = self._running()
+        plan = packed.plan(rows)
+        return plan if obstacle is None else dataclasses.replace(plan, reason=obstacle)
 
     @property
     def nbytes(self) -> int:
         """All the weight storage that it holds now."""
         weight = self.weight
         return weight.vault.nbytes if isinstance(weight, SparseWeight) else weight.nbytes
+
+    def _running(self) -> tuple[PackedWeight, str | None]:
+        """What a call would run on, and why that is a stand-in for the planned layouts, if it is."""
+        weight = current_parameter(self, "weight")
+        if not isinstance(weight, SparseWeight):
+            obstacle = "the weight is a plain tensor, which SparseLinear.from_linear(layer) would pack"
+            return unanalysed(weight.detach(), self._options), obstacle
+        packed = weight.vault.settle()
+        obstacle = "the weight's memory is also held elsewhere, where it could be written to"
+        return packed, None if packed is weight.vault.packed else obstacle
 
     def _wrap(self, values: Tensor, pack_now: bool) -> None:
         """Packed now, the weight is a copy of `values`; otherwise it is their very memory."""
@@ -147,7 +148,7 @@ class SparseLinear(nn.Linear):
 _uncompiled_forward = torch._disable_dynamo(SparseLinear.forward)
 
 
-def _current(linear: nn.Linear, name: str) -> Any:
+def current_parameter(linear: nn.Linear, name: str) -> Any:
     """Under `torch.nn.utils.prune`, the attribute itself is refreshed only by a forward call."""
     original, mask = getattr(linear, f"{name}_orig", None), getattr(linear, f"{name}_mask", None)
     if original is None or mask is None:

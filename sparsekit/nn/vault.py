@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 
+import torch
 from torch import Tensor
 
 from .. import calling
@@ -64,6 +65,13 @@ class Vault:
     def adopt(self, buffer: Tensor) -> None:
         with self.lock, calling.unwatched():
             self._buffer, self._on_buffer, self.packed = buffer.data, None, None
+
+    def successor(self, buffer: Tensor) -> "Vault":
+        """A vault for `weight.data = buffer`. `weight.data += delta` assigns our own buffer back."""
+        with self.lock:
+            is_ours = self._buffer is not None and torch._C._is_alias_of(buffer, self._buffer)
+            foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
+        return Vault(buffer, self.options, self.keep_pattern, foreign)
 
     def settle(self) -> PackedWeight:
         """What to run now. Unless that is `packed`, hold the lock while running it: two calls at

@@ -15,8 +15,10 @@ from .. import calling
 from ..errors import OperandError
 from ..matrix import FLOATS
 from ..options import Options
-from . import aliases
 from .vault import Vault
+
+
+_NO_MEMORY = "a SparseLinear's weight is packed, and has no dense memory; use its `.data`"
 
 
 class SparseWeight(Tensor):
@@ -30,7 +32,9 @@ class SparseWeight(Tensor):
             weight = Tensor._make_wrapper_subclass(
                 cls, like.shape, dtype=like.dtype, device=like.device
             )
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # there is none: raise rather than crash
+        # It has no memory of its own: whatever reaches for that must raise, rather than crash.
+        storage = weight.untyped_storage()._cdata
+        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_MEMORY)
         weight.vault = vault
         return weight
 
@@ -103,9 +107,7 @@ class SparseWeight(Tensor):
         if isinstance(tensor, SparseWeight):
             vault = tensor.vault
         elif can_wrap(tensor):
-            vault = Vault(
-                tensor, self.vault.options, self.vault.keep_pattern, aliases.is_foreign(tensor)
-            )
+            vault = self.vault.successor(tensor)
         else:
             found = (
                 f"{tuple(tensor.shape)}, {tensor.dtype}"

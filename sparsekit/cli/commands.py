@@ -1,0 +1,96 @@
+"""What each command does."""
+
+import importlib.util
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from .. import machine, synthetic
+from ..calibration import run
+from ..errors import InvalidValueError
+from ..files.matrices import read_matrix
+from ..matrix import DenseMatrix, Matrix, as_matrix
+from ..options import checked_options
+from ..report import benchmark, calibration, environment, text
+
+
+class Outcome(NamedTuple):
+    facts: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+def info(_: Namespace) -> Outcome:
+    facts = environment.environment()
+    return Outcome(facts, environment.describe(facts))
+
+
+def bench(arguments: Namespace) -> Outcome:
+    options = checked_options(arguments.rows, None, 1.0, arguments.working_set, False)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    name, matrix = _weight(arguments, max(options.rows))
+    with tqdm(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line, torch.no_grad():
+        facts = {"name": name} | benchmark.benchmark(matrix, options, line.set_description_str)
+    correct = all(each["correct"] for result in facts["results"] for each in result["backends"])
+    return Outcome(facts, benchmark.describe(facts), 0 if correct else 1)
+
+
+def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
+    shape, sparsity = arguments.shape, arguments.sparsity
+    if arguments.file is not None and shape is None and sparsity is None:
+        name, weight = read_matrix(arguments.file, arguments.tensor)
+        _check_room(weight.shape, rows)
+        tensor = as_matrix(weight).to_dense()
+    elif arguments.file is None and arguments.tensor is None and None not in (shape, sparsity):
+        if sparsity == "2:4" and shape[1] % 4:
+            raise InvalidValueError(f"2:4 needs a width that is a multiple of 4, and got {shape[1]}")
+        _check_room(shape, rows)
+        name = "random weight"
+        tensor = synthetic.pruned(shape, 0.5, "2:4") if sparsity == "2:4" else synthetic.pruned(shape, sparsity)
+    else:
+        raise InvalidValueError("give either a file, or --shape OUTxIN with --sparsity S")
+    if arguments.dtype:
+        tensor = tensor.to(getattr(torch, arguments.dtype))
+    if tensor.numel() == 0 or not tensor.isfinite().all():
+        problem = "holds NaN or Inf" if tensor.numel() else "has no elements"
+        raise InvalidValueError(f"{name!r} {problem}, so results could not be checked; choose another")
+    return name, DenseMatrix(tensor)
+
+
+def _check_room(shape: Any, rows: int) -> None:
+    """Every layout is held at once, beside a float64 copy for checking."""
+    n_out, n_in = shape
+    needed = 64 * n_out * n_in + 48 * rows * (n_out + n_in)
+    if needed > (available := machine.memory_bytes() or needed):
+        raise InvalidValueError(
+            f"comparing {n_out}x{n_in} at {text.plural(rows, 'row')} with dense takes about "
+            f"{text.size(needed)}, and this machine has {text.size(available)}; try a smaller case"
+        )
+
+
+def calibrate(arguments: Namespace) -> Outcome:
+    if arguments.plot:
+        _check_plot(arguments.plot)
+    profile = run.calibrate(
+        effort=arguments.effort,
+        device=arguments.device,
+        dtypes=arguments.dtype,
+        threads=arguments.threads,
+        output=arguments.output,
+    )
+    if arguments.plot:
+        calibration.plot(profile, arguments.plot)
+    facts = calibration.summary(profile)
+    return Outcome(facts, calibration.describe(facts))
+
+
+def _check_plot(path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InvalidValueError("--plot needs matplotlib; install it, or sparsekit's `plot` extra")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise InvalidValueError(f"cannot draw {path}; name a .png, .svg or .pdf file in a folder that exists")

@@ -1,0 +1,37 @@
+"""Parse the command line, run a command, and turn its errors into one message."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import SparsekitError
+from .arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 on success, 1 if a backend gave a wrong result, 2 for bad usage or input."""
+    arguments = parser().parse_args(argv)
+    try:
+        from . import commands
+
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            outcome = getattr(commands, arguments.command)(arguments)
+        print(json.dumps(outcome.facts, indent=2) if arguments.json else outcome.text, flush=True)
+        return outcome.status
+    except BrokenPipeError:  # the reader has seen enough; keep the last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (SparsekitError, OSError, MemoryError) as error:
+        print(f"sparsekit {arguments.command}: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"sparsekit {arguments.command}: interrupted", file=sys.stderr)
+        return 130
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"sparsekit: warning: {message}", file=sys.stderr)

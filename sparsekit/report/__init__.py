@@ -1,0 +1,1 @@
+"""What sparsekit tells people: explanations, benchmarks and facts about the machine."""

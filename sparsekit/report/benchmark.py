@@ -1,0 +1,135 @@
+"""Run every backend on one weight, check each result, and time them side by side."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .. import planner
+from ..backends.registry import BACKENDS, DENSE
+from ..backends.source import Source
+from ..functional import linear
+from ..matrix import Matrix, dtype_name
+from ..measuring import eviction, operands
+from ..numerics import Reference
+from ..options import Options
+from ..packed import PackedWeight, decide
+from ..planner import Selection
+from ..timing import Timer, Timing
+from . import text
+
+SECONDS = 3.0  # to aim at, for each row count
+ROUNDS = 15
+CONTENDER = 2  # times the fastest
+
+
+def benchmark(matrix: Matrix, options: Options, progress: Callable[[str], object]) -> dict[str, Any]:
+    """Each figure is for the whole public call, `linear(x, prepared, bias)`."""
+    source = Source(matrix)
+    estimate, selection = decide(source, options)
+    problem, dense = estimate.problem, matrix.to_dense()
+    reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
+    prepared = {}
+    for backend in planner.candidates(problem, None):
+        progress(f"packing for {backend.name}")
+        alone = Selection((backend.layout,), (backend,), 0)
+        prepared[backend.name] = PackedWeight(source, estimate, alone, options)
+
+    results = []
+    for rows in options.rows:
+        x, bias = operands(problem, rows)
+        reference = Reference(x, dense, bias)
+        calls = {name: functools.partial(linear, x, packed, bias) for name, packed in prepared.items()}
+        calls[DENSE.name] = functools.partial(torch.nn.functional.linear, x, dense, bias)
+        correct = {}
+        for name, call in calls.items():
+            progress(f"checking {name} at {text.plural(rows, 'row')}")
+            correct[name] = reference.accepts(call())
+        progress(f"timing {text.plural(rows, 'row')}")
+        plan = planner.plan(estimate, selection, options, rows)
+        timings = _race(calls, plan.backend, eviction(problem))
+        best_dense = min(t.seconds for name, t in timings.items() if BACKENDS[name].layout.is_dense)
+        entries = [
+            {
+                "backend": name,
+                "seconds": timing.seconds,
+                "spread": timing.spread,
+                "speedup": timings[DENSE.name].seconds / timing.seconds,
+                "speedup_over_best_dense": best_dense / timing.seconds,
+                "nbytes": prepared[name].nbytes,
+                "correct": correct[name],
+            }
+            for name, timing in sorted(timings.items(), key=lambda item: item[1].seconds)
+        ]
+        basis = estimate(BACKENDS[plan.backend], rows).basis
+        busy = timings[DENSE.name].busy
+        results.append(
+            {"rows": rows, "chosen": plan.backend, "reason": plan.reason, "basis": basis, "busy": busy, "backends": entries}
+        )
+    return {
+        "structure": problem.structure.to_dict(),
+        "dtype": dtype_name(problem.dtype),
+        "threads": problem.threads,
+        "results": results,
+        "refusals": {name: reason for name, reason in reasons.items() if reason},
+    }
+
+
+def _race(
+    calls: Mapping[str, Callable[[], object]], chosen: str, evict: Callable[[], object] | None
+) -> dict[str, Timing]:
+    """When calls are long, those far behind get few rounds, and the contenders a race of their own."""
+    start = time.perf_counter()
+    for call in calls.values():
+        call()
+    if (time.perf_counter() - start) * ROUNDS <= SECONDS:
+        return Timer(ROUNDS).race(calls, evict)
+    rough = Timer(rounds=3, retries=0).race(calls, evict)
+    limit = CONTENDER * min(timing.seconds for timing in rough.values())
+    final = {
+        name: call
+        for name, call in calls.items()
+        if rough[name].seconds <= limit or name == chosen or BACKENDS[name].layout.is_dense
+    }
+    exact = Timer(ROUNDS, retries=0).race(final, evict)
+    drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
+    return {name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()} | exact
+
+
+def describe(facts: Mapping[str, Any]) -> str:
+    head = [
+        f"{text.printable(facts['name'])}: {text.weight_summary(facts['structure'], facts['dtype'])}",
+        f"Timed on {text.plural(facts['threads'], 'thread')}.",
+        *text.basis_note(result["basis"] for result in facts["results"]),
+    ]
+    sections = [_describe_rows(result) for result in facts["results"]]
+    return "\n\n".join(["\n".join(map(text.paragraph, head)), *sections, *text.refusals(facts["refusals"])])
+
+
+def _describe_rows(result: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            each["backend"],
+            text.duration(each["seconds"]),
+            f"{each['spread']:.0%}",
+            text.ratio(each["speedup"]),
+            text.ratio(each["speedup_over_best_dense"]),
+            text.size(each["nbytes"]),
+            "ok" if each["correct"] else "WRONG",
+            "chosen" if each["backend"] == result["chosen"] else "",
+        ]
+        for each in result["backends"]
+    ]
+    chosen = next(each for each in result["backends"] if each["backend"] == result["chosen"])
+    verdict = (
+        f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}, which ran at "
+        f"{text.ratio(chosen['speedup'])} the speed of F.linear and "
+        f"{text.ratio(chosen['speedup_over_best_dense'])} the best dense. Why: {result['reason']}."
+    )
+    if result["busy"]:
+        verdict += " The machine was busy, so these timings are unsteady."
+    headers = ["backend", "time", "spread", "vs F.linear", "vs best dense", "bytes", "result", ""]
+    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 6, 7))}"

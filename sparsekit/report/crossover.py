@@ -1,0 +1,50 @@
+"""The sparsity at which sparse backends overtake dense, according to the cost model."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ..backends.contract import Backend, Problem
+from ..backends.registry import BACKENDS
+from ..cost.pricing import Pricing
+from ..planner import Estimator
+from ..structure import Structure
+
+SPARSITIES = (*(percent / 100 for percent in range(1, 100)), 0.995, 0.999)
+DENSE_BACKENDS = [backend for backend in BACKENDS.values() if backend.layout.is_dense]
+SPARSE_BACKENDS = [backend for backend in BACKENDS.values() if not backend.layout.is_dense]
+
+
+def imagine(problem: Problem, pricing: Pricing, sparsity: float, pattern: str) -> Estimator:
+    """The same problem, pruned otherwise: "unstructured", "block" (4×4) or "2:4"."""
+    block = (4, 4) if pattern == "block" else None
+    structure = Structure._imagined(problem.structure.shape, sparsity, pattern == "2:4", block)
+    return Estimator(dataclasses.replace(problem, structure=structure), pricing)
+
+
+def fastest(estimate: Estimator, backends: Sequence[Backend], rows: int) -> tuple[float, str] | None:
+    able = [backend for backend in backends if backend.refusal(estimate.problem) is None]
+    return min(((estimate(backend, rows).seconds, backend.name) for backend in able), default=None)
+
+
+def gain(estimate: Estimator, backends: Sequence[Backend], rows: int) -> float | None:
+    """The speed-up of the best of `backends` over the best dense."""
+    dense, best = fastest(estimate, DENSE_BACKENDS, rows), fastest(estimate, backends, rows)
+    return dense[0] / best[0] if dense and best else None
+
+
+def break_even(
+    problem: Problem,
+    pricing: Pricing,
+    rows: int,
+    backends: Sequence[Backend] = SPARSE_BACKENDS,
+    pattern: str = "unstructured",
+) -> float | None:
+    """The least sparsity from which one of `backends` beats the best dense; None if none does."""
+    low, high = 0, len(SPARSITIES)
+    while low < high:
+        middle = (low + high) // 2
+        if (gain(imagine(problem, pricing, SPARSITIES[middle], pattern), backends, rows) or 0) > 1:
+            high = middle
+        else:
+            low = middle + 1
+    return SPARSITIES[low] if low < len(SPARSITIES) else None

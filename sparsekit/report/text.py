@@ -1,0 +1,92 @@
+"""Figures and tables as people read them."""
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+WIDTH = 100
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{_three_digits(seconds * scale)} {unit}"
+
+
+def size(count: float) -> str:
+    for unit, scale in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
+        if count >= scale:
+            return f"{_three_digits(count / scale)} {unit}"
+    return f"{count:.0f} B"
+
+
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """With enough digits that nearly all never reads as all."""
+    digits = next((d for d in range(1, 8) if round(share * 100, d) < 100), 1)
+    return f"{share:.{digits}%}"
+
+
+def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[int] = (0,)) -> str:
+    """Figures go to the right; the columns in `left` hold words."""
+    rows = list(rows)
+    align = ["left" if i in left else "right" for i in range(len(headers))] if rows else None
+    return tabulate(rows, headers, disable_numparse=True, colalign=align)
+
+
+def paragraph(words: str, indent: str = "") -> str:
+    return textwrap.fill(
+        words, WIDTH, initial_indent=indent, subsequent_indent=indent * 2, break_long_words=False,
+        break_on_hyphens=False,
+    )  # fmt: skip
+
+
+def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
+    """From `Structure.to_dict()`."""
+    n_out, n_in = structure["shape"]
+    if structure["nnz"] == n_out * n_in:
+        return f"{n_out}x{n_in} {dtype}. The weight has no zeros: if it was pruned, the mask was not applied."
+    pattern = structure["pattern"]
+    if pattern == "block":
+        pattern = "{}x{} blocks".format(*structure["block_shape"])
+    empty = [
+        f", {plural(structure[f'empty_{line}s'], f'empty {line}')}"
+        for line in ("row", "column")
+        if structure[f"empty_{line}s"]
+    ]
+    return f"{n_out}x{n_in} {dtype}, {percent(structure['sparsity'])} zeros, {pattern}{''.join(empty)}."
+
+
+def refusals(reasons: Mapping[str, str]) -> list[str]:
+    """Backends with the same reason share a line."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    lines = [paragraph(f"{', '.join(group)}: {reason}", "  ") for reason, group in names.items()]
+    return ["Refused:\n" + "\n".join(lines)] if lines else []
+
+
+def basis_note(bases: Iterable[str]) -> list[str]:
+    found = set(bases)
+    if "default" in found:
+        return ["Not calibrated: this uses conservative default prices. Run `sparsekit calibrate`."]
+    if "estimated" in found:
+        return ["Estimated: this dtype or thread count was not calibrated. Run `sparsekit calibrate`."]
+    return []
+
+
+def printable(name: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"

@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import sparsekit as sk
+from sparsekit.backends.registry import BACKENDS
+from sparsekit.calibration import run
+from sparsekit.calibration.cases import cases
+from sparsekit.calibration.fitting import fit_models, held_out_error
+from sparsekit.calibration.sampling import Race, Sample
+from sparsekit.cost import store
+from sparsekit.synthetic import pruned
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+def test_it_measures_stores_and_is_then_used(own_profile, brief):
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    profile = sk.calibrate(effort="quick", dtypes=torch.float32, threads=[1, threads])
+    assert (torch.get_num_threads(), torch.equal(state, torch.get_rng_state())) == (threads, True)
+    assert profile.path == own_profile
+    assert store.current() == profile
+    assert {section.threads for section in profile.sections} == {1, threads}
+    assert set(BACKENDS) <= set(profile.sections[0].models)
+    assert sk.prepare(pruned((64, 64), 0.9)).plan(1).reason.endswith("(calibrated)")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"effort": "heroic"}, "'heroic'.*quick"),
+        ({"dtypes": [torch.int8]}, "int8.*float32"),
+        ({"dtypes": []}, "dtypes"),
+        ({"threads": 0}, "threads is 0"),
+        ({"device": "cuda"}, "'cuda'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(arguments, message, monkeypatch):
+    monkeypatch.delattr(run, "measure_section")
+    with pytest.raises(sk.SparsekitError, match=message):
+        sk.calibrate(**arguments)
+
+
+def test_it_never_overwrites_a_file_that_is_not_a_profile(tmp_path, monkeypatch):
+    monkeypatch.delattr(run, "measure_section")
+    (tmp_path / "notes").write_text("precious")
+    for output in (tmp_path / "notes", tmp_path / "notes" / "profile.json", tmp_path):
+        with pytest.raises(sk.SparsekitError, match="name another"):
+            sk.calibrate(output=output)
+    assert (tmp_path / "notes").read_text() == "precious"
+
+
+def test_even_the_fewest_cases_cover_every_pattern_and_memory():
+    first = list(itertools.islice(cases(), run.FEWEST_WEIGHTS))
+    assert {case.pattern for case in first} == {"unstructured", "2:4", "block", "skewed"}
+    assert {bool(case.working_set) for case in first} == {True, False}
+
+
+def invented(noise):
+    random = np.random.default_rng(0)
+    return [
+        [
+            Race(
+                [
+                    Sample(name, {"products": size}, size * price * random.lognormal(0, noise))
+                    for name, price in [("dense", 1e-9), ("torch_csr", 4e-9)]
+                ],
+                control=1e-4,
+            )
+        ]
+        for size in 10 ** random.uniform(3, 7, 200)
+    ]
+
+
+def test_the_held_out_error_reflects_the_noise():
+    assert fit_models(invented(0), {})["torch_csr"].prices["products"] == pytest.approx(4e-9, rel=0.01)
+    assert held_out_error(invented(0), {}) < 0.01
+    assert 0.12 < held_out_error(invented(0.2), {}) < 0.3

@@ -1,0 +1,69 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch import nn
+
+import sparsekit as sk
+from sparsekit.backends.contract import Problem
+from sparsekit.numerics import Reference
+from sparsekit.structure import Structure
+from sparsekit.synthetic import pruned
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+NUMBA = [name for name in sk.backend_names() if name.startswith("numba_")]
+
+
+def pattern_for(backend):
+    return {"numba_pick": "2:4", "numba_march": "2:4", "numba_block_128": "block"}.get(backend, "unstructured")
+
+
+def weight_for(backend, shape, sparsity=0.7):
+    return pruned(shape, sparsity, pattern_for(backend))
+
+
+def problem(shape=(1024, 1024), sparsity=0.9, dtype=torch.float32, device="cpu", threads=2, **more):
+    working_set = more.pop("working_set", 0)
+    structure = Structure._imagined(shape, sparsity, **more)
+    return Problem(structure, dtype, torch.device(device), threads, working_set)
+
+
+def pruned_linear(n_in=24, n_out=20, bias=True, sparsity=0.7, dtype=torch.float32):
+    linear = nn.Linear(n_in, n_out, bias, dtype=dtype)
+    linear.weight.data.copy_(pruned((n_out, n_in), sparsity))
+    return linear
+
+
+def assert_product(y, x, weight, bias=None):
+    assert Reference(x, weight, bias).accepts(y.detach())
+
+
+def small_integers(shape, dtype=torch.float32):
+    """Never zero. Sums of their products are exact in float32, so one lost term shows."""
+    return (torch.randint(1, 4, shape) * (torch.randint(0, 2, shape) * 2 - 1)).to(dtype)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_python(code, **environment):
+    """For what could crash or hang, or needs a fresh process."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done

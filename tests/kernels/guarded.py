@@ -1,0 +1,81 @@
+"""Run every kernel with each of its buffers against an unreadable page. A stray access crashes."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import torch
+
+import sparsekit as sk
+from sparsekit.backends import numba_base
+from sparsekit.backends.registry import unavailable
+from sparsekit.kernels import memory, product
+from sparsekit.kernels.runtime import Runtime
+from sparsekit.matrix import from_raw_bits, raw_bits
+
+from ..helpers import DTYPES, NUMBA, assert_product, weight_for
+
+at_end = True
+
+
+def guarded(array):
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    region = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages + 1):
+        address = ctypes.c_void_p(region.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = (pages + 1) * mmap.PAGESIZE - array.nbytes if at_end else mmap.PAGESIZE
+    copy = region[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def guarded_fields(fields):
+    return type(fields)(*(guarded(f) if isinstance(f, np.ndarray) else f for f in fields))
+
+
+def guarded_tensor(tensor):
+    return from_raw_bits(guarded(raw_bits(tensor)), tensor.dtype)
+
+
+def install():
+    run, bind = Runtime.run, product.bind
+
+    def run_guarded(self, recipe, settings, *arguments):
+        copies = [guarded_fields(fields) for fields in arguments]
+        run(self, recipe, settings, *copies)
+        for fields, copy in zip(arguments, copies, strict=True):
+            for field, result in zip(fields, copy, strict=True):
+                if isinstance(field, np.ndarray) and field.flags.writeable:
+                    field[...] = result
+
+    def scratch(size):
+        buffer = guarded(np.full(size, 0xFF, np.uint8))  # NaN in every format
+        return buffer.ctypes.data, buffer
+
+    Runtime.run, memory.scratch, numba_base.THREAD_WORTH = run_guarded, scratch, 1e-9
+    product.bind = lambda runtime, precision, tiling, weight, *rest: bind(
+        runtime, precision, tiling, guarded_fields(weight), *rest
+    )
+    numba_base.allocator = lambda shape, dtype: lambda: guarded_tensor(torch.zeros(shape, dtype=dtype))
+
+
+def main():
+    global at_end
+    install()
+    checked = 0
+    for backend, dtype in [(b, d) for b in NUMBA for d in DTYPES if not unavailable(b, d)]:
+        for shape, sparsity in [((4, 4), 0.0), ((36, 52), 0.5), ((48, 128), 0.0), ((276, 140), 0.95)]:
+            for at_end in (True, False):  # noqa: B007
+                weight = weight_for(backend, shape, sparsity).to(dtype)
+                packed = sk.prepare(weight, backend=backend)
+                assert torch.equal(packed.to_dense(), weight)
+                for rows in (1, 7, 21, 161):
+                    x, bias = (guarded_tensor(torch.randn(s).to(dtype)) for s in [(rows, shape[1]), shape[0]])
+                    assert_product(sk.linear(x, packed, bias), x, weight, bias)
+                    checked += 1
+    print(checked)
+
+
+if __name__ == "__main__":
+    main()

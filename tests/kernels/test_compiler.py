@@ -1,0 +1,107 @@
+import re
+
+import llvmlite.binding as llvm
+import pytest
+
+from sparsekit.kernels import compiler, expand, interleave, lookup, march, pick, walk
+from sparsekit.kernels.csr import compress_rows
+from sparsekit.kernels.simd import Simd
+from sparsekit.kernels.target import PRECISIONS, Target, host_target
+
+from ..helpers import run_python
+
+BITS = PRECISIONS["float32"].bits
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    """An empty cache, and a list that grows with each compilation."""
+    monkeypatch.setenv("SPARSEKIT_CACHE_DIR", str(tmp_path / "cache"))
+    done, compile_module = [], compiler._module
+    monkeypatch.setattr(compiler, "_module", lambda *args: done.append(args) or compile_module(*args))
+    return done
+
+
+def fetch(target=None):
+    return compiler._object_code(compress_rows, target or host_target(), (BITS,))
+
+
+def test_a_kernel_is_compiled_once_and_kept_privately(compilations, tmp_path):
+    assert fetch() == fetch()
+    assert len(compilations) == 1
+    assert (tmp_path / "cache").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:]],
+    ids=["emptied", "truncated", "flipped"],
+)
+def test_a_damaged_file_is_rebuilt(compilations, tmp_path, damage):
+    fetch()
+    (file,) = tmp_path.rglob("*.kernel")
+    file.write_bytes(damage(file.read_bytes()))
+    assert fetch() == fetch()
+    assert len(compilations) == 2
+
+
+def test_other_sources_or_another_cpu_do_not_share_code(compilations, monkeypatch):
+    fetch()
+    fetch(Target(host_target().triple, "generic", "" if host_target().features else "+sse2"))
+    monkeypatch.setattr(compiler, "_toolchain", lambda: "edited")
+    fetch()
+    assert len(compilations) == 3
+
+
+def test_nowhere_to_write_costs_only_time(compilations, tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    assert fetch()
+    assert fetch()
+    assert len(compilations) == 2
+
+
+def test_the_cache_can_be_turned_off(compilations, monkeypatch, tmp_path):
+    monkeypatch.setenv("SPARSEKIT_NO_CACHE", "1")
+    assert fetch()
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
+    code = """
+        import torch, sparsekit as sk
+        from sparsekit.kernels import compiler
+        packed = sk.prepare(torch.eye(40), backend="numba_interleave_64")
+        sk.linear(torch.ones(1, 40), packed)
+        loaded = len(compiler._loaded)
+        for rows in range(2, 300):
+            assert sk.linear(torch.ones(rows, 40), packed).sum() == rows * 40
+        assert len(compiler._loaded) == loaded
+    """
+    cold, warm = (run_python(code, SPARSEKIT_CACHE_DIR=tmp_path).stderr for _ in range(2))
+    assert cold.count("compiling") == 1
+    assert warm == ""
+
+
+@pytest.mark.parametrize("name", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        lambda simd: expand.tiling(simd, 64),
+        lambda simd: walk.tiling(simd, 512, 64),
+        lambda simd: lookup.tiling(128, True),
+        lambda simd: interleave.tiling(simd, 512, 128, 1),
+        lambda simd: pick.tiling(),
+        lambda simd: march.tiling(simd, 512),
+    ],
+    ids=["expand", "walk", "lookup", "interleave", "pick", "march"],
+)
+@pytest.mark.cross
+def test_the_portable_kernels_compile_to_neon(tiling, name):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+    chosen = tiling(Simd(arm, PRECISIONS[name]))
+    assembly = compiler.assembly(chosen.recipe, arm, PRECISIONS[name], *chosen.settings)
+    assert re.search(r"fmla\s+v\d+\.4s", assembly)
+    assert "tbl" in assembly or chosen.recipe not in (expand.expand, pick.pick)
+    assert set(re.findall(r"\bbl\s+(\S+)", assembly)) <= {"memset", "memcpy"}

@@ -1,0 +1,64 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsekit as sk
+from sparsekit.backends import numba_base
+from sparsekit.backends.source import runtime
+from sparsekit.kernels.threads import Threads
+
+from ..helpers import NUMBA, run_python, small_integers, threads, weight_for
+
+
+def integer_weight(backend, shape=(600, 200)):
+    return (weight_for(backend, shape) != 0) * small_integers(shape)
+
+
+def test_a_library_without_openmp_falls_back():
+    assert Threads("no such library").kind == "Python threads"
+
+
+@pytest.mark.parametrize("backend", NUMBA)
+def test_python_threads_give_the_same_answers(backend, monkeypatch):
+    monkeypatch.setattr(runtime().threads, "_openmp", None)
+    monkeypatch.setattr(numba_base, "THREAD_WORTH", 1e-9)
+    weight, x = integer_weight(backend), small_integers((70, 200))
+    with threads(5):
+        assert torch.equal(sk.linear(x, sk.prepare(weight, backend=backend)), F.linear(x, weight))
+
+
+def test_many_callers_share_one_weight():
+    weight = integer_weight("numba")
+    packed = sk.prepare(weight, backend="numba")
+    inputs = [small_integers((rows, 200)) for rows in (1, 3, 17, 64, 200) * 40]
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(lambda x: sk.linear(x, packed), inputs))
+    assert all(torch.equal(y, F.linear(x, weight)) for x, y in zip(inputs, outputs, strict=True))
+
+
+PREAMBLE = """
+        import os, numpy, torch, sparsekit as sk
+        from sparsekit.synthetic import pruned
+        torch.set_num_threads(3)
+        packed, x = sk.prepare(pruned((900, 300), 0.8), backend="numba"), torch.randn(100, 300)
+        y = sk.linear(x, packed).numpy()
+"""
+
+
+def test_a_forked_child_can_go_on():
+    run_python(
+        PREAMBLE
+        + """
+        if (child := os.fork()) == 0:
+            os._exit(0 if numpy.array_equal(sk.linear(x, packed).numpy(), y) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert torch.get_num_threads() == 3
+        """
+    )
+
+
+def test_a_team_smaller_than_requested_does_all_the_work():
+    check = "        assert numpy.allclose(y, x.numpy() @ pruned((900, 300), 0.8).numpy().T, atol=1e-4)"
+    run_python(PREAMBLE + check, OMP_THREAD_LIMIT=1)
