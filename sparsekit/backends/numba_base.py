@@ -69,35 +69,59 @@ class NumbaBackend(Backend):
             return f"its 32-bit indices stop at {WIDEST:,} columns"
         return cpu_only(problem)
 
+    def tail(self, problem: Problem) -> tuple["NumbaBackend", int] | None:
+        """A few-row kernel on the same layout, and how many rows it does faster than this one does
+        a further vector of them. It takes the 129th row, say, which would otherwise cost 16."""
+        return None
+
     def work(self, problem: Problem, rows: int) -> Work:
-        batches = self.tiling(problem).batches(rows)
-        operations = self.operations(problem, rows, batches)
+        (_, body), *tails = self._pieces(problem, rows)
+        batches = self.tiling(problem).batches(body)
+        operations = self.operations(problem, body, batches)
         parts = _parts(problem, operations, batches)
         work = {kind: count / parts for kind, count in operations.items()}
+        for backend, count in tails:
+            work["tail"] = sum(backend.operations(problem, count, 1).values()) / parts
         # Each thread copies the batches that it has a share in.
-        loaded = rows / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
+        loaded = body / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
         work["inputs"] = loaded * problem.structure.shape[1]
         work["outputs"] = rows * problem.structure.shape[0] / parts
-        work["call"], work["launch"] = 1.0, float(parts > 1)
-        return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
+        work["call"], work["launch"] = 1.0, (parts > 1) + len(tails)
+        return work | traffic(problem, self.layout.nbytes(problem), parts, batches + len(tails))
 
     def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
-        rows, n_out, tiling = math.prod(leading), problem.structure.shape[0], self.tiling(problem)
-        batches = tiling.batches(rows)
-        parts = _parts(problem, self.operations(problem, rows, batches), batches)
-        precision = simd_for(problem.dtype).precision
-        multiply = product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
+        rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
+        pieces = self._pieces(problem, rows)
+        body, *tails = (backend._product(stored, problem, count) for backend, count in pieces)
+        if tail := self.tail(problem):  # loaded now, so that no later row count has to compile
+            tail[0]._product(stored, problem, 1)
+        x_skip, y_skip = (pieces[0][1] * width * problem.dtype.itemsize for width in (n_in, n_out))
         empty = allocator((*leading, n_out), problem.dtype)
-        is_large = rows * n_out * precision.itemsize >= 2 * HUGE_PAGE
+        is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
 
         def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             y = empty()
             if is_large:
                 ask_for_huge_pages(y)
-            multiply(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr())
+            x_at, y_at, bias_at = x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr()
+            body(x_at, y_at, bias_at)
+            for last_rows in tails:
+                last_rows(x_at + x_skip, y_at + y_skip, bias_at)
             return y
 
         return run
+
+    def _pieces(self, problem: Problem, rows: int) -> list[tuple["NumbaBackend", int]]:
+        odd = rows % simd_for(problem.dtype).lanes
+        if 0 < odd < rows and (tail := self.tail(problem)) and odd <= tail[1]:
+            return [(self, rows - odd), (tail[0], odd)]
+        return [(self, rows)]
+
+    def _product(self, stored: Arrays, problem: Problem, rows: int) -> Callable[[int, int, int], None]:
+        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        batches = tiling.batches(rows)
+        parts = _parts(problem, self.operations(problem, rows, batches), batches)
+        return product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
 
 
 def _parts(problem: Problem, operations: Work, batches: int) -> int:

@@ -57,3 +57,8 @@ class Walk(_OnBitmask):
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         nnz = problem.structure.nnz
         return panel_operations(problem, rows, batches, _depth(), nnz, _row_steps(problem))
+
+    def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
+        # For each vector of weights: expanding it costs about as much as three products do, and
+        # a further vector of rows costs a product for each of its non-zeros.
+        return Expand(), int(problem.structure.density * simd_for(problem.dtype).lanes) - 3

@@ -123,6 +123,10 @@ class Interleave(_OnLists):
         counts = layout.depth(structure), layout.slots(structure), layout.row_steps(structure)
         return panel_operations(problem, rows, batches, *counts)
 
+    def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
+        in_registers = self.layout is not DEEP and simd_for(problem.dtype).lanes == 16
+        return (Lookup(self.layout), 1) if in_registers else None
+
 
 class Block(Interleave):
     """Rows with the same columns share each load of x. The stable sort keeps them side by side."""

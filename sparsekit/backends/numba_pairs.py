@@ -55,3 +55,6 @@ class March(_OnPairs):
         row_steps = _row_steps(problem)
         entries = row_steps * (pairs.DEPTH // 2)
         return panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
+
+    def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
+        return Pick(), simd_for(problem.dtype).lanes // 2

@@ -63,10 +63,11 @@ def interleave(
 
     def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
         line: list[Value] = []
-        for r, column in enumerate(columns.several(len(totals))):
+        entries = zip(columns.several(len(totals)), simd.splats(values, len(totals)), strict=True)
+        for r, (column, value) in enumerate(entries):
             if r % bundle == 0:
                 line = load_line(simd, step, column)
-            totals[r].add(simd.splat(values + r), line)
+            totals[r].add(value, line)
 
     widest = _vectors(target, bundle) + OVERFLOW
     return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep)

@@ -53,9 +53,9 @@ def march(target: Target, precision: Precision) -> Callable[[Any], None]:
                 four = step._replace(lines=step.lines + left * width)
                 pair = values + left * (GROUP // 2) + top
                 for j in range(2):
-                    for r, selector in enumerate(selectors):
-                        line = load_line(simd, four, (selector >> 2 * j) & 3)
-                        totals[r].add(simd.splat(pair + j * GROUP + r), line)
+                    for r, value in enumerate(simd.splats(pair + j * GROUP, together)):
+                        line = load_line(simd, four, (selectors[r] >> 2 * j) & 3)
+                        totals[r].add(value, line)
                 for selector in selectors:
                     selector.set(selector >> 4)
             for own, target in zip(totals, sums, strict=True):

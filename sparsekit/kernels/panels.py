@@ -14,7 +14,7 @@ from .. import machine
 from .operands import Call, Unit, clear, load_bias
 from .product import product_kernel
 from .simd import Simd
-from .trace import Pointer, Value, Variable, cases, least, opaque, span
+from .trace import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
 
@@ -136,6 +136,7 @@ def _store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
             bias = load_bias(simd, call, top + output, lanes)
             square = [simd.load(lines + (output + i) * width) for i in range(lanes)]
             for row, results in zip(rows, simd.transpose(square), strict=True):
+                (row + output).prefetch(CACHE_LINE)  # the hardware follows too few rows at once
                 simd.store(row + output, results + bias)
         for output in span(whole, count):
             bias = load_bias(simd, call, top + output, 1)

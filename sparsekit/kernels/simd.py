@@ -1,6 +1,6 @@
 """The vector layer: all that differs between AVX-512, AVX2 and portable 128-bit code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -19,6 +19,7 @@ from .trace import (
     call,
     choose,
     constant,
+    hidden,
 )
 
 ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero
@@ -45,6 +46,17 @@ class Simd:
     def splat(self, pointer: Pointer) -> Value:
         """One number in every lane."""
         return _shuffle(self.load(pointer, 1), None, [0] * self.lanes)
+
+    def splats(self, pointer: Pointer, count: int) -> Iterator[Value]:
+        """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them."""
+        if count % 4 or self.lanes < 8 or self.precision.itemsize == 8:
+            yield from (self.splat(pointer + i) for i in range(count))
+            return
+        for first in range(0, count, 4):
+            # Hidden, or LLVM would turn the shuffles back into loads, which are the bottleneck.
+            four = hidden(self.splat_four(pointer + first), "v" if self.lanes == 16 else "x")
+            for i in range(4):
+                yield _shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
 
     def lane(self, vector: Value, index: int) -> Value:
         """One lane, as a vector of length 1."""

@@ -198,9 +198,14 @@ def opaque(pointer: Pointer) -> Pointer:
     LLVM would fold the sum into each load as base + index, and Intel cores split an arithmetic
     instruction that is addressed that way in two.
     """
-    address = pointer.llvm
-    kind = ir.FunctionType(address.type, [address.type])
-    return Pointer(builder().asm(kind, "", "=r,0", [address], side_effect=False), pointer.element)
+    return Pointer(hidden(pointer, "r").llvm, pointer.element)
+
+
+def hidden(value: Value, register_class: str) -> Value:
+    """The same value in a register, with its origin hidden from the optimiser. It costs nothing."""
+    content = value.llvm
+    kind = ir.FunctionType(content.type, [content.type])
+    return Value(builder().asm(kind, "", f"={register_class},0", [content], side_effect=False))
 
 
 def span(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:

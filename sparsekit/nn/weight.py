@@ -18,9 +18,6 @@ from ..options import Options
 from .vault import Vault
 
 
-_NO_MEMORY = "a SparseLinear's weight is packed, and has no dense memory; use its `.data`"
-
-
 class SparseWeight(Tensor):
     """Behaves as a dense tensor. Its metadata is free, reads unpack it, and views borrow it."""
 
@@ -32,9 +29,7 @@ class SparseWeight(Tensor):
             weight = Tensor._make_wrapper_subclass(
                 cls, like.shape, dtype=like.dtype, device=like.device
             )
-        # It has no memory of its own: whatever reaches for that must raise, rather than crash.
-        storage = weight.untyped_storage()._cdata
-        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_MEMORY)
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # there is none: raise rather than crash
         weight.vault = vault
         return weight
 

@@ -170,7 +170,7 @@ def test_what_cannot_work_raises_and_never_crashes():
         def steal():
             other = torch.nn.Parameter(torch.ones(8, 8))
             other.data = weight
-            other.sum()
+            torch.nn.functional.linear(torch.ones(8, 8), other)
         for attempt in [
             steal,
             weight.data_ptr,
