@@ -1,10 +1,8 @@
 """Regenerate the packaged default prices for the vector target in use.
 
     python experiments/default_prices.py
-    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c ONEDNN_MAX_CPU_ISA=AVX2 \
-        MKL_ENABLE_INSTRUCTIONS=AVX2 ATEN_CPU_CAPABILITY=avx2 python experiments/default_prices.py
-    NUMBA_CPU_NAME=nehalem NUMBA_CPU_FEATURES=+sse4.2,+ssse3 ONEDNN_MAX_CPU_ISA=SSE41 \
-        MKL_ENABLE_INSTRUCTIONS=SSE4_2 ATEN_CPU_CAPABILITY=default python experiments/default_prices.py
+    experiments/on avx2 python experiments/default_prices.py
+    experiments/on portable python experiments/default_prices.py
 
 Run it after changing a kernel or a backend's counted work, with nothing else running.
 """

@@ -43,8 +43,8 @@ def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
     shape, (n_out, n_in) = x.shape, packed.shape
     if not shape or shape[-1] != n_in:
         raise OperandError(
-            f"x has shape {tuple(shape)}, and the weight ({n_out}, {n_in}); the last dimension of x "
-            f"must be {n_in}"
+            f"x has shape {tuple(shape)}, and the weight ({n_out}, {n_in}); the last dimension "
+            f"of x must be {n_in}"
         )
     if x.dtype is not packed.dtype or x.device != packed.device:
         raise mismatch("x", x, packed)
@@ -60,7 +60,8 @@ def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
         b not in (1, y) for b, y in zip(bias.shape[::-1], result[::-1], strict=False)
     ):
         raise OperandError(
-            f"the bias has shape {tuple(bias.shape)}, and the result {result}; give a bias of shape ({n_out},)"
+            f"the bias has shape {tuple(bias.shape)}, and the result {result}; "
+            f"give a bias of shape ({n_out},)"
         )
     if bias.ndim > 1:
         return run(x, None).add_(bias)
@@ -87,7 +88,7 @@ def apply(
     weight: Tensor | None = None,
     keep_pattern: bool = False,
 ) -> Tensor:
-    """`F.linear` with a packed weight. `weight` is the tensor that receives its gradient, if any."""
+    """`F.linear` with a packed weight. `weight` is the tensor that gets its gradient, if any."""
     recording = torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
     if not recording and forward_ad._current_level < 0:
         # The hot path: operands like some that were checked before go straight to their backend.
@@ -141,7 +142,7 @@ def check_tensors(x: Any, bias: Any) -> None:
     for name, operand in [("x", x)] + ([] if bias is None else [("the bias", bias)]):
         if not isinstance(operand, Tensor):
             raise InvalidTypeError(
-                f"{name} is of type {type(operand).__name__}; pass a tensor, or use matmul() for arrays"
+                f"{name} is of type {type(operand).__name__}; pass a tensor (matmul takes arrays)"
             )
 
 
@@ -156,7 +157,7 @@ def unwatched() -> Iterator[None]:
     """Packing and unpacking need real, ordinary tensors, whatever mode the caller is in."""
     tracing = torch._C._get_tracing_state()
     if tracing is not None:
-        torch._C._set_tracing_state(None)
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         with (
             torch.inference_mode(False),
@@ -167,7 +168,7 @@ def unwatched() -> Iterator[None]:
             yield
     finally:
         if tracing is not None:
-            torch._C._set_tracing_state(tracing)
+            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 class _Linear(torch.autograd.Function):
@@ -188,7 +189,7 @@ class _Linear(torch.autograd.Function):
         return multiply(x, packed, bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         rows = math.prod(grad.shape[:-1])

@@ -50,9 +50,9 @@ def _from_torch(weight: torch.Tensor) -> _Triples:
         indices, values = _array(weight._indices()), _array(weight._values())
         if len(indices) == 2:
             return indices[0], indices[1], values
-        stored, *inner = np.nonzero(values)  # a hybrid tensor stores whole rows
-        rows, columns = (*indices[:, stored], *inner)
-        return rows, columns, values[(stored, *inner)]
+        found = np.nonzero(values)  # a hybrid tensor stores whole rows, or the whole matrix
+        rows = indices[0, found[0]] if len(indices) else found[1]
+        return rows, found[-1], values[found]
     if weight.layout in (torch.sparse_csc, torch.sparse_bsc):
         by_column, parts = True, (weight.ccol_indices(), weight.row_indices(), weight.values())
     else:

@@ -91,7 +91,7 @@ def _needs_torch(x: Tensor, weight: Tensor) -> bool:
     if weight.ndim != 2:
         return False
     wants_gradient = weight.requires_grad and torch.is_grad_enabled()
-    is_special = type(weight) not in (Tensor, torch.nn.Parameter) or weight.is_meta and x.is_meta
+    is_special = type(weight) not in (Tensor, torch.nn.Parameter) or (weight.is_meta and x.is_meta)
     return wants_gradient or is_special or calling.is_watched()
 
 
@@ -107,9 +107,7 @@ def _pack_for_one_call(matrix: Matrix, rows: int) -> PackedWeight:
         matrix = DenseMatrix(matrix.tensor, owned=True)  # only read, and only during this call
     estimate = estimator(problem_of(matrix))
     backend = _cheapest(estimate, rows, is_dense)
-    return PackedWeight(
-        Source(matrix), estimate, Selection((backend.layout,), (backend,), 0), options
-    )
+    return PackedWeight(Source(matrix), estimate, Selection.only(backend), options)
 
 
 def _cheapest(estimate: planner.Estimator, rows: int, is_dense: bool) -> Backend:

@@ -122,7 +122,7 @@ def as_matrix(weight: Weight) -> Matrix:
         matrix = _from_tensor(as_tensor(weight) if isinstance(weight, np.ndarray) else weight)
     if matrix.dtype.is_complex:
         raise InvalidTypeError(
-            f"the weight is {dtype_name(matrix.dtype)}; pass its real and imaginary parts separately"
+            f"the weight is {dtype_name(matrix.dtype)}; pass its real and imaginary parts apart"
         )
     return matrix
 

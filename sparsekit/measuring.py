@@ -31,7 +31,7 @@ def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def eviction(problem: Problem) -> Callable[[], object] | None:
-    """What stands in for the rest of a model's weights, if they would push this one out of cache."""
+    """A stand-in for the rest of a model's weights, if they would push this one out of cache."""
     caches = machine.caches()
     others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
     if others < caches.l2 * problem.threads or problem.device.type != "cpu":

@@ -36,7 +36,7 @@ def checked_options(
     requested(backend)
     if not _number("memory_budget", memory_budget) > 0:
         raise InvalidValueError(
-            f"memory_budget is {memory_budget}; give a positive multiple of the dense weight's bytes"
+            f"memory_budget is {memory_budget}; give a positive multiple of the dense bytes"
         )
     if working_set is not None and not 0 <= _number("working_set", working_set) < math.inf:
         raise InvalidValueError(f"working_set is {working_set}; give a number of bytes, 0 or more")

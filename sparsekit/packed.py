@@ -88,6 +88,8 @@ class PackedWeight:
         if run is None:
             if 0 in leading or 0 in self.shape:
                 return self._run_empty
+            for held in () if self._runs else self._selection.backends:
+                held.load(self._estimate.problem)  # the first call may stall, and no later one
             backend = BACKENDS[self.plan(math.prod(leading)).backend]
             run = backend.bind(self._stored[backend.layout], self._estimator().problem, leading)
             remember(self._runs, key, run)
@@ -98,7 +100,7 @@ class PackedWeight:
         return y if bias is None else y.add_(bias)
 
     def _readable(self) -> torch.Tensor:
-        """The dense weight, without a copy if it is held that way. Only its owner may write to it."""
+        """The dense weight, without a copy if it is held that way. Only a vault writes to it."""
         plain = self._stored.get(DENSE.layout)
         return plain.tensor if isinstance(plain, Plain) else self.to_dense()
 
@@ -138,9 +140,7 @@ def unanalysed(tensor: torch.Tensor, options: Options) -> PackedWeight:
     matrix = DenseMatrix(tensor, owned=True)
     structure = Structure._imagined(matrix.shape, 0.0)
     problem = Problem(structure, matrix.dtype, matrix.device, torch.get_num_threads())
-    return PackedWeight(
-        Source(matrix), estimator(problem), Selection((DENSE.layout,), (DENSE,), 0), options
-    )
+    return PackedWeight(Source(matrix), estimator(problem), Selection.only(DENSE), options)
 
 
 def matrix_of(weight: Weight | PackedWeight) -> Matrix:
@@ -181,7 +181,7 @@ def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
         raise InvalidTypeError(
-            f"the weight is {dtype_name(dtype)}; convert it to float32, bfloat16, float16 or float64"
+            f"the weight is {dtype_name(dtype)}; make it float32, bfloat16, float16 or float64"
         )
 
 

@@ -57,6 +57,11 @@ class Selection:
     nbytes: int  # tile padding aside
     over_budget: bool = False
 
+    @classmethod
+    def only(cls, backend: Backend) -> "Selection":
+        """For a choice that is already made, where no budget applies."""
+        return cls((backend.layout,), (backend,), 0)
+
 
 def candidates(problem: Problem, backend: str | None) -> list[Backend]:
     """The requested backends that can take the weight; an error with the reasons if none can."""
@@ -66,7 +71,8 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
     named = {each.name: reason for each, reason in reasons.items() if reason}
     why = "; ".join(dict.fromkeys(named.values()))
     raise UnsupportedError(
-        f"the backend {backend!r} cannot take this weight: {why}. Leave `backend` out to have one chosen.",
+        f"the backend {backend!r} cannot take this weight: {why}. "
+        "Leave `backend` out to have one chosen.",
         named,
     )
 

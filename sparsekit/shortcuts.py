@@ -39,13 +39,26 @@ def _private() -> Any:
 
 def _guard(*tensors: Tensor) -> Check:
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    return _private().TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return (
+        _private()
+        .TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        .check
+    )
 
 
 @functools.cache
 def _guards_work() -> bool:
     x = torch.zeros(2, 2, dtype=torch.float32, device="cpu")
-    others = [x.double(), x.T, x[:1], x[0], x.to("meta"), torch._neg_view(x), torch.nn.Parameter(x, False), None]
+    others = [
+        x.double(),
+        x.T,
+        x[:1],
+        x[0],
+        x.to("meta"),
+        torch._neg_view(x),
+        torch.nn.Parameter(x, False),
+        None,
+    ]
     try:
         check = _guard(x)
         with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):

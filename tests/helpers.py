@@ -18,7 +18,9 @@ NUMBA = [name for name in sk.backend_names() if name.startswith("numba_")]
 
 
 def pattern_for(backend):
-    return {"numba_pick": "2:4", "numba_march": "2:4", "numba_block_128": "block"}.get(backend, "unstructured")
+    return {"numba_pick": "2:4", "numba_march": "2:4", "numba_block_128": "block"}.get(
+        backend, "unstructured"
+    )
 
 
 def weight_for(backend, shape, sparsity=0.7):

@@ -8,11 +8,35 @@ import sparsekit as sk
 from .helpers import run_python
 
 ROOT = Path(sk.__file__).parent
-ORDER = """
-    errors machine disk timing numerics synthetic shortcuts entries matrix structure kernels backends
-    options cost planner measuring packed calling functional nn files calibration report cli
-""".split()
-MODULES = [path for path in sorted(ROOT.rglob("*.py")) if path.parent != ROOT or path.stem[0] != "_"]
+ORDER = [
+    "errors",
+    "machine",
+    "disk",
+    "timing",
+    "numerics",
+    "synthetic",
+    "shortcuts",
+    "entries",
+    "matrix",
+    "structure",
+    "kernels",
+    "backends",
+    "options",
+    "cost",
+    "planner",
+    "measuring",
+    "packed",
+    "calling",
+    "functional",
+    "nn",
+    "files",
+    "calibration",
+    "report",
+    "cli",
+]
+MODULES = [
+    path for path in sorted(ROOT.rglob("*.py")) if path.parent != ROOT or path.stem[0] != "_"
+]
 
 
 def imports(path):

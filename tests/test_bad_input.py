@@ -63,21 +63,41 @@ def damaged(kind, **changes):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: damaged(scipy.sparse.csr_array, indices=[0, 1, 2, 4]), "column index 4, outside 0 to 3"),
+        (
+            lambda: damaged(scipy.sparse.csr_array, indices=[0, 1, 2, 4]),
+            "column index 4, outside 0 to 3",
+        ),
         (lambda: damaged(scipy.sparse.csr_array, indices=[0, -1, 2, 3]), "column index -1"),
-        (lambda: damaged(scipy.sparse.csc_array, indices=[0, 1, 2, 1 << 30]), "row index 1073741824"),
+        (
+            lambda: damaged(scipy.sparse.csc_array, indices=[0, 1, 2, 1 << 30]),
+            "row index 1073741824",
+        ),
         (lambda: damaged(scipy.sparse.bsr_array, indices=[0, 1, 2, 9]), "block column index 9"),
         (lambda: damaged(scipy.sparse.coo_array, col=[0, 1, 2, 7]), "column index 7"),
         (lambda: damaged(scipy.sparse.coo_array, data=[1.0]), "1 values"),
         (lambda: damaged(scipy.sparse.csr_array, indptr=[0, 3, 2, 3, 4]), "never fall"),
         (lambda: damaged(scipy.sparse.csr_array, indptr=[0, 1, 2, 3, 900]), "within its 4 entries"),
         (lambda: damaged(scipy.sparse.csr_array, indptr=[0, 4]), "needs 5"),
-        (lambda: torch.sparse_csr_tensor([0, 1], [1 << 40], [1.0], (1, 4), check_invariants=False), "column index"),
-        (lambda: torch.sparse_coo_tensor([[5], [0]], [1.0], (4, 4), check_invariants=False), "row index 5"),
+        (
+            lambda: torch.sparse_csr_tensor(
+                [0, 1], [1 << 40], [1.0], (1, 4), check_invariants=False
+            ),
+            "column index",
+        ),
+        (
+            lambda: torch.sparse_coo_tensor([[5], [0]], [1.0], (4, 4), check_invariants=False),
+            "row index 5",
+        ),
     ],
 )
 def test_bad_indices_never_reach_a_kernel(make, message):
-    uses = [sk.analyze, sk.prepare, sk.explain, lambda w: sk.linear(torch.ones(4), w), lambda w: sk.matmul(w, np.ones(4))]
+    uses = [
+        sk.analyze,
+        sk.prepare,
+        sk.explain,
+        lambda w: sk.linear(torch.ones(4), w),
+        lambda w: sk.matmul(w, np.ones(4)),
+    ]
     for use in uses:
         with pytest.raises(ValueError, match=message):
             use(make())

@@ -69,7 +69,9 @@ def test_matmul_names_both_shapes(weight):
 
 def test_a_huge_matrix_runs_in_memory_proportional_to_its_entries():
     random, side = np.random.default_rng(0), 100_000
-    a = scipy.sparse.csr_array((random.random(10**6), random.integers(side, size=(2, 10**6))), (side, side))
+    a = scipy.sparse.csr_array(
+        (random.random(10**6), random.integers(side, size=(2, 10**6))), (side, side)
+    )
     b = random.random((side, 3))
     for backend in (None, "numba"):
         tracemalloc.start()
@@ -102,13 +104,17 @@ def test_a_raw_weight_is_never_cached_and_pays_for_its_packing():
     weight.data.zero_()
     assert not sk.linear(x, weight).any()
     matrix = as_matrix(pruned((1024, 1024), 0.95))
-    chosen = [functional._pack_for_one_call(matrix, rows).plan(rows).backend for rows in (1, 100_000)]
+    chosen = [
+        functional._pack_for_one_call(matrix, rows).plan(rows).backend for rows in (1, 100_000)
+    ]
     assert chosen[0] == "dense"
     assert chosen[1].startswith("numba")
 
 
 def test_gradients_flow_to_x_bias_and_a_raw_weight():
-    x, bias, weight = (t.double().requires_grad_() for t in (torch.randn(2, 3, 24), torch.randn(20), WEIGHT))
+    x, bias, weight = (
+        t.double().requires_grad_() for t in (torch.randn(2, 3, 24), torch.randn(20), WEIGHT)
+    )
     packed = sk.prepare(weight, backend="numba")
     assert torch.autograd.gradcheck(lambda x, bias: sk.linear(x, packed, bias).relu_(), (x, bias))
     assert torch.autograd.gradgradcheck(lambda x: sk.linear(x, packed) ** 2, (x,))
@@ -123,7 +129,9 @@ def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
         return sk.linear(x, packed)
 
     product(x)
-    torch.testing.assert_close(torch.vmap(product)(torch.stack([x, other]))[1], F.linear(other, WEIGHT))
+    torch.testing.assert_close(
+        torch.vmap(product)(torch.stack([x, other]))[1], F.linear(other, WEIGHT)
+    )
     torch.testing.assert_close(torch.func.jacrev(product)(x[0]), WEIGHT)
     torch.testing.assert_close(torch.jit.trace(product, x)(other), F.linear(other, WEIGHT))
     with forward_ad.dual_level():

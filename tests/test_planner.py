@@ -12,7 +12,9 @@ from sparsekit.planner import Estimate, Estimator
 from .helpers import problem
 
 ROWS = (1, 100)
-SLOW = Pricing(dict.fromkeys(BACKENDS, Model({"call": 1000.0}, 0.1)), dict.fromkeys(BACKENDS, "default"))
+SLOW = Pricing(
+    dict.fromkeys(BACKENDS, Model({"call": 1000.0}, 0.1)), dict.fromkeys(BACKENDS, "default")
+)
 
 
 def decide(times, sparsity=0.5, **options):
@@ -27,7 +29,12 @@ def decide(times, sparsity=0.5, **options):
     return [planner.plan(estimate, selection, options, rows) for rows in ROWS]
 
 
-EXPAND, WALK, LOOKUP, LISTS = "numba_expand", "numba_walk", "numba_lookup_128", "numba_interleave_128"
+EXPAND, WALK, LOOKUP, LISTS = (
+    "numba_expand",
+    "numba_walk",
+    "numba_lookup_128",
+    "numba_interleave_128",
+)
 BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
 
 
@@ -35,21 +42,41 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
     ("times", "options", "expected"),
     [
         pytest.param({}, {}, ["dense"] * 2, id="nothing is faster"),
-        pytest.param({EXPAND: (0.5, 9), WALK: (9, 0.8)}, {}, [EXPAND, WALK], id="one layout, two kernels"),
+        pytest.param(
+            {EXPAND: (0.5, 9), WALK: (9, 0.8)}, {}, [EXPAND, WALK], id="one layout, two kernels"
+        ),
         pytest.param(BOTH, {}, [EXPAND, WALK], id="the budget allows one layout"),
         pytest.param(BOTH, {"memory_budget": 2}, [EXPAND, LISTS], id="a larger budget allows two"),
         pytest.param(BOTH, {"sparsity": 0.9}, [EXPAND, LISTS], id="so does a sparser weight"),
         pytest.param({EXPAND: (0.2, 1.19)}, {}, [EXPAND] * 2, id="a loss of 19% is borne"),
         pytest.param({EXPAND: (0.2, 1.21)}, {}, ["dense"] * 2, id="one of 21% is not"),
-        pytest.param({EXPAND: (0.2, 3)}, {"memory_budget": 2}, [EXPAND, "dense"], id="dense beside sparse"),
-        pytest.param({EXPAND: (2, 3)}, {"memory_budget": 0.6}, [EXPAND] * 2, id="the budget outranks speed"),
+        pytest.param(
+            {EXPAND: (0.2, 3)}, {"memory_budget": 2}, [EXPAND, "dense"], id="dense beside sparse"
+        ),
+        pytest.param(
+            {EXPAND: (2, 3)}, {"memory_budget": 0.6}, [EXPAND] * 2, id="the budget outranks speed"
+        ),
         pytest.param({EXPAND: (1.01, 1.01)}, {}, ["dense"] * 2, id="a plan must win overall"),
-        pytest.param({EXPAND: (0.51, 0.51), LISTS: (0.5, 0.5)}, {}, [EXPAND] * 2, id="a tie goes to the smaller"),
+        pytest.param(
+            {EXPAND: (0.51, 0.51), LISTS: (0.5, 0.5)},
+            {},
+            [EXPAND] * 2,
+            id="a tie goes to the smaller",
+        ),
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
         pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
-        pytest.param({"dense_packed": (1.1, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"),
-        pytest.param({}, {"backend": LISTS, "memory_budget": 0.1}, [LISTS] * 2, id="forcing waives the budget"),
-        pytest.param({WALK: (5, 5)}, {"backend": "numba"}, [WALK] * 2, id="the best of ours, though slower"),
+        pytest.param(
+            {"dense_packed": (1.1, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
+        ),
+        pytest.param(
+            {},
+            {"backend": LISTS, "memory_budget": 0.1},
+            [LISTS] * 2,
+            id="forcing waives the budget",
+        ),
+        pytest.param(
+            {WALK: (5, 5)}, {"backend": "numba"}, [WALK] * 2, id="the best of ours, though slower"
+        ),
     ],
 )
 def test_decision(times, options, expected):

@@ -35,9 +35,19 @@ FORMS = {
         lambda t: t.numpy().astype(">f8"),
         lambda t: torch.nn.Parameter(t),
     ],
-    "coo": [lambda t: t.to_sparse(), lambda t: t.to_sparse(1), lambda t: scipy.sparse.coo_array(t.numpy())],
-    "csr": [quietly(lambda t: t.half().to_sparse_csr()), lambda t: scipy.sparse.csr_matrix(t.numpy())],
-    "csc": [quietly(lambda t: t.bfloat16().to_sparse_csc()), lambda t: scipy.sparse.csc_array(t.numpy())],
+    "coo": [
+        lambda t: t.to_sparse(),
+        lambda t: t.to_sparse(1),
+        lambda t: scipy.sparse.coo_array(t.numpy()),
+    ],
+    "csr": [
+        quietly(lambda t: t.half().to_sparse_csr()),
+        lambda t: scipy.sparse.csr_matrix(t.numpy()),
+    ],
+    "csc": [
+        quietly(lambda t: t.bfloat16().to_sparse_csc()),
+        lambda t: scipy.sparse.csc_array(t.numpy()),
+    ],
     "bsr": [
         quietly(lambda t: t.to_sparse_bsr((len(t), 1))),
         lambda t: scipy.sparse.bsr_array(t.numpy(), blocksize=(1, t.shape[1])),
@@ -58,9 +68,22 @@ def largest_block(mask):
     return None if best in ((1, 1), mask.shape) else best
 
 
-@given(st.integers(1, 7), st.integers(1, 12), st.integers(1, 4), st.integers(1, 4), st.floats(0, 1), st.integers(0, 99))
-def test_every_form_gives_the_facts_that_brute_force_does(down, across, height, width, density, seed):
-    mask = (np.random.default_rng(seed).random((down, across)) < density).repeat(height, 0).repeat(width, 1)
+@given(
+    st.integers(1, 7),
+    st.integers(1, 12),
+    st.integers(1, 4),
+    st.integers(1, 4),
+    st.floats(0, 1),
+    st.integers(0, 99),
+)
+def test_every_form_gives_the_facts_that_brute_force_does(
+    down, across, height, width, density, seed
+):
+    mask = (
+        (np.random.default_rng(seed).random((down, across)) < density)
+        .repeat(height, 0)
+        .repeat(width, 1)
+    )
     counts = mask.sum(1)
     for layout, forms in FORMS.items():
         for form in forms:
@@ -119,10 +142,15 @@ def test_only_true_zeros_are_zeros(dtype):
 def test_duplicate_unsorted_and_zero_entries_mean_what_they_do_in_scipy():
     values, columns = np.float32([1, 2, 0, 5, -5, 4, 7]), np.array([3, 0, 1, 2, 2, 3, 1])
     csr = scipy.sparse.csr_array((values.copy(), columns.copy(), [0, 6, 7]), (2, 4))
-    coo = torch.sparse_coo_tensor([[0] * 6 + [1], columns.tolist()], values, (2, 4), check_invariants=True)
+    coo = torch.sparse_coo_tensor(
+        [[0] * 6 + [1], columns.tolist()], values, (2, 4), check_invariants=True
+    )
     for weight in (csr, coo):
         assert sk.analyze(weight).nnz == 3
-        assert sk.prepare(weight, backend="numba").to_dense().tolist() == [[2, 0, 0, 5], [0, 7, 0, 0]]
+        assert sk.prepare(weight, backend="numba").to_dense().tolist() == [
+            [2, 0, 0, 5],
+            [0, 7, 0, 0],
+        ]
     assert (csr.data.tolist(), csr.indices.tolist()) == (values.tolist(), columns.tolist())
 
 

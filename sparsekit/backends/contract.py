@@ -4,12 +4,14 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ..structure import Structure
 from .source import Source
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 Work = dict[str, float]
 """How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
@@ -39,6 +41,23 @@ class Problem:
     @functools.cached_property
     def dense_bytes(self) -> int:
         return self.weights * self.dtype.itemsize
+
+    @functools.cached_property
+    def _facts(self) -> dict[tuple[object, object], Any]:
+        return {}
+
+
+def per_problem(method: Method) -> Method:
+    """Work a fact out once for each problem: planning asks for it at every row count."""
+
+    @functools.wraps(method)
+    def remembering(self: object, problem: Problem) -> Any:
+        facts, key = problem._facts, (self, method)
+        if key not in facts:
+            facts[key] = method(self, problem)
+        return facts[key]
+
+    return cast(Method, remembering)
 
 
 class Stored(ABC):
@@ -86,6 +105,9 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
         """`stored` is what this backend's layout packed; `leading` is x's shape, less its width."""
+
+    def load(self, problem: Problem) -> None:  # noqa: B027
+        """Compile or load all that any row count could need."""
 
 
 def cpu_only(problem: Problem) -> str | None:

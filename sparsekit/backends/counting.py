@@ -19,6 +19,7 @@ def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> W
     past_l2 = beyond(footprint, near) + (passes - 1) * beyond(size, near)
     past_l3 = beyond(footprint, far) + (passes - 1) * beyond(size, far)
     return {
+        "cold_call": beyond(problem.working_set - size, near),  # the code has left the cache too
         "bytes_from_l2": size * (passes - past_l2) / threads,
         "bytes_from_l3": size * (past_l2 - past_l3) / threads,
         "bytes_from_memory": size * past_l3 / min(threads, SATURATING_THREADS),
@@ -26,9 +27,10 @@ def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> W
 
 
 def beyond(size: float, capacity: float) -> float:
-    """The share of reads that miss a cache: smooth, and a half at three quarters of its capacity."""
-    pressure = (size / (0.75 * capacity)) ** 3
-    return pressure / (1 + pressure)
+    """The share of reads that miss a cache: none at half its capacity, and all from twice."""
+    if size * 2 <= capacity:
+        return 0.0
+    return 1.0 if size >= capacity * 2 else 0.5 + math.log(size / capacity, 4)
 
 
 def library_work(problem: Problem, rows: int, entries: int, size: int) -> Work:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from .. import machine
-from ..kernels import product
+from ..kernels import compiler, product
 from ..kernels.product import Tiling
 from ..kernels.runtime import Runtime
 from ..kernels.simd import Simd
@@ -93,8 +93,6 @@ class NumbaBackend(Backend):
         rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
         pieces = self._pieces(problem, rows)
         body, *tails = (backend._product(stored, problem, count) for backend, count in pieces)
-        if tail := self.tail(problem):  # loaded now, so that no later row count has to compile
-            tail[0]._product(stored, problem, 1)
         x_skip, y_skip = (pieces[0][1] * width * problem.dtype.itemsize for width in (n_in, n_out))
         empty = allocator((*leading, n_out), problem.dtype)
         is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
@@ -111,13 +109,21 @@ class NumbaBackend(Backend):
 
         return run
 
+    def load(self, problem: Problem) -> None:
+        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings)
+        if tail := self.tail(problem):
+            tail[0].load(problem)
+
     def _pieces(self, problem: Problem, rows: int) -> list[tuple["NumbaBackend", int]]:
         odd = rows % simd_for(problem.dtype).lanes
         if 0 < odd < rows and (tail := self.tail(problem)) and odd <= tail[1]:
             return [(self, rows - odd), (tail[0], odd)]
         return [(self, rows)]
 
-    def _product(self, stored: Arrays, problem: Problem, rows: int) -> Callable[[int, int, int], None]:
+    def _product(
+        self, stored: Arrays, problem: Problem, rows: int
+    ) -> Callable[[int, int, int], None]:
         tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
         batches = tiling.batches(rows)
         parts = _parts(problem, self.operations(problem, rows, batches), batches)

@@ -1,13 +1,16 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
+import functools
+
 from ..kernels import bitmask, expand, walk
 from ..kernels.product import Tiling
 from ..kernels.slabs import GROUP, ceil_div, round_up
-from .contract import Layout, Problem, Work
+from .contract import Layout, Problem, Work, per_problem
 from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
 from .source import Source, runtime
 
 
+@functools.cache
 def _depth() -> int:
     return walk.fitting_depth(runtime().target)
 
@@ -20,6 +23,7 @@ def _row_steps(problem: Problem) -> int:
 class BitmaskLayout(Layout):
     name = "bitmask"
 
+    @per_problem
     def nbytes(self, problem: Problem) -> int:
         starts = problem.weights * 8 // (GROUP * _depth())
         return problem.structure.nnz * problem.dtype.itemsize + problem.weights // 8 + starts
@@ -38,6 +42,7 @@ class _OnBitmask(NumbaBackend):
 class Expand(_OnBitmask):
     name = "numba_expand"
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return expand.tiling(simd_for(problem.dtype), _depth())
 
@@ -51,13 +56,19 @@ class Expand(_OnBitmask):
 class Walk(_OnBitmask):
     name = "numba_walk"
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return walk.tiling(simd_for(problem.dtype), problem.structure.shape[1], _depth())
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         nnz = problem.structure.nnz
-        return panel_operations(problem, rows, batches, _depth(), nnz, _row_steps(problem))
+        operations = panel_operations(problem, rows, batches, _depth(), nnz, _row_steps(problem))
+        if ceil_div(rows, simd_for(problem.dtype).lanes) <= walk.NARROW * batches:
+            operations["narrow_entries"] = operations.pop("entries")
+            operations["narrow_row_steps"] = operations.pop("row_steps")
+        return operations
 
+    @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
         # For each vector of weights: expanding it costs about as much as three products do, and
         # a further vector of rows costs a product for each of its non-zeros.

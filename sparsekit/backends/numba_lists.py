@@ -5,6 +5,7 @@ Each depth is a backend of its own, so the calibrated prices choose between them
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ import torch
 from .. import machine
 from ..kernels import interleave, lists, lookup
 from ..kernels.product import Tiling
-from ..kernels.slabs import GROUP, ceil_div, round_up
+from ..kernels.slabs import GROUP, ceil_div
 from ..matrix import from_raw_bits
 from ..structure import Structure
-from .contract import Layout, Problem, Work
+from .contract import Layout, Problem, Work, per_problem
 from .counting import beyond
 from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
 from .source import Source, runtime
@@ -33,6 +34,15 @@ class _Lists(Arrays):
         )
 
 
+class Extent(NamedTuple):
+    """What packing would give, estimated from the structure alone."""
+
+    depth: int
+    slots: float  # entries and padding
+    row_steps: float  # pairs of a row and a step that have entries
+    tiles: int
+
+
 class ListsLayout(Layout):
     def __init__(self, depth: int | None) -> None:
         """With no `depth`, steps grow with the sparsity, and the size follows the entries alone."""
@@ -48,34 +58,31 @@ class ListsLayout(Layout):
         steps = max(1, round(n_in / max(wanted, 240)))
         return max(ceil_div(n_in, steps), 1)
 
-    def row_steps(self, structure: Structure) -> float:
-        """About how many pairs of a row and a step have entries."""
-        cells = (structure.shape[0] - structure.empty_rows) * self._steps(structure)
-        return cells * -math.expm1(-structure.nnz / cells) if cells else 0.0
-
-    def slots(self, structure: Structure) -> float:
-        """About how many entries there are with padding: in each tile, half of GROUP times the
-        gap between its longest and shortest row."""
-        if structure.nnz == 0:
-            return 0.0
-        tiles = ceil_div(structure.shape[0], lists.TALLEST) * self._steps(structure)
-        mean = structure.nnz / self.row_steps(structure)
-        gap = min(5 * math.sqrt(mean * structure.sparsity), self.depth(structure))
-        return structure.nnz + tiles * gap * GROUP / 2
-
-    def nbytes(self, problem: Problem) -> int:
+    @per_problem
+    def extent(self, problem: Problem) -> Extent:
         structure = problem.structure
-        index = lists.index_size(self.depth(structure))
-        tiles = ceil_div(structure.shape[0], lists.TALLEST) * self._steps(structure)
-        entries = self.slots(structure) * (problem.dtype.itemsize + index)
-        return int(entries + self.row_steps(structure) * (1 + index) + tiles * 16)
+        (n_out, n_in), nnz, depth = structure.shape, structure.nnz, self.depth(structure)
+        steps = ceil_div(n_in, depth)
+        tiles, cells = (
+            ceil_div(n_out, lists.TALLEST) * steps,
+            (n_out - structure.empty_rows) * steps,
+        )
+        if nnz == 0:
+            return Extent(depth, 0.0, 0.0, tiles)
+        row_steps = cells * -math.expm1(-nnz / cells)
+        # A tile's padding is half of GROUP times the gap between its longest and shortest row.
+        gap = min(5 * math.sqrt(nnz / row_steps * structure.sparsity), depth)
+        return Extent(depth, nnz + tiles * gap * GROUP / 2, row_steps, tiles)
+
+    @per_problem
+    def nbytes(self, problem: Problem) -> int:
+        depth, slots, row_steps, tiles = self.extent(problem)
+        index = lists.index_size(depth)
+        return int(slots * (problem.dtype.itemsize + index) + row_steps * (1 + index) + tiles * 16)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
         return _Lists(packed, problem.dtype, lists.unpack)
-
-    def _steps(self, structure: Structure) -> int:
-        return ceil_div(structure.shape[1], self.depth(structure))
 
 
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
@@ -95,17 +102,24 @@ class _OnLists(NumbaBackend):
 class Lookup(_OnLists):
     family = "lookup"
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return lookup.tiling(self.layout.depth(problem.structure), self.layout is not DEEP)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        structure, layout = problem.structure, self.layout
-        window = layout.depth(structure) * 4
-        entries = layout.slots(structure) * rows / 2
+        depth, slots, row_steps, _ = self.layout.extent(problem)
+        slots /= 2  # a lookup is about half the work of a panel's product
+        if rows > 1 and lookup.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP):
+            return {
+                "shared_entries": slots * batches,
+                "shared_products": slots * rows,
+                "shared_row_steps": row_steps * batches,
+            }
+        misses = beyond(depth * 4, machine.caches().l1)
         return {
-            "entries": entries,
-            "entries_from_l2": entries * beyond(window, machine.caches().l1),
-            "row_steps": layout.row_steps(structure) * rows,
+            "entries": slots * rows,
+            "entries_from_l2": slots * rows * misses,
+            "row_steps": row_steps * rows,
         }
 
 
@@ -113,19 +127,23 @@ class Interleave(_OnLists):
     family = "interleave"
     bundle = 1
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         structure = problem.structure
         depth = self.layout.depth(structure)
         return interleave.tiling(simd_for(problem.dtype), structure.shape[1], depth, self.bundle)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        structure, layout = problem.structure, self.layout
-        counts = layout.depth(structure), layout.slots(structure), layout.row_steps(structure)
-        return panel_operations(problem, rows, batches, *counts)
+        operations = panel_operations(problem, rows, batches, *self.layout.extent(problem)[:3])
+        simd = simd_for(problem.dtype)
+        if interleave.is_thin(simd.target) and rows <= simd.lanes // 2:
+            operations["thin_products"] = operations.pop("products")
+        return operations
 
+    @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
-        in_registers = self.layout is not DEEP and simd_for(problem.dtype).lanes == 16
-        return (Lookup(self.layout), 1) if in_registers else None
+        is_quick = lookup.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP)
+        return (Lookup(self.layout), 2) if is_quick else None
 
 
 class Block(Interleave):
@@ -139,5 +157,6 @@ class Block(Interleave):
         (n_out, n_in), block = structure.shape, structure.block_shape
         rectangle = (n_out - structure.empty_rows) * (n_in - structure.empty_columns)
         if (block is None or block[0] % self.bundle) and structure.nnz != rectangle:
-            return f"needs blocks a multiple of {self.bundle} rows high, or only whole rows and columns pruned"
+            blocks = f"blocks a multiple of {self.bundle} rows high"
+            return f"needs {blocks}, or only whole rows and columns pruned"
         return super().refusal(problem)

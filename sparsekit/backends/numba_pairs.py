@@ -3,7 +3,7 @@
 from ..kernels import march, pairs, pick
 from ..kernels.product import Tiling
 from ..kernels.slabs import GROUP, ceil_div, round_up
-from .contract import Layout, Problem, Work
+from .contract import Layout, Problem, Work, per_problem
 from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
 from .source import Source, runtime
 
@@ -16,6 +16,7 @@ def _row_steps(problem: Problem) -> int:
 class PairsLayout(Layout):
     name = "pairs"
 
+    @per_problem
     def nbytes(self, problem: Problem) -> int:
         return problem.dense_bytes // 2 + problem.weights // 8
 
@@ -37,6 +38,7 @@ class _OnPairs(NumbaBackend):
 class Pick(_OnPairs):
     name = "numba_pick"
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return pick.tiling()
 
@@ -48,6 +50,7 @@ class Pick(_OnPairs):
 class March(_OnPairs):
     name = "numba_march"
 
+    @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return march.tiling(simd_for(problem.dtype), problem.structure.shape[1])
 
@@ -56,5 +59,6 @@ class March(_OnPairs):
         entries = row_steps * (pairs.DEPTH // 2)
         return panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
 
+    @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
         return Pick(), simd_for(problem.dtype).lanes // 2

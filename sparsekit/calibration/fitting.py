@@ -34,7 +34,7 @@ def fit_models(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -
 
 
 def held_out_error(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> float:
-    """The median relative error of speed-ups over `F.linear`, on weights that a fit has not seen."""
+    """The median relative error of speed-ups over `F.linear`, on weights left out of a fit."""
     left_out = range(1, len(weights), HELD_OUT)
     models = fit_models([races for i, races in enumerate(weights) if i not in left_out], priors)
     errors = []

@@ -21,7 +21,7 @@ from ..matrix import FLOATS, dtype_name
 from ..timing import Timer
 from .cases import cases
 from .fitting import control_seconds, fit_models, held_out_error
-from .sampling import Race, sample, working_clock
+from .sampling import Race, layer_overhead, sample, working_clock
 
 SECONDS = {"quick": 12, "default": 70, "thorough": 400}  # of timing in all, compilation aside
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
@@ -79,12 +79,12 @@ def measure_section(
     """With no `guide`, every backend is timed and the fit starts from nothing."""
     timer = Timer(rounds=4, slot=0.0004)
     weights: list[list[Race]] = []
-    spent = 0.0
+    spent, overhead = 0.0, layer_overhead(Timer(rounds=9, slot=0.001))
     for case in cases():
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = working_clock()
-        weights.append(list(sample(case, dtype, guide, timer)))
+        weights.append(list(sample(case, dtype, guide, timer, overhead)))
         step = working_clock() - start
         if bar is not None:
             bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
@@ -102,7 +102,9 @@ def measure_section(
     )
 
 
-def _completed(models: dict[str, Model], priors: Mapping[str, Model], dtype: torch.dtype) -> dict[str, Model]:
+def _completed(
+    models: dict[str, Model], priors: Mapping[str, Model], dtype: torch.dtype
+) -> dict[str, Model]:
     """A backend that was too slow to time in every case keeps its prior."""
     untimed = [name for name in BACKENDS if name in priors and unavailable(name, dtype) is None]
     return {name: priors[name] for name in untimed} | models

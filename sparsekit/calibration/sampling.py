@@ -14,6 +14,7 @@ from ..cost.pricing import Pricing
 from ..kernels import compiler
 from ..matrix import DenseMatrix
 from ..measuring import Contest
+from ..nn.layer import SparseLinear
 from ..packed import problem_of
 from ..timing import Timer
 from .cases import Case
@@ -46,7 +47,20 @@ def control_call() -> Callable[[], object]:
     return lambda: torch.nn.functional.linear(x, x)
 
 
-def sample(case: Case, dtype: torch.dtype, guide: Pricing | None, timer: Timer) -> Iterator[Race]:
+def layer_overhead(timer: Timer) -> float:
+    """What a call through a layer takes beyond its backend's own time. It is the same for all."""
+    linear = torch.nn.Linear(4, 4, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(torch.ones(4, 4, dtype=torch.float32, device="cpu"), False)
+    layer, x = SparseLinear.from_linear(linear, backend="dense"), linear.weight.data
+    calls = {"layer": lambda: layer(x), "bare": lambda: torch.nn.functional.linear(x, x)}
+    with torch.no_grad():
+        timings = timer.race(calls)
+    return max(timings["layer"].seconds - timings["bare"].seconds, 0.0)
+
+
+def sample(
+    case: Case, dtype: torch.dtype, guide: Pricing | None, timer: Timer, overhead: float = 0.0
+) -> Iterator[Race]:
     """`guide` tells which backends are too slow here to be worth timing."""
     weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(dtype)
     start = working_clock()
@@ -70,7 +84,10 @@ def sample(case: Case, dtype: torch.dtype, guide: Pricing | None, timer: Timer) 
         if contest.evict is None:
             calls[CONTROL] = control_call()
         timings = contest.race(calls, timer)
-        samples = [Sample(b.name, b.work(problem, rows), timings[b.name].seconds) for b in backends]
+        samples = [
+            Sample(b.name, b.work(problem, rows), timings[b.name].seconds + overhead)
+            for b in backends
+        ]
         control = timings[CONTROL].seconds if CONTROL in timings else None
         yield Race(samples, control, any(timing.busy for timing in timings.values()))
 

@@ -17,7 +17,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="sparsekit", description="Choose between sparse and dense matmul by measurement.")
+    top = _Parser(
+        prog="sparsekit", description="Choose between sparse and dense matmul by measurement."
+    )
     top.add_argument("--version", action="version", version=f"sparsekit {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -28,24 +30,56 @@ def parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "check and time every backend on one weight")
     bench.add_argument("file", nargs="?", type=Path, help="a .smtx or .safetensors file")
-    bench.add_argument("--tensor", metavar="NAME", help="which matrix of the file (default: the one with the most zeros)")
-    bench.add_argument("--shape", type=_shape, metavar="OUTxIN", help="a random weight of this shape")
-    bench.add_argument("--sparsity", type=_sparsity, metavar="S", help="its share of zeros, such as 0.9, or 2:4")
-    bench.add_argument("--rows", type=_count, nargs="+", metavar="N", help="rows of input (default: 1 16 128 1024)")
-    bench.add_argument("--dtype", type=_dtype, choices=DTYPES, help="default: the file's, or float32")
+    bench.add_argument(
+        "--tensor",
+        metavar="NAME",
+        help="which matrix of the file (default: the one with the most zeros)",
+    )
+    bench.add_argument(
+        "--shape", type=_shape, metavar="OUTxIN", help="a random weight of this shape"
+    )
+    bench.add_argument(
+        "--sparsity", type=_sparsity, metavar="S", help="its share of zeros, such as 0.9, or 2:4"
+    )
+    bench.add_argument(
+        "--rows", type=_count, nargs="+", metavar="N", help="rows of input (default: 1 16 128 1024)"
+    )
+    bench.add_argument(
+        "--dtype", type=_dtype, choices=DTYPES, help="default: the file's, or float32"
+    )
     bench.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
-    bench.add_argument("--working-set", type=_count, metavar="BYTES", help="weights used between two calls: a model's size, to time reads from memory")
+    bench.add_argument(
+        "--working-set",
+        type=_count,
+        metavar="BYTES",
+        help="weights used between two calls: a model's size, to time reads from memory",
+    )
 
     calibrate = command("calibrate", "measure this machine and store its profile")
     efforts = calibrate.add_mutually_exclusive_group()
     for effort, takes in [("quick", "under 20 seconds"), ("thorough", "about 7 minutes")]:
-        efforts.add_argument(f"--{effort}", dest="effort", action="store_const", const=effort, help=f"take {takes}")
+        efforts.add_argument(
+            f"--{effort}", dest="effort", action="store_const", const=effort, help=f"take {takes}"
+        )
     calibrate.set_defaults(effort="default")
-    calibrate.add_argument("--threads", type=_threads, nargs="+", metavar="N", help="default: torch's")
-    calibrate.add_argument("--dtype", type=_dtype, choices=DTYPES, nargs="+", help="default: all but float64")
+    calibrate.add_argument(
+        "--threads", type=_threads, nargs="+", metavar="N", help="default: torch's"
+    )
+    calibrate.add_argument(
+        "--dtype", type=_dtype, choices=DTYPES, nargs="+", help="default: all but float64"
+    )
     calibrate.add_argument("--device", default="cpu", help="default: cpu")
-    calibrate.add_argument("--output", type=Path, metavar="FILE", help="write here, not to this machine's profile")
-    calibrate.add_argument("--plot", type=Path, nargs="?", const=Path("crossover.png"), metavar="FILE", help="draw who wins where (default: crossover.png); needs matplotlib")
+    calibrate.add_argument(
+        "--output", type=Path, metavar="FILE", help="write here, not to this machine's profile"
+    )
+    calibrate.add_argument(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("crossover.png"),
+        metavar="FILE",
+        help="draw who wins where (default: crossover.png); needs matplotlib",
+    )
 
     command("info", "show the machine, versions, backends and profile")
     return top
@@ -66,7 +100,9 @@ def _sparsity(value: str) -> float | str:
     except ValueError:
         share = -1
     if not 0 <= share <= 1:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a share from 0 to 1, a percentage, or 2:4")
+        raise argparse.ArgumentTypeError(
+            f"{value!r} is not a share from 0 to 1, a percentage, or 2:4"
+        )
     return share
 
 

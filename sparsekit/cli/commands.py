@@ -34,8 +34,12 @@ def bench(arguments: Namespace) -> Outcome:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     name, matrix = _weight(arguments, max(options.rows))
-    with tqdm(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line, torch.no_grad():
-        facts = {"name": name} | benchmark.benchmark(matrix, options, line.set_description_str)
+    with (
+        tqdm(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line,
+        torch.no_grad(),
+    ):
+        facts: dict[str, Any] = {"name": name}
+        facts |= benchmark.benchmark(matrix, options, line.set_description_str)
     correct = all(each["correct"] for result in facts["results"] for each in result["backends"])
     return Outcome(facts, benchmark.describe(facts), 0 if correct else 1)
 
@@ -48,17 +52,25 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
         tensor = as_matrix(weight).to_dense()
     elif arguments.file is None and arguments.tensor is None and None not in (shape, sparsity):
         if sparsity == "2:4" and shape[1] % 4:
-            raise InvalidValueError(f"2:4 needs a width that is a multiple of 4, and got {shape[1]}")
+            raise InvalidValueError(
+                f"2:4 needs a width that is a multiple of 4, and got {shape[1]}"
+            )
         _check_room(shape, rows)
         name = "random weight"
-        tensor = synthetic.pruned(shape, 0.5, "2:4") if sparsity == "2:4" else synthetic.pruned(shape, sparsity)
+        tensor = (
+            synthetic.pruned(shape, 0.5, "2:4")
+            if sparsity == "2:4"
+            else synthetic.pruned(shape, sparsity)
+        )
     else:
         raise InvalidValueError("give either a file, or --shape OUTxIN with --sparsity S")
     if arguments.dtype:
         tensor = tensor.to(getattr(torch, arguments.dtype))
     if tensor.numel() == 0 or not tensor.isfinite().all():
         problem = "holds NaN or Inf" if tensor.numel() else "has no elements"
-        raise InvalidValueError(f"{name!r} {problem}, so results could not be checked; choose another")
+        raise InvalidValueError(
+            f"{name!r} {problem}, so results could not be checked; choose another"
+        )
     return name, DenseMatrix(tensor)
 
 
@@ -93,4 +105,6 @@ def _check_plot(path: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise InvalidValueError("--plot needs matplotlib; install it, or sparsekit's `plot` extra")
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise InvalidValueError(f"cannot draw {path}; name a .png, .svg or .pdf file in a folder that exists")
+        raise InvalidValueError(
+            f"cannot draw {path}; name a .png, .svg or .pdf file in a folder that exists"
+        )

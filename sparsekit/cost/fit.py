@@ -6,7 +6,7 @@ import numpy as np
 import scipy.optimize
 
 from ..backends.contract import Work
-from .model import FIXED, READING, Model
+from .model import FIXED, READING, Model, overlapped
 
 OUTLIER = 0.1  # a relative error beyond this counts less and less
 PULL = 0.25  # towards a prior: moving one price by a whole timing costs as a 25% error does
@@ -42,7 +42,7 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
 
     def errors(unknowns: np.ndarray) -> np.ndarray:
         alone, read, computed = (part @ unknowns for part in parts)
-        return np.log(alone + np.hypot(read, computed) + 1e-9)
+        return np.log(alone + overlapped(computed, read) + 1e-9)
 
     solution = scipy.optimize.least_squares(
         lambda unknowns: np.concatenate([errors(unknowns), pull * (unknowns - anchor)]),

@@ -1,18 +1,18 @@
 """From counted work to seconds.
 
-    seconds = fixed + √(computing² + reading²)
+    seconds = fixed + ∛(computing³ + reading³)
 
 Each part is a sum of counts times prices. A core computes while its reads are under way, so the
 longer of the two dominates, and they add up only in part.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..backends.contract import Problem, Work
 
-FIXED = frozenset({"call", "launch"})
+FIXED = frozenset({"call", "cold_call", "launch"})
 READING = frozenset({"bytes_from_l2", "bytes_from_l3", "bytes_from_memory"})
 
 ANALYSIS = "analysis"
@@ -36,11 +36,15 @@ class Model:
                 reading += count * price(kind, 0.0)
             else:
                 computing += count * price(kind, 0.0)
-        return max(fixed + math.hypot(computing, reading), 1e-9)
+        return max(fixed + overlapped(computing, reading), 1e-9)
 
     def scaled(self, factor: float) -> "Model":
         prices = {kind: price * factor for kind, price in self.prices.items()}
         return Model(prices, self.error, self.revision)
+
+
+def overlapped(computing: Any, reading: Any) -> Any:
+    return (computing**3 + reading**3) ** (1 / 3)
 
 
 def packing(layout: str) -> str:

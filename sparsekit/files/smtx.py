@@ -21,7 +21,7 @@ def read_smtx(path: Path) -> scipy.sparse.csr_array:
     except UnicodeDecodeError:
         raise InvalidValueError("it is not UTF-8 text") from None
     lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] not in "#%"]
-    header = _integers(lines[0].replace(",", " "), "first line") if lines else []
+    header = _integers(lines[0].replace(",", " ") if lines else "", "first line")
     if len(header) != 3:
         raise InvalidValueError("its first line must be `rows, columns, nnz`")
     n_out, n_in, nnz = map(int, header)

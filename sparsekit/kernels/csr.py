@@ -46,7 +46,7 @@ def compress(dense: np.ndarray, row_counts: np.ndarray, runtime: Runtime) -> Csr
     offsets = np.concatenate([[0], row_counts.cumsum(dtype=np.int64)])
     # Zeroed, so that the columns stay in range even if another thread writes to `dense` meanwhile.
     columns, values = np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], dense.dtype)
-    csr = Csr(*dense.shape, offsets, columns, values)
+    csr = Csr(len(dense), dense.shape[1], offsets, columns, values)
     runtime.run(compress_rows, [dense.dtype], Dense(np.ascontiguousarray(dense)), csr)
     return csr
 

@@ -74,7 +74,9 @@ def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
                 for row in span(0, unit.rows):
                     inputs = load_inputs(x + row * unit.line + left)
                     for r in range(together):
-                        add_products(unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs)
+                        add_products(
+                            unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs
+                        )
 
     def sum_slab(weight: Bitmask, unit: Unit, slab: Value, add_tile: Callable[..., None]) -> None:
         done = Variable(weight.starts[slab * weight.steps])

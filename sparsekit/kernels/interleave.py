@@ -7,7 +7,7 @@ import numpy as np
 
 from .lists import TALLEST, Lists, index_type, lists_record
 from .operands import widened
-from .panels import Step, Totals, fitting_vectors, load_line, panel_kernel, rows_together
+from .panels import Step, Totals, fitting_vectors, panel_kernel, rows_together
 from .product import Tiling
 from .simd import Simd
 from .slabs import GROUP
@@ -26,6 +26,10 @@ def _vectors(target: Target, bundle: int) -> int:
     return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
 
 
+def is_thin(target: Target) -> bool:
+    return target.name == "avx512"
+
+
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
     vectors = _vectors(simd.target, bundle)
     batch = fitting_vectors(simd, n_in, vectors)
@@ -42,7 +46,7 @@ def interleave(
     simd = Simd(target, precision)
 
     def sweep(weight: Lists, step: Step) -> None:
-        together, width = rows_together(simd, step.vectors), step.vectors * simd.lanes
+        together = rows_together(step)
         slot = Variable(weight.starts[step.tile])
         for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
             rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
@@ -50,7 +54,7 @@ def interleave(
             size = counts[0] * GROUP
             values = widened(simd, stored, size, step.spare)
             for lane in span(0, GROUP, together):
-                totals = [Totals(simd, step.vectors) for _ in range(together)]
+                totals = [Totals(step) for _ in range(together)]
                 for i in span(lane, counts[lane] * GROUP, GROUP):
                     if step.vectors <= 2:  # wider panels leave the hardware time to keep ahead
                         (stored + i + AHEAD).prefetch()
@@ -58,16 +62,20 @@ def interleave(
                     add_entries(step, totals, values + i, columns + i)
                 # Added afterwards, so that the loop does not start by waiting for L2.
                 for r, own in enumerate(totals):
-                    own.add_to(step.sums + rows[lane + r] * width)
+                    own.add_to(step.sums + rows[lane + r] * step.width)
             slot += size
 
     def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
         line: list[Value] = []
-        entries = zip(columns.several(len(totals)), simd.splats(values, len(totals)), strict=True)
-        for r, (column, value) in enumerate(entries):
+        entries = zip(
+            columns.several(len(totals), step.line_bytes),
+            step.simd.splats(values, len(totals)),
+            strict=True,
+        )
+        for r, (offset, value) in enumerate(entries):
             if r % bundle == 0:
-                line = load_line(simd, step, column)
+                line = step.line(offset)
             totals[r].add(value, line)
 
     widest = _vectors(target, bundle) + OVERFLOW
-    return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep)
+    return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep, is_thin(target))

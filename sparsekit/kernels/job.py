@@ -76,8 +76,14 @@ def reader(*records: types.Type) -> Callable[[Any], Any]:
                 for field, place in zip(kind, places, strict=False)
             ]
             arguments.append(context.make_tuple(emit, kind, fields))
-        parts, thread_number, ticket = emit.load(next(places)), emit.load(next(places)), next(places)
-        own = Team(_own_part(emit, thread_number, ticket), parts, emit.gep(ticket, [I64(COUNTER_STRIDE)]))
+        parts, thread_number, ticket = (
+            emit.load(next(places)),
+            emit.load(next(places)),
+            next(places),
+        )
+        own = Team(
+            _own_part(emit, thread_number, ticket), parts, emit.gep(ticket, [I64(COUNTER_STRIDE)])
+        )
         return context.make_tuple(emit, result, [context.make_tuple(emit, team, own), *arguments])
 
     return intrinsic(lambda _, job: (result(JOB), generate))

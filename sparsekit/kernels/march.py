@@ -10,7 +10,6 @@ from .panels import (
     Totals,
     block_slabs,
     fitting_vectors,
-    load_line,
     panel_kernel,
     rows_together,
 )
@@ -18,7 +17,7 @@ from .product import Tiling
 from .simd import Simd
 from .slabs import GROUP
 from .target import Precision, Target
-from .trace import Variable, span
+from .trace import Variable, bit_field, span
 
 VECTORS = 8
 OVERFLOW = 2
@@ -36,7 +35,7 @@ def march(target: Target, precision: Precision) -> Callable[[Any], None]:
 
     def sweep(weight: Pairs, step: Step) -> None:
         # Each row's selector takes a general register.
-        together, width = min(rows_together(simd, step.vectors), 8), step.vectors * simd.lanes
+        together, width = min(rows_together(step), 8), step.width
         values = widened(simd, weight.values + step.tile * TILE, TILE, step.spare)
         below = step.tile + weight.steps  # the next tile: too far away for the hardware to foresee
         (weight.selectors + below * GROUP).prefetch()
@@ -45,7 +44,7 @@ def march(target: Target, precision: Precision) -> Callable[[Any], None]:
             ahead = weight.values + below * TILE + top * share
             ahead.prefetch(size=together * share * precision.itemsize)
             sums = [step.sums + (top + r) * width for r in range(together)]
-            totals = [Totals(simd, step.vectors).load(own) for own in sums]
+            totals = [Totals(step).load(own) for own in sums]
             selectors = [
                 Variable(weight.selectors[step.tile * GROUP + top + r]) for r in range(together)
             ]
@@ -54,7 +53,7 @@ def march(target: Target, precision: Precision) -> Callable[[Any], None]:
                 pair = values + left * (GROUP // 2) + top
                 for j in range(2):
                     for r, value in enumerate(simd.splats(pair + j * GROUP, together)):
-                        line = load_line(simd, four, (selectors[r] >> 2 * j) & 3)
+                        line = four.line(bit_field(selectors[r], 2 * j, 2, step.line_bytes))
                         totals[r].add(value, line)
                 for selector in selectors:
                     selector.set(selector >> 4)

@@ -1,5 +1,6 @@
 """The operands of one product, and the pieces of code that read inputs and write outputs."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -57,10 +58,15 @@ def clear(simd: Simd, target: Pointer, count: Value | int) -> None:
 
 def copy(simd: Simd, source: Pointer, target: Pointer, count: Value) -> None:
     """Copy exactly `count` stored numbers into the summed format."""
+    for i, lanes in _pieces(simd, count):
+        simd.store(target + i, simd.load(source + i, lanes))
+
+
+def _pieces(simd: Simd, count: Value) -> Iterator[tuple[Value, int]]:
+    """A loop over whole vectors, then one over the numbers that are left."""
     whole = count & -simd.lanes
-    for start, stop, lanes in [(0, whole, simd.lanes), (whole, count, 1)]:
-        for i in span(start, stop, lanes):
-            simd.store(target + i, simd.load(source + i, lanes))
+    yield from ((i, simd.lanes) for i in span(0, whole, simd.lanes))
+    yield from ((i, 1) for i in span(whole, count))
 
 
 def widened(simd: Simd, values: Pointer, count: Value | int, spare: Pointer) -> Pointer:
@@ -85,10 +91,9 @@ def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sum
     """Add the bias to one slab's sums for one row of x, and store them in y."""
     top = weight.first_rows[slab]
     count = least(weight.first_rows[slab + 1], weight.n_out) - top
-    whole, y = count & -simd.lanes, call.y + row * weight.n_out + top
-    for start, stop, lanes in [(0, whole, simd.lanes), (whole, count, 1)]:
-        for i in span(start, stop, lanes):
-            simd.store(y + i, simd.load(sums + i, lanes) + load_bias(simd, call, top + i, lanes))
+    y = call.y + row * weight.n_out + top
+    for i, lanes in _pieces(simd, count):
+        simd.store(y + i, simd.load(sums + i, lanes) + load_bias(simd, call, top + i, lanes))
 
 
 def load_bias(simd: Simd, call: Call, output: Value, lanes: int) -> Value:

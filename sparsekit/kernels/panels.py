@@ -5,7 +5,7 @@ A non-zero weight is broadcast and multiplied by the line of its column. One ste
 L1 while every slab of a block uses them, and the block's sums stay in L2.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numba.core import types
@@ -14,7 +14,7 @@ from .. import machine
 from .operands import Call, Unit, clear, load_bias
 from .product import product_kernel
 from .simd import Simd
-from .trace import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span
+from .trace import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
 
@@ -22,6 +22,7 @@ LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weight
 class Step(NamedTuple):
     """One tile's worth of work."""
 
+    simd: Simd
     tile: Value
     columns: Value  # fewer than the layout's depth at the right edge
     vectors: int  # in a line
@@ -29,13 +30,27 @@ class Step(NamedTuple):
     sums: Pointer  # one line for each row of the slab
     spare: Pointer
 
+    @property
+    def width(self) -> int:
+        return self.vectors * self.simd.lanes
+
+    @property
+    def line_bytes(self) -> int:
+        return self.vectors * self.simd.target.vector_bytes
+
+    def line(self, offset: Value) -> list[Value]:
+        """The line that starts `offset` bytes into this step: its column times `line_bytes`."""
+        start = self.lines.moved(offset)
+        start = opaque(start) if self.vectors > 1 else start
+        return [self.simd.load(start + v * self.simd.lanes) for v in range(self.vectors)]
+
 
 class Totals:
     """One weight row's sums over a panel, in registers."""
 
-    def __init__(self, simd: Simd, vectors: int) -> None:
-        self._simd = simd
-        self.vectors = [Variable(simd.zero) for _ in range(vectors)]
+    def __init__(self, step: Step) -> None:
+        self._simd = step.simd
+        self.vectors = [Variable(step.simd.zero) for _ in range(step.vectors)]
 
     def add(self, weight: Value, line: Sequence[Value]) -> None:
         for total, inputs in zip(self.vectors, line, strict=True):
@@ -56,15 +71,9 @@ class Totals:
         self.store(sums)
 
 
-def load_line(simd: Simd, step: Step, column: Value) -> list[Value]:
-    start = step.lines + column * (step.vectors * simd.lanes)
-    start = opaque(start) if step.vectors > 1 else start
-    return [simd.load(start + v * simd.lanes) for v in range(step.vectors)]
-
-
-def rows_together(simd: Simd, vectors: int) -> int:
+def rows_together(step: Step) -> int:
     """How many weight rows to sum at once: a power of two that leaves registers for operands."""
-    most = min(16, simd.target.registers * 3 // 4 // vectors)
+    most = min(16, step.simd.target.registers * 3 // 4 // step.vectors)
     return 1 << max(most, 1).bit_length() - 1
 
 
@@ -79,25 +88,53 @@ def block_slabs(simd: Simd, vectors: int, height: int) -> int:
 
 
 def panel_kernel(
-    simd: Simd, layout: types.Type, widest: int, sweep: Callable[[Any, Step], None]
+    simd: Simd,
+    layout: types.Type,
+    widest: int,
+    sweep: Callable[[Any, Step], None],
+    thin: bool = False,
 ) -> Callable[[Any], None]:
-    """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width."""
+    """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
 
-    def multiply(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
-        top, width = weight.first_rows[unit.first_slab], _width(simd, unit)
-        clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
-        for vectors in cases(width // simd.lanes, widest):
-            for step in span(0, weight.steps):
-                left = step * weight.depth
-                columns = least(weight.n_in - left, weight.depth)
-                lines = unit.inputs + left * (vectors * simd.lanes)
-                for slab in span(unit.first_slab, unit.end_slab):
-                    sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
-                    tile = slab * weight.steps + step
-                    sweep(weight, Step(tile, columns, vectors, lines, sums, unit.spare))
-        _store_block(simd, call, weight, unit)
+    If `thin`, a batch that fits half a vector uses half vectors, which load faster.
+    """
 
-    return product_kernel(simd, layout, simd.lanes, _load_panel, multiply)
+    def widths(unit: Unit) -> Iterator[tuple[Simd, int]]:
+        if not thin:
+            yield simd, widest
+            return
+        half = simd.halved()
+        with when(unit.rows > half.lanes):
+            yield simd, widest
+        with when(unit.rows < half.lanes + 1):
+            yield half, 1
+
+    def load(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
+        for used, _most in widths(unit):
+            _load_panel(used, call, weight, unit)
+
+    def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
+        for used, most in widths(unit):
+            _sum_block(used, weight, unit, most, sweep)
+            _store_block(used, call, weight, unit)
+
+    return product_kernel(simd, layout, simd.lanes, load, multiply)
+
+
+def _sum_block(
+    simd: Simd, weight: Any, unit: Unit, widest: int, sweep: Callable[[Any, Step], None]
+) -> None:
+    top, width = weight.first_rows[unit.first_slab], _width(simd, unit)
+    clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
+    for vectors in cases(width // simd.lanes, widest):
+        for step in span(0, weight.steps):
+            left = step * weight.depth
+            columns = least(weight.n_in - left, weight.depth)
+            lines = unit.inputs + left * (vectors * simd.lanes)
+            for slab in span(unit.first_slab, unit.end_slab):
+                sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
+                tile = slab * weight.steps + step
+                sweep(weight, Step(simd, tile, columns, vectors, lines, sums, unit.spare))
 
 
 def _width(simd: Simd, unit: Unit) -> Value:
@@ -119,9 +156,9 @@ def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
             for i, line in enumerate(simd.transpose([simd.load(row + column) for row in rows])):
                 simd.store(lines + (column + i) * width, line)
         for column in span(whole, weight.n_in):
-            for i in span(0, lanes):
-                source = call.x + _row(unit, first + i) * weight.n_in + column
-                simd.store(lines + column * width + i, simd.load(source, 1))
+            for lane in span(0, lanes):
+                source = call.x + _row(unit, first + lane) * weight.n_in + column
+                simd.store(lines + column * width + lane, simd.load(source, 1))
 
 
 def _store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:

@@ -10,7 +10,6 @@ from .job import COUNTER_STRIDE, Team
 from .trace import Value, Variable, choose, repeat, tile, when
 
 
-
 @tile
 def next_unit(team: Team, units: Value) -> Value:
     """A unit that no thread has taken, or -1. A thread beyond `team.parts` gets none."""
@@ -23,5 +22,5 @@ def next_unit(team: Team, units: Value) -> Value:
         with when(start + taken.read_shared() < end):
             claimed = start + taken.increment_shared()
             unit.set(choose(claimed < end, claimed, -1))
-        visited += 1
+        visited.set(visited + 1)
     return unit

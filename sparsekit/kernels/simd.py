@@ -1,5 +1,6 @@
 """The vector layer: all that differs between AVX-512, AVX2 and portable 128-bit code."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
@@ -35,6 +36,10 @@ class Simd:
         self.vector = ir.VectorType(self.scalar, self.lanes)
         self.zero = Value(constant(self.vector, 0.0))
 
+    def halved(self) -> "Simd":
+        """AVX-512's vectors at half their width."""
+        return Simd(dataclasses.replace(self.target, features="+avx2,+fma,+f16c"), self.precision)
+
     def load(self, pointer: Pointer, count: int | None = None) -> Value:
         """A whole vector, or a shorter one of `count` lanes."""
         return self._widen(pointer.read(ir.VectorType(pointer.element, count or self.lanes)))
@@ -58,15 +63,15 @@ class Simd:
             for i in range(4):
                 yield _shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
 
-    def lane(self, vector: Value, index: int) -> Value:
-        """One lane, as a vector of length 1."""
-        return _shuffle(vector, None, [index])
+    def lane(self, vector: Value, index: int, count: int = 1) -> Value:
+        """`count` lanes from `index` on, as a shorter vector."""
+        return _shuffle(vector, None, range(index, index + count))
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose a square of `lanes` vectors."""
-        vectors, distance = list(rows), self.lanes // 2
+        """Transpose n vectors as squares of n by n: one square, if n is `lanes`."""
+        vectors, distance = list(rows), len(rows) // 2
         while distance:
-            for low in range(self.lanes):
+            for low in range(len(rows)):
                 if not low & distance:
                     high = low + distance
                     vectors[low], vectors[high] = self._swap(vectors[low], vectors[high], distance)
@@ -195,8 +200,12 @@ class Simd:
     def _shuffle_bytes(self, source: Value, order: Value) -> Value:
         emit, count = builder(), order.llvm.type.count
         if self.target.has("ssse3") or self.target.name == "avx2":
-            whole = [_shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)]
-            spread = call("llvm.x86.ssse3.pshuf.b.128", whole[0].llvm.type, *(w.llvm for w in whole))
+            whole = [
+                _shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)
+            ]
+            spread = call(
+                "llvm.x86.ssse3.pshuf.b.128", whole[0].llvm.type, *(w.llvm for w in whole)
+            )
             return _shuffle(spread, None, range(count))
         # Plain code for any CPU. On Arm, LLVM turns it into one table lookup.
         result, wrapped = source.llvm, order & (count - 1)

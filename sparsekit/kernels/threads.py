@@ -30,7 +30,9 @@ class Threads:
     def kind(self) -> str:
         return "Python threads" if self._openmp is None else "OpenMP"
 
-    def launcher(self, kernel: Kernel, last: bytes, parts: int, team: int) -> Callable[[bytes], None]:
+    def launcher(
+        self, kernel: Kernel, last: bytes, parts: int, team: int
+    ) -> Callable[[bytes], None]:
         """A function that runs the job whose arguments are its own and then `last`, in `parts`.
 
         Its argument must not be empty: threads count in the job, so each must be a new object.
@@ -44,7 +46,10 @@ class Threads:
         if self._openmp is None:
             return lambda first: self._run_in_pool(kernel, first + by_ticket, parts)
         parallel, thread_number = self._openmp
-        address, by_number = ctypes.c_void_p(kernel.address), last + team_words(parts, thread_number)
+        address, by_number = (
+            ctypes.c_void_p(kernel.address),
+            last + team_words(parts, thread_number),
+        )
 
         def launch(first: bytes) -> None:
             if self._openmp is None:  # forked since

@@ -102,6 +102,11 @@ class Pointer(Value):
     def exists(self) -> Value:
         return Value(builder().icmp_unsigned("!=", self.llvm, ir.Constant(self.llvm.type, None)))
 
+    def moved(self, distance: Value) -> "Pointer":
+        """This address plus a number of bytes."""
+        start = Pointer(builder().bitcast(self.llvm, I8.as_pointer()), I8) + distance
+        return Pointer(builder().bitcast(start.llvm, self.llvm.type), self.element)
+
     def read(self, kind: ir.Type) -> Value:
         """Load any type from here, aligned or not."""
         return Value(builder().load(builder().bitcast(self.llvm, kind.as_pointer()), align=1))
@@ -111,13 +116,13 @@ class Pointer(Value):
         size = max(8, 1 << (count - 1).bit_length())
         return Value(builder().zext(self.read(ir.IntType(size)).llvm, I64)) & (1 << count) - 1
 
-    def several(self, count: int) -> Iterator[Value]:
-        """The next `count` integers. Up to four share a load: load ports are the scarcer kind."""
+    def several(self, count: int, scale: int = 1) -> Iterator[Value]:
+        """The next `count` integers, times `scale`. They share loads, which are the bottleneck."""
         size = self.element.width
-        shared = min(count, 4, 64 // size)
+        shared = min(count, 64 // size)
         for first in range(0, count, shared):
             word = (self + first).bits(shared * size)
-            yield from ((word >> i * size) & (1 << size) - 1 for i in range(shared))
+            yield from (bit_field(word, i * size, size, scale) for i in range(shared))
 
     def write(self, value: Value) -> None:
         content = value.llvm
@@ -151,7 +156,7 @@ class Variable(Value):
     def set(self, value: Value | int) -> None:
         builder().store(raw(value), self._slot)
 
-    def __iadd__(self, step: Value | int) -> "Variable":
+    def __iadd__(self, step: Value | int) -> "Variable":  # type: ignore[misc]
         self.set(self + step)
         return self
 
@@ -192,6 +197,14 @@ def lowest_one(word: Value) -> Value:
     return Value(builder().cttz(word.llvm, I1(1)))
 
 
+def bit_field(word: Value, start: int, size: int, scale: int = 1) -> Value:
+    """`size` bits of `word`, from bit `start` on, times `scale`."""
+    shift = (scale & -scale).bit_length() - 1
+    # A rotation needs no copy of `word`, and also multiplies by the even part of `scale`.
+    turned = call("llvm.fshr.i64", I64, word.llvm, word.llvm, I64((start - shift) % 64))
+    return (hidden(turned, "r") & ((1 << size) - 1 << shift)) * (scale >> shift)
+
+
 def opaque(pointer: Pointer) -> Pointer:
     """The same address, worked out once into a register of its own.
 
@@ -213,7 +226,7 @@ def span(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value
     index, end = Variable(start), Value(raw(stop))
     for _ in repeat(lambda: index < end):
         yield Value(index.llvm)
-        index += step
+        index.set(index + step)
 
 
 def repeat(condition: Callable[[], Value]) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 from .. import machine
 from .bitmask import Bitmask, bitmask_record, mask_row
 from .operands import widened
-from .panels import Step, Totals, block_slabs, fitting_vectors, load_line, panel_kernel
+from .panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel
 from .product import Tiling
 from .simd import Simd
 from .slabs import GROUP
@@ -15,6 +15,7 @@ from .trace import Pointer, Value, Variable, choose, count_ones, lowest_one, spa
 
 VECTORS = 8  # two FMA units with a latency of four cycles need eight independent sums
 OVERFLOW = 2
+NARROW = 5  # up to this many vectors, two sets of sums take turns
 
 
 def fitting_depth(target: Target) -> int:
@@ -47,9 +48,7 @@ def walk(target: Target, precision: Precision, depth: int) -> Callable[[Any], No
         for row in span(0, GROUP):
             (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
             mask = mask_row(weight, step.tile, row, depth).bits(depth)
-            _walk_row(
-                simd, step, mask, values + done, step.sums + row * (step.vectors * simd.lanes)
-            )
+            _walk_row(simd, step, mask, values + done, step.sums + row * step.width)
             done += count_ones(mask)
 
     return panel_kernel(simd, bitmask_record(precision.stored), VECTORS + OVERFLOW, sweep)
@@ -57,16 +56,18 @@ def walk(target: Target, precision: Precision, depth: int) -> Callable[[Any], No
 
 def _walk_row(simd: Simd, step: Step, bits: Value, values: Pointer, sums: Pointer) -> None:
     mask, count = Variable(bits), count_ones(bits)
-    chains, first = [Totals(simd, step.vectors).load(sums)], count & 0
-    if step.vectors <= 5:
+    chains, first = [Totals(step).load(sums)], count & 0
+    if step.vectors <= NARROW:
         # Too few sums to hide the latency: take two non-zeros a trip, and an odd one beforehand.
-        chains, first = [*chains, Totals(simd, step.vectors)], count & 1
-        line = load_line(simd, step, choose(first > 0, lowest_one(mask), 0))
+        chains, first = [*chains, Totals(step)], count & 1
+        line = step.line(choose(first > 0, lowest_one(mask), 0) * step.line_bytes)
         chains[1].add(choose(first > 0, simd.splat(values), 0), line)
         mask.set(mask & mask - first)
     for i in span(first, count, len(chains)):
         for offset, totals in enumerate(chains):
-            totals.add(simd.splat(values + i + offset), load_line(simd, step, lowest_one(mask)))
+            totals.add(
+                simd.splat(values + i + offset), step.line(lowest_one(mask) * step.line_bytes)
+            )
             mask.set(mask & mask - 1)
     for other in chains[1:]:
         for total, more in zip(chains[0].vectors, other.vectors, strict=True):

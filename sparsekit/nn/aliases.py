@@ -18,6 +18,10 @@ def is_shared(tensor: torch.Tensor) -> bool:
     return alone is None or in_another_process or _count(tensor) != alone
 
 
+def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.untyped_storage()._cdata == other.untyped_storage()._cdata
+
+
 def is_foreign(tensor: torch.Tensor) -> bool:
     """Whether its memory may belong to NumPy or a mapped file, whose users cannot be counted."""
     return not tensor.untyped_storage().resizable()

@@ -66,9 +66,17 @@ class SparseLinear(nn.Linear):
             raise InvalidTypeError(f"from_linear got a {type(linear).__name__}; pass an nn.Linear")
         weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
         layer = cls(
-            1, 1, False, "meta", weight.dtype, rows=rows, backend=backend, memory_budget=memory_budget,
-            working_set=working_set, measure=measure, keep_pattern=keep_pattern,
-        )  # fmt: skip
+            1,
+            1,
+            device="meta",
+            dtype=weight.dtype,
+            rows=rows,
+            backend=backend,
+            memory_budget=memory_budget,
+            working_set=working_set,
+            measure=measure,
+            keep_pattern=keep_pattern,
+        )
         layer.out_features, layer.in_features = weight.shape
         layer.bias = _copy(bias)
         if weight.is_meta:
@@ -84,7 +92,9 @@ class SparseLinear(nn.Linear):
         """A stock layer with a copy of the parameters."""
         linear = nn.Linear(1, 1, device="meta")
         linear.in_features, linear.out_features = self.in_features, self.out_features
-        linear.weight, linear.bias = (_copy(current_parameter(self, name)) for name in ("weight", "bias"))
+        linear.weight, linear.bias = (
+            _copy(current_parameter(self, name)) for name in ("weight", "bias")
+        )
         return linear.train(self.training)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -92,7 +102,7 @@ class SparseLinear(nn.Linear):
             return _uncompiled_forward(self, input)
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if type(weight) is SparseWeight:
             return weight.linear(input, bias)
         return calling.stock(input, self.weight, bias, self._keep_pattern)
@@ -110,10 +120,12 @@ class SparseLinear(nn.Linear):
         return weight.vault.nbytes if isinstance(weight, SparseWeight) else weight.nbytes
 
     def _running(self) -> tuple[PackedWeight, str | None]:
-        """What a call would run on, and why that is a stand-in for the planned layouts, if it is."""
+        """What a call would run on, and what keeps it from the planned layouts, if anything."""
         weight = current_parameter(self, "weight")
         if not isinstance(weight, SparseWeight):
-            obstacle = "the weight is a plain tensor, which SparseLinear.from_linear(layer) would pack"
+            obstacle = (
+                "the weight is a plain tensor, which SparseLinear.from_linear(layer) would pack"
+            )
             return unanalysed(weight.detach(), self._options), obstacle
         packed = weight.vault.settle()
         obstacle = "the weight's memory is also held elsewhere, where it could be written to"

@@ -10,7 +10,6 @@ import os
 import threading
 import weakref
 
-import torch
 from torch import Tensor
 
 from .. import calling
@@ -67,9 +66,9 @@ class Vault:
             self._buffer, self._on_buffer, self.packed = buffer.data, None, None
 
     def successor(self, buffer: Tensor) -> "Vault":
-        """A vault for `weight.data = buffer`. `weight.data += delta` assigns our own buffer back."""
+        """A vault for `weight.data = buffer`. `weight.data += delta` assigns our own buffer."""
         with self.lock:
-            is_ours = self._buffer is not None and torch._C._is_alias_of(buffer, self._buffer)
+            is_ours = self._buffer is not None and aliases.share_memory(buffer, self._buffer)
             foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
         return Vault(buffer, self.options, self.keep_pattern, foreign)
 

@@ -15,6 +15,7 @@ from .. import calling
 from ..errors import OperandError
 from ..matrix import FLOATS
 from ..options import Options
+from . import aliases
 from .vault import Vault
 
 
@@ -87,11 +88,11 @@ class SparseWeight(Tensor):
         outputs = [leaf for leaf in pytree.tree_leaves(result) if calling.is_plain(leaf)]
         # Some operations, such as unsafe_split, make views without saying so.
         for vault, buffer in opened.items():
-            if any(torch._C._is_alias_of(output, buffer) for output in outputs):
+            if any(aliases.share_memory(output, buffer) for output in outputs):
                 vault.lend(buffer)
         return result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.vault.lend().data
 
@@ -123,7 +124,7 @@ class SparseWeight(Tensor):
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.asarray(self.numpy(), *args, **kwargs)
 
-    def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **kwargs: Any) -> Any:
         return self.data.requires_grad_(self.requires_grad).__dlpack__(**kwargs)
 
     def tolist(self) -> Any:

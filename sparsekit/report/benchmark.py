@@ -26,7 +26,9 @@ ROUNDS = 15
 CONTENDER = 2  # times the fastest
 
 
-def benchmark(matrix: Matrix, options: Options, progress: Callable[[str], object]) -> dict[str, Any]:
+def benchmark(
+    matrix: Matrix, options: Options, progress: Callable[[str], object]
+) -> dict[str, Any]:
     """Each figure is for the whole public call, `linear(x, prepared, bias)`."""
     source = Source(matrix)
     estimate, selection = decide(source, options)
@@ -35,14 +37,16 @@ def benchmark(matrix: Matrix, options: Options, progress: Callable[[str], object
     prepared = {}
     for backend in planner.candidates(problem, None):
         progress(f"packing for {backend.name}")
-        alone = Selection((backend.layout,), (backend,), 0)
+        alone = Selection.only(backend)
         prepared[backend.name] = PackedWeight(source, estimate, alone, options)
 
     results = []
     for rows in options.rows:
         x, bias = operands(problem, rows)
         reference = Reference(x, dense, bias)
-        calls = {name: functools.partial(linear, x, packed, bias) for name, packed in prepared.items()}
+        calls = {
+            name: functools.partial(linear, x, packed, bias) for name, packed in prepared.items()
+        }
         calls[DENSE.name] = functools.partial(torch.nn.functional.linear, x, dense, bias)
         correct = {}
         for name, call in calls.items():
@@ -67,7 +71,14 @@ def benchmark(matrix: Matrix, options: Options, progress: Callable[[str], object
         basis = estimate(BACKENDS[plan.backend], rows).basis
         busy = timings[DENSE.name].busy
         results.append(
-            {"rows": rows, "chosen": plan.backend, "reason": plan.reason, "basis": basis, "busy": busy, "backends": entries}
+            {
+                "rows": rows,
+                "chosen": plan.backend,
+                "reason": plan.reason,
+                "basis": basis,
+                "busy": busy,
+                "backends": entries,
+            }
         )
     return {
         "structure": problem.structure.to_dict(),
@@ -81,7 +92,7 @@ def benchmark(matrix: Matrix, options: Options, progress: Callable[[str], object
 def _race(
     calls: Mapping[str, Callable[[], object]], chosen: str, evict: Callable[[], object] | None
 ) -> dict[str, Timing]:
-    """When calls are long, those far behind get few rounds, and the contenders a race of their own."""
+    """With long calls, those far behind get few rounds, and the contenders a race of their own."""
     start = time.perf_counter()
     for call in calls.values():
         call()
@@ -96,17 +107,22 @@ def _race(
     }
     exact = Timer(ROUNDS, retries=0).race(final, evict)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
-    return {name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()} | exact
+    return {
+        name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()
+    } | exact
 
 
 def describe(facts: Mapping[str, Any]) -> str:
     head = [
-        f"{text.printable(facts['name'])}: {text.weight_summary(facts['structure'], facts['dtype'])}",
+        f"{text.printable(facts['name'])}: "
+        f"{text.weight_summary(facts['structure'], facts['dtype'])}",
         f"Timed on {text.plural(facts['threads'], 'thread')}.",
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
     sections = [_describe_rows(result) for result in facts["results"]]
-    return "\n\n".join(["\n".join(map(text.paragraph, head)), *sections, *text.refusals(facts["refusals"])])
+    return "\n\n".join(
+        ["\n".join(map(text.paragraph, head)), *sections, *text.refusals(facts["refusals"])]
+    )
 
 
 def _describe_rows(result: Mapping[str, Any]) -> str:

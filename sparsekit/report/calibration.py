@@ -1,5 +1,6 @@
 """What a calibration found: the crossover table, and its picture."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,9 @@ def summary(profile: Profile) -> dict[str, Any]:
 
 def _setting(profile: Profile, section: Section) -> tuple[Problem, Pricing]:
     dtype, device = getattr(torch, section.dtype), torch.device(section.device)
-    return Problem(Structure._imagined(SHAPE, 0), dtype, device, section.threads), price(profile, *section.key)
+    return Problem(Structure._imagined(SHAPE, 0), dtype, device, section.threads), price(
+        profile, *section.key
+    )
 
 
 def _section(profile: Profile, section: Section) -> dict[str, Any]:
@@ -45,18 +48,23 @@ def _section(profile: Profile, section: Section) -> dict[str, Any]:
                 figures = {"speedup": [crossover.gain(example, [backend], rows) for rows in ROWS]}
             else:
                 figures = {
-                    "break_even": [crossover.break_even(problem, pricing, r, [backend], pattern) for r in ROWS]
+                    "break_even": [
+                        crossover.break_even(problem, pricing, r, [backend], pattern) for r in ROWS
+                    ]
                 }
             lines.append({"backend": backend.name, "pattern": pattern, **figures})
-    facts = {name: getattr(section, name) for name in ("device", "dtype", "threads", "held_out_error", "busy")}
+    facts = {
+        name: getattr(section, name)
+        for name in ("device", "dtype", "threads", "held_out_error", "busy")
+    }
     return facts | {"crossovers": lines}
 
 
 def describe(facts: Mapping[str, Any]) -> str:
     parts = [
         text.paragraph(
-            "The sparsity from which each backend beats the best dense, for a {}x{} weight in cache. "
-            "For 2:4, whose sparsity is fixed, its speed-up.".format(*facts["shape"])
+            "The sparsity from which each backend beats the best dense, for a {}x{} weight in "
+            "cache. For 2:4, whose sparsity is fixed, its speed-up.".format(*facts["shape"])
         )
     ]
     for section in facts["sections"]:
@@ -71,8 +79,9 @@ def describe(facts: Mapping[str, Any]) -> str:
         ]
         headers = ["backend", "pattern", *(text.plural(count, "row") for count in facts["rows"])]
         parts.append(
-            f"{section['dtype']}, {text.plural(section['threads'], 'thread')}: on weights left out of the fit, "
-            f"speed-ups were off by {section['held_out_error']:.0%} (median).\n{text.table(rows, headers, left=(0, 1))}"
+            f"{section['dtype']}, {text.plural(section['threads'], 'thread')}: on weights left "
+            f"out of the fit, speed-ups were off by {section['held_out_error']:.0%} (median).\n"
+            f"{text.table(rows, headers, left=(0, 1))}"
         )
     return "\n\n".join([*parts, f"Stored in {facts['path']}" if facts["path"] else "Not stored."])
 
@@ -84,29 +93,55 @@ def plot(profile: Profile, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    densities, rows = np.geomspace(0.95, 0.005, 48), np.unique(np.geomspace(1, 1024, 41).round().astype(int))
+    densities, rows = (
+        np.geomspace(0.95, 0.005, 48),
+        np.unique(np.geomspace(1, 1024, 41).round().astype(int)),
+    )
     names, backends = list(BACKENDS), list(BACKENDS.values())
     greys = iter(["0.92", "0.8", "0.68"])
-    hues = iter([*colormaps["Set3"].colors[:8], *colormaps["Pastel1"].colors, *colormaps["Set2"].colors])  # type: ignore[attr-defined]
+    hues = (colormaps["Set3"](i % 12) for i in itertools.count() if i % 12 != 8)  # 8 is grey
     colours = [next(greys) if backend.layout.is_dense else next(hues) for backend in backends]
     figure = Figure(figsize=(2 + 4 * len(profile.sections), 4.2), layout="constrained")
     shown: set[int] = set()
-    for axes, section in zip(figure.subplots(1, len(profile.sections), squeeze=False)[0], profile.sections, strict=True):
+    for axes, section in zip(
+        figure.subplots(1, len(profile.sections), squeeze=False)[0], profile.sections, strict=True
+    ):
         problem, pricing = _setting(profile, section)
         estimates = [crossover.imagine(problem, pricing, 1 - d, "unstructured") for d in densities]
         grid = [[(estimate, int(count)) for count in rows] for estimate in estimates]
-        winners = [[names.index((crossover.fastest(e, backends, r) or (0, ""))[1]) for e, r in line] for line in grid]
-        gains = [[crossover.gain(e, crossover.SPARSE_BACKENDS, r) or 0 for e, r in line] for line in grid]
-        axes.pcolormesh(rows, densities, winners, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(names) - 0.5)
-        contours = axes.contour(rows, densities, gains, [1, 2, 4, 8], colors="black", linewidths=[1.6, 0.6, 0.6, 0.6])
+        winners = [
+            [names.index((crossover.fastest(e, backends, r) or (0, ""))[1]) for e, r in line]
+            for line in grid
+        ]
+        gains = [
+            [crossover.gain(e, crossover.SPARSE_BACKENDS, r) or 0 for e, r in line] for line in grid
+        ]
+        axes.pcolormesh(
+            rows, densities, winners, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(names) - 0.5
+        )
+        contours = axes.contour(
+            rows, densities, gains, [1, 2, 4, 8], colors="black", linewidths=[1.6, 0.6, 0.6, 0.6]
+        )
         axes.clabel(contours, fmt="%gx", fontsize=8)
         ticks = [0.9, 0.5, 0.3, 0.1, 0.05, 0.01]
-        axes.set(xscale="log", yscale="log", xlim=(1, 1024), ylim=(0.95, 0.005), xlabel="rows", ylabel="sparsity")
+        axes.set(
+            xscale="log",
+            yscale="log",
+            xlim=(1, 1024),
+            ylim=(0.95, 0.005),
+            xlabel="rows",
+            ylabel="sparsity",
+        )
         axes.set_yticks(ticks, [f"{1 - tick:.0%}" for tick in ticks])
         axes.set_xticks([1, 4, 16, 128, 1024], ["1", "4", "16", "128", "1024"])
         axes.minorticks_off()
         axes.set_title(f"{section.dtype}, {text.plural(section.threads, 'thread')}")
         shown.update(np.ravel(winners))
-    figure.suptitle("Predicted winner for a {}x{} weight, and speed-up over the best dense".format(*SHAPE))
-    figure.legend(handles=[Patch(color=colours[i], label=names[i]) for i in sorted(shown)], loc="outside right center")
+    figure.suptitle(
+        "Predicted winner for a {}x{} weight, and speed-up over the best dense".format(*SHAPE)
+    )
+    figure.legend(
+        handles=[Patch(color=colours[i], label=names[i]) for i in sorted(shown)],
+        loc="outside right center",
+    )
     figure.savefig(path, dpi=110)

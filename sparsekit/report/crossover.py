@@ -21,7 +21,9 @@ def imagine(problem: Problem, pricing: Pricing, sparsity: float, pattern: str) -
     return Estimator(dataclasses.replace(problem, structure=structure), pricing)
 
 
-def fastest(estimate: Estimator, backends: Sequence[Backend], rows: int) -> tuple[float, str] | None:
+def fastest(
+    estimate: Estimator, backends: Sequence[Backend], rows: int
+) -> tuple[float, str] | None:
     able = [backend for backend in backends if backend.refusal(estimate.problem) is None]
     return min(((estimate(backend, rows).seconds, backend.name) for backend in able), default=None)
 

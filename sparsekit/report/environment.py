@@ -33,12 +33,20 @@ def environment() -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in libraries},
         },
-        "backends": {name: {dtype_name(each): unavailable(name, each) for each in FLOATS} for name in BACKENDS},
+        "backends": {
+            name: {dtype_name(each): unavailable(name, each) for each in FLOATS}
+            for name in BACKENDS
+        },
         "cache": folder and str(folder),
         "profile": {
             "path": place and str(place),
             "calibrated": [
-                {"device": s.device, "dtype": s.dtype, "threads": s.threads, "held_out_error": s.held_out_error}
+                {
+                    "device": s.device,
+                    "dtype": s.dtype,
+                    "threads": s.threads,
+                    "held_out_error": s.held_out_error,
+                }
                 for s in (profile.sections if profile else ())
             ],
         },
@@ -48,11 +56,14 @@ def environment() -> dict[str, Any]:
 def describe(facts: Mapping[str, Any]) -> str:
     host, profile = facts["machine"], facts["profile"]
     calibrated = [
-        f"{each['dtype']} on {text.plural(each['threads'], 'thread')}" for each in profile["calibrated"]
+        f"{each['dtype']} on {text.plural(each['threads'], 'thread')}"
+        for each in profile["calibrated"]
     ]
     lines = {
         "CPU": f"{host['cpu']}, {text.plural(host['cpus'], 'CPU')}, {host['vectors']} kernels",
-        "Caches": ", ".join(f"{level.upper()} {host[level] >> 10:,} KiB" for level in ("l1", "l2", "l3")),
+        "Caches": ", ".join(
+            f"{level.upper()} {host[level] >> 10:,} KiB" for level in ("l1", "l2", "l3")
+        ),
         "Threads": f"{host['threads']}, through {host['threading']}",
         "Versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
         "Cache": facts["cache"] or "off",
@@ -63,7 +74,8 @@ def describe(facts: Mapping[str, Any]) -> str:
     rows = [
         [
             name,
-            ", ".join(dtype for dtype, reason in support.items() if reason is None) or "unavailable",
+            ", ".join(dtype for dtype, reason in support.items() if reason is None)
+            or "unavailable",
         ]
         for name, support in facts["backends"].items()
     ]
@@ -74,4 +86,6 @@ def describe(facts: Mapping[str, Any]) -> str:
         if reason
     }
     head = "\n".join(f"{label + ':':<10}{value}" for label, value in lines.items())
-    return "\n\n".join([head, text.table(rows, ["backend", "runs here in"], left=(0, 1)), *text.refusals(reasons)])
+    return "\n\n".join(
+        [head, text.table(rows, ["backend", "runs here in"], left=(0, 1)), *text.refusals(reasons)]
+    )

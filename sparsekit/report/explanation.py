@@ -33,7 +33,8 @@ class Report:
         share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
         lines = [
             text.weight_summary(facts["structure"], facts["dtype"]),
-            f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, as {' + '.join(facts['layouts'])}. "
+            f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
+            f"as {' + '.join(facts['layouts'])}. "
             f"Planned for {text.plural(facts['threads'], 'thread')} on {facts['device']}.",
             *facts["notes"],
             *text.basis_note(plan["basis"] for plan in facts["plans"]),
@@ -48,9 +49,14 @@ class Report:
     def _plan(plan: dict[str, Any]) -> str:
         even = plan["break_even_sparsity"]
         verdict = (
-            f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, {text.ratio(plan['speedup'])} the "
+            f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
+            f"{text.ratio(plan['speedup'])} the "
             f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
-            + ("No sparsity pays at this size." if even is None else f"Unstructured sparsity pays from {even * 100:g}%.")
+            + (
+                "No sparsity pays at this size."
+                if even is None
+                else f"Unstructured sparsity pays from {even * 100:g}%."
+            )
         )
         rows = [
             [
@@ -94,25 +100,44 @@ def explain(
             source = Source(matrix_of(subject))
             estimate, _ = decide(source, Options())
             counts = subject._options.rows if rows is None else options.rows
-            return _report(estimate, subject._selection, subject._options, counts, subject.nbytes, notes)
+            return _report(
+                estimate, subject._selection, subject._options, counts, subject.nbytes, notes
+            )
     elif isinstance(weight, nn.Linear):
         subject = current_parameter(weight, "weight")
     elif isinstance(weight, nn.Module):
-        raise InvalidTypeError(f"explain got a {type(weight).__name__}; pass one of its linear layers")
+        raise InvalidTypeError(
+            f"explain got a {type(weight).__name__}; pass one of its linear layers"
+        )
     if isinstance(subject, PackedWeight) and as_it_is:
         counts = subject._options.rows if rows is None else options.rows
-        return _report(subject._estimator(), subject._selection, subject._options, counts, subject.nbytes, notes)
+        return _report(
+            subject._estimator(),
+            subject._selection,
+            subject._options,
+            counts,
+            subject.nbytes,
+            notes,
+        )
     estimate, selection = decide(Source(matrix_of(subject)), options)
     return _report(estimate, selection, options, options.rows, selection.nbytes, notes)
 
 
 def _report(
-    estimate: Estimator, selection: Selection, options: Options, rows: tuple[int, ...], nbytes: int, notes: list[str]
+    estimate: Estimator,
+    selection: Selection,
+    options: Options,
+    rows: tuple[int, ...],
+    nbytes: int,
+    notes: list[str],
 ) -> Report:
     problem = estimate.problem
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     if selection.over_budget:
-        notes = [*notes, f"No layout fits memory_budget={options.memory_budget:g}; this is the smallest."]
+        notes = [
+            *notes,
+            f"No layout fits memory_budget={options.memory_budget:g}; this is the smallest.",
+        ]
     structure = problem.structure.to_dict()
     return Report(
         {

@@ -52,8 +52,9 @@ def paragraph(words: str, indent: str = "") -> str:
 def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
     """From `Structure.to_dict()`."""
     n_out, n_in = structure["shape"]
+    head = f"{n_out}x{n_in} {dtype}"
     if structure["nnz"] == n_out * n_in:
-        return f"{n_out}x{n_in} {dtype}. The weight has no zeros: if it was pruned, the mask was not applied."
+        return f"{head}. The weight has no zeros: if it was pruned, the mask was not applied."
     pattern = structure["pattern"]
     if pattern == "block":
         pattern = "{}x{} blocks".format(*structure["block_shape"])
@@ -62,7 +63,7 @@ def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
         for line in ("row", "column")
         if structure[f"empty_{line}s"]
     ]
-    return f"{n_out}x{n_in} {dtype}, {percent(structure['sparsity'])} zeros, {pattern}{''.join(empty)}."
+    return f"{head}, {percent(structure['sparsity'])} zeros, {pattern}{''.join(empty)}."
 
 
 def refusals(reasons: Mapping[str, str]) -> list[str]:
@@ -79,7 +80,9 @@ def basis_note(bases: Iterable[str]) -> list[str]:
     if "default" in found:
         return ["Not calibrated: this uses conservative default prices. Run `sparsekit calibrate`."]
     if "estimated" in found:
-        return ["Estimated: this dtype or thread count was not calibrated. Run `sparsekit calibrate`."]
+        return [
+            "Estimated: this dtype or thread count was not calibrated. Run `sparsekit calibrate`."
+        ]
     return []
 
 

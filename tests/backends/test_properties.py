@@ -15,7 +15,15 @@ from sparsekit.backends.registry import BACKENDS, unavailable
 from sparsekit.matrix import dtype_name
 from sparsekit.synthetic import pruned
 
-from ..helpers import DTYPES, NUMBA, assert_product, pattern_for, small_integers, threads, weight_for
+from ..helpers import (
+    DTYPES,
+    NUMBA,
+    assert_product,
+    pattern_for,
+    small_integers,
+    threads,
+    weight_for,
+)
 
 
 def around(*edges):
@@ -97,10 +105,23 @@ def test_matches_float64(backend, dtype, eager_threads, data):
     if 0 in mask.shape and backend == "dense_packed":
         return
     exact = data.draw(st.booleans(), label="exact")
-    make = small_integers if exact else lambda shape, dtype: (torch.rand(shape) + 0.01).mul(torch.randn(shape).sign()).to(dtype)
-    weight = placed(make(mask.shape, dtype) * mask, data.draw(st.sampled_from(["plain", "transposed", "padded"])))
+    make = (
+        small_integers
+        if exact
+        else lambda shape, dtype: (
+            (torch.rand(shape) + 0.01).mul(torch.randn(shape).sign()).to(dtype)
+        )
+    )
+    weight = placed(
+        make(mask.shape, dtype) * mask,
+        data.draw(st.sampled_from(["plain", "transposed", "padded"])),
+    )
     x = placed(make((*leading, mask.shape[1]), dtype), data.draw(PLACES))
-    bias = placed(make((mask.shape[0],), dtype), data.draw(PLACES)) if data.draw(st.booleans()) else None
+    bias = (
+        placed(make((mask.shape[0],), dtype), data.draw(PLACES))
+        if data.draw(st.booleans())
+        else None
+    )
 
     with threads(data.draw(st.sampled_from([2, 1, 3]))):
         packed = sk.prepare(weight, backend=backend)
@@ -111,7 +132,12 @@ def test_matches_float64(backend, dtype, eager_threads, data):
     assert y.is_contiguous()
     assert_product(y, x, weight, bias)
     if exact and backend in NUMBA:  # summed in float32 and rounded once
-        assert torch.equal(y, F.linear(x.double(), weight.double(), None if bias is None else bias.double()).to(dtype))
+        assert torch.equal(
+            y,
+            F.linear(x.double(), weight.double(), None if bias is None else bias.double()).to(
+                dtype
+            ),
+        )
 
 
 def test_every_row_count_and_so_every_panel_width(backend, dtype):
@@ -174,7 +200,10 @@ def test_nan_inf_and_subnormal_weights_are_kept(backend, dtype):
 
 def test_a_sparse_source_packs_as_the_dense_one_does(backend):
     weight = weight_for(backend, (300, 200))
-    packed, x = sk.prepare(scipy.sparse.coo_array(weight.numpy()), backend=backend), torch.randn(9, 200)
+    packed, x = (
+        sk.prepare(scipy.sparse.coo_array(weight.numpy()), backend=backend),
+        torch.randn(9, 200),
+    )
     assert torch.equal(packed.to_dense(), weight)
     assert_product(sk.linear(x, packed), x, weight)
 

@@ -26,7 +26,9 @@ def test_work_is_finite_and_not_negative(name, shape, sparsity):
 
 @pytest.mark.parametrize("name", sk.backend_names())
 def test_a_large_working_set_moves_reads_to_memory(name):
-    alone, in_model = (BACKENDS[name].work(problem((256, 256), working_set=size), 1) for size in (0, 1 << 34))
+    alone, in_model = (
+        BACKENDS[name].work(problem((256, 256), working_set=size), 1) for size in (0, 1 << 34)
+    )
     assert alone["bytes_from_memory"] < 0.01 * alone["bytes_from_l2"]
     assert in_model["bytes_from_l2"] < 0.01 * in_model["bytes_from_memory"]
 
@@ -37,7 +39,9 @@ def test_only_dense_takes_other_devices():
     assert "cuda" in reasons["numba_walk"]
 
 
-@pytest.mark.parametrize(("backend", "reason"), [("numba_pick", "2:4"), ("numba_block_128", "blocks")])
+@pytest.mark.parametrize(
+    ("backend", "reason"), [("numba_pick", "2:4"), ("numba_block_128", "blocks")]
+)
 def test_a_forced_backend_is_never_substituted(backend, reason):
     with pytest.raises(sk.UnsupportedError, match=reason) as caught:
         sk.prepare(pruned((32, 32), 0.5), backend=backend)

@@ -79,6 +79,8 @@ def invented(noise):
 
 
 def test_the_held_out_error_reflects_the_noise():
-    assert fit_models(invented(0), {})["torch_csr"].prices["products"] == pytest.approx(4e-9, rel=0.01)
+    assert fit_models(invented(0), {})["torch_csr"].prices["products"] == pytest.approx(
+        4e-9, rel=0.01
+    )
     assert held_out_error(invented(0), {}) < 0.01
     assert 0.12 < held_out_error(invented(0.2), {}) < 0.3

@@ -40,7 +40,10 @@ def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
     for result in facts["results"]:
         found = {each["backend"]: each for each in result["backends"]}
         assert sorted([*found, *facts["refusals"]]) == sorted(sk.backend_names())
-        assert result["chosen"] == sk.prepare(pruned((512, 512), 0.9), rows=[1, 40]).plan(result["rows"]).backend
+        assert (
+            result["chosen"]
+            == sk.prepare(pruned((512, 512), 0.9), rows=[1, 40]).plan(result["rows"]).backend
+        )
         best = min(found[name]["seconds"] for name in ("dense", "dense_packed"))
         for each in found.values():
             assert each["correct"]
@@ -68,8 +71,13 @@ def test_bench_reports_a_wrong_result_and_fails(command, monkeypatch):
 def test_bench_takes_files(command, tmp_path):
     (tmp_path / "a.smtx").write_text("2, 4, 1\n0 1 1\n3\n")
     save_file({"w\x1b[2J": torch.eye(8)}, tmp_path / "a.safetensors")
-    assert "a.smtx: 2x4 float32, 87.5% zeros" in command("bench --rows 1 --", tmp_path / "a.smtx")[1]
-    assert "w\\x1b[2J: 8x8 float64" in command("bench --rows 1 --dtype fp64", tmp_path / "a.safetensors")[1]
+    assert (
+        "a.smtx: 2x4 float32, 87.5% zeros" in command("bench --rows 1 --", tmp_path / "a.smtx")[1]
+    )
+    assert (
+        "w\\x1b[2J: 8x8 float64"
+        in command("bench --rows 1 --dtype fp64", tmp_path / "a.safetensors")[1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +97,10 @@ def test_bench_takes_files(command, tmp_path):
         ("bench .", "folder"),
         ("calibrate --quick --thorough", "not allowed"),
         ("calibrate --device cuda", "'cuda'"),
-        ("calibrate --plot picture.xyz", "--plot" if importlib.util.find_spec("matplotlib") is None else ".png"),
+        (
+            "calibrate --plot picture.xyz",
+            "--plot" if importlib.util.find_spec("matplotlib") is None else ".png",
+        ),
     ],
 )
 def test_bad_usage_exits_2_with_one_message(command, line, message):
@@ -115,7 +126,12 @@ def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profil
 @pytest.mark.filterwarnings("ignore:the machine was busy")
 def test_calibrate_to_a_file_with_a_plot(command, own_profile, tmp_path):
     pytest.importorskip("matplotlib")
-    status, out, _ = command("calibrate --quick --dtype fp32 --json --output", tmp_path / "p.json", "--plot", tmp_path / "p.png")
+    status, out, _ = command(
+        "calibrate --quick --dtype fp32 --json --output",
+        tmp_path / "p.json",
+        "--plot",
+        tmp_path / "p.png",
+    )
     assert status == 0
     assert json.loads(out)["path"] == str(tmp_path / "p.json")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
@@ -123,5 +139,7 @@ def test_calibrate_to_a_file_with_a_plot(command, own_profile, tmp_path):
 
 
 def test_it_runs_as_a_module():
-    done = subprocess.run([sys.executable, "-m", "sparsekit", "--version"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "sparsekit", "--version"], capture_output=True, text=True
+    )
     assert done.stdout == f"sparsekit {sk.__version__}\n"

@@ -11,7 +11,11 @@ TRUE = Model({"call": 5e-6, "products": 1e-9, "entries": 3e-9, "bytes_from_memor
 
 def works(count, seed=0):
     random = np.random.default_rng(seed)
-    counts = 10 ** (random.uniform(0, 2, (count, 3)) + random.uniform(1, 5, (count, 1))) * [1, 1, 10]
+    counts = 10 ** (random.uniform(0, 2, (count, 3)) + random.uniform(1, 5, (count, 1))) * [
+        1,
+        1,
+        10,
+    ]
     kinds = ["products", "entries", "bytes_from_memory"]
     return [{"call": 1.0, **dict(zip(kinds, row, strict=True))} for row in counts]
 
@@ -34,7 +38,9 @@ def test_exact_timings_give_back_the_prices():
 def test_noise_and_stalls_barely_move_it():
     noise = np.random.default_rng(0).lognormal(0, 0.05, 120)
     noise[::10] *= 8
-    model = fit([(work, TRUE.seconds(work) * n) for work, n in zip(works(120), noise, strict=True)], 1)
+    model = fit(
+        [(work, TRUE.seconds(work) * n) for work, n in zip(works(120), noise, strict=True)], 1
+    )
     assert worst_error(model) < 0.08
     assert 0.02 < model.error < 0.08
 

@@ -126,7 +126,13 @@ def test_a_named_profile_is_used_even_with_the_cache_off(tmp_path, monkeypatch):
     assert plan().backend == "torch_csr"
 
 
-@pytest.mark.parametrize("change", [lambda models: models["numba_walk"].update(revision=0), lambda models: models.pop("numba_walk")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda models: models["numba_walk"].update(revision=0),
+        lambda models: models.pop("numba_walk"),
+    ],
+)
 def test_a_changed_or_new_backend_falls_back_alone(own_profile, change):
     def age(document):
         change(models := document["sections"][0]["models"])
@@ -136,14 +142,18 @@ def test_a_changed_or_new_backend_falls_back_alone(own_profile, change):
     with pytest.warns(SparsekitWarning, match="numba_walk.*sparsekit calibrate") as caught:
         candidates = sk.explain(WEIGHT, rows=8).to_dict()["plans"][0]["candidates"]
     assert len(caught) == 1
-    assert [each["backend"] for each in candidates if each["basis"] != "calibrated"] == ["numba_walk"]
+    assert [each["backend"] for each in candidates if each["basis"] != "calibrated"] == [
+        "numba_walk"
+    ]
 
 
 def test_default_prices_are_put_on_a_calibrated_machines_scale():
     (usual,) = favouring("dense").sections
     slow = dataclasses.replace(usual, control=usual.control * 4)
     call = [
-        pricing.price(Profile({}, (section,)), "cpu", "float16", 2).models["numba_walk"].prices["products"]
+        pricing.price(Profile({}, (section,)), "cpu", "float16", 2)
+        .models["numba_walk"]
+        .prices["products"]
         for section in (usual, slow)
     ]
     assert call[1] == pytest.approx(4 * call[0])
@@ -167,4 +177,6 @@ def test_the_packaged_defaults_price_all_of_todays_work(target, dtype):
             continue
         assert models[name].revision == backend.revision
         for rows in (1, 4, 100):
-            assert {kind for kind, count in backend.work(suiting, rows).items() if count} <= set(models[name].prices)
+            assert {kind for kind, count in backend.work(suiting, rows).items() if count} <= set(
+                models[name].prices
+            )

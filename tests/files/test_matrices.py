@@ -14,7 +14,14 @@ PATTERN = [[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
 
 @pytest.mark.parametrize(
     "content",
-    [SMTX, "\ufeff" + SMTX, SMTX.replace("\n", "\r\n"), SMTX.replace("\n", "\r"), SMTX.strip(), "# a\n" + SMTX.replace("\n", "\n\n\t")],
+    [
+        SMTX,
+        "\ufeff" + SMTX,
+        SMTX.replace("\n", "\r\n"),
+        SMTX.replace("\n", "\r"),
+        SMTX.strip(),
+        "# a\n" + SMTX.replace("\n", "\n\n\t"),
+    ],
 )
 def test_smtx_however_it_was_saved(tmp_path, content):
     (tmp_path / "a.SMTX").write_bytes(content.encode())
@@ -50,7 +57,9 @@ def test_every_dlmc_pattern_reads_and_multiplies(shared):
     assert paths
     for path in paths:
         weight = read_matrix(path)[1]
-        assert [*weight.shape, np.count_nonzero(weight.data)] == [int(n) for n in path.read_text().split("\n")[0].split(",")]
+        assert [*weight.shape, np.count_nonzero(weight.data)] == [
+            int(n) for n in path.read_text().split("\n")[0].split(",")
+        ]
         packed, dense = sk.prepare(weight, backend="numba"), torch.from_numpy(weight.toarray())
         for rows in (1, 70):
             x = torch.randn(rows, weight.shape[1])
@@ -59,13 +68,21 @@ def test_every_dlmc_pattern_reads_and_multiplies(shared):
 
 def test_safetensors_gives_the_named_or_the_most_pruned_matrix(tmp_path):
     path = tmp_path / "model.safetensors"
-    tensors = {"embedding": torch.ones(9, 9), "pruned": torch.eye(4).bfloat16(), "bias": torch.zeros(99), "ids": torch.zeros(9, 9).long()}
+    tensors = {
+        "embedding": torch.ones(9, 9),
+        "pruned": torch.eye(4).bfloat16(),
+        "bias": torch.zeros(99),
+        "ids": torch.zeros(9, 9).long(),
+    }
     save_file(tensors, path)
     for wanted, name in [(None, "pruned"), ("embedding", "embedding")]:
         found, weight = read_matrix(path, wanted)
         assert found == name
         assert torch.equal(weight, tensors[name])
-    for wanted, cause in [("bias", "no matrix 'bias'.*'pruned'"), ("ids", "'ids' is not a matrix of float32")]:
+    for wanted, cause in [
+        ("bias", "no matrix 'bias'.*'pruned'"),
+        ("ids", "'ids' is not a matrix of float32"),
+    ]:
         with pytest.raises(sk.SparsekitError, match=cause):
             read_matrix(path, wanted)
     path.write_bytes(path.read_bytes()[:-5])

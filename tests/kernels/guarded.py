@@ -57,7 +57,9 @@ def install():
     product.bind = lambda runtime, precision, tiling, weight, *rest: bind(
         runtime, precision, tiling, guarded_fields(weight), *rest
     )
-    numba_base.allocator = lambda shape, dtype: lambda: guarded_tensor(torch.zeros(shape, dtype=dtype))
+    numba_base.allocator = lambda shape, dtype: (
+        lambda: guarded_tensor(torch.zeros(shape, dtype=dtype))
+    )
 
 
 def main():
@@ -65,13 +67,21 @@ def main():
     install()
     checked = 0
     for backend, dtype in [(b, d) for b in NUMBA for d in DTYPES if not unavailable(b, d)]:
-        for shape, sparsity in [((4, 4), 0.0), ((36, 52), 0.5), ((48, 128), 0.0), ((276, 140), 0.95)]:
+        for shape, sparsity in [
+            ((4, 4), 0.0),
+            ((36, 52), 0.5),
+            ((48, 128), 0.0),
+            ((276, 140), 0.95),
+        ]:
             for at_end in (True, False):  # noqa: B007
                 weight = weight_for(backend, shape, sparsity).to(dtype)
                 packed = sk.prepare(weight, backend=backend)
                 assert torch.equal(packed.to_dense(), weight)
                 for rows in (1, 7, 21, 161):
-                    x, bias = (guarded_tensor(torch.randn(s).to(dtype)) for s in [(rows, shape[1]), shape[0]])
+                    x, bias = (
+                        guarded_tensor(torch.randn(s).to(dtype))
+                        for s in [(rows, shape[1]), shape[0]]
+                    )
                     assert_product(sk.linear(x, packed, bias), x, weight, bias)
                     checked += 1
     print(checked)

@@ -18,7 +18,9 @@ def compilations(monkeypatch, tmp_path):
     """An empty cache, and a list that grows with each compilation."""
     monkeypatch.setenv("SPARSEKIT_CACHE_DIR", str(tmp_path / "cache"))
     done, compile_module = [], compiler._module
-    monkeypatch.setattr(compiler, "_module", lambda *args: done.append(args) or compile_module(*args))
+    monkeypatch.setattr(
+        compiler, "_module", lambda *args: done.append(args) or compile_module(*args)
+    )
     return done
 
 
@@ -34,7 +36,11 @@ def test_a_kernel_is_compiled_once_and_kept_privately(compilations, tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: b"", lambda data: data[:-9], lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:]],
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: data[:200] + bytes([data[200] ^ 1]) + data[201:],
+    ],
     ids=["emptied", "truncated", "flipped"],
 )
 def test_a_damaged_file_is_rebuilt(compilations, tmp_path, damage):

@@ -60,5 +60,7 @@ def test_a_forked_child_can_go_on():
 
 
 def test_a_team_smaller_than_requested_does_all_the_work():
-    check = "        assert numpy.allclose(y, x.numpy() @ pruned((900, 300), 0.8).numpy().T, atol=1e-4)"
+    check = (
+        "        assert numpy.allclose(y, x.numpy() @ pruned((900, 300), 0.8).numpy().T, atol=1e-4)"
+    )
     run_python(PREAMBLE + check, OMP_THREAD_LIMIT=1)

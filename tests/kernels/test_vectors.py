@@ -69,7 +69,9 @@ def expand_by_every_mask(target, precision):
 
 def converted(runtime, name, source, dtype):
     result = np.zeros(len(source), dtype)
-    runtime.run(convert, [PRECISIONS[name], source.dtype, result.dtype], Arrays(len(source), source, result))
+    runtime.run(
+        convert, [PRECISIONS[name], source.dtype, result.dtype], Arrays(len(source), source, result)
+    )
     return result
 
 
@@ -86,7 +88,9 @@ def test_narrowing_rounds_as_torch_does(runtime, name):
     floats = np.concatenate([tops, tops + 1, tops - 1]).view(np.float32)
     dtype = getattr(torch, name)
     ours = from_raw_bits(converted(runtime, name, floats, np.uint16), dtype)
-    torch.testing.assert_close(ours, torch.from_numpy(floats).to(dtype), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        ours, torch.from_numpy(floats).to(dtype), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("name", PRECISIONS)

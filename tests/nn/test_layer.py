@@ -60,7 +60,11 @@ def test_from_linear_and_to_linear_copy(backend):
     for module in (linear, back):
         torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     for module in (layer, back):
-        assert (module.training, module.weight.requires_grad, module.bias.requires_grad) == (False, True, False)
+        assert (module.training, module.weight.requires_grad, module.bias.requires_grad) == (
+            False,
+            True,
+            False,
+        )
         assert repr(module).endswith("Linear(in_features=24, out_features=20, bias=True)")
 
 
@@ -90,7 +94,11 @@ def test_a_layer_made_on_the_meta_device_can_be_filled():
 def test_metadata_and_plain_reads_leave_it_packed():
     linear, layer = twins()
     weight, packed = layer.weight, layer.weight.vault.packed
-    assert (weight.shape, weight.dtype, weight.device) == ((20, 24), torch.float32, torch.device("cpu"))
+    assert (weight.shape, weight.dtype, weight.device) == (
+        (20, 24),
+        torch.float32,
+        torch.device("cpu"),
+    )
     assert (weight == 0).sum() == (linear.weight == 0).sum()
     assert weight.tolist() == linear.weight.tolist()
     assert repr(weight) in repr(linear.weight)
@@ -102,7 +110,9 @@ def saved_and_loaded(layer):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
+)
 @pytest.mark.parametrize("backend", ["dense", "numba_walk"])
 def test_a_copy_is_equal_and_independent(duplicate, backend):
     linear, x = pruned_linear(), torch.randn(3, 24)

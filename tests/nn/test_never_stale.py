@@ -145,7 +145,9 @@ def test_where_aliases_cannot_be_counted_a_lent_layer_stays_dense(layer, monkeyp
     [
         lambda m: setattr(m, "weight", nn.Parameter(torch.eye(256))),
         lambda m: m.load_state_dict({"weight": torch.eye(256)}, assign=True),
-        lambda m: prune.custom_from_mask(nn.init.ones_(m.weight) is None or m, "weight", torch.eye(256)),
+        lambda m: prune.custom_from_mask(
+            nn.init.ones_(m.weight) is None or m, "weight", torch.eye(256)
+        ),
     ],
 )
 def test_a_plain_weight_runs_dense_and_says_so(layer, replace):
@@ -165,7 +167,8 @@ def test_a_write_between_forward_and_backward_is_caught(layer):
 def test_what_cannot_work_raises_and_never_crashes():
     run_python("""
         import pytest, torch, sparsekit as sk
-        layer = sk.SparseLinear.from_linear(torch.nn.Linear(8, 8), backend="dense").requires_grad_(False)
+        layer = sk.SparseLinear.from_linear(torch.nn.Linear(8, 8), backend="dense")
+        layer.requires_grad_(False)
         weight, before = layer.weight, layer.weight.clone()
         def steal():
             other = torch.nn.Parameter(torch.ones(8, 8))

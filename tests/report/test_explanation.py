@@ -16,7 +16,14 @@ WEIGHT = pruned((768, 512), 0.8)
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"rows": 7}, {"memory_budget": 0.25}, {"working_set": 1 << 32}, {"backend": "torch_csr"}, {"backend": "numba"}],
+    [
+        {},
+        {"rows": 7},
+        {"memory_budget": 0.25},
+        {"working_set": 1 << 32},
+        {"backend": "torch_csr"},
+        {"backend": "numba"},
+    ],
 )
 def test_it_describes_exactly_what_prepare_does(options):
     packed = sk.prepare(WEIGHT, **options)
@@ -25,7 +32,9 @@ def test_it_describes_exactly_what_prepare_does(options):
         assert json.loads(json.dumps(facts)) == facts
         assert facts["nbytes"] == pytest.approx(packed.nbytes, rel=0.1)
         for plan in facts["plans"]:
-            assert sk.Plan(plan["backend"], plan["seconds"], plan["reason"]) == packed.plan(plan["rows"])
+            assert sk.Plan(plan["backend"], plan["seconds"], plan["reason"]) == packed.plan(
+                plan["rows"]
+            )
             listed = [each["backend"] for each in plan["candidates"]] + list(facts["refusals"])
             assert sorted(listed) == sorted(sk.backend_names())
         assert max(map(len, str(report).splitlines())) <= 100
@@ -36,7 +45,10 @@ def test_a_layer_is_described_as_it_stands_unless_options_are_given():
     layer = sk.SparseLinear.from_linear(linear, backend="torch_csr", rows=3)
 
     def plans(*args, **options):
-        return [(plan["rows"], plan["backend"]) for plan in sk.explain(*args, **options).to_dict()["plans"]]
+        return [
+            (plan["rows"], plan["backend"])
+            for plan in sk.explain(*args, **options).to_dict()["plans"]
+        ]
 
     assert plans(layer) == [(3, "torch_csr")]
     assert plans(layer, rows=9) == [(9, "torch_csr")]
@@ -56,7 +68,11 @@ def test_sparsity_pays_above_the_break_even_and_not_below():
         return sk.explain(weight, rows=256, backend="numba").to_dict()["plans"][0]
 
     even = plan(0.9)["break_even_sparsity"]
-    assert plan(even - 0.04)["speedup_over_best_dense"] < 1 < plan(even + 0.04)["speedup_over_best_dense"]
+    assert (
+        plan(even - 0.04)["speedup_over_best_dense"]
+        < 1
+        < plan(even + 0.04)["speedup_over_best_dense"]
+    )
 
 
 def test_measuring_overrules_the_model_and_never_happens_in_a_forward_call(monkeypatch):
