@@ -27,5 +27,9 @@ class OperandError(SparsekitError, RuntimeError):
     """The operands of a product do not fit together. `nn.Linear` raises RuntimeError here too."""
 
 
+class DtypeError(InvalidTypeError, OperandError):
+    """A weight's dtype cannot be used: a RuntimeError to torch, and a TypeError to NumPy."""
+
+
 class SparsekitWarning(UserWarning):
     """Results are right, but slower or larger than asked for."""

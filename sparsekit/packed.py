@@ -14,7 +14,7 @@ from .backends.dense import Plain
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .cost import store
-from .errors import InvalidTypeError, SparsekitWarning
+from .errors import DtypeError, SparsekitWarning
 from .matrix import FLOATS, DenseMatrix, Matrix, Weight, as_matrix, dtype_name
 from .measuring import measured
 from .options import Options, checked_options, checked_rows
@@ -180,7 +180,7 @@ def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
 
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
-        raise InvalidTypeError(
+        raise DtypeError(
             f"the weight is {dtype_name(dtype)}; make it float32, bfloat16, float16 or float64"
         )
 

@@ -110,6 +110,7 @@ def test_bad_indices_never_reach_a_kernel(make, message):
         (torch.ones(3), RuntimeError, "1 dimensions"),
         (np.ones((2, 2, 2)), RuntimeError, "3 dimensions"),
         (torch.ones(2, 2, dtype=torch.int64), TypeError, "int64.*float32"),
+        (torch.ones(2, 2, dtype=torch.bool), RuntimeError, "bool.*float32"),
         (np.ones((2, 2), complex), TypeError, "complex128"),
         (np.array([["a"]]), TypeError, "astype"),
         (np.ma.ones((2, 2)), TypeError, "filled"),

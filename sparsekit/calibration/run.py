@@ -23,7 +23,7 @@ from .cases import cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .sampling import Race, layer_overhead, sample, working_clock
 
-SECONDS = {"quick": 12, "default": 70, "thorough": 400}  # of timing in all, compilation aside
+SECONDS = {"quick": 10, "default": 65, "thorough": 400}  # of timing in all, compilation aside
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 DEFAULT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MOST_THREADS = 1024

@@ -8,14 +8,18 @@ import torch
 
 from .. import planner, synthetic
 from ..backends.contract import Backend, Problem, Work
+from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..cost.model import ANALYSIS, packing, packing_work, setup_work
-from ..cost.pricing import Pricing
+from ..cost.pricing import Pricing, price
 from ..kernels import compiler
 from ..matrix import DenseMatrix
 from ..measuring import Contest
 from ..nn.layer import SparseLinear
-from ..packed import problem_of
+from ..nn.vault import Vault
+from ..nn.weight import SparseWeight
+from ..options import Options
+from ..packed import PackedWeight, problem_of
 from ..timing import Timer
 from .cases import Case
 
@@ -49,9 +53,13 @@ def control_call() -> Callable[[], object]:
 
 def layer_overhead(timer: Timer) -> float:
     """What a call through a layer takes beyond its backend's own time. It is the same for all."""
-    linear = torch.nn.Linear(4, 4, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(torch.ones(4, 4, dtype=torch.float32, device="cpu"), False)
-    layer, x = SparseLinear.from_linear(linear, backend="dense"), linear.weight.data
+    x = torch.ones(4, 4, dtype=torch.float32, device="cpu")
+    # Built from its parts, since planning would read the very profile that is being replaced.
+    source, vault = Source(DenseMatrix(x)), Vault(x, Options(), keep_pattern=False)
+    estimate = planner.Estimator(problem_of(source.matrix), price(None, "cpu", "float32", 1))
+    vault.packed = PackedWeight(source, estimate, planner.Selection.only(DENSE), Options())
+    layer = SparseLinear(4, 4, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(SparseWeight(vault, x), requires_grad=False)
     calls = {"layer": lambda: layer(x), "bare": lambda: torch.nn.functional.linear(x, x)}
     with torch.no_grad():
         timings = timer.race(calls)

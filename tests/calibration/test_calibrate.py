@@ -31,6 +31,13 @@ def test_it_measures_stores_and_is_then_used(own_profile, brief):
     assert sk.prepare(pruned((64, 64), 0.9)).plan(1).reason.endswith("(calibrated)")
 
 
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+def test_it_creates_the_profile_that_the_environment_names(tmp_path, monkeypatch, brief):
+    monkeypatch.setenv("SPARSEKIT_PROFILE", str(tmp_path / "new" / "fleet.json"))
+    assert sk.calibrate(effort="quick", dtypes="float32") == store.current()
+    assert (tmp_path / "new" / "fleet.json").is_file()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
