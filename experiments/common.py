@@ -59,13 +59,13 @@ def dense_calls(weight: Tensor, x: Tensor, copies: int = 1) -> dict[str, Call]:
     """`F.linear`, and pre-packed oneDNN in the weight's dtype and in float32, where they exist."""
     bias, weights = bias_for(weight), [weight.clone() for _ in range(copies)]
     calls: dict[str, Call] = {
-        "F.linear": lambda: [nn.functional.linear(x, w, bias) for w in weights][0]
+        "F.linear": lambda: [nn.functional.linear(x, w, bias) for w in weights]
     }
 
     def one_dnn(dtype: torch.dtype) -> Call:
         packed = [torch.ops.mkldnn._reorder_linear_weight(w.to(dtype), len(x)) for w in weights]
         run, b = torch.ops.mkldnn._linear_pointwise, bias.to(dtype)
-        return lambda: [run(x.to(dtype), w, b, "none", [], "").to(x.dtype) for w in packed][0]
+        return lambda: [run(x.to(dtype), w, b, "none", [], "").to(x.dtype) for w in packed]
 
     for dtype in dict.fromkeys([weight.dtype, torch.float32]):
         try:

@@ -100,6 +100,11 @@ def apply(
             if is_like(x) if bias is None else is_like(x, bias):
                 return run(x, bias)
     if not is_direct(x, bias):
+        if weight is not None and torch._C._is_tracing():
+            raise OperandError(
+                "torch.jit.trace would keep a packed weight, which it cannot save; trace the "
+                "layer's to_linear() instead"
+            )
         return stock(x, dense(packed) if weight is None else weight, bias, keep_pattern)
     if torch._C._is_any_autocast_enabled() and (dtype := _autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):

@@ -63,7 +63,9 @@ def matmul(a: Weight | PackedWeight, b: Tensor | np.ndarray) -> Any:
         if a.dtype is torch.bfloat16:
             raise InvalidTypeError("a is bfloat16, which NumPy lacks; pass b as a bfloat16 tensor")
         own = torch.empty(0, dtype=a.dtype, device="cpu").numpy().dtype
-        b = b.astype(own, copy=False) if np.can_cast(b.dtype, own) else b
+        if not np.can_cast(b.dtype, own):
+            raise OperandError(f"b is {b.dtype} and a is {own}; convert it with b.astype('{own}')")
+        b = b.astype(own, copy=False)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return _matmul(a, as_tensor(b)).numpy()
 

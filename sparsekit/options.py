@@ -30,6 +30,8 @@ def checked_options(
 ) -> Options:
     if rows is None:
         rows = DEFAULT_ROWS
+    elif hasattr(rows, "tolist"):  # an array or a tensor, perhaps with no dimensions
+        rows = rows.tolist()
     counts = [checked_rows(count, 1) for count in (rows if isinstance(rows, Iterable) else [rows])]
     if not counts:
         raise InvalidValueError("rows is empty; give at least one row count, or leave it out")

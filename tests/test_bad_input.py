@@ -96,7 +96,7 @@ def test_bad_indices_never_reach_a_kernel(make, message):
         sk.prepare,
         sk.explain,
         lambda w: sk.linear(torch.ones(4), w),
-        lambda w: sk.matmul(w, np.ones(4)),
+        lambda w: sk.matmul(w, np.ones(4, np.float32)),
     ]
     for use in uses:
         with pytest.raises(ValueError, match=message):

@@ -62,6 +62,11 @@ def test_matmul_promotes_as_scipy_does():
     assert sk.matmul(sk.prepare(a.astype(float)), np.array([1, 1])).tolist() == [2, 3]
 
 
+def test_matmul_never_rounds_b_to_suit_a_prepared_weight():
+    with pytest.raises(RuntimeError, match=r"b is float64.*astype\('float32'\)"):
+        sk.matmul(sk.prepare(WEIGHT, rows=np.array(1)), np.ones(24))
+
+
 def test_matmul_names_both_shapes(weight):
     with pytest.raises(RuntimeError, match=r"\(20, 24\).*\(7, 24\).*24 rows"):
         sk.matmul(weight, torch.ones(7, 24))

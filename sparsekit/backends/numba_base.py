@@ -81,7 +81,8 @@ class NumbaBackend(Backend):
         parts = _parts(problem, operations, batches)
         work = {kind: count / parts for kind, count in operations.items()}
         for backend, count in tails:
-            work["tail"] = sum(backend.operations(problem, count, 1).values()) / parts
+            # Too rare in calibration for a price of its own. A unit takes about two products.
+            work["products"] += 2 * sum(backend.operations(problem, count, 1).values()) / parts
         # Each thread copies the batches that it has a share in.
         loaded = body / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
         work["inputs"] = loaded * problem.structure.shape[1]

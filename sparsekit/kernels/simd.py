@@ -23,7 +23,7 @@ from .trace import (
     hidden,
 )
 
-ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero
+ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm alike
 
 
 class Simd:
@@ -199,15 +199,13 @@ class Simd:
 
     def _shuffle_bytes(self, source: Value, order: Value) -> Value:
         emit, count = builder(), order.llvm.type.count
-        if self.target.has("ssse3") or self.target.name == "avx2":
+        if self.target.is_arm or self.target.has("ssse3") or self.target.name == "avx2":
+            name = "aarch64.neon.tbl1.v16i8" if self.target.is_arm else "x86.ssse3.pshuf.b.128"
             whole = [
                 _shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)
             ]
-            spread = call(
-                "llvm.x86.ssse3.pshuf.b.128", whole[0].llvm.type, *(w.llvm for w in whole)
-            )
+            spread = call(f"llvm.{name}", whole[0].llvm.type, *(w.llvm for w in whole))
             return _shuffle(spread, None, range(count))
-        # Plain code for any CPU. On Arm, LLVM turns it into one table lookup.
         result, wrapped = source.llvm, order & (count - 1)
         for i in range(count):
             index = emit.zext(emit.extract_element(wrapped.llvm, I32(i)), I64)

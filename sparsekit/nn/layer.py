@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from .. import calling
 from ..errors import InvalidTypeError
 from ..matrix import DenseMatrix, as_matrix
-from ..options import checked_flag, checked_options
+from ..options import Options, checked_flag, checked_options
 from ..packed import PackedWeight, check_dtype, unanalysed
 from ..planner import Plan
 from . import aliases
+from .stock import current_parameter, warn_of_hooks
 from .vault import Vault
 from .weight import SparseWeight, can_wrap
 
@@ -61,9 +62,19 @@ class SparseLinear(nn.Linear):
         measure: bool = False,
         keep_pattern: bool = False,
     ) -> "SparseLinear":
-        """A layer with a copy of `linear`'s parameters. `linear` is left untouched."""
+        """A layer with a copy of `linear`'s parameters. `linear` is left untouched.
+
+        Pruning masks and parametrisations are folded in. Given no options, a copy of a
+        SparseLinear keeps that layer's own.
+        """
         if not isinstance(linear, nn.Linear):
             raise InvalidTypeError(f"from_linear got a {type(linear).__name__}; pass an nn.Linear")
+        if type(linear).forward not in (nn.Linear.forward, SparseLinear.forward):
+            raise InvalidTypeError(
+                f"{type(linear).__name__} has a forward of its own, which a SparseLinear would "
+                "not run; pass a plain nn.Linear that holds its parameters"
+            )
+        warn_of_hooks(linear)
         weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
         layer = cls(
             1,
@@ -77,6 +88,8 @@ class SparseLinear(nn.Linear):
             measure=measure,
             keep_pattern=keep_pattern,
         )
+        if isinstance(linear, SparseLinear) and layer._options == Options() and not keep_pattern:
+            layer._options, layer._keep_pattern = linear._options, linear._keep_pattern
         layer.out_features, layer.in_features = weight.shape
         layer.bias = _copy(bias)
         if weight.is_meta:
@@ -116,8 +129,10 @@ class SparseLinear(nn.Linear):
     @property
     def nbytes(self) -> int:
         """All the weight storage that it holds now."""
-        weight = self.weight
-        return weight.vault.nbytes if isinstance(weight, SparseWeight) else weight.nbytes
+        # Pruning hooks and parametrisations keep further tensors from which it is made.
+        named = [*self.named_parameters(), *self.named_buffers()]
+        held = {self.weight, *(tensor for name, tensor in named if "weight" in name)}
+        return sum(t.vault.nbytes if isinstance(t, SparseWeight) else t.nbytes for t in held)
 
     def _running(self) -> tuple[PackedWeight, str | None]:
         """What a call would run on, and what keeps it from the planned layouts, if anything."""
@@ -154,18 +169,11 @@ class SparseLinear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, parameter in self._parameters.items():
             if isinstance(parameter, SparseWeight) and not keep_vars:
-                destination[prefix + name] = parameter.data
+                # A view, and not `.data`: autograd must learn of writes through it.
+                destination[prefix + name] = parameter.detach().view(parameter.shape).detach()
 
 
 _uncompiled_forward = torch._disable_dynamo(SparseLinear.forward)
-
-
-def current_parameter(linear: nn.Linear, name: str) -> Any:
-    """Under `torch.nn.utils.prune`, the attribute itself is refreshed only by a forward call."""
-    original, mask = getattr(linear, f"{name}_orig", None), getattr(linear, f"{name}_mask", None)
-    if original is None or mask is None:
-        return getattr(linear, name)
-    return (original.detach() * mask).requires_grad_(original.requires_grad)
 
 
 def _copy(tensor: Tensor | None) -> Any:

@@ -12,7 +12,8 @@ from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
 from ..errors import InvalidTypeError
 from ..matrix import Weight, dtype_name
-from ..nn.layer import SparseLinear, current_parameter
+from ..nn.layer import SparseLinear
+from ..nn.stock import current_parameter
 from ..options import Options, checked_flag, checked_options
 from ..packed import PackedWeight, decide, matrix_of
 from ..planner import Estimator, Selection

@@ -26,7 +26,9 @@ def worst_error(model):
 
 def test_reading_overlaps_computing():
     model = Model({"call": 1.0, "products": 3.0, "bytes_from_l3": 4.0}, 0.0)
-    assert model.seconds({"call": 1, "products": 1, "bytes_from_l3": 1}) == 6
+    assert model.seconds({"call": 1, "products": 1, "bytes_from_l3": 1}) == pytest.approx(
+        1 + 91 ** (1 / 3)
+    )
 
 
 def test_exact_timings_give_back_the_prices():

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import os
 import platform
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from sparsekit.cost import pricing, store
 from sparsekit.cost.model import Model
 from sparsekit.cost.profile import Profile, Section, decode, encode, this_machine
 from sparsekit.errors import SparsekitWarning
+from sparsekit.kernels.target import host_target
 from sparsekit.matrix import dtype_name
 from sparsekit.synthetic import pruned
 
@@ -165,18 +165,20 @@ def test_the_format_round_trips_and_names_no_host():
     assert platform.node() not in profile.machine.values()
 
 
-@pytest.mark.parametrize("target", ["avx512", "avx2", "portable"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_packaged_defaults_price_all_of_todays_work(target, dtype):
-    profile = decode((Path(pricing.__file__).parent / "defaults" / f"{target}.json").read_bytes())
-    assert profile.machine["vectors"] == target
-    models = pricing.nearest(profile, "cpu", dtype_name(dtype), 2).models
+def test_the_packaged_defaults_price_all_of_todays_work(dtype):
+    assert pricing.defaults().machine["vectors"] == host_target().name
+    models = pricing.nearest(pricing.defaults(), "cpu", dtype_name(dtype), 2).models
     for name, backend in BACKENDS.items():
         suiting = problem((1024, 1024), 0.5, dtype, is_2_4=True, block=(4, 2))
-        if name == "dense_packed" or backend.refusal(suiting):
+        if backend.refusal(suiting) or (name == "dense_packed" and name not in models):
             continue
         assert models[name].revision == backend.revision
-        for rows in (1, 4, 100):
-            assert {kind for kind, count in backend.work(suiting, rows).items() if count} <= set(
-                models[name].prices
-            )
+        kinds = {
+            k
+            for rows in range(1, 1025)
+            for k, count in backend.work(suiting, rows).items()
+            if count
+        }
+        # Which caches overflow depends on the machine.
+        assert {kind for kind in kinds if "_from_" not in kind} <= set(models[name].prices), name

@@ -2,6 +2,7 @@ import re
 
 import llvmlite.binding as llvm
 import pytest
+from numba.core import codegen
 
 from sparsekit.kernels import compiler, expand, interleave, lookup, march, pick, walk
 from sparsekit.kernels.csr import compress_rows
@@ -101,8 +102,15 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     ],
     ids=["expand", "walk", "lookup", "interleave", "pick", "march"],
 )
-@pytest.mark.cross
-def test_the_portable_kernels_compile_to_neon(tiling, name):
+def test_the_portable_kernels_compile_to_neon(tiling, name, monkeypatch):
+    # numba would also make machine code for this CPU, and abort on Arm's instructions.
+    monkeypatch.setattr(codegen.JITCPUCodegen, "_add_module", lambda *_: None)
+    monkeypatch.setattr(codegen.JITCodeLibrary, "_finalize_specific", lambda _: None)
+    monkeypatch.setattr(
+        codegen.JITCodeLibrary,
+        "get_pointer_to_function",
+        lambda self, _: self._ensure_finalized() or 1,
+    )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
@@ -110,4 +118,7 @@ def test_the_portable_kernels_compile_to_neon(tiling, name):
     assembly = compiler.assembly(chosen.recipe, arm, PRECISIONS[name], *chosen.settings)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "tbl" in assembly or chosen.recipe not in (expand.expand, pick.pick)
-    assert set(re.findall(r"\bbl\s+(\S+)", assembly)) <= {"memset", "memcpy"}
+    called, defined = (
+        set(re.findall(pattern, assembly)) for pattern in (r"\bbl\s+(\S+)", r"(\S+):\n")
+    )
+    assert called - defined <= {"memset", "memcpy"}

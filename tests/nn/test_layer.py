@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 
 import sparsekit as sk
 from sparsekit.synthetic import pruned
@@ -72,6 +72,65 @@ def test_from_linear_folds_in_a_live_pruning_hook():
     linear, x = prune.l1_unstructured(nn.Linear(24, 20), "weight", 0.5), torch.randn(3, 24)
     linear.weight_orig.data *= 2  # `linear.weight` is now out of date
     torch.testing.assert_close(sk.SparseLinear.from_linear(linear)(x), linear(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+    ],
+)
+def test_from_linear_folds_in_a_normalisation_without_advancing_it(normalise):
+    linear, x = normalise(pruned_linear()), torch.randn(3, 24)
+    for parameter in linear.parameters():
+        parameter.data.mul_(torch.rand_like(parameter) + 1)
+    before = copy.deepcopy(linear.state_dict())
+    with torch.no_grad():
+        layer = sk.SparseLinear.from_linear(linear)
+    torch.testing.assert_close(linear.state_dict(), before, rtol=0, atol=0)
+    assert linear.training
+    assert layer.weight.requires_grad
+    torch.testing.assert_close(layer(x), linear.eval()(x))
+
+
+def test_from_linear_drops_no_behaviour_in_silence():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="Doubling has a forward"):
+        sk.SparseLinear.from_linear(Doubling(2, 2))
+    with (
+        pytest.raises(ValueError, match="not initialised"),
+        pytest.warns(UserWarning, match="hooks"),
+    ):
+        sk.SparseLinear.from_linear(nn.LazyLinear(2))
+
+
+def test_packing_a_layer_again_keeps_its_options():
+    linear, layer = twins(keep_pattern=True)
+    layer.load_state_dict(linear.state_dict(), assign=True)
+    again = sk.SparseLinear.from_linear(layer)
+    again(torch.randn(3, 24)).sum().backward()
+    assert is_packed(again)
+    assert torch.equal(again.weight.grad == 0, linear.weight == 0)
+
+
+def test_nbytes_counts_what_a_pruning_hook_holds():
+    _, layer = twins()
+    packed = layer.nbytes
+    prune.identity(layer, "weight")
+    assert layer.nbytes == packed + 2 * 20 * 24 * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_that_could_not_be_saved_is_refused():
+    with pytest.raises(RuntimeError, match="to_linear"):
+        torch.jit.trace(twins()[1], torch.ones(2, 24))
 
 
 def test_the_constructor_initialises_as_nn_linear_does_and_packs_what_is_loaded():

@@ -157,9 +157,10 @@ def test_a_plain_weight_runs_dense_and_says_so(layer, replace):
     assert "plain tensor" in layer.plan(2).reason
 
 
-def test_a_write_between_forward_and_backward_is_caught(layer):
+@pytest.mark.parametrize("reach", [lambda m: m.weight, lambda m: m.state_dict()["weight"]])
+def test_a_write_between_forward_and_backward_is_caught(layer, reach):
     y = layer(torch.ones(256, requires_grad=True))
-    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(reach(layer))
     with pytest.raises(RuntimeError, match="inplace"):
         y.sum().backward()
 
