@@ -28,6 +28,7 @@ class Timer:
     rounds: int = 15
     slot: float = 0.01
     retries: int = 1
+    warms_up: bool = True  # without that, each sample is a single call
     synchronize: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
@@ -35,13 +36,14 @@ class Timer:
         self, calls: Mapping[Name, Callable[[], object]], evict: Callable[[], object] | None = None
     ) -> dict[Name, Timing]:
         """Time each call. With `evict`, each round starts with it, and runs each call once."""
-        once = {name: self._warm_up(call) for name, call in calls.items()}
+        once = {name: self._warm_up(call) for name, call in calls.items() if self.warms_up}
         best: list[Timing] = []
         for _ in range(self.retries + 1):
             samples = []
             for _ in range(self.rounds):
                 if evict is not None:
                     evict()
+                if evict is not None or not self.warms_up:
                     samples.append([self._time(call, 1) for call in calls.values()])
                 else:
                     samples.append([self._sample(calls[name], once[name]) for name in calls])

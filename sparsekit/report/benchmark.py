@@ -94,11 +94,9 @@ def _race(
 ) -> dict[str, Timing]:
     """With long calls, those far behind get few rounds, and the contenders a race of their own."""
     start = time.perf_counter()
-    for call in calls.values():
-        call()
-    if (time.perf_counter() - start) * ROUNDS <= SECONDS:
+    rough = Timer(rounds=2, retries=0, warms_up=False).race(calls, evict)
+    if (time.perf_counter() - start) / 2 * ROUNDS <= SECONDS:
         return Timer(ROUNDS).race(calls, evict)
-    rough = Timer(rounds=3, retries=0).race(calls, evict)
     limit = CONTENDER * min(timing.seconds for timing in rough.values())
     final = {
         name: call

@@ -104,7 +104,8 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
 )
 def test_the_portable_kernels_compile_to_neon(tiling, name, monkeypatch):
     # numba would also make machine code for this CPU, and abort on Arm's instructions.
-    monkeypatch.setattr(codegen.JITCPUCodegen, "_add_module", lambda *_: None)
+    for step in ("_add_module", "set_env"):
+        monkeypatch.setattr(codegen.JITCPUCodegen, step, lambda *_: None)
     monkeypatch.setattr(codegen.JITCodeLibrary, "_finalize_specific", lambda _: None)
     monkeypatch.setattr(
         codegen.JITCodeLibrary,
