@@ -6,7 +6,7 @@ import math
 from .. import machine
 from .contract import Problem, Work
 
-KNOTS = (1, 2, 4, 8, 16, 32, 64, 256, 1024)
+KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same
 SATURATING_THREADS = 8  # about this many cores use up a socket's memory bandwidth
 RAMP = 1 << 19  # multiply-adds below which a library does not yet use its threads well
 

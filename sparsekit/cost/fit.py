@@ -10,6 +10,9 @@ from .model import FIXED, READING, Model, overlapped
 
 OUTLIER = 0.1  # a relative error beyond this counts less and less
 PULL = 0.25  # towards a prior: moving one price by a whole timing costs as a 25% error does
+# Also towards a prior, for each factor of e. Without it, noise can set a price that explains little
+# of any timing to zero, and a larger problem then gets that work for free.
+RELATIVE_PULL = 0.1
 RIDGE = 0.03  # towards zero, without a prior: it only settles what the timings leave open
 
 
@@ -44,9 +47,15 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         alone, read, computed = (part @ unknowns for part in parts)
         return np.log(alone + overlapped(computed, read) + 1e-9)
 
+    anchored = anchor > 1e-6
+
+    def penalties(unknowns: np.ndarray) -> np.ndarray:
+        factors = (unknowns[anchored] / anchor[anchored] + 0.02) / 1.02
+        return np.concatenate([pull * (unknowns - anchor), RELATIVE_PULL * np.log(factors)])
+
     solution = scipy.optimize.least_squares(
-        lambda unknowns: np.concatenate([errors(unknowns), pull * (unknowns - anchor)]),
-        start + 0.01,
+        lambda unknowns: np.concatenate([errors(unknowns), penalties(unknowns)]),
+        np.where(anchored, start, start + 0.01),
         bounds=(0, np.inf),
         loss="soft_l1",
         f_scale=OUTLIER,

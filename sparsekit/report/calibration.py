@@ -64,7 +64,8 @@ def describe(facts: Mapping[str, Any]) -> str:
     parts = [
         text.paragraph(
             "The sparsity from which each backend beats the best dense, for a {}x{} weight in "
-            "cache. For 2:4, whose sparsity is fixed, its speed-up.".format(*facts["shape"])
+            "cache. At 0% the gain is the kernel's own, not sparsity's. "
+            "For 2:4, whose sparsity is fixed, its speed-up.".format(*facts["shape"])
         )
     ]
     for section in facts["sections"]:

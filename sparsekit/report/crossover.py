@@ -9,7 +9,7 @@ from ..cost.pricing import Pricing
 from ..planner import Estimator
 from ..structure import Structure
 
-SPARSITIES = (*(percent / 100 for percent in range(1, 100)), 0.995, 0.999)
+SPARSITIES = (*(percent / 100 for percent in range(100)), 0.995, 0.999)
 DENSE_BACKENDS = [backend for backend in BACKENDS.values() if backend.layout.is_dense]
 SPARSE_BACKENDS = [backend for backend in BACKENDS.values() if not backend.layout.is_dense]
 
@@ -41,7 +41,10 @@ def break_even(
     backends: Sequence[Backend] = SPARSE_BACKENDS,
     pattern: str = "unstructured",
 ) -> float | None:
-    """The least sparsity from which one of `backends` beats the best dense; None if none does."""
+    """The least sparsity from which one of `backends` beats the best dense; None if none does.
+
+    At 0, it is simply a better kernel than this machine's dense ones.
+    """
     low, high = 0, len(SPARSITIES)
     while low < high:
         middle = (low + high) // 2

@@ -48,16 +48,11 @@ class Report:
 
     @staticmethod
     def _plan(plan: dict[str, Any]) -> str:
-        even = plan["break_even_sparsity"]
         verdict = (
             f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
             f"{text.ratio(plan['speedup'])} the "
             f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
-            + (
-                "No sparsity pays at this size."
-                if even is None
-                else f"Unstructured sparsity pays from {even * 100:g}%."
-            )
+            + _break_even(plan["break_even_sparsity"])
         )
         rows = [
             [
@@ -73,6 +68,14 @@ class Report:
         ]
         headers = ["backend", "time", "+/-", "vs F.linear", "bytes", "figure is", ""]
         return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5, 6))}"
+
+
+def _break_even(sparsity: float | None) -> str:
+    if sparsity is None:
+        return "No sparsity pays at this size."
+    if sparsity == 0:
+        return "The numba kernels would win here with no zeros too: not all of this is sparsity's."
+    return f"Unstructured sparsity pays from {sparsity * 100:g}%."
 
 
 def explain(

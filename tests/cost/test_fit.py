@@ -58,6 +58,14 @@ def test_a_prior_is_rescaled_and_supplies_what_was_not_timed():
     assert worst_error(model) < 0.01
 
 
+def test_noise_does_not_make_barely_timed_work_free():
+    timed = [work | {"entries": work["products"] / 100} for work in works(30)]
+    for seed in range(8):
+        noise = np.random.default_rng(seed).lognormal(0, 0.15, len(timed))
+        model = fit([(w, TRUE.seconds(w) * n) for w, n in zip(timed, noise, strict=True)], 1, TRUE)
+        assert model.prices["entries"] == pytest.approx(TRUE.prices["entries"], rel=0.5)
+
+
 def test_timings_overrule_a_wrong_prior():
     prior = Model(dict(TRUE.prices) | {"entries": 1e-8}, 0.0)
     assert worst_error(fit([(work, TRUE.seconds(work)) for work in works(60)], 1, prior)) < 0.1
