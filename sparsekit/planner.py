@@ -14,6 +14,7 @@ from .options import Options
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
+MARGIN = 1.1  # of that loss, this much is kept for the prediction's own error
 MOST_LAYOUTS = 3
 
 
@@ -141,7 +142,7 @@ def _offers(
 
 def _beats(costs: Sequence[float], stock: Sequence[float]) -> bool:
     losses = [ours - theirs for ours, theirs in zip(costs, stock, strict=True)]
-    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS)
+    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS / MARGIN)
 
 
 def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:

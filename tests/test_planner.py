@@ -48,8 +48,10 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
         pytest.param(BOTH, {}, [EXPAND, WALK], id="the budget allows one layout"),
         pytest.param(BOTH, {"memory_budget": 2}, [EXPAND, LISTS], id="a larger budget allows two"),
         pytest.param(BOTH, {"sparsity": 0.9}, [EXPAND, LISTS], id="so does a sparser weight"),
-        pytest.param({EXPAND: (0.2, 1.19)}, {}, [EXPAND] * 2, id="a loss of 19% is borne"),
-        pytest.param({EXPAND: (0.2, 1.21)}, {}, ["dense"] * 2, id="one of 21% is not"),
+        pytest.param({EXPAND: (0.2, 1.08)}, {}, [EXPAND] * 2, id="a loss of 8% is borne"),
+        pytest.param(
+            {EXPAND: (0.2, 1.11)}, {}, ["dense"] * 2, id="one that could be over 20% is not"
+        ),
         pytest.param(
             {EXPAND: (0.2, 3)}, {"memory_budget": 2}, [EXPAND, "dense"], id="dense beside sparse"
         ),
@@ -66,7 +68,7 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
         pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
         pytest.param(
-            {"dense_packed": (1.1, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
+            {"dense_packed": (1.05, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
         ),
         pytest.param(
             {},
@@ -84,8 +86,8 @@ def test_decision(times, options, expected):
 
 
 def test_a_plan_gives_its_time_and_reason():
-    (one, many) = decide({EXPAND: (0.5, 1.1)})
-    assert (one.seconds, many.seconds) == (0.5, 1.1)
+    (one, many) = decide({EXPAND: (0.5, 1.05)})
+    assert (one.seconds, many.seconds) == (0.5, 1.05)
     assert "50.0% zeros" in one.reason
     assert "2.00x" in one.reason
     assert "budget" in many.reason
