@@ -143,7 +143,7 @@ class Interleave(_OnLists):
     @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
         is_quick = lookup.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP)
-        return (Lookup(self.layout), 2) if is_quick else None
+        return (Lookup(self.layout), 1) if is_quick else None
 
 
 class Block(Interleave):

@@ -153,7 +153,11 @@ class SparseLinear(nn.Linear):
         )
         if pack_now:
             vault.pack(self._options, owned=False)
-        self.weight = nn.Parameter(SparseWeight(vault, values), values.requires_grad)
+        # What `nn.Parameter` does for a subclass, without the dispatch that makes torch spend over
+        # a second on importing its distributed tensors.
+        weight: Any = SparseWeight(vault, values).requires_grad_(values.requires_grad)
+        weight._is_param = True
+        self.weight = weight
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLinear":
         """`.to()` and `to_empty()` make a plain parameter when the device changes."""
