@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..backends.counting import KNOTS
 from ..backends.registry import BACKENDS, unavailable
 from ..kernels.target import host_target
 from ..matrix import FLOATS
@@ -69,7 +70,7 @@ def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pri
     models, bases = {}, {}
     for name, backend in BACKENDS.items():  # one that the packaged machine lacks is priced as dense
         model = packaged.models.get(name, packaged.models["dense"])
-        models[name] = model.scaled(1 if backend.layout.is_dense else CAUTION)
+        models[name] = model if backend.layout.is_dense else _cautious(model)
     for name, model in (dict(packaged.models) | models).items():
         models[name] = _as_guess(model.scaled(scale))
         bases[name] = "estimated" if related and not own else "default"
@@ -79,6 +80,16 @@ def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pri
             models[name] = model if exact else _as_guess(model)
             bases[name] = "calibrated" if exact else "estimated"
     return Pricing(models, bases)
+
+
+def _cautious(model: Model) -> Model:
+    """A sparse backend's packaged prices. A product is never cheaper at fewer rows: the fit can
+    put its cost down to reading instead, which does not carry over to other sizes."""
+    prices, floor = dict(model.prices), 0.0
+    for kind in (f"products_at_{rows}_rows" for rows in reversed(KNOTS)):
+        if kind in prices:
+            prices[kind] = floor = max(prices[kind], floor)
+    return Model(prices, model.error, model.revision).scaled(CAUTION)
 
 
 def _as_guess(model: Model) -> Model:

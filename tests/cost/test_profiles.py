@@ -182,3 +182,11 @@ def test_the_packaged_defaults_price_all_of_todays_work(dtype):
         }
         # Which caches overflow depends on the machine.
         assert {kind for kind in kinds if "_from_" not in kind} <= set(models[name].prices), name
+
+
+@pytest.mark.parametrize("sparsity", [0.7, 0.9])
+def test_the_defaults_prefer_our_kernels_to_torch_csr_at_one_row(sparsity):
+    large = problem((4096, 4096), sparsity, working_set=1 << 27)
+    models = pricing.price(None, "cpu", "float32", 2).models
+    seconds = {name: models[name].seconds(BACKENDS[name].work(large, 1)) for name in BACKENDS}
+    assert min(seconds["numba_expand"], seconds["numba_lookup_deep"]) < seconds["torch_csr"]
