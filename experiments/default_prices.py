@@ -8,14 +8,12 @@ Run it after changing a kernel or a backend's counted work, with nothing else ru
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 
-import sparsekit
 from sparsekit.calibration.run import measure_section
+from sparsekit.cost.pricing import default_file
 from sparsekit.cost.profile import Profile, encode, this_machine
-from sparsekit.kernels.target import host_target
 
 SHARES = {torch.float32: 0.4, torch.bfloat16: 0.3, torch.float16: 0.2, torch.float64: 0.1}
 
@@ -28,8 +26,7 @@ def main() -> None:
     for dtype, share in SHARES.items():
         sections.append(measure_section(dtype, seconds * share, guide=None))
         print(f"{dtype}: held-out error {sections[-1].held_out_error:.0%}", flush=True)
-    path = Path(sparsekit.__file__).parent / "cost" / "defaults" / f"{host_target().name}.json"
-    path.write_bytes(encode(Profile(this_machine(), tuple(sections))))
+    default_file().write_bytes(encode(Profile(this_machine(), tuple(sections))))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from .options import Options
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
-MARGIN = 1.1  # of that loss, this much is kept for the prediction's own error
+LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
 MOST_LAYOUTS = 3
 
 
@@ -83,8 +83,11 @@ def select(estimate: Estimator, options: Options) -> Selection:
     problem = estimate.problem
     able = candidates(problem, options.backend)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
+    doubts: dict[Layout, float] = {}
     for backend in able:
-        own = [math.log(estimate(backend, rows).seconds) for rows in options.rows]
+        times = [estimate(backend, rows) for rows in options.rows]
+        own = [math.log(time.seconds) for time in times]
+        doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
     sizes = {layout: layout.nbytes(problem) for layout in costs}
     budget = options.memory_budget * max(problem.dense_bytes, 1)
@@ -99,12 +102,11 @@ def select(estimate: Estimator, options: Options) -> Selection:
     singles = [each for each in costs if sizes[each] <= budget or options.backend is not None]
     if not singles:
         return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
-    stock = costs[DENSE.layout] if DENSE.layout in singles else None
-    offers = [
-        offer
-        for offer in _offers(singles, costs, sizes, budget)
-        if stock is None or offer.layouts == (DENSE.layout,) or _beats(offer.costs, stock)
-    ]
+    offers = list(_offers(singles, costs, sizes, budget))
+    if DENSE.layout in singles:
+        offers = [
+            o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, costs, doubts)
+        ]
     enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(options.rows)
     tied = [offer for offer in offers if sum(offer.costs) <= enough]
     return selection(
@@ -140,9 +142,19 @@ def _offers(
     return offers
 
 
-def _beats(costs: Sequence[float], stock: Sequence[float]) -> bool:
-    losses = [ours - theirs for ours, theirs in zip(costs, stock, strict=True)]
-    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS / MARGIN)
+def _doubt(time: Estimate) -> float:
+    """Packaged prices are made cautious instead."""
+    return time.error if time.basis in ("measured", "calibrated") else 0.0
+
+
+def _beats_stock(
+    offer: _Offer, costs: Mapping[Layout, list[float]], doubts: Mapping[Layout, float]
+) -> bool:
+    """The less sure the times are, the less of a loss at any one row count may be expected."""
+    doubt = math.hypot(doubts[DENSE.layout], max(doubts[layout] for layout in offer.layouts))
+    margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
+    losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
+    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS / margin)
 
 
 def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:

@@ -17,10 +17,10 @@ SLOW = Pricing(
 )
 
 
-def decide(times, sparsity=0.5, **options):
+def decide(times, sparsity=0.5, error=0.05, **options):
     """At 50% the bitmask is 0.53 of dense and lists 0.65; at 90%, 0.13 and 0.14."""
     known = {
-        (name, rows): Estimate(seconds, 0.1, "calibrated")
+        (name, rows): Estimate(seconds, error, "calibrated")
         for name, both in ({"dense": (1, 1)} | times).items()
         for rows, seconds in zip(ROWS, both, strict=True)
     }
@@ -52,6 +52,10 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
         pytest.param(
             {EXPAND: (0.2, 1.11)}, {}, ["dense"] * 2, id="one that could be over 20% is not"
         ),
+        pytest.param(
+            {EXPAND: (0.2, 1.04)}, {"error": 0.15}, ["dense"] * 2, id="nor 4% on a noisy machine"
+        ),
+        pytest.param({EXPAND: (0.2, 0.99)}, {"error": 0.5}, [EXPAND] * 2, id="a gain always is"),
         pytest.param(
             {EXPAND: (0.2, 3)}, {"memory_budget": 2}, [EXPAND, "dense"], id="dense beside sparse"
         ),

@@ -5,9 +5,11 @@ import importlib.resources
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.resources.abc import Traversable
 
 import torch
 
+from .. import machine
 from ..backends.counting import KNOTS
 from ..backends.registry import BACKENDS, unavailable
 from ..kernels.target import host_target
@@ -25,13 +27,20 @@ class Pricing:
 
     models: Mapping[str, Model]
     bases: Mapping[str, str]
+    widened: "Pricing | None" = None  # for a 16-bit dtype on the CPU, that of float32
 
 
 @functools.cache
 def defaults() -> Profile:
     """The packaged profile for this machine's vector instructions."""
-    file = importlib.resources.files(__package__) / "defaults" / f"{host_target().name}.json"
-    return decode(file.read_bytes())
+    return decode(default_file().read_bytes())
+
+
+def default_file() -> Traversable:
+    """MKL, behind `F.linear`, takes slower paths on AMD's CPUs, so those have their own prices."""
+    folder, target = importlib.resources.files(__package__) / "defaults", host_target().name
+    own = folder / f"{target}_amd.json"
+    return own if "AMD" in machine.cpu_name() and own.is_file() else folder / f"{target}.json"
 
 
 def is_current(name: str, model: Model) -> bool:
@@ -79,7 +88,8 @@ def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pri
             exact = own.threads == threads
             models[name] = model if exact else _as_guess(model)
             bases[name] = "calibrated" if exact else "estimated"
-    return Pricing(models, bases)
+    is_half = device == "cpu" and dtype in ("bfloat16", "float16")
+    return Pricing(models, bases, price(profile, device, "float32", threads) if is_half else None)
 
 
 def _cautious(model: Model) -> Model:

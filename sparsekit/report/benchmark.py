@@ -9,21 +9,23 @@ from typing import Any
 import torch
 
 from .. import planner
-from ..backends.registry import BACKENDS, DENSE
+from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
 from ..functional import linear
-from ..matrix import Matrix, dtype_name
+from ..matrix import DenseMatrix, Matrix, dtype_name
 from ..measuring import eviction, operands
 from ..numerics import Reference
 from ..options import Options
-from ..packed import PackedWeight, decide
+from ..packed import PackedWeight, decide, pack
 from ..planner import Selection
 from ..timing import Timer, Timing
-from . import text
+from . import crossover, text
 
 SECONDS = 3.0  # to aim at, for each row count
 ROUNDS = 15
 CONTENDER = 2  # times the fastest
+WIDENED = "a float32 copy"
+_BASELINES = {WIDENED, *(backend.name for backend in crossover.DENSE_BACKENDS)}
 
 
 def benchmark(
@@ -39,6 +41,7 @@ def benchmark(
         progress(f"packing for {backend.name}")
         alone = Selection.only(backend)
         prepared[backend.name] = PackedWeight(source, estimate, alone, options)
+    widened = _widened(dense, options)
 
     results = []
     for rows in options.rows:
@@ -52,10 +55,13 @@ def benchmark(
         for name, call in calls.items():
             progress(f"checking {name} at {text.plural(rows, 'row')}")
             correct[name] = reference.accepts(call())
+        if widened is not None:
+            calls[WIDENED] = functools.partial(_in_float32, x, widened, bias.float())
         progress(f"timing {text.plural(rows, 'row')}")
         plan = planner.plan(estimate, selection, options, rows)
         timings = _race(calls, plan.backend, eviction(problem))
-        best_dense = min(t.seconds for name, t in timings.items() if BACKENDS[name].layout.is_dense)
+        best_dense, baseline = min((timings[b].seconds, b) for b in _BASELINES & timings.keys())
+        timings.pop(WIDENED, None)
         entries = [
             {
                 "backend": name,
@@ -76,6 +82,7 @@ def benchmark(
                 "chosen": plan.backend,
                 "reason": plan.reason,
                 "basis": basis,
+                "best_dense": baseline,
                 "busy": busy,
                 "backends": entries,
             }
@@ -87,6 +94,18 @@ def benchmark(
         "results": results,
         "refusals": {name: reason for name, reason in reasons.items() if reason},
     }
+
+
+def _widened(dense: torch.Tensor, options: Options) -> PackedWeight | None:
+    """The baseline for a 16-bit weight that is the best dense on many CPUs."""
+    if dense.element_size() != 2 or not dense.is_cpu:
+        return None
+    name = DENSE.name if unavailable("dense_packed", torch.float32) else "dense_packed"
+    return pack(DenseMatrix(dense.float(), owned=True), Options(options.rows, name))
+
+
+def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> torch.Tensor:
+    return linear(x.float(), weight, bias).to(x.dtype)
 
 
 def _race(
@@ -101,7 +120,7 @@ def _race(
     final = {
         name: call
         for name, call in calls.items()
-        if rough[name].seconds <= limit or name == chosen or BACKENDS[name].layout.is_dense
+        if rough[name].seconds <= limit or name == chosen or name in _BASELINES
     }
     exact = Timer(ROUNDS, retries=0).race(final, evict)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
@@ -141,7 +160,8 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
     verdict = (
         f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}, which ran at "
         f"{text.ratio(chosen['speedup'])} the speed of F.linear and "
-        f"{text.ratio(chosen['speedup_over_best_dense'])} the best dense. Why: {result['reason']}."
+        f"{text.ratio(chosen['speedup_over_best_dense'])} the best dense ({result['best_dense']}). "
+        f"Why: {result['reason']}."
     )
     if result["busy"]:
         verdict += " The machine was busy, so these timings are unsteady."

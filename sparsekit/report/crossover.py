@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+import torch
+
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS
 from ..cost.pricing import Pricing
@@ -28,10 +30,19 @@ def fastest(
     return min(((estimate(backend, rows).seconds, backend.name) for backend in able), default=None)
 
 
+def best_dense(estimate: Estimator, rows: int) -> float:
+    """Its seconds. A 16-bit weight's float32 copy counts: on many CPUs that is far faster."""
+    estimates = [estimate]
+    if widened := estimate.pricing.widened:
+        problem = dataclasses.replace(estimate.problem, dtype=torch.float32)
+        estimates.append(Estimator(problem, widened))
+    return min(best[0] for each in estimates if (best := fastest(each, DENSE_BACKENDS, rows)))
+
+
 def gain(estimate: Estimator, backends: Sequence[Backend], rows: int) -> float | None:
     """The speed-up of the best of `backends` over the best dense."""
-    dense, best = fastest(estimate, DENSE_BACKENDS, rows), fastest(estimate, backends, rows)
-    return dense[0] / best[0] if dense and best else None
+    best = fastest(estimate, backends, rows)
+    return best_dense(estimate, rows) / best[0] if best else None
 
 
 def break_even(

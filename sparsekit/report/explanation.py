@@ -162,13 +162,12 @@ def _report(
 def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> dict[str, Any]:
     problem, plan = estimate.problem, planner.plan(estimate, selection, options, rows)
     times = {backend: estimate(backend, rows) for backend in planner.candidates(problem, None)}
-    best_dense = min(time.seconds for backend, time in times.items() if backend.layout.is_dense)
     return {
         "rows": rows,
         **dataclasses.asdict(plan),
         "basis": times[BACKENDS[plan.backend]].basis,
         "speedup": times[DENSE].seconds / plan.seconds,
-        "speedup_over_best_dense": best_dense / plan.seconds,
+        "speedup_over_best_dense": crossover.best_dense(estimate, rows) / plan.seconds,
         "break_even_sparsity": crossover.break_even(problem, estimate.pricing, rows),
         "candidates": [
             {

@@ -5,11 +5,14 @@ import torch
 
 import sparsekit as sk
 from sparsekit import measuring
-from sparsekit.report import text
+from sparsekit.cost.model import Model
+from sparsekit.cost.pricing import Pricing, price
+from sparsekit.planner import Estimator
+from sparsekit.report import crossover, text
 from sparsekit.synthetic import pruned
 from sparsekit.timing import Timer, Timing
 
-from ..helpers import pruned_linear
+from ..helpers import problem, pruned_linear
 
 WEIGHT = pruned((768, 512), 0.8)
 
@@ -73,6 +76,19 @@ def test_sparsity_pays_above_the_break_even_and_not_below():
         < 1
         < plan(even + 0.04)["speedup_over_best_dense"]
     )
+
+
+def test_the_best_dense_of_a_16_bit_weight_may_be_its_float32_copy():
+    def pricing(seconds, widened=None):
+        names = sk.backend_names()
+        models = dict.fromkeys(names, Model({"call": seconds}, 0.1))
+        return Pricing(models, dict.fromkeys(names, "calibrated"), widened)
+
+    half = problem(dtype=torch.bfloat16)
+    for in_float32, best in [(1.0, 1.0), (9.0, 4.0)]:
+        estimate = Estimator(half, pricing(4.0, pricing(in_float32)))
+        assert crossover.best_dense(estimate, 8) == best
+    assert price(None, "cpu", "bfloat16", 2).widened == price(None, "cpu", "float32", 2)
 
 
 def test_measuring_overrules_the_model_and_never_happens_in_a_forward_call(monkeypatch):
