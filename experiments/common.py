@@ -94,12 +94,16 @@ def result_path(name: str, suffix: str) -> Path:
     return DATA / f"{name}{'' if target == 'avx512' else f'_{target}'}{suffix}"
 
 
-def publish(name: str, rows: Sequence[Mapping[str, Any]], show: bool = True) -> None:
-    """Write data/NAME.csv, and data/machine.json to say where it was measured."""
+def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True) -> None:
+    """Print them. With a name, write data/NAME.csv, and data/machine.json to say from where."""
     rounded = [
         {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in row.items()}
         for row in rows
     ]
+    if show:
+        print(tabulate(rounded, headers="keys"), flush=True)
+    if name is None:
+        return
     with result_path(name, ".csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rounded[0]), lineterminator="\n")
         writer.writeheader()
@@ -107,5 +111,3 @@ def publish(name: str, rows: Sequence[Mapping[str, Any]], show: bool = True) -> 
     facts = environment()
     where = {"machine": facts["machine"], "versions": facts["versions"]}
     result_path("machine", ".json").write_text(json.dumps(where, indent=1) + "\n")
-    if show:
-        print(tabulate(rounded, headers="keys"), flush=True)

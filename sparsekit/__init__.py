@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from .backends.registry import backend_names
     from .calibration.run import calibrate
     from .cost.profile import Profile
+    from .files.checkpoint import load, save
     from .functional import linear, matmul
+    from .nn.conversion import convert, restore, warm_up
     from .nn.layer import SparseLinear
     from .packed import PackedWeight, prepare
     from .planner import Plan
@@ -30,10 +32,15 @@ __all__ = [
     "analyze",
     "backend_names",
     "calibrate",
+    "convert",
     "explain",
     "linear",
+    "load",
     "matmul",
     "prepare",
+    "restore",
+    "save",
+    "warm_up",
 ]
 
 # Imported on first use: torch and numba take seconds, and `sparsekit --help` needs neither.
@@ -41,7 +48,9 @@ _MODULES = {
     "backends.registry": ["backend_names"],
     "calibration.run": ["calibrate"],
     "cost.profile": ["Profile"],
+    "files.checkpoint": ["load", "save"],
     "functional": ["linear", "matmul"],
+    "nn.conversion": ["convert", "restore", "warm_up"],
     "nn.layer": ["SparseLinear"],
     "packed": ["PackedWeight", "prepare"],
     "planner": ["Plan"],

@@ -1,9 +1,11 @@
 """Call a packed weight from torch: check the operands, then take the direct route if it is safe."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +17,23 @@ from .matrix import dtype_name
 from .packed import PackedWeight, remember
 from .shortcuts import likeness
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Use(NamedTuple):
+    """How a layer uses its weight."""
+
+    keep_pattern: bool = False  # its gradient is masked
+    transposed: bool = False  # it is stored as (in, out)
+
+    def orient(self, matrix: Tensor) -> Tensor:
+        """From the stored order to (out, in), or back."""
+        return matrix.T if self.transposed else matrix
+
+
+AS_USUAL = Use()
 
 
 def is_watched() -> bool:
@@ -86,7 +104,7 @@ def apply(
     packed: PackedWeight,
     bias: Tensor | None,
     weight: Tensor | None = None,
-    keep_pattern: bool = False,
+    use: Use = AS_USUAL,
 ) -> Tensor:
     """`F.linear` with a packed weight. `weight` is the tensor that gets its gradient, if any."""
     recording = torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
@@ -105,13 +123,13 @@ def apply(
                 "torch.jit.trace would keep a packed weight, which it cannot save; trace the "
                 "layer's to_linear() instead"
             )
-        return stock(x, dense(packed) if weight is None else weight, bias, keep_pattern)
-    if torch._C._is_any_autocast_enabled() and (dtype := _autocast_dtype(packed)):
+        return stock(x, dense(packed) if weight is None else weight, bias, use)
+    if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
-            x, bias = _castable(x, packed), bias if bias is None else _castable(bias, packed)
-            return apply(x, packed, bias, weight, keep_pattern).to(dtype)
+            x, bias = autocast(x, packed), bias if bias is None else autocast(bias, packed)
+            return apply(x, packed, bias, weight, use).to(dtype)
     if recording:
-        return _Linear.apply(x, weight, bias, packed, keep_pattern)
+        return _Linear.apply(x, weight, bias, packed, use)
     y = multiply(x, packed, bias)
     _remember_route(x, packed, bias)
     return y
@@ -135,12 +153,12 @@ def _any_requires_grad(*operands: Any) -> bool:
         return any(getattr(operand, "requires_grad", False) for operand in operands)
 
 
-def stock(x: Tensor, weight: Tensor, bias: Tensor | None, keep_pattern: bool = False) -> Tensor:
+def stock(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -> Tensor:
     """torch's own dense product."""
     check_tensors(x, bias)
-    if keep_pattern and torch.is_grad_enabled():
+    if use.keep_pattern and torch.is_grad_enabled():
         weight = torch.where(weight != 0, weight, 0)
-    return F.linear(x, weight, bias)
+    return F.linear(x, use.orient(weight), bias)
 
 
 def check_tensors(x: Any, bias: Any) -> None:
@@ -176,6 +194,17 @@ def unwatched() -> Iterator[None]:
             torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
+def uncompiled(function: Function) -> Function:
+    """After a graph break, torch.compile would go on to compile every function that this calls."""
+    disabled = torch._disable_dynamo(function)  # whose first call imports the compiler
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return cast(Function, call)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -184,44 +213,54 @@ class _Linear(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         packed: PackedWeight,
-        keep_pattern: bool,
+        use: Use,
     ) -> Tensor:
-        ctx.keep_pattern = keep_pattern
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        save_for_gradients(ctx, x, weight, bias, use)
         ctx.packed = packed if weight is None else None
-        ctx.bias_shape = None if bias is None else bias.shape
         # Detached, since autograd forbids in-place operations on a view that is made in here.
         return multiply(x, packed, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        rows = math.prod(grad.shape[:-1])
-        flat, grad_x, grad_weight = grad.reshape(rows, grad.shape[-1]), None, None
-        if for_x:
-            grad_x = flat.mm(dense(ctx.packed) if weight is None else weight)
-            grad_x = grad_x.view(*grad.shape[:-1], grad_x.shape[-1])
-        if for_weight:
-            grad_weight = flat.T.mm(x.reshape(rows, x.shape[-1]))
-            if ctx.keep_pattern:
-                grad_weight = grad_weight.masked_fill(weight == 0, 0)
-        return (
-            grad_x,
-            grad_weight,
-            grad.sum_to_size(ctx.bias_shape) if for_bias else None,
-            None,
-            None,
-        )
+        return *gradients(ctx, grad, ctx.packed), None, None
 
 
-def _autocast_dtype(packed: PackedWeight) -> torch.dtype | None:
-    kind = packed.device.type
-    applies = torch.is_autocast_enabled(kind) and packed.dtype is not torch.float64
+def save_for_gradients(
+    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, use: Use
+) -> None:
+    ctx.save_for_backward(x if weight is not None and weight.requires_grad else None, weight)
+    ctx.use, ctx.bias_shape = use, None if bias is None else bias.shape
+
+
+def gradients(
+    ctx: Any, grad: Tensor, packed: PackedWeight | None = None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """For x, the weight and the bias. `packed` stands in where no weight was saved."""
+    x, weight = ctx.saved_tensors
+    for_x, for_weight = ctx.needs_input_grad[:2]
+    for_bias = ctx.bias_shape is not None and ctx.needs_input_grad[2]
+    rows = math.prod(grad.shape[:-1])
+    flat, grad_x, grad_weight = grad.reshape(rows, grad.shape[-1]), None, None
+    if for_x:
+        values = weight if packed is None else dense(packed)
+        # A view of a packed weight would borrow it, so the other operand is transposed.
+        grad_x = values.mm(flat.T).T if ctx.use.transposed else flat.mm(values)
+        grad_x = grad_x.reshape(*grad.shape[:-1], grad_x.shape[-1])
+    if for_weight:
+        inputs = x.reshape(rows, x.shape[-1])
+        grad_weight = inputs.T.mm(flat) if ctx.use.transposed else flat.T.mm(inputs)
+        if ctx.use.keep_pattern:
+            grad_weight = grad_weight.masked_fill(weight == 0, 0)
+    return grad_x, grad_weight, grad.sum_to_size(ctx.bias_shape) if for_bias else None
+
+
+def autocast_dtype(weight: PackedWeight | Tensor) -> torch.dtype | None:
+    kind = weight.device.type
+    applies = torch.is_autocast_enabled(kind) and weight.dtype is not torch.float64
     return torch.get_autocast_dtype(kind) if applies else None
 
 
-def _castable(tensor: Tensor, packed: PackedWeight) -> Tensor:
+def autocast(tensor: Tensor, weight: PackedWeight | Tensor) -> Tensor:
     """Under autocast the product runs in the weight's own dtype, and only the result is rounded."""
     is_cast = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return tensor.to(packed.dtype) if is_cast else tensor
+    return tensor.to(weight.dtype) if is_cast else tensor

@@ -1,7 +1,10 @@
 """Where sparsekit keeps its files, and how it writes them."""
 
+import contextlib
+import errno
 import os
-import tempfile
+import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -25,11 +28,24 @@ def write_atomically(path: Path, content: bytes) -> None:
     for folder in reversed(path.parents):
         if not folder.is_dir():
             folder.mkdir(mode=0o700, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=path.name, suffix=".partial")
+    with replacing(path, mode=0o600) as partial:
+        partial.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` in one step, with its permissions."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EEXIST, "it exists, and is not a file", str(path))
+    partial = path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial.touch(mode, exist_ok=False)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(partial, path)
-    except BaseException:
-        Path(partial).unlink(missing_ok=True)
-        raise
+        mode = (path if path.exists() else partial).stat().st_mode
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

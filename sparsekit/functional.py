@@ -43,7 +43,7 @@ def linear(x: Tensor, weight: Weight | PackedWeight, bias: Tensor | None = None)
     return calling.apply(x, _pack_for_one_call(as_matrix(weight), max(rows, 1)), bias)
 
 
-_uncompiled_linear = torch._disable_dynamo(linear)
+_uncompiled_linear = calling.uncompiled(linear)
 
 
 def matmul(a: Weight | PackedWeight, b: Tensor | np.ndarray) -> Any:

@@ -1,12 +1,16 @@
 """Facts about the host that tilings and profiles depend on."""
 
+import ctypes
 import functools
+import mmap
 import os
 import platform
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+_PAGE_OUT = 21  # MADV_PAGEOUT, from Linux 5.4
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,31 @@ def memory_bytes() -> int | None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, OSError, ValueError):
         return None
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB for reuse, and the process would look no smaller."""
+    if sys.platform == "linux" and (trim := getattr(_libc(), "malloc_trim", None)):
+        trim(0)
+
+
+def release_mapped_pages(start: int, size: int) -> None:
+    """Those of a mapped file stay resident for as long as any part of it is in use. This changes
+    no content: a page that is touched again is read again."""
+    if sys.platform == "linux":
+        first, end = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+        advise(first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE, _PAGE_OUT)
+
+
+def advise(start: int, size: int, advice: int) -> None:
+    """Linux's madvise, whose failure costs only time or memory."""
+    if size > 0:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _linux_caches() -> dict[str, int]:

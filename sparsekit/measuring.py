@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
 from . import machine
 from .backends.contract import Backend, Problem, Stored
-from .backends.registry import DENSE
+from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .options import Options
 from .planner import Estimate, Estimator, candidates
-from .timing import Timer, Timing
+from .timing import Cold, Timer, Timing
 
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
 LARGEST_EVICTION = 512 << 20
+LARGEST_PRIMED = 32 << 20  # bytes of dense weight: beyond this, cold code adds nothing to speak of
 LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
 
 
@@ -53,21 +54,32 @@ class Contest:
         self._stored: dict[object, Stored] = {}
         self.evict = eviction(problem)
 
-    def stored(self, backend: Backend) -> Stored:
+    def stored(self, backend: Backend, shared: bool = False) -> Stored:
         # From a cold cache, each needs a copy of its own, or one would warm it for the next.
-        key = backend.layout if self.evict is None else backend
+        key = backend.layout if shared or self.evict is None else backend
         if key not in self._stored:
             self._stored[key] = backend.layout.pack(self.source, self.problem, self.rows)
         return self._stored[key]
 
-    def calls(self, backends: list[Backend], rows: int) -> dict[str, Callable[[], object]]:
+    def calls(
+        self, backends: Iterable[Backend], rows: int, shared: bool = False
+    ) -> dict[str, Callable[[], object]]:
         x, bias = operands(self.problem, rows)
-        runs = {each.name: each.bind(self.stored(each), self.problem, (rows,)) for each in backends}
+        runs = {b.name: b.bind(self.stored(b, shared), self.problem, (rows,)) for b in backends}
         return {name: functools.partial(run, x, bias) for name, run in runs.items()}
 
-    def race(self, calls: Mapping[str, Callable[[], object]], timer: Timer) -> dict[str, Timing]:
+    def cold(self, names: Iterable[str], rows: int) -> Cold | None:
+        if self.evict is None:
+            return None
+        is_small = self.problem.dense_bytes <= LARGEST_PRIMED
+        backends = [BACKENDS[name] for name in names if name in BACKENDS and is_small]
+        return Cold(self.evict, self.calls(backends, rows, shared=True))
+
+    def race(
+        self, calls: Mapping[str, Callable[[], object]], rows: int, timer: Timer
+    ) -> dict[str, Timing]:
         with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
-            return timer_for(self.problem.device, timer).race(calls, self.evict)
+            return timer_for(self.problem.device, timer).race(calls, self.cold(calls, rows))
 
 
 def measured(source: Source, estimate: Estimator, options: Options) -> Estimator:
@@ -88,7 +100,7 @@ def measured(source: Source, estimate: Estimator, options: Options) -> Estimator
         ]
         if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
             close.append(DENSE)
-        timings = contest.race(contest.calls(close, rows), Timer(rounds=9, slot=0.003))
+        timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
         scale = statistics.median(timings[b.name].seconds / predicted[b].seconds for b in close)
         fastest = min(timing.seconds for timing in timings.values())
         for each, guess in predicted.items():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,15 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Cold:
+    """How a layer of a large model finds the caches: its weight is gone from them, but its code is
+    not, since the layer before it has just run the same code."""
+
+    evict: Callable[[], object]  # starts each round
+    primers: Mapping[Any, Callable[[], object]]  # each call's like, on another weight
+
+
+@dataclass(frozen=True)
 class Timer:
     """Runs candidates in turn, `rounds` times over, each for about `slot` seconds."""
 
@@ -33,17 +42,18 @@ class Timer:
     clock: Callable[[], float] = time.perf_counter
 
     def race(
-        self, calls: Mapping[Name, Callable[[], object]], evict: Callable[[], object] | None = None
+        self, calls: Mapping[Name, Callable[[], object]], cold: Cold | None = None
     ) -> dict[Name, Timing]:
-        """Time each call. With `evict`, each round starts with it, and runs each call once."""
+        """Time each call. When `cold`, a round runs each just once."""
         once = {name: self._warm_up(call) for name, call in calls.items() if self.warms_up}
         best: list[Timing] = []
         for _ in range(self.retries + 1):
             samples = []
             for _ in range(self.rounds):
-                if evict is not None:
-                    evict()
-                if evict is not None or not self.warms_up:
+                if cold is not None:
+                    cold.evict()
+                    samples.append([self._primed(calls[name], cold, name) for name in calls])
+                elif not self.warms_up:
                     samples.append([self._time(call, 1) for call in calls.values()])
                 else:
                     samples.append([self._sample(calls[name], once[name]) for name in calls])
@@ -61,6 +71,11 @@ class Timer:
         while sum(times) < self.slot / 2:
             times.append(self._time(call, 1))
         return min(times)
+
+    def _primed(self, call: Callable[[], object], cold: Cold, name: Hashable) -> float:
+        if name in cold.primers:
+            cold.primers[name]()
+        return self._time(call, 1)
 
     def _sample(self, call: Callable[[], object], once: float) -> float:
         if once < LONG_CALL:

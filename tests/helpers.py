@@ -69,3 +69,22 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def mlp(sparsity=0.95, width=256):
+    layers = [nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
+    model = nn.Sequential(*layers, nn.Linear(width, width))
+    for layer in model[::2]:
+        layer.weight.data[torch.rand(width, width) < sparsity] = 0
+    return model
+
+
+def converted_names(model):
+    return [name for name, each in model.named_modules() if isinstance(each, sk.SparseLinear)]
+
+
+def assert_sparse(model, count):
+    """A dense fallback would pass every comparison."""
+    backends = [model.get_submodule(name).plan(3).backend for name in converted_names(model)]
+    assert len(backends) == count
+    assert all(backend.startswith("numba") for backend in backends), backends

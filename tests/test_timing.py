@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from sparsekit.timing import Timer, summarise
+from sparsekit.timing import Cold, Timer, summarise
 
 
 class Machine:
@@ -19,9 +19,9 @@ class Machine:
 
         return run
 
-    def race(self, evict=None, **settings):
+    def race(self, cold=None, **settings):
         calls = {name: self.call(name, s) for name, s in {"a": 1e-3, "b": 2e-3, "c": 5e-3}.items()}
-        return Timer(clock=lambda: self.now, **settings).race(calls, evict)
+        return Timer(clock=lambda: self.now, **settings).race(calls, cold)
 
 
 def test_a_steady_machine_gives_exact_times():
@@ -62,10 +62,10 @@ def test_a_busy_machine_is_retried_and_reported():
     assert recovered["b"].seconds == pytest.approx(2e-3)
 
 
-def test_eviction_starts_each_round_and_is_not_timed():
+def test_eviction_starts_each_round_and_a_primer_each_call_and_neither_is_timed():
     machine = Machine()
-    timings = machine.race(machine.call("-", 1.0), rounds=3)
-    assert "".join(machine.log).endswith("-abc-abc-abc")
+    timings = machine.race(Cold(machine.call("-", 1.0), {"a": machine.call("A", 1.0)}), rounds=3)
+    assert "".join(machine.log).endswith("-Aabc-Aabc-Aabc")
     assert timings["a"].seconds == pytest.approx(1e-3)
 
 

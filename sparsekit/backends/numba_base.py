@@ -1,6 +1,5 @@
 """What the numba backends share: storage, the call from torch, and the count of a panel's work."""
 
-import ctypes
 import functools
 import math
 import mmap
@@ -169,10 +168,4 @@ def ask_for_huge_pages(fresh: torch.Tensor) -> None:
     if sys.platform == "linux":
         start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
         size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-        if size > 0:
-            _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+        machine.advise(start, size, mmap.MADV_HUGEPAGE)

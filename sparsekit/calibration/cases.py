@@ -36,9 +36,9 @@ def cases() -> Iterator[Case]:
     strides = np.sqrt([2, 3, 5, 7, 11, 13])
     for number in itertools.count():
         size, aspect, density, *places = (0.5 + number * strides) % 1
-        is_cold = number % 4 == 2
+        is_cold = number % 3 == 2
         # Leaning towards large weights: they matter most, and have the most regimes.
-        weights = _between(LARGEST / 8 if is_cold else SMALLEST, LARGEST, size**0.7)
+        weights = _between(LARGEST / 25 if is_cold else SMALLEST, LARGEST, size**0.7)
         n_out = (weights * _between(1 / 5, 5, aspect)) ** 0.5
         multiple = 4 if number % 5 == 4 else 32
         shape = _round(n_out, multiple), _round(weights / n_out, multiple)
@@ -48,9 +48,11 @@ def cases() -> Iterator[Case]:
             for band, at in zip(_ROW_BANDS, [0, *places], strict=True)
         }
         # Real row counts are often whole vectors, where kernels are at their best.
-        rows = {_round(count, 16) if count > 12 and number % 3 else count for count in rows}
+        rows = {_round(count, 16) if count > 12 and number % 4 else count for count in rows}
         pattern = _PATTERNS[number % len(_PATTERNS)]
-        sparsity = 0.5 if pattern == "2:4" else 1 - _between(0.85, 0.003, density**1.6)
+        # Only a weight that is large when packed tells what reading from memory costs.
+        sparsest = 0.08 if is_cold else 0.003
+        sparsity = 0.5 if pattern == "2:4" else 1 - _between(0.85, sparsest, density**1.6)
         working_set = 4 * machine.caches().l3 + (64 << 20) if is_cold else 0
         yield Case(shape, sparsity, pattern, tuple(sorted(rows)), working_set)
 

@@ -1,6 +1,7 @@
 """`calibrate`: time the backends on this machine, fit their prices, and store the profile."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -79,12 +80,12 @@ def measure_section(
     """With no `guide`, every backend is timed and the fit starts from nothing."""
     timer = Timer(rounds=4, slot=0.0004)
     weights: list[list[Race]] = []
-    spent, overhead = 0.0, layer_overhead(Timer(rounds=9, slot=0.001))
+    spent, overhead = 0.0, functools.cache(functools.partial(layer_overhead, Timer(15, 0.001)))
     for case in cases():
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = working_clock()
-        weights.append(list(sample(case, dtype, guide, timer, overhead)))
+        weights.append(list(sample(case, dtype, guide, timer, overhead(case.working_set))))
         step = working_clock() - start
         if bar is not None:
             bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))

@@ -10,17 +10,17 @@ from .. import planner, synthetic
 from ..backends.contract import Backend, Problem, Work
 from ..backends.registry import DENSE
 from ..backends.source import Source
+from ..calling import Use
 from ..cost.model import ANALYSIS, packing, packing_work, setup_work
 from ..cost.pricing import Pricing, price
 from ..kernels import compiler
 from ..matrix import DenseMatrix
-from ..measuring import Contest
+from ..measuring import Contest, eviction
 from ..nn.layer import SparseLinear
-from ..nn.vault import Vault
-from ..nn.weight import SparseWeight
+from ..nn.weight import parameter
 from ..options import Options
 from ..packed import PackedWeight, problem_of
-from ..timing import Timer
+from ..timing import Cold, Timer
 from .cases import Case
 
 CONTROL = "control"
@@ -51,18 +51,24 @@ def control_call() -> Callable[[], object]:
     return lambda: torch.nn.functional.linear(x, x)
 
 
-def layer_overhead(timer: Timer) -> float:
-    """What a call through a layer takes beyond its backend's own time. It is the same for all."""
+def layer_overhead(timer: Timer, working_set: int) -> float:
+    """What a call through a layer takes beyond its backend's own time. It is the same for all,
+    and greater in a large model, where the layer's own objects have left the cache."""
     x = torch.ones(4, 4, dtype=torch.float32, device="cpu")
     # Built from its parts, since planning would read the very profile that is being replaced.
-    source, vault = Source(DenseMatrix(x)), Vault(x, Options(), keep_pattern=False)
-    estimate = planner.Estimator(problem_of(source.matrix), price(None, "cpu", "float32", 1))
-    vault.packed = PackedWeight(source, estimate, planner.Selection.only(DENSE), Options())
-    layer = SparseLinear(4, 4, bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(SparseWeight(vault, x), requires_grad=False)
-    calls = {"layer": lambda: layer(x), "bare": lambda: torch.nn.functional.linear(x, x)}
+    source = Source(DenseMatrix(x))
+    problem = problem_of(source.matrix, working_set)
+    estimate = planner.Estimator(problem, price(None, "cpu", "float32", 1))
+
+    def calls() -> dict[str, Callable[[], object]]:
+        packed = PackedWeight(source, estimate, planner.Selection.only(DENSE), Options())
+        layer = SparseLinear(4, 4, bias=False, device="meta")
+        layer.weight = parameter(packed, Options(), Use())
+        return {"bare": lambda: torch.nn.functional.linear(x, x), "layer": lambda: layer(x)}
+
+    evict = eviction(problem)
     with torch.no_grad():
-        timings = timer.race(calls)
+        timings = timer.race(calls(), Cold(evict, calls()) if evict else None)
     return max(timings["layer"].seconds - timings["bare"].seconds, 0.0)
 
 
@@ -91,7 +97,7 @@ def sample(
         calls = contest.calls(backends, rows)
         if contest.evict is None:
             calls[CONTROL] = control_call()
-        timings = contest.race(calls, timer)
+        timings = contest.race(calls, rows, timer)
         samples = [
             Sample(b.name, b.work(problem, rows), timings[b.name].seconds + overhead)
             for b in backends

@@ -39,13 +39,16 @@ def parser() -> argparse.ArgumentParser:
         "--shape", type=_shape, metavar="OUTxIN", help="a random weight of this shape"
     )
     bench.add_argument(
-        "--sparsity", type=_sparsity, metavar="S", help="its share of zeros, such as 0.9, or 2:4"
+        "--sparsity",
+        type=parse_sparsity,
+        metavar="S",
+        help="its share of zeros, such as 0.9, or 2:4",
     )
     bench.add_argument(
         "--rows", type=_count, nargs="+", metavar="N", help="rows of input (default: 1 16 128 1024)"
     )
     bench.add_argument(
-        "--dtype", type=_dtype, choices=DTYPES, help="default: the file's, or float32"
+        "--dtype", type=parse_dtype, choices=DTYPES, help="default: the file's, or float32"
     )
     bench.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
     bench.add_argument(
@@ -66,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
         "--threads", type=_threads, nargs="+", metavar="N", help="default: torch's"
     )
     calibrate.add_argument(
-        "--dtype", type=_dtype, choices=DTYPES, nargs="+", help="default: all but float64"
+        "--dtype", type=parse_dtype, choices=DTYPES, nargs="+", help="default: all but float64"
     )
     calibrate.add_argument("--device", default="cpu", help="default: cpu")
     calibrate.add_argument(
@@ -92,7 +95,7 @@ def _shape(value: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _sparsity(value: str) -> float | str:
+def parse_sparsity(value: str) -> float | str:
     if value == "2:4":
         return value
     try:
@@ -118,5 +121,5 @@ def _threads(value: str) -> int:
     return int(value)
 
 
-def _dtype(value: str) -> str:
+def parse_dtype(value: str) -> str:
     return _SHORT_DTYPES.get(value, value)

@@ -1,5 +1,6 @@
 """Fit a model's prices to timings."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +28,11 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         np.array([[work.get(kind, 0.0) for kind in kinds] for work, _ in samples])
         / seconds[:, None]
     )
+    # A level's unknown is what it adds to the level before, so that its price is never lower.
+    prices_of = np.eye(len(kinds))
+    for near, far in itertools.combinations([kinds.index(k) for k in READING if k in kinds], 2):
+        prices_of[far, near] = 1
+    rates = rates @ prices_of
     # Each unknown is the largest share of a timing that its kind of work explains.
     units = rates.max(0)
     shares = rates / units
@@ -40,7 +46,8 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         prior = prior.scaled(
             float(np.median([time / prior.seconds(work) for work, time in samples]))
         )
-        anchor, pull = np.array([prior.prices.get(kind, 0.0) for kind in kinds]) * units, PULL
+        known = np.linalg.solve(prices_of, [prior.prices.get(kind, 0.0) for kind in kinds])
+        anchor, pull = known.clip(0) * units, PULL
         start = anchor
 
     def errors(unknowns: np.ndarray) -> np.ndarray:
@@ -61,7 +68,8 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         f_scale=OUTLIER,
         ftol=1e-5,
     ).x
-    prices = dict(prior.prices if prior else {}) | dict(zip(kinds, solution / units, strict=True))
+    fitted = dict(zip(kinds, prices_of @ (solution / units), strict=True))
+    prices = dict(prior.prices if prior else {}) | fitted
     error = float(np.median(np.abs(np.expm1(errors(solution)))))
     return Model(
         {kind: float(f"{prices[kind]:.4g}") for kind in sorted(prices)}, round(error, 4), revision

@@ -13,7 +13,7 @@ from typing import Any
 from ..backends.contract import Problem, Work
 
 FIXED = frozenset({"call", "cold_call", "launch"})
-READING = frozenset({"bytes_from_l2", "bytes_from_l3", "bytes_from_memory"})
+READING = ("bytes_from_l2", "bytes_from_l3", "bytes_from_memory")  # from near to far
 
 ANALYSIS = "analysis"
 

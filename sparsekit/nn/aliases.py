@@ -18,6 +18,10 @@ def is_shared(tensor: torch.Tensor) -> bool:
     return alone is None or in_another_process or _count(tensor) != alone
 
 
+def can_count() -> bool:
+    return _count_when_alone() is not None
+
+
 def share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.untyped_storage()._cdata == other.untyped_storage()._cdata
 

@@ -1,4 +1,4 @@
-"""Read the parameters that a stock `nn.Linear` would really use."""
+"""Know a stock linear layer, and read the parameters that it would really use."""
 
 import warnings
 from typing import Any
@@ -15,7 +15,77 @@ from ..errors import InvalidValueError, SparsekitWarning
 _FOLDED_IN = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
-def current_parameter(linear: nn.Linear, name: str) -> Any:
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is GPT-2's Conv1D, a linear layer that stores (in, out)."""
+    return any(map(_is_conv1d, type(module).__mro__))
+
+
+def _is_conv1d(kind: type) -> bool:
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def has_own_forward(layer: nn.Module, also: type) -> bool:
+    """Whether its class computes anything but what the stock layers, or `also`, do."""
+    author = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    return not (author in (nn.Linear, also) or _is_conv1d(author))
+
+
+def owner(layer: nn.Module, name: str) -> Any:
+    """The module that holds `source`."""
+    is_parametrised = parametrize.is_parametrized(layer, name)
+    return layer.parametrizations[name] if is_parametrised else layer  # type: ignore[index]
+
+
+def source(layer: nn.Module, name: str) -> Any:
+    """The parameter behind any mask or parametrisation, or else the attribute as it stands."""
+    if parametrize.is_parametrized(layer, name):
+        steps = owner(layer, name)
+        return steps.original if steps.is_tensor else steps.original0
+    return getattr(layer, f"{name}_orig" if f"{name}_orig" in layer._parameters else name)
+
+
+def pruning_hooks(layer: nn.Module) -> dict[int, BasePruningMethod]:
+    hooks = layer._forward_pre_hooks.items()
+    return {key: hook for key, hook in hooks if isinstance(hook, BasePruningMethod)}
+
+
+def is_masked(layer: nn.Module) -> bool:
+    return bool(pruning_hooks(layer)) or parametrize.is_parametrized(layer)
+
+
+def is_only_masked(layer: nn.Module) -> bool:
+    """Whether all that is done to its parameters, if anything, is to zero some of their values."""
+    if any(
+        isinstance(hook, SpectralNorm | WeightNorm) for hook in layer._forward_pre_hooks.values()
+    ):
+        return False
+    names = [hook._tensor_name for hook in pruning_hooks(layer).values()]
+    for name, steps in getattr(layer, "parametrizations", {}).items():
+        if not steps.is_tensor or not all(map(_could_be_a_mask, steps)):
+            return False
+        names.append(name)
+    return all(name in ("weight", "bias") for name in names) and all(
+        _keeps_or_zeroes(layer, name) for name in names if parametrize.is_parametrized(layer, name)
+    )
+
+
+def _could_be_a_mask(step: nn.Module) -> bool:
+    held = [*step.buffers(), *vars(step).values()]
+    return any(map(torch.is_tensor, held)) and not list(step.parameters())
+
+
+def _keeps_or_zeroes(layer: nn.Module, name: str) -> bool:
+    before, after = source(layer, name).detach(), current_parameter(layer, name).detach()
+    if after.is_meta or after.shape != before.shape:
+        return False
+    return bool(((after == before) | (after == 0)).all())
+
+
+def current_parameter(linear: nn.Module, name: str) -> Any:
     """The value for the next call. torch's hooks refresh the attribute only during a call."""
     with torch.enable_grad():  # so that the result tells whether it is trainable
         for hook in linear._forward_pre_hooks.values():
@@ -33,7 +103,7 @@ def current_parameter(linear: nn.Linear, name: str) -> Any:
     return value
 
 
-def _evaluated(linear: nn.Linear, name: str) -> torch.Tensor:
+def _evaluated(linear: nn.Module, name: str) -> torch.Tensor:
     """In training mode, a parametrisation may update its own state."""
     modes = {module: module.training for module in linear.modules()}
     try:
@@ -43,7 +113,7 @@ def _evaluated(linear: nn.Linear, name: str) -> torch.Tensor:
             module.training = training
 
 
-def warn_of_hooks(linear: nn.Linear) -> None:
+def warn_of_hooks(linear: nn.Module) -> None:
     hooks = [*linear._forward_pre_hooks.values(), *linear._forward_hooks.values()]
     if any(not isinstance(hook, _FOLDED_IN) for hook in hooks):
         message = "the layer has forward hooks, which are not copied; register them again"

@@ -7,35 +7,55 @@ that buffer for as long as anything else can reach it, and then packs it again.
 
 import dataclasses
 import os
+import secrets
 import threading
 import weakref
 
+import torch
 from torch import Tensor
 
 from .. import calling
+from ..calling import Use
+from ..errors import OperandError
 from ..matrix import DenseMatrix
 from ..options import Options
 from ..packed import PackedWeight, pack, unanalysed
 from . import aliases
 
-_vaults: "weakref.WeakSet[Vault]" = weakref.WeakSet()
+_vaults: "weakref.WeakValueDictionary[int, Vault]" = weakref.WeakValueDictionary()
 
 
 class Vault:
-    """Holds either `packed` or a dense buffer."""
+    """Holds either `packed`, which is (out, in), or a dense buffer in the layer's own order."""
 
     def __init__(
-        self, buffer: Tensor, options: Options, keep_pattern: bool, foreign: bool = False
+        self, held: Tensor | PackedWeight, options: Options, use: Use, foreign: bool = False
     ) -> None:
-        """Adopts the memory of `buffer`. A `foreign` one is never known to be unshared."""
-        self.options, self.keep_pattern = options, keep_pattern
+        """Adopts the memory of a tensor. A `foreign` one is never known to be unshared."""
+        self.options, self.use = options, use
         self.lock = threading.RLock()
         self.packed: PackedWeight | None = None
         self._buffer: Tensor | None = None
         self._on_buffer: PackedWeight | None = None
         self._foreign = foreign
-        self.adopt(buffer)
-        _vaults.add(self)
+        if isinstance(held, PackedWeight):
+            self.packed = held
+        else:
+            self.adopt(held)
+        key = secrets.randbits(63)  # so that one from another process finds nothing
+        _vaults[key] = self
+        with calling.unwatched():
+            self.handle = torch.tensor([key], device="cpu")  # stands for it in compiled graphs
+
+    @staticmethod
+    def behind(handle: Tensor) -> "Vault":
+        vault = _vaults.get(int(handle))
+        if vault is None:
+            raise OperandError(
+                "this graph was traced from a packed weight that no longer exists; trace the model "
+                "again, after sparsekit.restore(model) if the graph is for another process"
+            )
+        return vault
 
     @property
     def nbytes(self) -> int:
@@ -44,13 +64,16 @@ class Vault:
             assert held is not None
             return held.nbytes
 
+    @calling.uncompiled
     def read(self) -> Tensor:
         """The values, for an operation that neither writes to them nor keeps them."""
         with self.lock, calling.unwatched():
-            held = self._buffer if self.packed is None else self.packed._readable()
-            assert held is not None
-            return held.detach()
+            if self.packed is not None:
+                return self.use.orient(self.packed._readable()).contiguous().detach()
+            assert self._buffer is not None
+            return self._buffer.detach()
 
+    @calling.uncompiled
     def lend(self, unpacked: Tensor | None = None) -> Tensor:
         """An alias of the dense buffer, which may be written to at any time.
 
@@ -65,13 +88,15 @@ class Vault:
         with self.lock, calling.unwatched():
             self._buffer, self._on_buffer, self.packed = buffer.data, None, None
 
+    @calling.uncompiled
     def successor(self, buffer: Tensor) -> "Vault":
         """A vault for `weight.data = buffer`. `weight.data += delta` assigns our own buffer."""
         with self.lock:
             is_ours = self._buffer is not None and aliases.share_memory(buffer, self._buffer)
             foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
-        return Vault(buffer, self.options, self.keep_pattern, foreign)
+        return Vault(buffer, self.options, self.use, foreign)
 
+    @calling.uncompiled
     def settle(self) -> PackedWeight:
         """What to run now. Unless that is `packed`, hold the lock while running it: two calls at
         once would take each other's temporary views for borrowers."""
@@ -81,6 +106,8 @@ class Vault:
             assert self._buffer is not None
             with calling.unwatched():
                 if self._foreign or aliases.is_shared(self._buffer):
+                    if self.use.transposed:  # not kept: its view would count as a borrower
+                        return unanalysed(self._buffer.T, self.options)
                     self._on_buffer = self._on_buffer or unanalysed(self._buffer, self.options)
                     return self._on_buffer
                 # This may be a forward call, and nothing is ever timed inside one.
@@ -90,13 +117,42 @@ class Vault:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
         assert self._buffer is not None
         with self.lock, calling.unwatched():
-            self.packed = pack(DenseMatrix(self._buffer, owned), options)
+            self.packed = pack(matrix_for(self._buffer, self.use, owned), options)
             self._buffer = self._on_buffer = None
+            self._foreign = False
             return self.packed
+
+    def refill(self, other: "Vault") -> None:
+        """Take the values and the plan of a vault with the same shape, dtype and device."""
+        with self.lock, calling.unwatched():
+            self.options, self.use = other.options, other.use
+            if self.is_borrowed:
+                self.read().copy_(other.read())
+            else:
+                self.packed, self._buffer, self._foreign = other.packed, None, False
+            self._on_buffer = None
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether an alias of the buffer is known to be alive."""
+        with self.lock:
+            return (
+                self._buffer is not None
+                and not self._foreign
+                and aliases.can_count()
+                and aliases.is_shared(self._buffer)
+            )
+
+
+def matrix_for(values: Tensor, use: Use, owned: bool = False) -> DenseMatrix:
+    """A layer's values as (out, in)."""
+    if use.transposed:
+        return DenseMatrix(values.T.clone(memory_format=torch.contiguous_format), owned=True)
+    return DenseMatrix(values, owned)
 
 
 def _replace_locks() -> None:
-    for vault in _vaults:
+    for vault in _vaults.values():
         vault.lock = threading.RLock()
 
 

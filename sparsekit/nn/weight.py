@@ -2,40 +2,69 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
 from torch.utils import _pytree as pytree
 
 from .. import calling
+from ..calling import Use
 from ..errors import OperandError
 from ..matrix import FLOATS
 from ..options import Options
-from . import aliases
+from ..packed import PackedWeight
+from . import aliases, graphs
 from .vault import Vault
+
+aten = torch.ops.aten
+_LINEAR = (F.linear, aten.linear.default)
+_READ_THROUGH_VIEWS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__)
 
 
 class SparseWeight(Tensor):
-    """Behaves as a dense tensor. Its metadata is free, reads unpack it, and views borrow it."""
+    """Behaves as a dense tensor. Its metadata is free, reads unpack it, and views borrow it.
+
+    While torch.compile traces it, it has a `handle` and no `vault`.
+    """
 
     vault: Vault
+    handle: Tensor
+    use: Use
 
     @staticmethod
-    def __new__(cls, vault: Vault, like: Tensor) -> "SparseWeight":
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> "SparseWeight":
         with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(
-                cls, like.shape, dtype=like.dtype, device=like.device
-            )
+            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(weight)  # there is none: raise rather than crash
-        weight.vault = vault
         return weight
 
-    def __init__(self, vault: Vault, like: Tensor) -> None:
+    def __init__(self, *_: Any) -> None:
         pass
+
+    @classmethod
+    def over(cls, vault: Vault, like: Tensor) -> "SparseWeight":
+        return cls(like.shape, like.dtype, like.device)._attach(vault)
+
+    def _attach(self, vault: Vault) -> "SparseWeight":
+        self.vault, self.handle, self.use = vault, vault.handle, vault.use
+        return self
+
+    def refill(self, other: "SparseWeight") -> None:
+        """Take another's values and plan, as a write that every alias sees."""
+        if other.dtype != self.dtype:
+            self.grad, self.data = None, other
+            return
+        self.vault.refill(other.vault)
+        self._attach(self.vault)
+        torch.autograd.graph.increment_version(self)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         vault = self.vault
@@ -44,8 +73,8 @@ class SparseWeight(Tensor):
             with vault.lock:
                 packed = vault.settle()
                 if packed is not vault.packed:
-                    return calling.apply(x, packed, bias, self, vault.keep_pattern)
-        return calling.apply(x, packed, bias, self, vault.keep_pattern)
+                    return calling.apply(x, packed, bias, self, vault.use)
+        return calling.apply(x, packed, bias, self, vault.use)
 
     @classmethod
     def __torch_function__(
@@ -55,42 +84,68 @@ class SparseWeight(Tensor):
         args: Any = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func is F.linear and not torch.compiler.is_compiling():
-            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-            x, weight, bias = named["input"], named["weight"], named.get("bias")
-            if isinstance(weight, cls) and calling.is_direct(x, bias):
-                return weight.linear(x, bias)
+        kwargs = kwargs or {}
+        if func in _LINEAR:
+            x, weight, bias = _operands(*args, **kwargs)
+            if isinstance(weight, cls) and not weight.use.transposed:
+                if not torch.compiler.is_compiling():
+                    if calling.is_direct(x, bias):
+                        return weight.linear(x, bias)
+                elif not (x.is_nested or torch.compiler.is_exporting()):
+                    return graphs.linear(x, weight, bias, weight.use)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+            if func in _READ_THROUGH_VIEWS and torch.compiler.is_compiling():
+                args = [each.clone() if isinstance(each, cls) else each for each in args]
+            return func(*args, **kwargs)
 
     @classmethod
+    @calling.uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.detach.default:  # `Parameter(weight)` needs the same class back
-            return cls(args[0].vault, args[0])
+        if func is aten.detach.default:  # `Parameter(weight)` needs the same class back
+            twin = cls(args[0].shape, args[0].dtype, args[0].device)
+            vars(twin).update({name: vars(args[0])[name] for name in _OWN & vars(args[0]).keys()})
+            return twin
+        if func is graphs.LINEAR and isinstance(args[1], cls):
+            x, weight, bias, _, transposed = args
+            return graphs.PACKED_LINEAR(x, weight.handle, bias, weight.shape[transposed])
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
             raise OperandError(
                 f"{func.overloadpacket.__name__} cannot change the shape or storage of a packed "
                 "weight in place; assign a new tensor to `weight.data` instead"
             )
-        lent = [leaf.vault for leaf in _aliased(func, args, kwargs) if isinstance(leaf, cls)]
-        opened = {vault: vault.lend() for vault in lent}
+        weights = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        is_traced = any("vault" not in vars(weight) for weight in weights)
+        return (_trace if is_traced else _run)(func, args, kwargs)
 
-        def unwrap(weight: SparseWeight) -> Tensor:
-            if weight.vault not in opened:
-                opened[weight.vault] = weight.vault.read()
-            return opened[weight.vault]
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        # Lowering an exported program makes the inner tensors its parameters for good. It must not
+        # depend on this process, so it gets the values. torch gives no other sign of this step.
+        if sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization"):
+            return ["_dense"], None
+        return ["handle"], (self.dtype, self.device, *self.use)
 
-        plain_args, plain_kwargs = pytree.tree_map_only(cls, unwrap, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        outputs = [leaf for leaf in pytree.tree_leaves(result) if calling.is_plain(leaf)]
-        # Some operations, such as unsafe_split, make views without saying so.
-        for vault, buffer in opened.items():
-            if any(aliases.share_memory(output, buffer) for output in outputs):
-                vault.lend(buffer)
-        return result
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], facts: Any, shape: Sequence[int], _: Any
+    ) -> Tensor:
+        if "_dense" in inner:
+            return inner["_dense"]
+        dtype, device, *use = facts
+        weight, handle = SparseWeight(shape, dtype, device), inner["handle"]
+        if type(handle) is Tensor and not handle.is_meta and not is_fake(handle):
+            return weight._attach(Vault.behind(handle))
+        weight.handle, weight.use = handle, Use(*use)
+        return weight
+
+    @property
+    def _dense(self) -> Tensor:
+        return self.vault.read().clone()
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.shape, self.dtype, self.device, self.requires_grad, self.use))
 
     @property
     def data(self) -> Tensor:
@@ -115,8 +170,8 @@ class SparseWeight(Tensor):
                 "assign a new Parameter to `weight` instead"
             )
         with torch._C.DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self, SparseWeight(vault, tensor))  # type: ignore[attr-defined]
-        self.vault = vault
+            Tensor.data.__set__(self, SparseWeight.over(vault, tensor))  # type: ignore[attr-defined]
+        self._attach(vault)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.data.requires_grad_(self.requires_grad).numpy(force=force)
@@ -138,6 +193,8 @@ class SparseWeight(Tensor):
         return self.vault.packed is None and self.vault.read().is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if "vault" not in vars(self):
+            return f"SparseWeight({self._stable_hash_for_caching()})"
         return repr(self.vault.read().requires_grad_(self.requires_grad))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
@@ -152,18 +209,75 @@ class SparseWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         vault = self.vault
-        settings = dataclasses.asdict(vault.options), vault.keep_pattern
-        attributes = {name: value for name, value in vars(self).items() if name != "vault"}
-        return _rebuild, (vault.read(), *settings, self.requires_grad, attributes)
+        settings = dataclasses.asdict(vault.options), tuple(vault.use)
+        return _rebuild, (vault.read(), *settings, self.requires_grad, attributes(self))
 
 
-def _aliased(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operation declares that it may write to, or return a view of."""
+_OWN = {"vault", "handle", "use"}
+
+
+def attributes(tensor: Tensor) -> dict[str, Any]:
+    """Those that others have set on a parameter."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN}
+
+
+def parameter(
+    held: Tensor | PackedWeight, options: Options, use: Use, foreign: bool = False
+) -> Any:
+    """A SparseWeight that is a Parameter, over a packed weight or a tensor's very memory."""
+    shape = held.shape[::-1] if use.transposed and isinstance(held, PackedWeight) else held.shape
+    weight: Any = SparseWeight(shape, held.dtype, held.device)
+    # What `nn.Parameter` does for a subclass, without the dispatch that makes torch spend over a
+    # second on importing its distributed tensors.
+    weight._is_param = True
+    return weight._attach(Vault(held, options, use, foreign))
+
+
+def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    lent = [weight.vault for weight in _aliased(func, args, kwargs)]
+    opened = {vault: vault.lend() for vault in lent}
+
+    def unwrap(weight: SparseWeight) -> Tensor:
+        if weight.vault not in opened:
+            opened[weight.vault] = weight.vault.read()
+        return opened[weight.vault]
+
+    plain_args, plain_kwargs = pytree.tree_map_only(SparseWeight, unwrap, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    outputs = [leaf for leaf in pytree.tree_leaves(result) if calling.is_plain(leaf)]
+    # Some operations, such as unsafe_split, make views without saying so.
+    for vault, buffer in opened.items():
+        if any(aliases.share_memory(output, buffer) for output in outputs):
+            vault.lend(buffer)
+    return result
+
+
+def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A graph reads a copy, where a write would be lost. So what might write breaks the graph."""
+    from torch._dynamo.utils import get_current_node
+
+    # Otherwise, torch is only describing a view that was made outside the graph.
+    is_recorded = get_current_node() is not None and not torch.compiler.is_exporting()
+    if _aliased(func, args, kwargs) and (is_recorded or func._schema.is_mutable):
+        raise UnsupportedOperatorException(func)
+    args, kwargs = pytree.tree_map_only(
+        SparseWeight,
+        lambda weight: graphs.UNPACK(weight.handle, weight.shape, weight.dtype, weight.device),
+        (args, kwargs),
+    )
+    return func(*args, **kwargs)
+
+
+def _aliased(func: Any, args: Any, kwargs: dict[str, Any]) -> list[SparseWeight]:
+    """The weights that an operation declares that it may write to, or return a view of."""
     declared = func._schema.arguments
     given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
-    return pytree.tree_leaves(
-        [given.get(argument.name) for argument in declared if argument.alias_info]
-    )
+    aliased = [given.get(argument.name) for argument in declared if argument.alias_info]
+    return [leaf for leaf in pytree.tree_leaves(aliased) if isinstance(leaf, SparseWeight)]
 
 
 def can_wrap(tensor: Any) -> bool:
@@ -178,11 +292,34 @@ def can_wrap(tensor: Any) -> bool:
 def _rebuild(
     values: Tensor,
     options: dict[str, Any],
-    keep_pattern: bool,
+    use: tuple[bool, ...],
     requires_grad: bool,
-    attributes: dict[str, Any],
+    others: dict[str, Any],
 ) -> SparseWeight:
-    weight = SparseWeight(Vault(values, Options(**options), keep_pattern), values)
-    vars(weight).update(attributes)
+    weight = SparseWeight.over(Vault(values, Options(**options), Use(*use)), values)
+    vars(weight).update(others)
     weight.requires_grad_(requires_grad)
     return weight
+
+
+def _guard_data_assignment() -> torch.library.Library:
+    """`other.data = weight` would give `other` no memory, and reading it would crash the process.
+
+    The one operator that torch calls on the way is its test of whether the two are compatible.
+    """
+    operator, key = aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    usual = torch.library.get_kernel(operator, key)  # only tensor subclasses and modes reach it
+
+    def check(keys: Any, target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, SparseWeight) and not isinstance(target, SparseWeight):
+            raise OperandError(
+                "a packed weight has no memory for another tensor to take over; assign its `.data`"
+            )
+        return usual.call_boxed(keys, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, check, key, with_keyset=True)
+    return library
+
+
+_guard = _guard_data_assignment()

@@ -13,12 +13,12 @@ from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
 from ..functional import linear
 from ..matrix import DenseMatrix, Matrix, dtype_name
-from ..measuring import eviction, operands
+from ..measuring import Contest, operands
 from ..numerics import Reference
 from ..options import Options
 from ..packed import PackedWeight, decide, pack
 from ..planner import Selection
-from ..timing import Timer, Timing
+from ..timing import Cold, Timer, Timing
 from . import crossover, text
 
 SECONDS = 3.0  # to aim at, for each row count
@@ -41,7 +41,7 @@ def benchmark(
         progress(f"packing for {backend.name}")
         alone = Selection.only(backend)
         prepared[backend.name] = PackedWeight(source, estimate, alone, options)
-    widened = _widened(dense, options)
+    widened, contest = _widened(dense, options), Contest(source, problem, options.rows)
 
     results = []
     for rows in options.rows:
@@ -59,7 +59,7 @@ def benchmark(
             calls[WIDENED] = functools.partial(_in_float32, x, widened, bias.float())
         progress(f"timing {text.plural(rows, 'row')}")
         plan = planner.plan(estimate, selection, options, rows)
-        timings = _race(calls, plan.backend, eviction(problem))
+        timings = _race(calls, plan.backend, contest.cold(calls, rows))
         best_dense, baseline = min((timings[b].seconds, b) for b in _BASELINES & timings.keys())
         timings.pop(WIDENED, None)
         entries = [
@@ -109,20 +109,20 @@ def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> to
 
 
 def _race(
-    calls: Mapping[str, Callable[[], object]], chosen: str, evict: Callable[[], object] | None
+    calls: Mapping[str, Callable[[], object]], chosen: str, cold: Cold | None
 ) -> dict[str, Timing]:
     """With long calls, those far behind get few rounds, and the contenders a race of their own."""
     start = time.perf_counter()
-    rough = Timer(rounds=2, retries=0, warms_up=False).race(calls, evict)
+    rough = Timer(rounds=2, retries=0, warms_up=False).race(calls, cold)
     if (time.perf_counter() - start) / 2 * ROUNDS <= SECONDS:
-        return Timer(ROUNDS).race(calls, evict)
+        return Timer(ROUNDS).race(calls, cold)
     limit = CONTENDER * min(timing.seconds for timing in rough.values())
     final = {
         name: call
         for name, call in calls.items()
         if rough[name].seconds <= limit or name == chosen or name in _BASELINES
     }
-    exact = Timer(ROUNDS, retries=0).race(final, evict)
+    exact = Timer(ROUNDS, retries=0).race(final, cold)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
     return {
         name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()

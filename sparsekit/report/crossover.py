@@ -1,6 +1,7 @@
 """The sparsity at which sparse backends overtake dense, according to the cost model."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,7 +17,9 @@ DENSE_BACKENDS = [backend for backend in BACKENDS.values() if backend.layout.is_
 SPARSE_BACKENDS = [backend for backend in BACKENDS.values() if not backend.layout.is_dense]
 
 
-def imagine(problem: Problem, pricing: Pricing, sparsity: float, pattern: str) -> Estimator:
+def imagine(
+    problem: Problem, pricing: Pricing, sparsity: float, pattern: str = "unstructured"
+) -> Estimator:
     """The same problem, pruned otherwise: "unstructured", "block" (4×4) or "2:4"."""
     block = (4, 4) if pattern == "block" else None
     structure = Structure._imagined(problem.structure.shape, sparsity, pattern == "2:4", block)
@@ -39,6 +42,13 @@ def best_dense(estimate: Estimator, rows: int) -> float:
     return min(best[0] for each in estimates if (best := fastest(each, DENSE_BACKENDS, rows)))
 
 
+def unpruned(estimate: Estimator, rows: int) -> float:
+    """The seconds of the best kernel, ours included, if the weight had no zeros. What is gained
+    beyond that is sparsity's."""
+    full = fastest(imagine(estimate.problem, estimate.pricing, 0), SPARSE_BACKENDS, rows)
+    return min(best_dense(estimate, rows), full[0] if full else math.inf)
+
+
 def gain(estimate: Estimator, backends: Sequence[Backend], rows: int) -> float | None:
     """The speed-up of the best of `backends` over the best dense."""
     best = fastest(estimate, backends, rows)
@@ -51,15 +61,20 @@ def break_even(
     rows: int,
     backends: Sequence[Backend] = SPARSE_BACKENDS,
     pattern: str = "unstructured",
+    margin: float | None = None,
 ) -> float | None:
     """The least sparsity from which one of `backends` beats the best dense; None if none does.
 
-    At 0, it is simply a better kernel than this machine's dense ones.
+    At 0, it is simply a better kernel than this machine's dense ones. With a `margin`, it must
+    instead beat by that factor every kernel on the weight with no zeros.
     """
+    full = imagine(problem, pricing, 0)
+    goal = best_dense(full, rows) if margin is None else unpruned(full, rows) / margin
     low, high = 0, len(SPARSITIES)
     while low < high:
         middle = (low + high) // 2
-        if (gain(imagine(problem, pricing, SPARSITIES[middle], pattern), backends, rows) or 0) > 1:
+        best = fastest(imagine(problem, pricing, SPARSITIES[middle], pattern), backends, rows)
+        if best and best[0] < goal:
             high = middle
         else:
             low = middle + 1

@@ -42,6 +42,14 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[
     return tabulate(rows, headers, disable_numparse=True, colalign=align)
 
 
+def narrow_table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
+    """The names in the first column lose their start, where the lines would be too long."""
+    excess = len(table(rows, headers).splitlines()[1]) - WIDTH
+    room = max(max(len(row[0]) for row in rows) - max(excess, 0), 12)
+    names = [row[0] if len(row[0]) <= room else f"...{row[0][3 - room :]}" for row in rows]
+    return table([[name, *row[1:]] for name, row in zip(names, rows, strict=True)], headers)
+
+
 def paragraph(words: str, indent: str = "") -> str:
     return textwrap.fill(
         words, WIDTH, initial_indent=indent, subsequent_indent=indent * 2, break_long_words=False,

@@ -37,6 +37,17 @@ def test_exact_timings_give_back_the_prices():
     assert (model.revision, model.error < 0.01) == (3, True)
 
 
+def test_a_farther_level_of_memory_is_never_priced_below_a_nearer_one():
+    samples = [
+        ({"call": 1.0, level: size}, 1e-6 + size * price)
+        for level, price in [("bytes_from_l3", 2e-10), ("bytes_from_memory", 1e-10)]
+        for size in (1e5, 1e6, 1e7)
+    ]
+    for prior in (None, Model({"bytes_from_l3": 2e-10, "bytes_from_memory": 1e-11}, 0.1)):
+        prices = fit(samples, 1, prior).prices
+        assert 1e-10 <= prices["bytes_from_l3"] <= prices["bytes_from_memory"] <= 2e-10
+
+
 def test_noise_and_stalls_barely_move_it():
     noise = np.random.default_rng(0).lognormal(0, 0.05, 120)
     noise[::10] *= 8

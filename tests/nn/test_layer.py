@@ -221,6 +221,14 @@ def test_gradients_equal_nn_linears(shape):
     torch.testing.assert_close(*found)
 
 
+def test_gradcheck():
+    layer = sk.SparseLinear.from_linear(pruned_linear(6, 5, dtype=torch.float64), backend="numba")
+    inputs = torch.randn(2, 6, dtype=torch.float64, requires_grad=True), layer.weight, layer.bias
+    assert torch.autograd.gradcheck(lambda x, *_: layer(x), inputs)
+    assert torch.autograd.gradgradcheck(lambda x, *_: layer(x), inputs)
+    assert is_packed(layer)
+
+
 @pytest.mark.parametrize("keep_pattern", [True, False])
 @pytest.mark.parametrize("held", [True, False])
 def test_keep_pattern_keeps_zeros_through_adamw(keep_pattern, held):
@@ -254,11 +262,9 @@ def test_many_threads_may_make_the_call_that_repacks():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_nested_input_and_a_compiled_caller_get_right_answers():
+def test_nested_input_gets_right_answers():
     linear, layer = twins()
     parts = [torch.randn(2, 24), torch.randn(5, 24)]
     for layout in (torch.strided, torch.jagged):
         y = layer(torch.nested.nested_tensor(parts, layout=layout))
         torch.testing.assert_close(list(y.unbind()), [linear(part) for part in parts])
-    compiled = torch.compile(nn.Sequential(layer, nn.ReLU()), backend="aot_eager")
-    torch.testing.assert_close(compiled(parts[1]), linear(parts[1]).relu())

@@ -27,6 +27,12 @@ def in_inference_mode(module, new):
         module.weight.reshape(SHAPE).copy_(new)
 
 
+def assign_a_parameter(module, new):
+    module.weight = nn.Parameter(new.clone())
+    if isinstance(module, sk.SparseLinear):
+        sk.convert(module)
+
+
 WRITES = {
     "copy_": lambda m, new: m.weight.copy_(new),
     "mul_": lambda m, new: m.weight.mul_(new != 0),
@@ -41,6 +47,8 @@ WRITES = {
     "detach": lambda m, new: m.weight.detach().add_(new),
     "optimiser": step,
     "inference": in_inference_mode,
+    "to": lambda m, new: m.bfloat16().float(),
+    "parameter": assign_a_parameter,
 }
 ALIASES = {
     "data": lambda m: m.weight.data,
@@ -174,7 +182,7 @@ def test_what_cannot_work_raises_and_never_crashes():
         def steal():
             other = torch.nn.Parameter(torch.ones(8, 8))
             other.data = weight
-            torch.nn.functional.linear(torch.ones(8, 8), other)
+            other.clone()
         for attempt in [
             steal,
             weight.data_ptr,
@@ -186,6 +194,8 @@ def test_what_cannot_work_raises_and_never_crashes():
         ]:
             with pytest.raises(RuntimeError):
                 attempt()
+        with torch.inference_mode(), pytest.raises(RuntimeError, match="assign its `.data`"):
+            steal()
         assert layer.share_memory().weight.is_shared()
         assert torch.equal(weight, before)
     """)

@@ -94,7 +94,7 @@ def test_the_best_dense_of_a_16_bit_weight_may_be_its_float32_copy():
 def test_measuring_overrules_the_model_and_never_happens_in_a_forward_call(monkeypatch):
     races = []
 
-    def race(self, calls, evict=None):
+    def race(self, calls, cold=None):
         races.append(list(calls))
         return {name: Timing(1e-3 if name == "dense" else 2e-3, 0.01) for name in calls}
 

@@ -1,0 +1,131 @@
+"""End-to-end latency of a Llama-family model: stock, with oneDNN layers, and converted.
+
+    python experiments/llm_latency.py --prune wanda --dtype float32 bfloat16
+    python experiments/llm_latency.py --blocks 2 --prune magnitude --dtype bfloat16 --prompt 32
+
+The variants take turns at `generate`. All are in memory at once. Wanda reads the first half of the
+text, and perplexity is measured on the second.
+"""
+
+import copy
+import math
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import common
+import models
+import numpy as np
+import pruning
+import torch
+import transformers
+
+from sparsekit.timing import summarise
+
+PASSAGE = 256  # tokens
+FOR_WANDA, FOR_PERPLEXITY = 16, 8  # passages
+
+
+class Stopwatch:
+    """A streamer. `generate` hands it the prompt, and then each token once it is on the host."""
+
+    def __init__(self):
+        self.start, self.times = time.perf_counter(), []
+
+    def put(self, _):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+
+def generate(model, prompt, tokens):
+    """Seconds to the first token, and for each later one."""
+    watch = Stopwatch()
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=tokens + 1,
+        max_new_tokens=tokens + 1,
+        do_sample=False,
+        streamer=watch,
+    )
+    return watch.times[1] - watch.start, (watch.times[-1] - watch.times[1]) / tokens
+
+
+def race(variants, prompt, tokens, rounds):
+    turns = [[generate(m, prompt, tokens) for m in variants.values()] for _ in range(rounds + 1)]
+    return [
+        {name: timing.seconds for name, timing in zip(variants, summarise(part), strict=True)}
+        for part in np.array(turns[1:]).transpose(2, 0, 1)
+    ]
+
+
+def perplexity(model, passages):
+    losses = [model(ids[None], labels=ids[None]).loss.item() for ids in passages]
+    return math.exp(sum(losses) / len(losses))
+
+
+def passages(ids, count):
+    """Evenly spread."""
+    if len(ids) < PASSAGE:
+        raise SystemExit(f"each half of the text needs {PASSAGE} tokens, and has {len(ids)}")
+    whole = ids[: len(ids) // PASSAGE * PASSAGE].view(-1, PASSAGE)
+    return whole[:: max(1, len(whole) // count)][:count]
+
+
+def load(arguments):
+    """The model, and tokens of text."""
+    if arguments.blocks:
+        config = transformers.LlamaConfig(num_hidden_layers=arguments.blocks, vocab_size=256)
+        return transformers.LlamaForCausalLM(config), torch.randint(256, (2 * PASSAGE,))
+    text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    # Pruned in float32 on a CPU, where 16-bit products can take ten times as long.
+    dtype = torch.float32 if arguments.device.type == "cpu" else "auto"
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    return model, tokenizer(text, return_tensors="pt").input_ids[0]
+
+
+def measure(model, text, arguments):
+    variants = models.variants(model, arguments.memory_budget)
+    prompt = text[None, : arguments.prompt]
+    first, later = race(variants, prompt, arguments.tokens, arguments.rounds)
+    memory = models.memory(model, variants, arguments.memory_budget, 1)
+    for name, variant in variants.items():
+        score = None if arguments.blocks else perplexity(variant, passages(text, FOR_PERPLEXITY))
+        yield {
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "variant": name,
+            "first token ms": first[name] * 1e3,
+            **models.gains(first, name, "prefill"),
+            "tokens per second": 1 / later[name],
+            **models.gains(later, name, "decode"),
+            **memory[name],
+            "perplexity": score and f"{score:.4f}",
+        }
+
+
+def main() -> None:
+    parser = models.parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prune", choices=["magnitude", "wanda", "2:4"], help="2:4 is by Wanda")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
+    parser.add_argument("--blocks", type=int, help="this many of Llama-7B's, with random weights")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens to read")
+    parser.add_argument("--tokens", type=int, default=24, help="tokens to write")
+    arguments = parser.parse_args()
+    model, text = load(arguments)
+    model, halves = model.eval().to(arguments.device), text.to(arguments.device).chunk(2)
+    sparsity = "2:4" if arguments.prune == "2:4" else arguments.sparsity
+    if arguments.prune == "magnitude":
+        pruning.by_magnitude(model.base_model.layers, sparsity)
+    elif arguments.prune:
+        pruning.by_wanda(model, model.base_model.layers, passages(halves[0], FOR_WANDA), sparsity)
+    results = []
+    for dtype in arguments.dtype:
+        results += measure(copy.deepcopy(model).to(getattr(torch, dtype)), halves[1], arguments)
+    common.publish(arguments.publish, results)
+
+
+if __name__ == "__main__":
+    main()

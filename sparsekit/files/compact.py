@@ -1,0 +1,172 @@
+"""The compact checkpoint: safetensors that leave a matrix's zeros out (see docs/formats.md)."""
+
+import contextlib
+import json
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .. import disk
+from ..errors import InvalidValueError
+from ..matrix import dtype_name
+from . import encodings
+
+KEY, VERSION = "sparsekit", 1
+
+
+class Entry(NamedTuple):
+    """What the manifest says of one tensor."""
+
+    stored_as: str  # its own name, or that of the tensor that it is tied to
+    encoding: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    crc32: int
+    optional: bool  # a buffer that is no part of the state_dict
+
+
+class Writer:
+    """Takes tensors one at a time, and keeps only their encoded form."""
+
+    def __init__(self) -> None:
+        self._manifest: dict[str, dict[str, Any]] = {}
+        self._parts: dict[str, Tensor] = {}
+        self._storages: set[int] = set()
+
+    def add(self, name: str, tensor: Tensor, optional: bool = False) -> None:
+        encoding, parts = encodings.encode(tensor)
+        shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
+        crc32 = _checksum(encoding, tuple(shape), tensor.dtype, parts)
+        self._manifest[name] = {
+            "stored_as": name,
+            "encoding": encoding,
+            "shape": shape,
+            "dtype": dtype,
+            "crc32": crc32,
+            "optional": optional,
+        }
+        for part, data in parts.items():
+            if data.untyped_storage().data_ptr() in self._storages:
+                data = data.clone()  # safetensors refuses tensors that overlap
+            self._storages.add(data.untyped_storage().data_ptr())
+            self._parts[f"{name}:{part}"] = data
+
+    def tie(self, name: str, to: str, optional: bool = False) -> None:
+        self._manifest[name] = self._manifest[to] | {"optional": optional}
+
+    def write(self, path: Path) -> None:
+        manifest = json.dumps(
+            {"version": VERSION, "tensors": self._manifest}, separators=(",", ":")
+        )
+        write_safetensors(self._parts, path, {KEY: manifest})
+
+
+def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        with disk.replacing(path) as partial:
+            safetensors.torch.save_file(tensors, partial, metadata)
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidValueError(f"cannot write {path}: {cause}") from None
+
+
+class Reader:
+    """An open compact file. Each tensor is checked as it is read."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        if not is_compact(file):
+            raise InvalidValueError(
+                "it holds ordinary tensors, not sparsekit's compact ones; load it in the usual "
+                "way and call sparsekit.convert"
+            )
+        self.entries = _entries(file.metadata()[KEY])
+        expected = {
+            f"{entry.stored_as}:{part}"
+            for entry in self.entries.values()
+            for part in encodings.PARTS[entry.encoding]
+        }
+        found = set(file.keys())
+        for names, fault in [(expected - found, "lacks"), (found - expected, "has the stray")]:
+            if names:
+                raise InvalidValueError(f"it is damaged: it {fault} data {some(sorted(names))}")
+
+    def read(self, name: str) -> Tensor:
+        """A new tensor. It is sparse (COO) if it was stored by its indices."""
+        entry = self.entries[name]
+        parts = {
+            part: self._file.get_tensor(f"{entry.stored_as}:{part}")
+            for part in encodings.PARTS[entry.encoding]
+        }
+        try:
+            if _checksum(entry.encoding, entry.shape, entry.dtype, parts) != entry.crc32:
+                raise InvalidValueError("its checksum does not match")
+            return encodings.decode(entry.encoding, parts, entry.shape, entry.dtype)
+        except InvalidValueError as error:
+            raise InvalidValueError(f"the tensor {name!r} is damaged: {error}") from None
+
+
+def is_compact(file: Any) -> bool:
+    return KEY in (file.metadata() or {})
+
+
+@contextlib.contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """Tensors are read into memory of their own: a mapped file would stay resident, and crash the
+    process if it were cut short."""
+    if not path.is_file():
+        raise InvalidValueError("it is a folder" if path.is_dir() else "there is no such file")
+    try:
+        with safetensors.safe_open(path, framework="pt", backend="pread") as file:
+            yield file
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InvalidValueError(f"it is not a whole safetensors file ({error})") from None
+
+
+def some(names: list[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def _entries(manifest: str) -> dict[str, Entry]:
+    try:
+        document = json.loads(manifest)
+        version = document["version"]
+        if version == VERSION:
+            return {name: _entry(**fields) for name, fields in document["tensors"].items()}
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise InvalidValueError("it is damaged: its list of tensors cannot be read") from None
+    raise InvalidValueError(
+        f"its format is version {version!r}, and this release reads {VERSION}; upgrade sparsekit"
+    )
+
+
+def _entry(
+    stored_as: str, encoding: str, shape: list[int], dtype: str, crc32: int, optional: bool
+) -> Entry:
+    kind = vars(torch)[dtype]
+    is_shape = all(type(size) is int and size >= 0 for size in shape)
+    is_known = isinstance(kind, torch.dtype) and encoding in encodings.PARTS
+    if not (is_known and is_shape and math.prod(max(size, 1) for size in shape) < 2**63):
+        raise ValueError
+    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, bool(optional))
+
+
+def _checksum(
+    encoding: str, shape: tuple[int, ...], dtype: torch.dtype, parts: Mapping[str, Tensor]
+) -> int:
+    crc32 = zlib.crc32(" ".join([encoding, dtype_name(dtype), *map(str, shape)]).encode())
+    for part in encodings.PARTS[encoding]:
+        if parts[part].numel():
+            crc32 = zlib.crc32(
+                np.from_dlpack(parts[part].reshape(-1).view(torch.uint8)).data, crc32
+            )
+    return crc32

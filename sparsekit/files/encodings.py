@@ -1,0 +1,127 @@
+"""Three ways to store a tensor in a file. None depends on the machine, and none loses a value."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InvalidValueError
+from ..matrix import FLOATS, DenseMatrix, SparseMatrix, as_matrix, from_raw_bits, raw_bits
+
+PARTS = {
+    "dense": ("values",),
+    "bitmask": ("mask", "values"),
+    "csr": ("offsets", "columns", "values"),
+}
+_CHUNK = 1 << 18  # weights at a time, so that the indices of their non-zeros stay small
+
+
+def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
+    """The smallest encoding, and its parts."""
+    tensor = tensor.detach().cpu()
+    if tensor.ndim != 2 or tensor.dtype not in FLOATS or tensor.numel() == 0:
+        return "dense", {"values": tensor.to_dense().resolve_conj().resolve_neg().contiguous()}
+    matrix = as_matrix(tensor)
+    (n_out, n_in), nnz = matrix.shape, int(matrix.row_counts.sum())
+    sizes = {
+        "dense": (n_out * n_in - nnz) * tensor.element_size(),
+        "bitmask": n_out * ((n_in + 7) // 8),
+        "csr": 8 * (n_out + 1) + 4 * nnz if n_in < 2**31 else np.inf,
+    }
+    encoding = min(sizes, key=sizes.__getitem__)
+    if encoding == "csr":
+        return encoding, _as_csr(matrix)
+    if not isinstance(matrix, DenseMatrix):
+        matrix = DenseMatrix(matrix.to_dense())
+    if encoding == "dense":
+        return encoding, {"values": matrix.tensor.contiguous()}
+    return encoding, {"mask": torch.from_numpy(matrix.mask), "values": _nonzeros(matrix)}
+
+
+def _as_csr(matrix: object) -> dict[str, Tensor]:
+    if isinstance(matrix, SparseMatrix):
+        columns, values = matrix.columns, matrix.values
+    else:
+        assert isinstance(matrix, DenseMatrix)
+        width = matrix.shape[1]
+        columns = np.concatenate([places % width for _, places in _places(matrix.mask, width)])
+        values = _nonzeros(matrix)
+    return {
+        "offsets": torch.from_numpy(np.concatenate([[0], matrix.row_counts.cumsum()])),
+        "columns": torch.from_numpy(columns.astype(np.int32)),
+        "values": values.contiguous(),
+    }
+
+
+def _nonzeros(matrix: DenseMatrix) -> Tensor:
+    bits, done = raw_bits(matrix.tensor), 0
+    values = np.empty(matrix.row_counts.sum(), bits.dtype)
+    for rows, places in _places(matrix.mask, matrix.shape[1]):
+        values[done : done + len(places)] = bits[rows].reshape(-1)[places]
+        done += len(places)
+    return from_raw_bits(values, matrix.dtype)
+
+
+def _places(mask: np.ndarray, width: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """A few rows at a time, and where their set bits are, counted from the first of those rows."""
+    height = max(1, _CHUNK // max(width, 1))
+    for top in range(0, len(mask), height):
+        rows = slice(top, top + height)
+        present = np.unpackbits(mask[rows], axis=1, count=width, bitorder="little")
+        yield rows, np.flatnonzero(present.view(bool))
+
+
+def decode(
+    encoding: str, parts: Mapping[str, Tensor], shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    values = parts["values"]
+    if encoding == "dense":
+        _expect("values", values, dtype, shape)
+        return values
+    if len(shape) != 2 or dtype not in FLOATS:
+        raise InvalidValueError(f"only a floating-point matrix can be stored as {encoding}")
+    _expect("values", values, dtype, (values.numel(),))
+    if encoding == "bitmask":
+        return from_bitmask(parts["mask"], values, (shape[0], shape[1]))
+    return _from_csr(parts["offsets"], parts["columns"], values, (shape[0], shape[1]))
+
+
+def from_bitmask(mask: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """`mask` has a bit for each weight, in little bit order, with rows padded to whole bytes."""
+    n_out, n_in = shape
+    _expect("mask", mask, torch.uint8, (n_out, (n_in + 7) // 8))
+    bits = raw_bits(mask)
+    if n_in % 8 and (bits[:, -1] >> n_in % 8).any():
+        raise InvalidValueError("its mask has bits beyond the last column")
+    if (count := int(np.bitwise_count(bits).sum())) != len(values):
+        raise InvalidValueError(f"its mask marks {count:,} values, and it has {len(values):,}")
+    dense, done = values.new_zeros(shape), 0
+    if count:
+        source, target = raw_bits(values), raw_bits(dense)
+        for rows, places in _places(bits, n_in):
+            target[rows].reshape(-1)[places] = source[done : done + len(places)]
+            done += len(places)
+    return dense
+
+
+def _from_csr(offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    _expect("offsets", offsets, torch.int64, (shape[0] + 1,))
+    _expect("columns", columns, torch.int32, (len(values),))
+    if offsets[0] != 0 or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():
+        raise InvalidValueError(f"its row offsets must rise from 0 to {len(values)}")
+    rows = torch.repeat_interleave(offsets.diff())
+    is_unsorted = (rows[1:] == rows[:-1]) & (columns[1:] <= columns[:-1])
+    if is_unsorted.any() or (columns < 0).any() or (columns.long() >= shape[1]).any():
+        raise InvalidValueError(f"each row's columns must rise, from 0 to at most {shape[1] - 1}")
+    indices = torch.stack([rows, columns.long()])
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device="cpu", check_invariants=False, is_coalesced=True
+    )
+
+
+def _expect(part: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if (tensor.dtype, tuple(tensor.shape)) != (dtype, shape):
+        raise InvalidValueError(
+            f"its {part} should be {dtype} {shape}, not {tensor.dtype} {tuple(tensor.shape)}"
+        )

@@ -1,0 +1,80 @@
+"""The operators that stand for a packed weight in a compiled graph.
+
+A graph sees only the weight's *handle*: a tensor of one integer, which finds the vault when the
+graph runs. So a write to the weight changes nothing that was compiled, whatever it does to the
+pattern, and is still seen by the next call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import calling
+from ..calling import Use
+from .vault import Vault
+
+_library = torch.library.Library("sparsekit", "DEF")
+_library.define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, bool keep_pattern, bool transposed) -> Tensor"
+)
+_library.define("packed_linear(Tensor x, Tensor handle, Tensor? bias, SymInt n_out) -> Tensor")
+_library.define("unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
+
+LINEAR = torch.ops.sparsekit.linear.default  # differentiable; a weight turns it into the next
+PACKED_LINEAR = torch.ops.sparsekit.packed_linear.default
+UNPACK = torch.ops.sparsekit.unpack.default
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
+    """`F.linear` with a packed weight, while it is being traced."""
+    if x.is_nested or torch.compiler.is_exporting():  # an exported graph holds torch's own operator
+        return calling.stock(x, weight, bias, use)
+    dtype = calling.autocast_dtype(weight)
+    if dtype is None:
+        return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)
+    x, bias = calling.autocast(x, weight), bias if bias is None else calling.autocast(bias, weight)
+    return LINEAR(x, weight, bias, use.keep_pattern, use.transposed).to(dtype)
+
+
+def _linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, keep_pattern: bool, transposed: bool
+) -> Tensor:
+    return calling.stock(x, weight, bias, Use(False, transposed))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, *use = inputs
+    calling.save_for_gradients(ctx, x, weight, bias, Use(*use))
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *calling.gradients(ctx, grad), None, None
+
+
+def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -> Tensor:
+    vault = Vault.behind(handle)
+    with torch._C._DisableAutocast():
+        packed = vault.packed
+        if packed is not None:
+            return calling.multiply(x, packed, bias)
+        with vault.lock:
+            return calling.multiply(x, vault.settle(), bias)
+
+
+def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy, since a graph may reuse the memory of a result."""
+    return Vault.behind(handle).read().clone(memory_format=torch.contiguous_format)
+
+
+for _name, _kernel in [("linear", _linear), ("packed_linear", _packed_linear), ("unpack", _unpack)]:
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+torch.library.register_autograd(LINEAR, _backward, setup_context=_save, lib=_library)
+torch.library.register_fake(
+    PACKED_LINEAR, lambda x, _, __, n_out: x.new_empty(*x.shape[:-1], n_out), lib=_library
+)
+torch.library.register_fake(
+    UNPACK,
+    lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),
+    lib=_library,
+)

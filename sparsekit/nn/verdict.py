@@ -1,0 +1,106 @@
+"""What `convert` makes of one layer. `load` and `explain` ask the same question here."""
+
+import dataclasses
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import calling
+from ..backends.registry import DENSE
+from ..backends.source import Source
+from ..calling import Use
+from ..errors import InvalidTypeError, UnsupportedError
+from ..options import Options, checked_flag
+from ..packed import PackedWeight, decide
+from ..planner import Estimator, Selection
+from . import sites, stock
+from .layer import SparseLayer
+from .sites import Globs, Site
+from .vault import matrix_for
+from .weight import SparseWeight, parameter
+
+NO_GAIN = "it would gain neither speed nor memory"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `convert`."""
+
+    options: Options = dataclasses.field(default_factory=Options)
+    keep_pattern: bool = False
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] | None = None
+
+    @classmethod
+    def checked(
+        cls, options: Options, keep_pattern: bool, include: Globs, exclude: Globs
+    ) -> "Request":
+        globs = sites.checked_globs("include", include), sites.checked_globs("exclude", exclude)
+        return cls(options, checked_flag("keep_pattern", keep_pattern), *globs)
+
+    def for_layer(self, layer: nn.Module, working_set: int) -> tuple[Options, Use]:
+        """Given no options, a layer that is already converted keeps its own."""
+        if isinstance(layer, SparseLayer) and self.options == Options() and not self.keep_pattern:
+            options, use = layer._options, layer._use
+        else:
+            options, use = self.options, Use(self.keep_pattern, stock.is_transposed(layer))
+        if options.working_set is None:
+            options = dataclasses.replace(options, working_set=working_set)
+        return options, use
+
+
+last_request: "weakref.WeakKeyDictionary[nn.Module, Request]" = weakref.WeakKeyDictionary()
+"""For each converted model, so that `explain` can say why layers were left."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    source: Source
+    estimate: Estimator
+    selection: Selection
+    options: Options
+    use: Use
+    pays: bool
+
+    def packed_parameter(self) -> SparseWeight:
+        with calling.unwatched():
+            packed = PackedWeight(self.source, self.estimate, self.selection, self.options)
+        return parameter(packed, self.options, self.use)
+
+
+def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
+    """`values` is the weight, with any mask applied. It is only read."""
+    with calling.unwatched():
+        plain = values.vault.read() if isinstance(values, SparseWeight) else values.detach()
+        source = Source(matrix_for(plain.resolve_neg(), use))
+        try:
+            estimate, selection = decide(source, options)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{site.name or 'the layer'}: {error}", error.reasons) from None
+    problem = estimate.problem
+    pays = (
+        selection.layouts != (DENSE.layout,)
+        or options.backend is not None
+        or isinstance(values, SparseWeight)
+        or isinstance(site.layer, SparseLayer)
+        or stock.is_masked(site.layer)  # folding a mask in saves its memory and a product
+        or (use.keep_pattern and problem.structure.nnz < problem.weights)
+    )
+    return Verdict(source, estimate, selection, options, use, pays)
+
+
+def is_settled(site: Site, options: Options, use: Use) -> bool:
+    """Whether it is converted already, to this effect."""
+    weight: Any = site.layer._parameters.get("weight")
+    return (
+        all(isinstance(each, SparseLayer) and not stock.is_masked(each) for each in site.modules)
+        and isinstance(weight, SparseWeight)
+        and (weight.vault.options, weight.use, site.layer._use) == (options, use, use)
+    )
+
+
+def check_model(function: str, model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidTypeError(f"{function} got a {type(model).__name__}; pass a torch.nn.Module")

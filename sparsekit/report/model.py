@@ -1,0 +1,72 @@
+"""The facts about a live model: which layers are converted, which would be, and why not."""
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from .. import calling
+from ..matrix import FLOATS
+from ..nn import sites, stock
+from ..nn.layer import SparseLayer
+from ..nn.sites import Site
+from ..nn.verdict import NO_GAIN, Request, is_settled, judge, last_request
+from ..nn.weight import SparseWeight
+from ..options import Options
+from . import layers
+from .weight import in_force
+
+_KINDS = {
+    "embeddings": (nn.Embedding, nn.EmbeddingBag),
+    "convolutions": (nn.modules.conv._ConvNd,),
+    "attention's fused projections": (nn.MultiheadAttention,),
+}
+
+
+def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any]:
+    rows, as_it_is = request.options.rows, request == Request(Options(request.options.rows))
+    is_converted = any(isinstance(module, SparseLayer) for module in model.modules())
+    if as_it_is := as_it_is and (is_converted or (model in last_request and not rows_given)):
+        request = last_request.get(model, Request())
+        rows = rows if rows_given else request.options.rows
+    size, found = sites.dense_bytes(model), sites.find(model, request.include, request.exclude)
+    described = [_layer(site, request, size, rows, as_it_is) for site in found]
+    return layers.summary(described, rows, _left_out(model))
+
+
+def _layer(
+    site: Site, request: Request, working_set: int, rows: tuple[int, ...], as_it_is: bool
+) -> layers.Layer:
+    layer, obstacle = site.layer, site.obstacle_now
+    options, use = request.for_layer(layer, working_set)
+    named = layers.Layer(site.name, len(site.layers), "left", obstacle)
+    if not _is_readable(stock.source(layer, "weight")):
+        return named
+    if isinstance(layer, SparseLayer) and (as_it_is or obstacle or is_settled(site, options, use)):
+        estimate, selection, options, hindrance = in_force(layer)
+        status = "converted" if hindrance is None else "left"
+        named = dataclasses.replace(named, status=status, reason=hindrance)
+        return named.planned(estimate, selection, options, rows, layer.nbytes)
+    if obstacle:  # it is still analysed, for its share of the time
+        options = Options(rows, "dense", working_set=options.working_set)
+    verdict = judge(site, stock.current_parameter(layer, "weight"), options, use)
+    if not obstacle:
+        status, reason = ("to convert", None) if verdict.pays else ("left", NO_GAIN)
+        named = dataclasses.replace(named, status=status, reason=reason)
+    return named.planned(verdict.estimate, verdict.selection, options, rows)
+
+
+def _is_readable(weight: Any) -> bool:
+    is_usual = isinstance(weight, SparseWeight) or calling.is_plain(weight)
+    return is_usual and weight.ndim == 2 and weight.dtype in FLOATS and not weight.is_meta
+
+
+def _left_out(model: nn.Module) -> dict[str, int]:
+    """The bytes of each kind of weight that is no linear layer's."""
+    sizes: Counter[str] = Counter()
+    for module in model.modules():
+        for kind, classes in _KINDS.items():
+            if isinstance(module, classes):
+                sizes[kind] += sites.dense_bytes(module, recurse=False)
+    return dict(sizes)

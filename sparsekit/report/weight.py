@@ -1,0 +1,146 @@
+"""The report on one weight: every backend's time or refusal, at each row count."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .. import planner
+from ..backends.registry import BACKENDS, DENSE
+from ..backends.source import Source
+from ..calling import Use
+from ..matrix import dtype_name
+from ..nn import stock
+from ..nn.layer import SparseLayer
+from ..options import Options
+from ..packed import PackedWeight, decide, estimator, matrix_of, problem_of
+from ..planner import Estimator, Selection
+from . import crossover, text
+
+
+def describe(facts: Mapping[str, Any]) -> str:
+    share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
+    lines = [
+        text.weight_summary(facts["structure"], facts["dtype"]),
+        f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
+        f"as {' + '.join(facts['layouts'])}. "
+        f"Planned for {text.plural(facts['threads'], 'thread')} on {facts['device']}.",
+        *facts["notes"],
+        *text.basis_note(plan["basis"] for plan in facts["plans"]),
+    ]
+    sections = [_describe_plan(plan) for plan in facts["plans"]]
+    head = "\n".join(map(text.paragraph, lines))
+    return "\n\n".join([head, *sections, *text.refusals(facts["refusals"])])
+
+
+def _describe_plan(plan: Mapping[str, Any]) -> str:
+    verdict = (
+        f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
+        f"{text.ratio(plan['speedup'])} the "
+        f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
+        + _break_even(plan["break_even_sparsity"])
+    )
+    rows = [
+        [
+            each["backend"],
+            text.duration(each["seconds"]),
+            f"{each['error']:.0%}",
+            text.ratio(each["speedup"]),
+            text.size(each["nbytes"]),
+            each["basis"],
+            "chosen" if each["backend"] == plan["backend"] else "held" if each["held"] else "",
+        ]
+        for each in plan["candidates"]
+    ]
+    headers = ["backend", "time", "+/-", "vs F.linear", "bytes", "figure is", ""]
+    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5, 6))}"
+
+
+def _break_even(sparsity: float | None) -> str:
+    if sparsity is None:
+        return "No sparsity pays at this size."
+    if sparsity == 0:
+        return "The numba kernels would win here with no zeros too: not all of this is sparsity's."
+    return f"Unstructured sparsity pays from {sparsity * 100:g}%."
+
+
+def facts(subject: Any, options: Options, rows_given: bool) -> dict[str, Any]:
+    """`subject` is a weight, prepared or not, or a linear layer."""
+    if isinstance(subject, SparseLayer | PackedWeight) and options == Options(options.rows):
+        estimate, selection, own, hindrance = in_force(subject)
+        rows = options.rows if rows_given else own.rows
+        notes = [f"It runs dense for now: {hindrance}."] if hindrance else []
+        return _facts(estimate, selection, own, rows, subject.nbytes, notes)
+    if isinstance(subject, nn.Module):
+        use, subject = (
+            Use(False, stock.is_transposed(subject)),
+            stock.current_parameter(subject, "weight"),
+        )
+        subject = use.orient(subject.detach().clone()) if use.transposed else subject
+    estimate, selection = decide(Source(matrix_of(subject)), options)
+    return _facts(estimate, selection, options, options.rows, selection.nbytes, [])
+
+
+def in_force(
+    subject: SparseLayer | PackedWeight,
+) -> tuple[Estimator, Selection, Options, str | None]:
+    """The plan that a call would follow now, and what keeps it from the intended one."""
+    packed, hindrance = subject._running() if isinstance(subject, SparseLayer) else (subject, None)
+    estimate = packed._estimator()
+    if hindrance is not None:  # it runs on values that were not analysed
+        estimate = estimator(problem_of(matrix_of(packed), packed._options.working_set))
+    return estimate, packed._selection, packed._options, hindrance
+
+
+def _facts(
+    estimate: Estimator,
+    selection: Selection,
+    options: Options,
+    rows: tuple[int, ...],
+    nbytes: int,
+    notes: list[str],
+) -> dict[str, Any]:
+    problem = estimate.problem
+    reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
+    if selection.over_budget:
+        notes = [
+            *notes,
+            f"No layout fits memory_budget={options.memory_budget:g}; this is the smallest.",
+        ]
+    structure = problem.structure.to_dict()
+    return {
+        "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
+        "dtype": dtype_name(problem.dtype),
+        "device": str(problem.device),
+        "threads": problem.threads,
+        "layouts": [layout.name for layout in selection.layouts],
+        "nbytes": nbytes,
+        "dense_nbytes": problem.dense_bytes,
+        "notes": notes,
+        "plans": [_plan(estimate, selection, options, count) for count in rows],
+        "refusals": {name: reason for name, reason in reasons.items() if reason},
+    }
+
+
+def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> dict[str, Any]:
+    problem, plan = estimate.problem, planner.plan(estimate, selection, options, rows)
+    times = {backend: estimate(backend, rows) for backend in planner.candidates(problem, None)}
+    return {
+        "rows": rows,
+        **dataclasses.asdict(plan),
+        "basis": times[BACKENDS[plan.backend]].basis,
+        "speedup": times[DENSE].seconds / plan.seconds,
+        "speedup_over_best_dense": crossover.best_dense(estimate, rows) / plan.seconds,
+        "break_even_sparsity": crossover.break_even(problem, estimate.pricing, rows),
+        "candidates": [
+            {
+                "backend": backend.name,
+                **time._asdict(),
+                "speedup": times[DENSE].seconds / time.seconds,
+                "nbytes": backend.layout.nbytes(problem),
+                "held": backend in selection.backends,
+            }
+            for backend, time in sorted(times.items(), key=lambda item: item[1].seconds)
+        ],
+    }
