@@ -37,11 +37,11 @@ def pruned(
 
 
 def bias_for(weight: Tensor) -> Tensor:
-    return torch.linspace(1, 2, len(weight)).to(weight.dtype)
+    return torch.linspace(1, 2, len(weight)).to(weight)
 
 
 def inputs(weight: Tensor, rows: int) -> Tensor:
-    return torch.randn(rows, weight.shape[1]).to(weight.dtype)
+    return torch.randn(rows, weight.shape[1]).to(weight)
 
 
 def stock_layer(weight: Tensor) -> nn.Linear:

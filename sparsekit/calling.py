@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .errors import InvalidTypeError, OperandError
 from .matrix import dtype_name
@@ -186,7 +187,7 @@ def unwatched() -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch._C._DisableFuncTorch(),
-            torch._C._DisableTorchDispatch(),
+            _disable_current_modes(),  # not dispatch itself, which 2:4 tensors need
         ):
             yield
     finally:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import calling, planner
 from .backends.contract import Backend
-from .backends.registry import DENSE
+from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .cost.model import ANALYSIS, packing, packing_work, setup_work
 from .errors import InvalidTypeError, OperandError
@@ -103,16 +103,21 @@ def _pack_for_one_call(matrix: Matrix, rows: int) -> PackedWeight:
     if isinstance(matrix, DenseMatrix):
         as_it_is = unanalysed(matrix.tensor, options)
         estimate = as_it_is._estimate
+        if estimate.problem.hardware != "cpu":  # analysis would wait for the device
+            return as_it_is
         analysis = estimate.pricing.models[ANALYSIS].seconds(setup_work(estimate.problem.weights))
         if analysis > GAMBLE * estimate(DENSE, rows).seconds:
             return as_it_is
         matrix = DenseMatrix(matrix.tensor, owned=True)  # only read, and only during this call
     estimate = estimator(problem_of(matrix))
     backend = _cheapest(estimate, rows, is_dense)
-    return PackedWeight(Source(matrix), estimate, Selection.only(backend), options)
+    return PackedWeight(Source(matrix, may_time=False), estimate, Selection.only(backend), options)
 
 
 def _cheapest(estimate: planner.Estimator, rows: int, is_dense: bool) -> Backend:
+    if estimate.problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
+        return DENSE if BACKENDS["torch_csr"].refusal(estimate.problem) else BACKENDS["torch_csr"]
+
     def seconds(backend: Backend) -> float:
         if is_dense and backend is DENSE:
             return estimate(backend, rows).seconds

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ Weight: TypeAlias = torch.Tensor | np.ndarray | scipy.sparse.sparray | scipy.spa
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 17  # weights scanned at a time, so that the temporaries stay in cache
+_DEVICE_CHUNK = 1 << 23  # on a GPU, so that they stay small beside a layer
 
 
 class Matrix(ABC):
@@ -60,7 +62,16 @@ class DenseMatrix(Matrix):
 
     @functools.cached_property
     def row_counts(self) -> np.ndarray:
-        return np.bitwise_count(self.mask).sum(1, dtype=np.int64)
+        if self.tensor.is_cpu:
+            return np.bitwise_count(self.mask).sum(1, dtype=np.int64)
+        counts = [part.sum(1) for part in self.presence()]
+        return torch.cat(counts).numpy(force=True) if counts else np.zeros(0, np.int64)
+
+    def presence(self, overlap: int = 0) -> Iterator[torch.Tensor]:
+        """Where it is not zero, on its own device: some rows at a time, and `overlap` more."""
+        height = max(1, _DEVICE_CHUNK // max(self.shape[1], 1))
+        for top in range(0, self.shape[0], height):
+            yield self.tensor[top : top + height + overlap] != 0
 
     def to_dense(self) -> torch.Tensor:
         if self.owned:

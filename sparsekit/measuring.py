@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -11,6 +12,7 @@ from . import machine
 from .backends.contract import Backend, Problem, Stored
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
+from .cost.pricing import UNKNOWN
 from .options import Options
 from .planner import Estimate, Estimator, candidates
 from .timing import Cold, Timer, Timing
@@ -18,6 +20,7 @@ from .timing import Cold, Timer, Timing
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
 LARGEST_EVICTION = 512 << 20
 LARGEST_PRIMED = 32 << 20  # bytes of dense weight: beyond this, cold code adds nothing to speak of
+MOST_COPIES = 64  # a weight that needs more is so small that the host sets its time
 LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
 
 
@@ -35,9 +38,21 @@ def eviction(problem: Problem) -> Callable[[], object] | None:
     """A stand-in for the rest of a model's weights, if they would push this one out of cache."""
     caches = machine.caches()
     others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
-    if others < caches.l2 * problem.threads or problem.device.type != "cpu":
+    if others < caches.l2 * problem.threads or problem.hardware != "cpu":
         return None
     return torch.ones(others // 4, dtype=torch.float32, device="cpu").sum
+
+
+def copies(problem: Problem, backend: Backend) -> int:
+    """How many to take in turn, so that a GPU reads each from memory and not from L2."""
+    if problem.gpu is None:
+        return 1
+    return min(1 + 2 * problem.gpu.l2 // max(backend.layout.nbytes(problem), 1), MOST_COPIES)
+
+
+def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
+    turns = itertools.cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
 def timer_for(device: torch.device, timer: Timer) -> Timer:
@@ -51,22 +66,28 @@ class Contest:
 
     def __init__(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> None:
         self.source, self.problem, self.rows = source, problem, rows
-        self._stored: dict[object, Stored] = {}
+        self._stored: dict[object, list[Stored]] = {}
         self.evict = eviction(problem)
 
-    def stored(self, backend: Backend, shared: bool = False) -> Stored:
+    def stored(self, backend: Backend, shared: bool = False) -> list[Stored]:
         # From a cold cache, each needs a copy of its own, or one would warm it for the next.
         key = backend.layout if shared or self.evict is None else backend
         if key not in self._stored:
-            self._stored[key] = backend.layout.pack(self.source, self.problem, self.rows)
+            self._stored[key] = [
+                backend.layout.pack(self.source, self.problem, self.rows)
+                for _ in range(copies(self.problem, backend))
+            ]
         return self._stored[key]
 
     def calls(
         self, backends: Iterable[Backend], rows: int, shared: bool = False
     ) -> dict[str, Callable[[], object]]:
         x, bias = operands(self.problem, rows)
-        runs = {b.name: b.bind(self.stored(b, shared), self.problem, (rows,)) for b in backends}
-        return {name: functools.partial(run, x, bias) for name, run in runs.items()}
+
+        def call(backend: Backend, stored: Stored) -> Callable[[], object]:
+            return functools.partial(backend.bind(stored, self.problem, (rows,)), x, bias)
+
+        return {b.name: in_turn([call(b, s) for s in self.stored(b, shared)]) for b in backends}
 
     def cold(self, names: Iterable[str], rows: int) -> Cold | None:
         if self.evict is None:
@@ -94,9 +115,13 @@ def measured(source: Source, estimate: Estimator, options: Options) -> Estimator
     contest, known = Contest(source, problem, options.rows), {}
     for rows in options.rows:
         predicted = {each: estimate(each, rows) for each in dict.fromkeys([*able, DENSE])}
-        best = min(predicted[each].seconds for each in able)
+        sure = [predicted[each].seconds for each in able if predicted[each].basis != UNKNOWN]
+        best = min(sure, default=0)
         close = [
-            b for b in able if predicted[b].seconds <= best * max(CLOSE, 1 + 4 * predicted[b].error)
+            b
+            for b in able
+            if predicted[b].basis == UNKNOWN
+            or predicted[b].seconds <= best * max(CLOSE, 1 + 4 * predicted[b].error)
         ]
         if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
             close.append(DENSE)

@@ -106,7 +106,7 @@ class PackedWeight:
 
     def _estimator(self) -> Estimator:
         problem, threads = self._estimate.problem, torch.get_num_threads()
-        if threads == problem.threads:
+        if threads == problem.threads or problem.gpu:
             return self._estimate
         return estimator(dataclasses.replace(problem, threads=threads))
 
@@ -139,7 +139,7 @@ def unanalysed(tensor: torch.Tensor, options: Options) -> PackedWeight:
     """Dense on the tensor's own memory: no copy and no scan, so it sees later writes."""
     matrix = DenseMatrix(tensor, owned=True)
     structure = Structure._imagined(matrix.shape, 0.0)
-    problem = Problem(structure, matrix.dtype, matrix.device, torch.get_num_threads())
+    problem = Problem.here(structure, matrix.dtype, matrix.device)
     return PackedWeight(Source(matrix), estimator(problem), Selection.only(DENSE), options)
 
 
@@ -149,8 +149,8 @@ def matrix_of(weight: Weight | PackedWeight) -> Matrix:
     return as_matrix(weight)
 
 
-def pack(matrix: Matrix, options: Options) -> PackedWeight:
-    source = Source(matrix)
+def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PackedWeight:
+    source = Source(matrix, may_time)
     estimate, selection = decide(source, options)
     if selection.over_budget:
         share = selection.nbytes / max(estimate.problem.dense_bytes, 1)
@@ -166,16 +166,14 @@ def pack(matrix: Matrix, options: Options) -> PackedWeight:
 def decide(source: Source, options: Options) -> tuple[Estimator, Selection]:
     """The one route to a decision, so that `explain` describes exactly what `prepare` does."""
     estimate = estimator(problem_of(source.matrix, options.working_set))
-    if options.measure:
+    if options.measure and source.may_time:
         estimate = measured(source, estimate, options)
     return estimate, planner.select(estimate, options)
 
 
 def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
     check_dtype(matrix.dtype)
-    return Problem(
-        survey(matrix), matrix.dtype, matrix.device, torch.get_num_threads(), working_set or 0
-    )
+    return Problem.here(survey(matrix), matrix.dtype, matrix.device, working_set or 0)
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -186,7 +184,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def estimator(problem: Problem) -> Estimator:
-    pricing = store.current_pricing(problem.device.type, dtype_name(problem.dtype), problem.threads)
+    pricing = store.current_pricing(problem.hardware, dtype_name(problem.dtype), problem.threads)
     return Estimator(problem, pricing)
 
 

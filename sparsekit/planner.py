@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from .backends.contract import Backend, Layout, Problem
 from .backends.registry import DENSE, requested
-from .cost.pricing import Pricing
+from .cost.pricing import UNKNOWN, Pricing
 from .errors import UnsupportedError
+from .matrix import dtype_name
 from .options import Options
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
@@ -23,14 +24,14 @@ class Plan:
     """How one row count runs."""
 
     backend: str
-    seconds: float
+    seconds: float  # NaN on a GPU that has not been calibrated
     reason: str
 
 
 class Estimate(NamedTuple):
     seconds: float
     error: float  # relative
-    basis: str  # "measured", "calibrated", "estimated" or "default"
+    basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def select(estimate: Estimator, options: Options) -> Selection:
     """Of the layouts that fit the budget, those with the least geometric mean of time."""
     problem = estimate.problem
     able = candidates(problem, options.backend)
+    if options.backend is None and options.memory_budget >= 1:  # nothing is chosen on a guess
+        able = [b for b in able if b is DENSE or estimate(b, options.rows[0]).basis != UNKNOWN]
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
@@ -154,13 +157,18 @@ def _beats_stock(
     doubt = math.hypot(doubts[DENSE.layout], max(doubts[layout] for layout in offer.layouts))
     margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
     losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
-    return sum(losses) < 0 and max(losses) <= math.log(WORST_LOSS / margin)
+    # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
+    least = math.log(1 + doubt) * all(layout.is_dense for layout in offer.layouts)
+    return sum(losses) < -least * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
 
 
 def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
     """The fastest backend on the layouts that are held."""
     problem = estimate.problem
     times = {backend: estimate(backend, rows) for backend in selection.backends}
+    if not (known := {b: time for b, time in times.items() if time.basis != UNKNOWN}):
+        return _blind_plan(problem, selection, options)
+    times = known
     enough = min(time.seconds for time in times.values()) * TIE
     tied = [backend for backend, time in times.items() if time.seconds <= enough]
     winner = tied[0]
@@ -168,9 +176,28 @@ def plan(estimate: Estimator, selection: Selection, options: Options, rows: int)
         winner = min(
             tied, key=lambda b: (b.layout.nbytes(problem), b is not DENSE, times[b].seconds)
         )
-    gain = estimate(DENSE, rows).seconds / times[winner].seconds
+    stock = estimate(DENSE, rows)
+    gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain)
     return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
+
+
+def _blind_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
+    winner = DENSE if DENSE in selection.backends else selection.backends[0]
+    if options.backend is not None:
+        cause = f"backend={options.backend!r} was asked for; its time is unknown"
+    elif winner is DENSE:
+        cause = "it runs dense"
+    else:
+        cause = "no other layout is held; its time is unknown"
+    return Plan(winner.name, math.nan, f"{cause} {until_calibrated(problem)}")
+
+
+def until_calibrated(problem: Problem) -> str:
+    if problem.gpu is None:
+        return f"on {problem.device.type}, where sparsekit has no kernels"
+    dtype = dtype_name(problem.dtype)
+    return f"until `sparsekit calibrate --device {problem.device} --dtype {dtype}` has been run"
 
 
 _BASES = {
@@ -185,7 +212,9 @@ def _reason(
     problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
 ) -> str:
     structure = problem.structure
-    speed = "" if winner is DENSE else f"{gain:.2f}x the speed of F.linear expected"
+    speed = (
+        "" if winner is DENSE or math.isnan(gain) else f"{gain:.2f}x the speed of F.linear expected"
+    )
     if options.backend is not None:
         cause = f"backend={options.backend!r} was asked for"
     elif selection.over_budget:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from .matrix import DenseMatrix, Matrix, SparseMatrix, Weight, as_matrix
 
@@ -73,8 +74,11 @@ def survey(matrix: Matrix) -> Structure:
     nnz = int(counts.sum())
     if nnz == 0:
         return Structure(matrix.shape, 0, matrix.layout, n_in % 4 == 0, None, n_out, n_in, 1.0)
-    assert isinstance(matrix, DenseMatrix | SparseMatrix)
-    found = _scan_mask(matrix) if isinstance(matrix, DenseMatrix) else _scan_entries(matrix)
+    if isinstance(matrix, DenseMatrix):
+        found = _scan_mask(matrix) if matrix.tensor.is_cpu else _scan_on_device(matrix)
+    else:
+        assert isinstance(matrix, SparseMatrix)
+        found = _scan_entries(matrix)
     # Blocks can meet only where the pattern changes, so their size divides each such place.
     block = _divisor(found.row_changes, n_out), _divisor(found.column_changes, n_in)
     return Structure(
@@ -106,6 +110,23 @@ def _scan_mask(matrix: DenseMatrix) -> _Scan:
         used_columns=int(np.bitwise_count(np.bitwise_or.reduce(mask)).sum()),
         row_changes=np.flatnonzero((mask[1:] != mask[:-1]).any(1)) + 1,
         column_changes=np.flatnonzero(changes),
+    )
+
+
+def _scan_on_device(matrix: DenseMatrix) -> _Scan:
+    """Only a flag for each row and column comes to the host."""
+    whole = matrix.shape[1] // 4 * 4
+    crowded, used, across, down = [], [], [], []
+    for part in matrix.presence(overlap=1):
+        crowded.append((part[:, :whole].reshape(-1, 4).sum(1, dtype=torch.uint8) > 2).any())
+        used.append(part.any(0))
+        across.append((part[:, 1:] != part[:, :-1]).any(0))
+        down.append((part[1:] != part[:-1]).any(1))
+    return _Scan(
+        has_crowded_group=bool(torch.stack(crowded).any()),
+        used_columns=int(torch.stack(used).any(0).sum()),
+        row_changes=np.flatnonzero(torch.cat(down).numpy(force=True)) + 1,
+        column_changes=np.flatnonzero(torch.stack(across).any(0).numpy(force=True)) + 1,
     )
 
 

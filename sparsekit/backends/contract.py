@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .. import devices
+from ..devices import Gpu
 from ..structure import Structure
 from .source import Source
 
@@ -33,6 +35,20 @@ class Problem:
     device: torch.device
     threads: int
     working_set: int = 0
+    gpu: Gpu | None = None
+
+    @classmethod
+    def here(
+        cls, structure: Structure, dtype: torch.dtype, device: torch.device, working_set: int = 0
+    ) -> "Problem":
+        """At torch's present thread count."""
+        threads = torch.get_num_threads()
+        return cls(structure, dtype, device, threads, working_set, devices.gpu(device))
+
+    @property
+    def hardware(self) -> str:
+        """What a profile files its prices under."""
+        return self.gpu.label if self.gpu else self.device.type
 
     @functools.cached_property
     def weights(self) -> int:
@@ -111,5 +127,6 @@ class Backend(ABC):
 
 
 def cpu_only(problem: Problem) -> str | None:
-    device = problem.device
-    return None if device.type == "cpu" else f"runs on the CPU only, and the weight is on {device}"
+    if problem.hardware == "cpu":
+        return None
+    return f"runs on the CPU only, and the weight is on {problem.device}"

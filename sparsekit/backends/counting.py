@@ -7,6 +7,7 @@ from .. import machine
 from .contract import Problem, Work
 
 KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same
+GPU_KNOTS = (1, 16, 64, 256, 1024, 4096)
 SATURATING_THREADS = 8  # about this many cores use up a socket's memory bandwidth
 RAMP = 1 << 19  # multiply-adds below which a library does not yet use its threads well
 
@@ -34,23 +35,42 @@ def beyond(size: float, capacity: float) -> float:
 
 
 def library_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
-    """For code that we cannot see into: a price for each multiply-add, by row count.
-
-    Between two of KNOTS the price is interpolated.
-    """
+    """For code that we cannot see into: a price for each multiply-add, by row count."""
+    if problem.gpu:
+        return gpu_work(problem, rows, entries, size)
     n_out, n_in = problem.structure.shape
     products, threads = entries * rows, problem.threads
-    work = {
+    return {
         "call": 1.0,
         "ramp": min(products, RAMP),
         "inputs": rows * n_in / threads,
         "outputs": rows * n_out / threads,
         **traffic(problem, size, threads),
+        **_by_rows(products / threads, rows, KNOTS),
     }
-    above = bisect.bisect_right(KNOTS, rows)
-    low, share = KNOTS[above - 1], 0.0
-    if above < len(KNOTS) and rows > low:
-        share = math.log(rows / low, KNOTS[above] / low)
-        work[f"products_at_{KNOTS[above]}_rows"] = products * share / threads
-    work[f"products_at_{low}_rows"] = products * (1 - share) / threads
-    return work
+
+
+def gpu_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
+    """Weights are taken to come from memory: a model whose all fit in L2 is bound by the host."""
+    n_out, n_in = problem.structure.shape
+    return {
+        "host_call": 1.0,
+        "depth": n_in,  # a product too small to fill the GPU takes as long as one of its sums
+        "inputs": rows * n_in,
+        "outputs": rows * n_out,
+        "bytes_from_memory": size,
+        **_by_rows(entries * rows, rows, GPU_KNOTS),
+    }
+
+
+def _by_rows(products: float, rows: int, knots: tuple[int, ...]) -> Work:
+    """Between two knots the price is interpolated."""
+    above = bisect.bisect_right(knots, rows)
+    low = knots[above - 1]
+    if above == len(knots) or rows == low:
+        return {f"products_at_{low}_rows": products}
+    share = math.log(rows / low, knots[above] / low)
+    return {
+        f"products_at_{low}_rows": products * (1 - share),
+        f"products_at_{knots[above]}_rows": products * share,
+    }

@@ -7,6 +7,8 @@ import torch
 from ..errors import InvalidValueError
 from ..structure import Structure
 from .contract import Backend, Problem
+from .cusparselt import Cusparselt
+from .cutlass import Cutlass
 from .dense import Dense
 from .dense_packed import DensePacked
 from .numba_bitmask import Expand, Walk
@@ -14,6 +16,7 @@ from .numba_lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
 from .numba_pairs import March, Pick
 from .torch_csr import TorchCsr
 
+CPU = torch.device("cpu")
 DENSE = Dense()
 
 BACKENDS: dict[str, Backend] = {
@@ -22,6 +25,8 @@ BACKENDS: dict[str, Backend] = {
         DENSE,
         DensePacked(),
         TorchCsr(),
+        Cutlass(),
+        Cusparselt(),
         Expand(),
         Walk(),
         *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
@@ -37,10 +42,10 @@ def backend_names() -> list[str]:
     return list(BACKENDS)
 
 
-def unavailable(name: str, dtype: torch.dtype) -> str | None:
-    """Why a backend cannot run this dtype on the CPU, even on a weight that suits it."""
+def unavailable(name: str, dtype: torch.dtype, device: torch.device = CPU) -> str | None:
+    """Why a backend cannot run this dtype on a device, even on a weight that suits it."""
     suiting = Structure._imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
-    return BACKENDS[name].refusal(Problem(suiting, dtype, torch.device("cpu"), 1))
+    return BACKENDS[name].refusal(Problem.here(suiting, dtype, device))
 
 
 def requested(name: str | None) -> list[Backend]:

@@ -21,8 +21,9 @@ def runtime() -> Runtime:
 
 
 class Source:
-    def __init__(self, matrix: Matrix) -> None:
-        self.matrix = matrix
+    def __init__(self, matrix: Matrix, may_time: bool = True) -> None:
+        """Packing may time a library's algorithms, but never inside a forward call."""
+        self.matrix, self.may_time = matrix, may_time
 
     @functools.cached_property
     def csr(self) -> Csr:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..matrix import dtype_name, from_raw_bits
+from ..matrix import DenseMatrix, dtype_name, from_raw_bits
+from . import trial
 from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
 from .counting import library_work
 from .source import WIDEST, Source
@@ -37,10 +38,16 @@ class CsrLayout(Layout):
         return structure.nnz * (problem.dtype.itemsize + 4) + (structure.shape[0] + 1) * 4
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Compressed:
-        csr = source.csr
-        offsets, columns = torch.from_numpy(csr.offsets).int(), torch.from_numpy(csr.columns)
-        values = from_raw_bits(csr.values.copy(), problem.dtype)
-        return Compressed(_csr_tensor(offsets, columns, values, problem.structure.shape))
+        matrix = source.matrix
+        if problem.gpu and isinstance(matrix, DenseMatrix):
+            made = matrix.tensor.to_sparse_csr()  # where it is
+            offsets, columns, values = made.crow_indices(), made.col_indices(), made.values()
+        else:
+            csr = source.csr
+            offsets, columns = torch.from_numpy(csr.offsets), torch.from_numpy(csr.columns)
+            values = from_raw_bits(csr.values.copy(), problem.dtype).to(problem.device)
+        offsets, columns = (each.to(problem.device, torch.int32) for each in (offsets, columns))
+        return Compressed(_csr_tensor(offsets, columns, values, matrix.shape))
 
 
 class TorchCsr(Backend):
@@ -50,11 +57,16 @@ class TorchCsr(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
             return f"its 32-bit indices stop at {WIDEST:,} rows, columns and non-zeros"
-        return cpu_only(problem) or _missing(problem.dtype)
+        if problem.gpu is None:
+            return cpu_only(problem) or _missing(problem.dtype)
+        if problem.dtype is torch.bfloat16 and problem.gpu.capability < (8, 0):
+            return "cuSPARSE needs compute capability 8.0 for bfloat16"
+        return trial.failure(self, problem)
 
     def work(self, problem: Problem, rows: int) -> Work:
         work = library_work(problem, rows, problem.structure.nnz, self.layout.nbytes(problem))
-        return work | {"weight_rows": problem.structure.shape[0] / problem.threads}
+        threads = 1 if problem.gpu else problem.threads
+        return work | {"weight_rows": problem.structure.shape[0] / threads}
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, (n_out, n_in) = stored.tensor, problem.structure.shape
@@ -67,6 +79,8 @@ class TorchCsr(Backend):
 
 
 def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if not x.is_cpu:
+        return (weight @ x.T.contiguous()).T
     if x.element_size() == 2:  # plain matmul refuses these; this form sums in float32
         return torch.sparse.mm(weight, x.T.contiguous(), "sum").T
     return (weight @ x[0])[None] if len(x) == 1 else (weight @ x.T.contiguous()).T

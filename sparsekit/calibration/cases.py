@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import machine
+from ..backends.counting import GPU_KNOTS
 
 LARGEST_PRODUCT = 5e8  # multiply-adds: a few milliseconds of dense work
 SMALLEST, LARGEST = 4e3, 5e6  # weights
+GPU_WEIGHTS = 2.5e5, 6e7
 _PATTERNS = [
     "unstructured",
     "2:4",
@@ -55,6 +57,26 @@ def cases() -> Iterator[Case]:
         sparsity = 0.5 if pattern == "2:4" else 1 - _between(0.85, sparsest, density**1.6)
         working_set = 4 * machine.caches().l3 + (64 << 20) if is_cold else 0
         yield Case(shape, sparsity, pattern, tuple(sorted(rows)), working_set)
+
+
+def gpu_cases() -> Iterator[Case]:
+    """Larger, and half of them 2:4. The rest are sparse enough for CSR to have a chance."""
+    strides = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
+    bands = [
+        (low + 1, high) for low, high in itertools.pairwise([*GPU_KNOTS[:-1], 2 * GPU_KNOTS[-1]])
+    ]
+    for number in itertools.count():
+        size, aspect, density, *places = (0.5 + number * strides) % 1
+        weights = _between(*GPU_WEIGHTS, size**0.7)
+        n_out = (weights * _between(1 / 4, 4, aspect)) ** 0.5
+        multiple = 8 if number % 5 == 4 else 128
+        shape = _round(n_out, multiple), _round(weights / n_out, multiple)
+        rows = [round(_between(*band, at)) for band, at in zip(bands, places, strict=True)]
+        rows = [_round(count, 8) if number % 3 else count for count in rows]
+        if number % 2:
+            yield Case(shape, 1 - _between(0.2, 0.001, density), "unstructured", (1, *rows), 0)
+        else:
+            yield Case(shape, 0.5, "2:4", (1, *rows), 0)
 
 
 def _between(low: float, high: float, place: float) -> float:

@@ -46,4 +46,4 @@ def held_out_error(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model
         }
         if baseline := ratios.pop("dense", None):
             errors += [abs(baseline / ratio - 1) for ratio in ratios.values()]
-    return round(statistics.median(errors), 4)
+    return round(statistics.median(errors or [0.0]), 4)  # none, where only dense can run

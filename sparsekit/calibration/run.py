@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..backends.registry import BACKENDS, unavailable
+from .. import devices
+from ..backends.registry import BACKENDS, CPU, unavailable
 from ..cost import store
 from ..cost.model import Model
 from ..cost.pricing import Pricing, price
 from ..cost.profile import Profile, Section, this_machine
-from ..errors import InvalidValueError, SparsekitWarning, UnsupportedError
+from ..errors import InvalidValueError, SparsekitWarning
 from ..matrix import FLOATS, dtype_name
 from ..timing import Timer
-from .cases import cases
+from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .sampling import Race, layer_overhead, sample, working_clock
 
@@ -42,28 +43,32 @@ def calibrate(
 
     Args:
         effort: "quick", "default" or "thorough".
-        device: "cpu".
+        device: "cpu", "cuda" or "cuda:N". Each model of GPU has its own prices.
         dtypes: By default float32, bfloat16 and float16.
         threads: One or more thread counts; by default torch's present one.
         output: A file to write in place of this machine's own profile.
     """
     if effort not in SECONDS:
         raise InvalidValueError(f"effort is {effort!r}; choose from {', '.join(SECONDS)}")
-    if str(device) != "cpu":
-        raise UnsupportedError(
-            f"cannot calibrate {str(device)!r}: only the CPU has a choice of backends"
-        )
-    jobs = [(dtype, count) for count in _thread_counts(threads) for dtype in _dtypes(dtypes)]
+    place = devices.checked(device)
+    gpu, counts = devices.gpu(place), _thread_counts(threads)
+    if gpu and threads is not None:
+        raise InvalidValueError("threads have no bearing on a GPU's prices; leave them out")
+    jobs = [(dtype, count) for count in counts for dtype in _dtypes(dtypes)]
     path = _destination(output)
     sections = []
     shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
         for dtype, count in jobs:
-            bar.set_description_str(f"{dtype_name(dtype)}, {count} threads")
-            guide = price(None, "cpu", dtype_name(dtype), count)
+            bar.set_description_str(
+                f"{dtype_name(dtype)}, {gpu.name if gpu else f'{count} threads'}"
+            )
+            guide = None if gpu else price(None, "cpu", dtype_name(dtype), count)
             with _using_threads(count):
                 sections.append(
-                    measure_section(dtype, SECONDS[effort] / len(jobs), guide, bar, 1 / len(jobs))
+                    measure_section(
+                        dtype, SECONDS[effort] / len(jobs), guide, place, bar, 1 / len(jobs)
+                    )
                 )
     if any(section.busy for section in sections):
         _warn("the machine was busy and timings were unsteady; calibrate again when it is quiet")
@@ -75,17 +80,23 @@ def calibrate(
 
 
 def measure_section(
-    dtype: torch.dtype, seconds: float, guide: Pricing | None, bar: Any = None, share: float = 1.0
+    dtype: torch.dtype,
+    seconds: float,
+    guide: Pricing | None,
+    device: torch.device = CPU,
+    bar: Any = None,
+    share: float = 1.0,
 ) -> Section:
     """With no `guide`, every backend is timed and the fit starts from nothing."""
-    timer = Timer(rounds=4, slot=0.0004)
+    gpu = devices.gpu(device)
+    timer = Timer(rounds=4, slot=0.002 if gpu else 0.0004)
     weights: list[list[Race]] = []
     spent, overhead = 0.0, functools.cache(functools.partial(layer_overhead, Timer(15, 0.001)))
-    for case in cases():
+    for case in gpu_cases() if gpu else cases():
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = working_clock()
-        weights.append(list(sample(case, dtype, guide, timer, overhead(case.working_set))))
+        weights.append(list(sample(case, dtype, device, guide, timer, overhead(case.working_set))))
         step = working_clock() - start
         if bar is not None:
             bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
@@ -93,9 +104,9 @@ def measure_section(
     priors = guide.models if guide else {}
     raced = [race for races in weights for race in races[1:]]
     return Section(
-        device="cpu",
+        device=gpu.label if gpu else "cpu",
         dtype=dtype_name(dtype),
-        threads=torch.get_num_threads(),
+        threads=1 if gpu else torch.get_num_threads(),
         control=control_seconds(weights),
         models=_completed(fit_models(weights, priors), priors, dtype),
         held_out_error=held_out_error(weights, priors),

@@ -45,9 +45,10 @@ class Race:
     busy: bool = False
 
 
-def control_call() -> Callable[[], object]:
+def control_call(problem: Problem) -> Callable[[], object]:
     """A dense product that fits in cache: its time follows the machine's speed of the moment."""
-    x = torch.ones(192, 192, dtype=torch.float32, device="cpu")
+    size = 1024 if problem.device.type == "cuda" else 192
+    x = torch.ones(size, size, dtype=torch.float32, device=problem.device)
     return lambda: torch.nn.functional.linear(x, x)
 
 
@@ -73,10 +74,15 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
 
 
 def sample(
-    case: Case, dtype: torch.dtype, guide: Pricing | None, timer: Timer, overhead: float = 0.0
+    case: Case,
+    dtype: torch.dtype,
+    device: torch.device,
+    guide: Pricing | None,
+    timer: Timer,
+    overhead: float = 0.0,
 ) -> Iterator[Race]:
     """`guide` tells which backends are too slow here to be worth timing."""
-    weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(dtype)
+    weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device, dtype)
     start = working_clock()
     source = Source(DenseMatrix(weight))
     problem = problem_of(source.matrix, case.working_set)
@@ -84,19 +90,19 @@ def sample(
     entrants = {rows: _entrants(problem, rows, guide) for rows in case.rows}
     contest = Contest(source, problem, case.rows)
 
-    compressing = _seconds(lambda: source.csr)
+    compressing = 0.0 if problem.gpu else _seconds(lambda: source.csr)
     for layout, backend in {
         b.layout: b for backends in entrants.values() for b in backends
     }.items():
         seconds = _seconds(lambda backend=backend: contest.stored(backend))  # type: ignore[misc]
         seconds += 0 if layout.is_dense else compressing
         setup.append(Sample(packing(layout.name), packing_work(problem, True), seconds))
-    yield Race(setup)
+    yield Race([] if problem.gpu else setup)  # a raw weight is never packed there
 
     for rows, backends in entrants.items():
         calls = contest.calls(backends, rows)
         if contest.evict is None:
-            calls[CONTROL] = control_call()
+            calls[CONTROL] = control_call(problem)
         timings = contest.race(calls, rows, timer)
         samples = [
             Sample(b.name, b.work(problem, rows), timings[b.name].seconds + overhead)
@@ -108,6 +114,8 @@ def sample(
 
 def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backend]:
     able = planner.candidates(problem, None)
+    if problem.gpu and problem.structure.density > 0.3:  # CSR would take seconds
+        return [backend for backend in able if backend.name != "torch_csr"]
     if guide is None:
         return able
     estimate = planner.Estimator(problem, guide)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.optimize
 
 from ..backends.contract import Work
-from .model import FIXED, READING, Model, overlapped
+from .model import FIXED, HOST, READING, Model, overlapped
 
 OUTLIER = 0.1  # a relative error beyond this counts less and less
 PULL = 0.25  # towards a prior: moving one price by a whole timing costs as a 25% error does
@@ -36,8 +36,8 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
     # Each unknown is the largest share of a timing that its kind of work explains.
     units = rates.max(0)
     shares = rates / units
-    fixed, reading = (np.array([kind in group for kind in kinds]) for group in (FIXED, READING))
-    parts = [shares * fixed, shares * reading, shares * ~(fixed | reading)]
+    groups = [np.array([kind in group for kind in kinds]) for group in (FIXED, READING, HOST)]
+    parts = [shares * group for group in [*groups, ~np.any(groups, axis=0)]]
 
     if prior is None:
         anchor, pull = np.zeros(len(kinds)), RIDGE
@@ -51,8 +51,8 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         start = anchor
 
     def errors(unknowns: np.ndarray) -> np.ndarray:
-        alone, read, computed = (part @ unknowns for part in parts)
-        return np.log(alone + overlapped(computed, read) + 1e-9)
+        alone, read, queued, computed = (part @ unknowns for part in parts)
+        return np.log(alone + overlapped(computed, read, queued) + 1e-9)
 
     anchored = anchor > 1e-6
 

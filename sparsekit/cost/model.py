@@ -1,9 +1,10 @@
 """From counted work to seconds.
 
-    seconds = fixed + ∛(computing³ + reading³)
+    seconds = fixed + ∛(computing³ + reading³ + host³)
 
 Each part is a sum of counts times prices. A core computes while its reads are under way, so the
-longer of the two dominates, and they add up only in part.
+longer of the two dominates, and they add up only in part. So it is with a GPU and the host that
+queues its work.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from ..backends.contract import Problem, Work
 
 FIXED = frozenset({"call", "cold_call", "launch"})
 READING = ("bytes_from_l2", "bytes_from_l3", "bytes_from_memory")  # from near to far
+HOST = frozenset({"host_call", "host_padding"})
 
 ANALYSIS = "analysis"
 
@@ -27,24 +29,26 @@ class Model:
     revision: int = 1
 
     def seconds(self, work: Work) -> float:
-        fixed = computing = reading = 0.0
+        fixed = computing = reading = host = 0.0
         price = self.prices.get
         for kind, count in work.items():
             if kind in FIXED:
                 fixed += count * price(kind, 0.0)
             elif kind in READING:
                 reading += count * price(kind, 0.0)
+            elif kind in HOST:
+                host += count * price(kind, 0.0)
             else:
                 computing += count * price(kind, 0.0)
-        return max(fixed + overlapped(computing, reading), 1e-9)
+        return max(fixed + overlapped(computing, reading, host), 1e-9)
 
     def scaled(self, factor: float) -> "Model":
         prices = {kind: price * factor for kind, price in self.prices.items()}
         return Model(prices, self.error, self.revision)
 
 
-def overlapped(computing: Any, reading: Any) -> Any:
-    return (computing**3 + reading**3) ** (1 / 3)
+def overlapped(computing: Any, reading: Any, host: Any) -> Any:
+    return (computing**3 + reading**3 + host**3) ** (1 / 3)
 
 
 def packing(layout: str) -> str:

@@ -17,13 +17,14 @@ from ..matrix import FLOATS
 from .model import Model
 from .profile import Profile, Section, decode
 
+UNKNOWN = "unknown"  # on a GPU that has not been calibrated: such a model only holds the place
 CAUTION = 1.05  # on an unmeasured machine, a sparse backend must win by this much more
 LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
 
 
 @dataclass(frozen=True)
 class Pricing:
-    """`bases` says where each model comes from: "calibrated", "estimated" or "default"."""
+    """`bases` says where each model comes from: "calibrated", "estimated", "default" or UNKNOWN."""
 
     models: Mapping[str, Model]
     bases: Mapping[str, str]
@@ -52,7 +53,7 @@ def outdated(section: Section) -> list[str]:
     """The backends that could run here, but are new or changed since the section was made."""
     dtype = getattr(torch, section.dtype, None)
     if dtype not in FLOATS or section.device != "cpu":
-        return []
+        return [name for name, model in section.models.items() if not is_current(name, model)]
     return [
         name
         for name in BACKENDS
@@ -68,7 +69,9 @@ def nearest(profile: Profile, device: str, dtype: str | None, threads: int) -> S
 
 
 def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pricing:
-    own = profile and nearest(profile, device, dtype, threads)
+    own = nearest(profile, device, dtype, threads) if profile else None
+    if device != "cpu":
+        return _on_a_gpu(own)
     related = own or (profile and nearest(profile, device, None, threads))
     packaged = nearest(defaults(), "cpu", dtype, threads)
     assert packaged is not None
@@ -88,8 +91,20 @@ def price(profile: Profile | None, device: str, dtype: str, threads: int) -> Pri
             exact = own.threads == threads
             models[name] = model if exact else _as_guess(model)
             bases[name] = "calibrated" if exact else "estimated"
-    is_half = device == "cpu" and dtype in ("bfloat16", "float16")
+    is_half = dtype in ("bfloat16", "float16")
     return Pricing(models, bases, price(profile, device, "float32", threads) if is_half else None)
+
+
+def _on_a_gpu(section: Section | None) -> Pricing:
+    """No prices are packaged for GPUs: from one to the next, 2:4 goes from a gain to a rout."""
+    known = {n: m for n, m in (section.models if section else {}).items() if is_current(n, m)}
+    if "dense" not in known:
+        known = {}
+    blank = Model({"host_call": 1e-5}, 1.0)
+    return Pricing(
+        {name: known.get(name, blank) for name in BACKENDS},
+        {name: "calibrated" if name in known else UNKNOWN for name in BACKENDS},
+    )
 
 
 def _cautious(model: Model) -> Model:

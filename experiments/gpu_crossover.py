@@ -1,0 +1,102 @@
+"""The GPU crossover table: each backend's speed-up over `F.linear`, and how good the choice is.
+
+    python experiments/gpu_crossover.py [--device cuda:N]
+
+It calibrates into a folder of its own, needs no network, and stops after 7 minutes at the latest.
+Sparse results are checked against float64. Times are synchronised wall times of whole layer calls,
+on copies of the weight that take turns so that none stays in L2.
+"""
+
+import argparse
+import functools
+import itertools
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean
+
+sys.path.append(str(Path(__file__).parents[1]))  # for a machine where nothing can be installed
+
+import common
+import torch
+
+import sparsekit as sk
+from sparsekit import devices, measuring, planner
+from sparsekit.backends.registry import DENSE
+from sparsekit.matrix import as_matrix, dtype_name
+from sparsekit.packed import problem_of
+from sparsekit.timing import Timer
+
+SHAPES = [(4096, 4096), (3072, 10240), (1000, 3000)]
+WEIGHTS = [
+    (torch.float16, "2:4"),
+    (torch.bfloat16, "2:4"),
+    (torch.float16, 0.99),
+    (torch.float32, 0.9),
+    (torch.float32, 0.99),
+]
+ROWS = [1, 16, 100, 512, 3072, 8192]
+SPARSE = ["cutlass", "cusparselt", "torch_csr"]
+SECONDS = 420
+
+
+def crossovers(weight):
+    problem = problem_of(as_matrix(weight))
+    layers = {
+        b.name: [
+            common.sparse_layer(weight, backend=b.name, rows=ROWS)
+            for _ in range(measuring.copies(problem, b))
+        ]
+        for b in planner.candidates(problem, None)
+    }
+    layers[DENSE.name] = [common.stock_layer(weight) for _ in layers[DENSE.name]]
+    timer = measuring.timer_for(weight.device, Timer(7, 0.005, 0))
+    for rows in ROWS:
+        x = common.inputs(weight, rows)
+        chosen = sk.prepare(weight, rows=rows, memory_budget=float("inf")).plan(rows).backend
+        for name in layers.keys() - {DENSE.name}:
+            common.check(layers[name][0](x)[-64:], x[-64:], weight, name)
+        calls = {
+            name: measuring.in_turn([functools.partial(layer, x) for layer in copies])
+            for name, copies in layers.items()
+        }
+        times = {name: timing.seconds for name, timing in timer.race(calls).items()}
+        yield {
+            "rows": rows,
+            "dense us": times[DENSE.name] * 1e6,
+            **{name: times[DENSE.name] / times[name] if name in times else None for name in SPARSE},
+            "chosen": chosen,
+            "over fastest": times[chosen] / min(times.values()),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    try:
+        device = devices.checked(parser.parse_args().device)
+    except sk.SparsekitError as error:
+        raise SystemExit(error) from None
+    end, results = time.monotonic() + SECONDS, []
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SPARSEKIT_CACHE_DIR"] = folder
+        os.environ.pop("SPARSEKIT_PROFILE", None)
+        sk.calibrate(device=device)
+        for shape, (dtype, sparsity) in itertools.product(SHAPES, WEIGHTS):
+            if time.monotonic() > end:
+                print("out of time: the table is incomplete", file=sys.stderr)
+                break
+            case = {"shape": "{}x{}".format(*shape), "dtype": dtype_name(dtype), "zeros": sparsity}
+            weight = common.pruned(shape, sparsity, dtype).to(device)
+            results += [{"gpu": devices.gpu(device).name} | case | r for r in crossovers(weight)]
+        common.publish("gpu_crossover", results)
+    regrets = [result["over fastest"] for result in results]
+    print(
+        f"the choice over the fastest: mean {geometric_mean(regrets):.3f}, worst {max(regrets):.2f}"
+    )
+
+
+if __name__ == "__main__":
+    main()
