@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .calibration.run import calibrate
     from .cost.profile import Profile
     from .files.checkpoint import load, save
+    from .files.reading import read_weights
     from .functional import linear, matmul
     from .nn.conversion import convert, restore, warm_up
     from .nn.layer import SparseLinear
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "matmul",
     "prepare",
+    "read_weights",
     "restore",
     "save",
     "warm_up",
@@ -49,6 +51,7 @@ _MODULES = {
     "calibration.run": ["calibrate"],
     "cost.profile": ["Profile"],
     "files.checkpoint": ["load", "save"],
+    "files.reading": ["read_weights"],
     "functional": ["linear", "matmul"],
     "nn.conversion": ["convert", "restore", "warm_up"],
     "nn.layer": ["SparseLinear"],

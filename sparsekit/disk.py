@@ -7,8 +7,6 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
-
 
 def cache_folder() -> Path | None:
     """The folder for profiles and compiled kernels, or None when the cache is turned off."""
@@ -16,6 +14,8 @@ def cache_folder() -> Path | None:
         return None
     if chosen := os.environ.get("SPARSEKIT_CACHE_DIR"):
         return Path(chosen).expanduser()
+    import platformdirs  # not needed where a folder is named
+
     try:
         folder = platformdirs.user_cache_path("sparsekit")
     except (KeyError, RuntimeError):  # a user with no home folder

@@ -1,12 +1,17 @@
 import os
 from pathlib import Path
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads must not spin on another worker's core
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from sparsekit import disk
+from sparsekit import disk, measuring
+from sparsekit.calibration import cases, run
 from sparsekit.cost import store
+from sparsekit.timing import Timer
 
 settings.register_profile(
     "sparsekit",
@@ -23,12 +28,13 @@ settings.load_profile("sparsekit")
 def own_cache(request, tmp_path_factory):
     """Never the user's cache or profile. Compiled kernels are kept from one run to the next."""
     cache = getattr(request.config, "cache", None)
-    folder = cache.mkdir("sparsekit") if cache else tmp_path_factory.mktemp("sparsekit")
+    folder = tmp_path_factory.mktemp("sparsekit")  # each parallel worker has its own profile
+    if cache:
+        (folder / "kernels").symlink_to(cache.mkdir("kernels"), target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPARSEKIT_CACHE_DIR", str(folder))
         patch.delenv("SPARSEKIT_PROFILE", raising=False)
         patch.delenv("SPARSEKIT_NO_CACHE", raising=False)
-        store.location().unlink(missing_ok=True)
         yield
 
 
@@ -45,6 +51,16 @@ def own_profile():
     path.parent.mkdir(exist_ok=True)
     yield path
     path.unlink(missing_ok=True)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """A quick calibration takes only the fewest cases, and small ones."""
+    monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
+    monkeypatch.setattr(cases, "LARGEST", 1e5)
+    monkeypatch.setattr(cases, "GPU_WEIGHTS", (2e3, 4e3))
+    monkeypatch.setattr(measuring, "LARGEST_EVICTION", 8 << 20)
+    monkeypatch.setattr(run, "Timer", lambda rounds, slot: Timer(2, 1e-5, 0))
 
 
 @pytest.fixture

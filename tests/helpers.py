@@ -14,6 +14,8 @@ from sparsekit.structure import Structure
 from sparsekit.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+GPU_ONLY = ["cutlass", "cusparselt"]
+CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY]
 NUMBA = [name for name in sk.backend_names() if name.startswith("numba_")]
 
 

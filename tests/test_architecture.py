@@ -11,6 +11,7 @@ ROOT = Path(sk.__file__).parent
 ORDER = [
     "errors",
     "machine",
+    "devices",
     "disk",
     "timing",
     "numerics",

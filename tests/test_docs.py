@@ -16,7 +16,8 @@ def examples(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples(page):
         exec(example, names)
@@ -30,8 +31,8 @@ def test_links_lead_somewhere():
 
 
 def test_every_backend_and_public_name_is_documented():
-    kernels, usage = (
-        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("backends.md", "usage.md")
+    kernels, api = (
+        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("backends.md", "api.md")
     )
     assert [name for name in sk.backend_names() if f"`{name}`" not in kernels] == []
-    assert [name for name in sk.__all__ if name not in usage] == []
+    assert [name for name in sk.__all__ if f"`{name}" not in api] == []

@@ -16,7 +16,7 @@ from sparsekit.matrix import as_matrix
 from sparsekit.packed import REMEMBERED
 from sparsekit.synthetic import pruned
 
-from .helpers import assert_product, run_python, weight_for
+from .helpers import CPU_BACKENDS, assert_product, run_python, weight_for
 
 WEIGHT = pruned((20, 24), 0.7)
 FORMS = {
@@ -91,7 +91,7 @@ def test_a_huge_matrix_runs_in_memory_proportional_to_its_entries():
         sk.prepare(a, backend="numba_walk")
 
 
-@pytest.mark.parametrize("backend", sk.backend_names())
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_prepared_weight_is_a_snapshot_and_survives_copying(backend):
     weight, x = weight_for(backend, (20, 24)), torch.randn(3, 24)
     source = weight.clone()

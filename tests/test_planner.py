@@ -71,6 +71,7 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
         ),
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
         pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
+        pytest.param({"dense_packed": (0.95, 0.95)}, {}, ["dense"] * 2, id="or a doubtful gain"),
         pytest.param(
             {"dense_packed": (1.05, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
         ),

@@ -8,6 +8,8 @@ from typing import NoReturn
 from .. import __version__
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
+_FILE = "a checkpoint, a Hugging Face folder or hub id, or a matrix file"
+_DEVICE = "cpu (the default), cuda or cuda:N"
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
@@ -28,8 +30,28 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         return sub
 
+    explain = command("explain", "tell what a checkpoint would gain, without building the model")
+    explain.add_argument("path", help=_FILE)
+    _add_conditions(explain)
+    explain.add_argument(
+        "--if-sparsity",
+        type=parse_sparsity,
+        metavar="S",
+        help="ask before pruning: a share of zeros, such as 0.7, or 2:4",
+    )
+    explain.add_argument(
+        "--measure", action="store_true", help="time the close candidates in place of predicting"
+    )
+    _add_plot(explain, "each layer's speed-up", "speedups.png")
+
+    compress = command("compress", "write a checkpoint without its zeros, or with them again")
+    compress.add_argument("source", metavar="IN", help=_FILE)
+    compress.add_argument("target", metavar="OUT", type=Path, help="a .safetensors file to write")
+    compress.add_argument("--expand", action="store_true", help="write plain safetensors")
+    compress.add_argument("--force", action="store_true", help="replace OUT if it exists")
+
     bench = command("bench", "check and time every backend on one weight")
-    bench.add_argument("file", nargs="?", type=Path, help="a .smtx or .safetensors file")
+    bench.add_argument("file", nargs="?", type=Path, help=_FILE)
     bench.add_argument(
         "--tensor",
         metavar="NAME",
@@ -44,13 +66,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="S",
         help="its share of zeros, such as 0.9, or 2:4",
     )
-    bench.add_argument(
-        "--rows", type=_count, nargs="+", metavar="N", help="rows of input (default: 1 16 128 1024)"
-    )
-    bench.add_argument(
-        "--dtype", type=parse_dtype, choices=DTYPES, help="default: the file's, or float32"
-    )
-    bench.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
+    _add_conditions(bench)
     bench.add_argument(
         "--working-set",
         type=_count,
@@ -71,21 +87,36 @@ def parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--dtype", type=parse_dtype, choices=DTYPES, nargs="+", help="default: all but float64"
     )
-    calibrate.add_argument("--device", default="cpu", help="default: cpu")
+    calibrate.add_argument("--device", default="cpu", help=_DEVICE)
     calibrate.add_argument(
         "--output", type=Path, metavar="FILE", help="write here, not to this machine's profile"
     )
-    calibrate.add_argument(
-        "--plot",
-        type=Path,
-        nargs="?",
-        const=Path("crossover.png"),
-        metavar="FILE",
-        help="draw who wins where (default: crossover.png); needs matplotlib",
-    )
+    _add_plot(calibrate, "who wins where", "crossover.png")
 
     command("info", "show the machine, versions, backends and profile")
     return top
+
+
+def _add_conditions(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--rows", type=_count, nargs="+", metavar="N", help="rows of input (default: 1 16 128 1024)"
+    )
+    command.add_argument(
+        "--dtype", type=parse_dtype, choices=DTYPES, help="default: the file's, or float32"
+    )
+    command.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
+    command.add_argument("--device", default="cpu", help=_DEVICE)
+
+
+def _add_plot(command: argparse.ArgumentParser, what: str, default: str) -> None:
+    command.add_argument(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path(default),
+        metavar="FILE",
+        help=f"draw {what} (default: {default}); needs matplotlib",
+    )
 
 
 def _shape(value: str) -> tuple[int, int]:

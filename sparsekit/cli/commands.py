@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from .. import machine, synthetic
+from .. import devices, machine, synthetic
 from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.matrices import read_matrix
+from ..files.rewriting import rewrite
 from ..matrix import DenseMatrix, Matrix, as_matrix
+from ..nn.verdict import Request
 from ..options import checked_options
-from ..report import benchmark, calibration, environment, text
+from ..report import benchmark, calibration, checkpoint, environment, layers, text
+from ..report.checkpoint import Supposing
 
 
 class Outcome(NamedTuple):
@@ -29,10 +32,37 @@ def info(_: Namespace) -> Outcome:
     return Outcome(facts, environment.describe(facts))
 
 
+def explain(arguments: Namespace) -> Outcome:
+    options = checked_options(arguments.rows, None, 1.0, None, arguments.measure)
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    supposing = Supposing(dtype, devices.checked(arguments.device), arguments.if_sparsity)
+    if arguments.plot:
+        _check_plot(arguments.plot)
+    _set_threads(arguments.threads)
+    facts = checkpoint.facts(arguments.path, Request(options), supposing)
+    if arguments.plot:
+        layers.plot(facts, arguments.plot)
+    return Outcome(facts, layers.describe(facts))
+
+
+def compress(arguments: Namespace) -> Outcome:
+    facts = rewrite(arguments.source, arguments.target, arguments.expand, arguments.force)
+    share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
+    done = (
+        f"Wrote {text.plural(facts['tensors'], 'tensor')} to {facts['path']}: "
+        f"{text.size(facts['nbytes'])}, {share:.2f} of their dense size."
+    )
+    return Outcome(facts, text.paragraph(done))
+
+
+def _set_threads(count: int | None) -> None:
+    if count:
+        torch.set_num_threads(count)
+
+
 def bench(arguments: Namespace) -> Outcome:
     options = checked_options(arguments.rows, None, 1.0, arguments.working_set, False)
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
+    _set_threads(arguments.threads)
     name, matrix = _weight(arguments, max(options.rows))
     with (
         tqdm(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line,
@@ -45,7 +75,7 @@ def bench(arguments: Namespace) -> Outcome:
 
 
 def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
-    shape, sparsity = arguments.shape, arguments.sparsity
+    shape, sparsity, device = arguments.shape, arguments.sparsity, devices.checked(arguments.device)
     if arguments.file is not None and shape is None and sparsity is None:
         name, weight = read_matrix(arguments.file, arguments.tensor)
         _check_room(weight.shape, rows)
@@ -71,7 +101,7 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
         raise InvalidValueError(
             f"{name!r} {problem}, so results could not be checked; choose another"
         )
-    return name, DenseMatrix(tensor)
+    return name, DenseMatrix(tensor.to(device))
 
 
 def _check_room(shape: Any, rows: int) -> None:

@@ -1,5 +1,6 @@
 """Parse the command line, run a command, and turn its errors into one message."""
 
+import io
 import json
 import os
 import sys
@@ -8,12 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import SparsekitError
+from ..report.text import printable
 from .arguments import parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 if a backend gave a wrong result, 2 for bad usage or input."""
     arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from . import commands
 
@@ -26,12 +30,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (SparsekitError, OSError, MemoryError) as error:
-        print(f"sparsekit {arguments.command}: {str(error) or 'out of memory'}", file=sys.stderr)
+        _say(f"sparsekit {arguments.command}: {str(error) or 'out of memory'}")
         return 2
     except KeyboardInterrupt:
-        print(f"sparsekit {arguments.command}: interrupted", file=sys.stderr)
+        _say(f"sparsekit {arguments.command}: interrupted")
         return 130
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"sparsekit: warning: {message}", file=sys.stderr)
+    _say(f"sparsekit: warning: {message}")
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr)

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import calling, machine
-from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from ..errors import InvalidValueError, UnsupportedError
 from ..matrix import FLOATS, dtype_name
 from ..nn import sites, stock, surgery
 from ..nn.conversion import Model, Tally, install, progress
@@ -17,7 +16,9 @@ from ..nn.sites import Globs, Site
 from ..nn.verdict import Request, check_model, judge, last_request
 from ..nn.weight import SparseWeight
 from ..options import checked_options
-from .compact import Reader, Writer, open_safetensors, some
+from .archive import some
+from .compact import Reader, Writer, open_safetensors
+from .reading import checked_path
 
 
 class _Held(NamedTuple):
@@ -86,12 +87,6 @@ def load(
     return model
 
 
-def checked_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidTypeError(f"the path is a {type(path).__name__}; give a string or a Path")
-    return Path(path).expanduser()
-
-
 def _tensors(model: nn.Module) -> dict[str, _Held]:
     """Its state, and its other buffers: a model made on the meta device lacks those too."""
     state = model.state_dict(keep_vars=True)  # which leaves packed weights packed
@@ -148,9 +143,12 @@ def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
     entries = reader.entries
     wanted: dict[Tensor, str] = {}
     held = {name: own for name, own in held.items() if own.tensor.is_meta or not own.optional}
-    missing = [name for name in held if name not in entries]
+    filled = {own.tensor for name, own in held.items() if name in entries}  # under any one name
+    missing = [name for name, own in held.items() if own.tensor not in filled]
     extra = [name for name, entry in entries.items() if name not in held and not entry.optional]
     faults = [f"it lacks {some(missing)}"] if missing else []
+    if missing and all(held[name].optional for name in missing):
+        faults.append("only sparsekit.save stores such buffers, so make the model on the CPU")
     faults += [f"the model has no place for {some(extra)}"] if extra else []
     for name, (tensor, _) in held.items():
         if (entry := entries.get(name)) is None:

@@ -18,6 +18,7 @@ from .. import disk
 from ..errors import InvalidValueError
 from ..matrix import dtype_name
 from . import encodings
+from .archive import some
 
 KEY, VERSION = "sparsekit", 1
 
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     crc32: int
+    sparse: bool  # it was a sparse tensor, and may be too large to make dense
     optional: bool  # a buffer that is no part of the state_dict
 
 
@@ -51,6 +53,7 @@ class Writer:
             "shape": shape,
             "dtype": dtype,
             "crc32": crc32,
+            "sparse": tensor.layout is not torch.strided,
             "optional": optional,
         }
         for part, data in parts.items():
@@ -103,7 +106,7 @@ class Reader:
         """A new tensor. It is sparse (COO) if it was stored by its indices."""
         entry = self.entries[name]
         parts = {
-            part: self._file.get_tensor(f"{entry.stored_as}:{part}")
+            part: read_tensor(self._file, f"{entry.stored_as}:{part}")
             for part in encodings.PARTS[entry.encoding]
         }
         try:
@@ -125,15 +128,18 @@ def open_safetensors(path: Path) -> Iterator[Any]:
     if not path.is_file():
         raise InvalidValueError("it is a folder" if path.is_dir() else "there is no such file")
     try:
-        with safetensors.safe_open(path, framework="pt", backend="pread") as file:
-            yield file
+        file = safetensors.safe_open(path, framework="pt", backend="pread")
     except (OSError, safetensors.SafetensorError) as error:
-        raise InvalidValueError(f"it is not a whole safetensors file ({error})") from None
+        raise InvalidValueError(f"it is cut short, or no safetensors file ({error})") from None
+    with file:
+        yield file
 
 
-def some(names: list[str], most: int = 4) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
+def read_tensor(file: Any, name: str) -> Tensor:
+    try:
+        return file.get_tensor(name)
+    except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as error:
+        raise InvalidValueError(f"{name!r} cannot be read ({error})") from None
 
 
 def _entries(manifest: str) -> dict[str, Entry]:
@@ -150,14 +156,20 @@ def _entries(manifest: str) -> dict[str, Entry]:
 
 
 def _entry(
-    stored_as: str, encoding: str, shape: list[int], dtype: str, crc32: int, optional: bool
+    stored_as: str,
+    encoding: str,
+    shape: list[int],
+    dtype: str,
+    crc32: int,
+    sparse: bool,
+    optional: bool,
 ) -> Entry:
     kind = vars(torch)[dtype]
     is_shape = all(type(size) is int and size >= 0 for size in shape)
     is_known = isinstance(kind, torch.dtype) and encoding in encodings.PARTS
     if not (is_known and is_shape and math.prod(max(size, 1) for size in shape) < 2**63):
         raise ValueError
-    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, bool(optional))
+    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, bool(sparse), bool(optional))
 
 
 def _checksum(

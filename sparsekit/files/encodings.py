@@ -91,10 +91,10 @@ def from_bitmask(mask: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor
     """`mask` has a bit for each weight, in little bit order, with rows padded to whole bytes."""
     n_out, n_in = shape
     _expect("mask", mask, torch.uint8, (n_out, (n_in + 7) // 8))
-    bits = raw_bits(mask)
+    bits = mask.numpy()
     if n_in % 8 and (bits[:, -1] >> n_in % 8).any():
         raise InvalidValueError("its mask has bits beyond the last column")
-    if (count := int(np.bitwise_count(bits).sum())) != len(values):
+    if (count := int(row_counts(mask).sum())) != len(values):
         raise InvalidValueError(f"its mask marks {count:,} values, and it has {len(values):,}")
     dense, done = values.new_zeros(shape), 0
     if count:
@@ -103,6 +103,10 @@ def from_bitmask(mask: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor
             target[rows].reshape(-1)[places] = source[done : done + len(places)]
             done += len(places)
     return dense
+
+
+def row_counts(mask: Tensor) -> np.ndarray:
+    return np.bitwise_count(mask.numpy()).sum(1, dtype=np.int64)
 
 
 def _from_csr(offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:

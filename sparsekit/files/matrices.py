@@ -1,51 +1,43 @@
-"""Read one weight from a file."""
+"""Choose one weight from a file, for a benchmark."""
 
 from pathlib import Path
 
-import safetensors
 import torch
 
 from ..errors import InvalidValueError
-from ..matrix import FLOATS, Weight
+from ..matrix import FLOATS, as_matrix
 from ..synthetic import nonzero_values
-from .smtx import read_smtx
+from .archive import blaming, some
+from .reading import opened
 
 
-def read_matrix(path: Path, tensor: str | None = None) -> tuple[str, Weight]:
-    """A name and a weight. A file of patterns is filled with random values.
+def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tensor]:
+    """The matrix that is named, or else the one with the most zeros.
 
-    From several tensors, it takes the one named, or else the matrix with the most zeros.
+    A pattern is filled with random values, and a lone matrix of integers becomes float32.
     """
-    try:
-        if not path.is_file():
-            raise InvalidValueError("it is a folder" if path.is_dir() else "there is no such file")
-        if path.suffix.lower() == ".safetensors":
-            return _from_safetensors(path, tensor)
-        if path.suffix.lower() != ".smtx":
-            raise InvalidValueError("only .smtx and .safetensors files can be read")
-        if tensor is not None:
-            raise InvalidValueError("it holds one matrix, which has no name; leave out --tensor")
-        pattern = read_smtx(path)
-        pattern.data = nonzero_values((pattern.nnz,))
-        return path.name, pattern
-    except (InvalidValueError, OSError, safetensors.SafetensorError) as error:
-        raise InvalidValueError(f"cannot read {path}: {error}") from None
-
-
-def _from_safetensors(path: Path, wanted: str | None) -> tuple[str, torch.Tensor]:
-    with safetensors.safe_open(path, framework="pt") as file:
-        names = list(file.keys())
-        matrices = [name for name in names if len(file.get_slice(name).get_shape()) == 2]
+    with opened(path) as archive, blaming(path):
+        items = archive.items
+        matrices = [name for name in items if len(items[name].shape) == 2]
         if wanted is not None and wanted not in matrices:
-            some = ", ".join(map(repr, matrices[:8])) + (", ..." if len(matrices) > 8 else "")
-            raise InvalidValueError(f"it has no matrix {wanted!r}; it has {some or 'none at all'}")
-        ranks = {}
-        for name in matrices if wanted is None else [wanted]:
-            weight = file.get_tensor(name)
-            if weight.dtype in FLOATS:
-                ranks[name] = weight.numel() - int(weight.count_nonzero()), weight.numel()
-        if not ranks:
+            raise InvalidValueError(
+                f"it has no matrix {wanted!r}; it has {some(matrices, 8) or 'none at all'}"
+            )
+        names = [
+            name
+            for name in (matrices if wanted is None else [wanted])
+            if items[name].dtype in FLOATS or len(items) == 1
+        ]
+        if not names:
             what = "it has no" if wanted is None else f"{wanted!r} is not a"
             raise InvalidValueError(f"{what} matrix of float32, bfloat16, float16 or float64")
-        name = max(ranks, key=ranks.__getitem__)
-        return name, file.get_tensor(name)
+
+        def rank(name: str) -> tuple[int, int]:
+            n_out, n_in = items[name].shape
+            return n_out * n_in - int(as_matrix(items[name].read()).row_counts.sum()), n_out * n_in
+
+        name = names[0] if len(names) == 1 else max(names, key=rank)
+        weight = items[name].read()
+    if archive.kind == "pattern":
+        weight.values().copy_(torch.from_numpy(nonzero_values((weight._nnz(),))))
+    return name, weight if weight.dtype in FLOATS else weight.float()

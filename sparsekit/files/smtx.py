@@ -10,23 +10,19 @@ import numpy as np
 import scipy.sparse
 
 from ..errors import InvalidValueError
+from .archive import Archive, check_sides, checked_sparse
+from .text import read_text
 
-LARGEST_SIDE = 2**31 - 1
 
-
-def read_smtx(path: Path) -> scipy.sparse.csr_array:
+def read_smtx(path: Path) -> Archive:
     """The pattern, with a one for each entry."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidValueError("it is not UTF-8 text") from None
-    lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] not in "#%"]
+    text = read_text(path).decode(errors="replace")
+    lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] not in "#%"]
     header = _integers(lines[0].replace(",", " ") if lines else "", "first line")
     if len(header) != 3:
         raise InvalidValueError("its first line must be `rows, columns, nnz`")
     n_out, n_in, nnz = map(int, header)
-    if max(n_out, n_in) > LARGEST_SIDE:
-        raise InvalidValueError(f"it declares {n_out}x{n_in}, and a side may be {LARGEST_SIDE:,}")
+    check_sides((n_out, n_in), min(nnz, len(text)))
     if len(lines) != (needed := 3 if nnz else 2):
         raise InvalidValueError(f"it has {len(lines)} lines of numbers, where {needed} are needed")
     offsets = _integers(lines[1], "row offsets")
@@ -44,7 +40,7 @@ def read_smtx(path: Path) -> scipy.sparse.csr_array:
     pattern.sum_duplicates()
     if pattern.nnz != nnz:
         raise InvalidValueError("it lists a column twice in one row")
-    return pattern
+    return Archive.of_one(path, checked_sparse(pattern), "pattern")
 
 
 def _integers(line: str, what: str) -> np.ndarray:

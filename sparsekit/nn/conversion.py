@@ -13,12 +13,12 @@ from tqdm import tqdm
 
 from .. import calling, machine
 from ..errors import InvalidValueError, SparsekitWarning
-from ..options import Options, checked_options
+from ..options import checked_options
 from ..packed import PackedWeight
 from . import aliases, sites, stock, surgery
 from .layer import SparseLayer, sparse_class
 from .sites import Globs, Site
-from .verdict import NO_GAIN, Request, Verdict, check_model, is_settled, judge, last_request
+from .verdict import Request, Verdict, check_model, is_settled, judge, last_request
 from .weight import SparseWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,7 +52,7 @@ def convert(
     options = checked_options(rows, backend, memory_budget, working_set, measure)
     request = Request.checked(options, keep_pattern, include, exclude)
     found = sites.find(model, request.include, request.exclude)
-    tally, size = Tally(), sites.dense_bytes(model)
+    tally, size = Tally(), sites.dense_bytes(model.parameters())
     found.reverse()  # each is dropped in its turn, and the dense weight with it
     try:
         for _ in progress(range(len(found)), "converting"):
@@ -81,11 +81,11 @@ class Tally:
         """Whether to convert it."""
         if verdict.selection.over_budget:
             self.over_budget.append(site.name)
-        if verdict.pays:
+        if verdict.why_not is None:
             self.converted += 1
         else:
-            self.leave(site, NO_GAIN)
-        return verdict.pays
+            self.leave(site, verdict.why_not)
+        return verdict.why_not is None
 
     def warn(self) -> None:
         if self.over_budget:
@@ -105,7 +105,7 @@ def _convert(model: Any, site: Site, request: Request, working_set: int, tally: 
     if obstacle := site.obstacle_now:
         tally.leave(site, obstacle)
     elif is_settled(site, options, use):
-        _repack(site.layer.weight, options)
+        _repack(site.layer.weight)
         tally.converted += 1
     else:
         verdict = judge(site, stock.current_parameter(site.layer, "weight"), options, use)
@@ -114,12 +114,12 @@ def _convert(model: Any, site: Site, request: Request, working_set: int, tally: 
     return model
 
 
-def _repack(weight: SparseWeight, options: Options) -> None:
+def _repack(weight: SparseWeight) -> None:
     """Unless it is lent out: what borrowed it may still write."""
     vault = weight.vault
     with vault.lock:
         if vault.packed is None and not vault.is_borrowed:
-            vault.pack(options, owned=False)
+            vault.pack(owned=False)
 
 
 def install(model: Any, site: Site, weight: SparseWeight) -> Any:

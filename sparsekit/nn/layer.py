@@ -1,6 +1,7 @@
 """The drop-in `nn.Linear`."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import calling
 from ..calling import Use
-from ..errors import InvalidTypeError
+from ..errors import InvalidTypeError, UnsupportedError
 from ..matrix import DenseMatrix, as_matrix
 from ..options import Options, checked_flag, checked_options
 from ..packed import PackedWeight, check_dtype, pack, unanalysed
@@ -93,14 +94,21 @@ class SparseLayer(nn.Module):
             super()._apply(fn, recurse)
         finally:
             self._parameters.update(packed)
+        moved = []
         for name, weight in packed.items():
             with torch.no_grad():
                 values, grad = fn(weight), weight.grad if weight.grad is None else fn(weight.grad)
             if values is weight or can_wrap(values):
+                if values.device != weight.device and weight.vault.packed is not None:
+                    moved.append(weight)
                 weight.grad, weight.data = None, values
             else:
                 self._parameters[name] = nn.Parameter(values, weight.requires_grad)
             getattr(self, name).grad = grad
+            del values
+        for weight in moved:  # now, so that the dense model need not fit, nor a call wait
+            with contextlib.suppress(UnsupportedError):  # a forced backend: the next call says so
+                weight.vault.pack(owned=True)
         after = self._parameters.get("weight")
         if after is not None and after is not before["weight"] and can_wrap(after):
             self._adopt(after)
@@ -147,7 +155,7 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
             self._adopt(self.weight)
             # A fresh weight is about to be overwritten, so it is packed only if it must be checked.
             if backend is not None or measure:
-                self.weight.vault.pack(options, owned=False)  # type: ignore[attr-defined]
+                self.weight.vault.pack(owned=False)  # type: ignore[attr-defined]
 
     @classmethod
     def from_linear(

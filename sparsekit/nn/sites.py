@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -70,11 +69,11 @@ def find(
         if stock.is_linear(module):
             sites[id(stock.source(module, "weight"))].layers[name] = module
     names = [name for site in sites.values() for name in site.layers]
-    _warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
+    warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():
         obstacles = itertools.chain(
-            _by_choice(site, include, exclude),
+            by_choice(site.layers, include, exclude),
             *(_in_parent(name, modules) for name in site.layers),
             *map(_in_layer, site.modules),
             _by_sharing(site, sharers[key]),
@@ -94,7 +93,7 @@ def _ancestors(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
-def _warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
+def warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
     for glob in globs:
         if names and not any(is_chosen(name, [glob]) for name in names):
             warnings.warn(
@@ -105,12 +104,12 @@ def _warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
             )
 
 
-def _by_choice(
-    site: Site, include: tuple[str, ...] | None, exclude: tuple[str, ...] | None
+def by_choice(
+    names: Iterable[str], include: tuple[str, ...] | None, exclude: tuple[str, ...] | None
 ) -> Iterator[str]:
-    if include is not None and not any(is_chosen(name, include) for name in site.layers):
+    if include is not None and not any(is_chosen(name, include) for name in names):
         yield "it is not in `include`"
-    if any(is_chosen(name, exclude or ()) for name in site.layers):
+    if any(is_chosen(name, exclude or ()) for name in names):
         yield "it is in `exclude`"
 
 
@@ -182,8 +181,7 @@ def _span(tensor: Tensor) -> tuple[str, int, int] | None:
     return str(tensor.device), start, start + (last + 1) * tensor.element_size()
 
 
-def dense_bytes(model: nn.Module, recurse: bool = True) -> int:
-    """Of all its parameters, whether they are packed or not."""
-    with torch._C.DisableTorchFunctionSubclass():
-        real = [each for each in model.parameters(recurse) if not nn.parameter.is_lazy(each)]
-        return sum(each.numel() * each.element_size() for each in real)
+def dense_bytes(parameters: Iterable[Tensor], least_dimensions: int = 0) -> int:
+    """Whether they are packed or not."""
+    real = [each for each in parameters if not nn.parameter.is_lazy(each)]
+    return sum(t.numel() * t.element_size() for t in real if t.ndim >= least_dimensions)

@@ -5,7 +5,6 @@ whoever might write is lent a real dense buffer, and the packed copy is dropped.
 that buffer for as long as anything else can reach it, and then packs it again.
 """
 
-import dataclasses
 import os
 import secrets
 import threading
@@ -14,7 +13,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from .. import calling
+from .. import calling, devices
 from ..calling import Use
 from ..errors import OperandError
 from ..matrix import DenseMatrix
@@ -104,20 +103,21 @@ class Vault:
             if self.packed is not None:
                 return self.packed
             assert self._buffer is not None
+            # A CUDA graph goes on reading the buffer, so that must then never be packed away.
+            self._foreign = self._foreign or devices.is_capturing(self._buffer.device)
             with calling.unwatched():
                 if self._foreign or aliases.is_shared(self._buffer):
                     if self.use.transposed:  # not kept: its view would count as a borrower
                         return unanalysed(self._buffer.T, self.options)
                     self._on_buffer = self._on_buffer or unanalysed(self._buffer, self.options)
                     return self._on_buffer
-                # This may be a forward call, and nothing is ever timed inside one.
-                return self.pack(dataclasses.replace(self.options, measure=False), owned=True)
+                return self.pack(owned=True, may_time=False)  # this may be a forward call
 
-    def pack(self, options: Options, owned: bool) -> PackedWeight:
+    def pack(self, owned: bool, may_time: bool = True) -> PackedWeight:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
         assert self._buffer is not None
         with self.lock, calling.unwatched():
-            self.packed = pack(matrix_for(self._buffer, self.use, owned), options)
+            self.packed = pack(matrix_for(self._buffer, self.use, owned), self.options, may_time)
             self._buffer = self._on_buffer = None
             self._foreign = False
             return self.packed

@@ -11,17 +11,16 @@ from .. import calling
 from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..calling import Use
+from ..cost.pricing import UNKNOWN
 from ..errors import InvalidTypeError, UnsupportedError
 from ..options import Options, checked_flag
 from ..packed import PackedWeight, decide
-from ..planner import Estimator, Selection
+from ..planner import Estimator, Selection, until_calibrated
 from . import sites, stock
 from .layer import SparseLayer
 from .sites import Globs, Site
 from .vault import matrix_for
 from .weight import SparseWeight, parameter
-
-NO_GAIN = "it would gain neither speed nor memory"
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,13 @@ class Request:
     ) -> "Request":
         globs = sites.checked_globs("include", include), sites.checked_globs("exclude", exclude)
         return cls(options, checked_flag("keep_pattern", keep_pattern), *globs)
+
+    def as_code(self, call: str) -> str:
+        """`call`, completed by the arguments that differ from the defaults."""
+        given, usual = (vars(each.options) | vars(each) for each in (self, Request()))
+        changed = {k: v for k, v in given.items() if v != usual[k] and k != "options"}
+        arguments = [f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in changed.items()]
+        return ", ".join([call, *arguments]) + ")"
 
     def for_layer(self, layer: nn.Module, working_set: int) -> tuple[Options, Use]:
         """Given no options, a layer that is already converted keeps its own."""
@@ -62,7 +68,7 @@ class Verdict:
     selection: Selection
     options: Options
     use: Use
-    pays: bool
+    why_not: str | None  # None if it is to be converted
 
     def packed_parameter(self) -> SparseWeight:
         with calling.unwatched():
@@ -79,16 +85,26 @@ def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
             estimate, selection = decide(source, options)
         except UnsupportedError as error:
             raise UnsupportedError(f"{site.name or 'the layer'}: {error}", error.reasons) from None
-    problem = estimate.problem
-    pays = (
-        selection.layouts != (DENSE.layout,)
-        or options.backend is not None
-        or isinstance(values, SparseWeight)
+    is_due = (
+        isinstance(values, SparseWeight)
         or isinstance(site.layer, SparseLayer)
         or stock.is_masked(site.layer)  # folding a mask in saves its memory and a product
-        or (use.keep_pattern and problem.structure.nnz < problem.weights)
     )
-    return Verdict(source, estimate, selection, options, use, pays)
+    why_not = None if is_due else why_it_stays(estimate, selection, options, use.keep_pattern)
+    return Verdict(source, estimate, selection, options, use, why_not)
+
+
+def why_it_stays(
+    estimate: Estimator, selection: Selection, options: Options, keep_pattern: bool
+) -> str | None:
+    """For a plain layer with this plan. None if it does not."""
+    problem = estimate.problem
+    has_pattern = keep_pattern and problem.structure.nnz < problem.weights
+    if selection.layouts != (DENSE.layout,) or options.backend is not None or has_pattern:
+        return None
+    if estimate(DENSE, options.rows[0]).basis == UNKNOWN:
+        return f"it would run dense {until_calibrated(problem)}"
+    return "it would gain neither speed nor memory"
 
 
 def is_settled(site: Site, options: Options, use: Use) -> bool:

@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 
 from .. import planner
 from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
 from ..functional import linear
 from ..matrix import DenseMatrix, Matrix, dtype_name
-from ..measuring import Contest, operands
+from ..measuring import Contest, copies, in_turn, operands, timer_for
 from ..numerics import Reference
 from ..options import Options
 from ..packed import PackedWeight, decide, pack
@@ -40,26 +41,33 @@ def benchmark(
     for backend in planner.candidates(problem, None):
         progress(f"packing for {backend.name}")
         alone = Selection.only(backend)
-        prepared[backend.name] = PackedWeight(source, estimate, alone, options)
-    widened, contest = _widened(dense, options), Contest(source, problem, options.rows)
+        prepared[backend.name] = [
+            PackedWeight(source, estimate, alone, options) for _ in range(copies(problem, backend))
+        ]
+    widened, contest = (
+        _widened(dense, options) if problem.hardware == "cpu" else None,
+        Contest(source, problem, options.rows),
+    )
 
     results = []
     for rows in options.rows:
         x, bias = operands(problem, rows)
         reference = Reference(x, dense, bias)
         calls = {
-            name: functools.partial(linear, x, packed, bias) for name, packed in prepared.items()
+            name: in_turn([functools.partial(linear, x, each, bias) for each in packed])
+            for name, packed in prepared.items()
         }
-        calls[DENSE.name] = functools.partial(torch.nn.functional.linear, x, dense, bias)
+        plain = [each._readable() for each in prepared[DENSE.name]]
+        calls[DENSE.name] = in_turn([functools.partial(F.linear, x, each, bias) for each in plain])
         correct = {}
         for name, call in calls.items():
             progress(f"checking {name} at {text.plural(rows, 'row')}")
-            correct[name] = reference.accepts(call())
+            correct[name] = reference.accepts(cast(torch.Tensor, call()))
         if widened is not None:
             calls[WIDENED] = functools.partial(_in_float32, x, widened, bias.float())
         progress(f"timing {text.plural(rows, 'row')}")
         plan = planner.plan(estimate, selection, options, rows)
-        timings = _race(calls, plan.backend, contest.cold(calls, rows))
+        timings = _race(calls, plan.backend, contest.cold(calls, rows), problem.device)
         best_dense, baseline = min((timings[b].seconds, b) for b in _BASELINES & timings.keys())
         timings.pop(WIDENED, None)
         entries = [
@@ -69,7 +77,7 @@ def benchmark(
                 "spread": timing.spread,
                 "speedup": timings[DENSE.name].seconds / timing.seconds,
                 "speedup_over_best_dense": best_dense / timing.seconds,
-                "nbytes": prepared[name].nbytes,
+                "nbytes": prepared[name][0].nbytes,
                 "correct": correct[name],
             }
             for name, timing in sorted(timings.items(), key=lambda item: item[1].seconds)
@@ -90,6 +98,7 @@ def benchmark(
     return {
         "structure": problem.structure.to_dict(),
         "dtype": dtype_name(problem.dtype),
+        "device": problem.hardware,
         "threads": problem.threads,
         "results": results,
         "refusals": {name: reason for name, reason in reasons.items() if reason},
@@ -98,7 +107,7 @@ def benchmark(
 
 def _widened(dense: torch.Tensor, options: Options) -> PackedWeight | None:
     """The baseline for a 16-bit weight that is the best dense on many CPUs."""
-    if dense.element_size() != 2 or not dense.is_cpu:
+    if dense.element_size() != 2:
         return None
     name = DENSE.name if unavailable("dense_packed", torch.float32) else "dense_packed"
     return pack(DenseMatrix(dense.float(), owned=True), Options(options.rows, name))
@@ -109,20 +118,20 @@ def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> to
 
 
 def _race(
-    calls: Mapping[str, Callable[[], object]], chosen: str, cold: Cold | None
+    calls: Mapping[str, Callable[[], object]], chosen: str, cold: Cold | None, device: torch.device
 ) -> dict[str, Timing]:
     """With long calls, those far behind get few rounds, and the contenders a race of their own."""
     start = time.perf_counter()
-    rough = Timer(rounds=2, retries=0, warms_up=False).race(calls, cold)
+    rough = timer_for(device, Timer(rounds=2, retries=0, warms_up=False)).race(calls, cold)
     if (time.perf_counter() - start) / 2 * ROUNDS <= SECONDS:
-        return Timer(ROUNDS).race(calls, cold)
+        return timer_for(device, Timer(ROUNDS)).race(calls, cold)
     limit = CONTENDER * min(timing.seconds for timing in rough.values())
     final = {
         name: call
         for name, call in calls.items()
         if rough[name].seconds <= limit or name == chosen or name in _BASELINES
     }
-    exact = Timer(ROUNDS, retries=0).race(final, cold)
+    exact = timer_for(device, Timer(ROUNDS, retries=0)).race(final, cold)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
     return {
         name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()
@@ -133,7 +142,7 @@ def describe(facts: Mapping[str, Any]) -> str:
     head = [
         f"{text.printable(facts['name'])}: "
         f"{text.weight_summary(facts['structure'], facts['dtype'])}",
-        f"Timed on {text.plural(facts['threads'], 'thread')}.",
+        f"Timed with {text.place(facts['device'], facts['threads'])}.",
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
     sections = [_describe_rows(result) for result in facts["results"]]

@@ -1,5 +1,6 @@
 """What a calibration found: the crossover table, and its picture."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import devices
 from ..backends.contract import Problem
-from ..backends.registry import BACKENDS
+from ..backends.registry import BACKENDS, CPU
 from ..cost.pricing import Pricing, price
 from ..cost.profile import Profile, Section
 from ..structure import Structure
@@ -24,15 +26,23 @@ def summary(profile: Profile) -> dict[str, Any]:
         "path": profile.path and str(profile.path),
         "shape": list(SHAPE),
         "rows": list(ROWS),
-        "sections": [_section(profile, section) for section in profile.sections],
+        "sections": [_section(profile, section) for section in _present(profile)],
     }
 
 
+def _devices() -> dict[str, torch.device]:
+    return {"cpu": CPU} | {gpu.label: each for each in devices.gpus() if (gpu := devices.gpu(each))}
+
+
+def _present(profile: Profile) -> list[Section]:
+    """A profile that is shared may also have other hosts' GPUs."""
+    return [section for section in profile.sections if section.device in _devices()]
+
+
 def _setting(profile: Profile, section: Section) -> tuple[Problem, Pricing]:
-    dtype, device = getattr(torch, section.dtype), torch.device(section.device)
-    return Problem(Structure._imagined(SHAPE, 0), dtype, device, section.threads), price(
-        profile, *section.key
-    )
+    dtype, device = getattr(torch, section.dtype), _devices()[section.device]
+    problem = Problem.here(Structure._imagined(SHAPE, 0), dtype, device)
+    return dataclasses.replace(problem, threads=section.threads), price(profile, *section.key)
 
 
 def _section(profile: Profile, section: Section) -> dict[str, Any]:
@@ -63,8 +73,8 @@ def _section(profile: Profile, section: Section) -> dict[str, Any]:
 def describe(facts: Mapping[str, Any]) -> str:
     parts = [
         text.paragraph(
-            "The sparsity from which each backend beats the best dense, for a {}x{} weight in "
-            "cache. At 0% the gain is the kernel's own, not sparsity's. "
+            "The sparsity from which each backend beats the best dense, for a {}x{} weight (in "
+            "cache, on a CPU). At 0% the gain is the kernel's own, not sparsity's. "
             "For 2:4, whose sparsity is fixed, its speed-up.".format(*facts["shape"])
         )
     ]
@@ -79,11 +89,11 @@ def describe(facts: Mapping[str, Any]) -> str:
             for line in section["crossovers"]
         ]
         headers = ["backend", "pattern", *(text.plural(count, "row") for count in facts["rows"])]
-        parts.append(
-            f"{section['dtype']}, {text.plural(section['threads'], 'thread')}: on weights left "
-            f"out of the fit, speed-ups were off by {section['held_out_error']:.0%} (median).\n"
-            f"{text.table(rows, headers, left=(0, 1))}"
+        title = (
+            f"{section['dtype']}, {text.place(section['device'], section['threads'])}: on weights "
+            f"left out of the fit, speed-ups were off by {section['held_out_error']:.0%} (median)."
         )
+        parts.append(f"{text.paragraph(title)}\n{text.table(rows, headers, left=(0, 1))}")
     return "\n\n".join([*parts, f"Stored in {facts['path']}" if facts["path"] else "Not stored."])
 
 
@@ -102,10 +112,11 @@ def plot(profile: Profile, path: Path) -> None:
     greys = iter(["0.92", "0.8", "0.68"])
     hues = (colormaps["Set3"](i % 12) for i in itertools.count() if i % 12 != 8)  # 8 is grey
     colours = [next(greys) if backend.layout.is_dense else next(hues) for backend in backends]
-    figure = Figure(figsize=(2 + 4 * len(profile.sections), 4.2), layout="constrained")
+    sections = _present(profile)
+    figure = Figure(figsize=(2 + 4 * len(sections), 4.2), layout="constrained")
     shown: set[int] = set()
     for axes, section in zip(
-        figure.subplots(1, len(profile.sections), squeeze=False)[0], profile.sections, strict=True
+        figure.subplots(1, len(sections), squeeze=False)[0], sections, strict=True
     ):
         problem, pricing = _setting(profile, section)
         estimates = [crossover.imagine(problem, pricing, 1 - d, "unstructured") for d in densities]
@@ -136,7 +147,7 @@ def plot(profile: Profile, path: Path) -> None:
         axes.set_yticks(ticks, [f"{1 - tick:.0%}" for tick in ticks])
         axes.set_xticks([1, 4, 16, 128, 1024], ["1", "4", "16", "128", "1024"])
         axes.minorticks_off()
-        axes.set_title(f"{section.dtype}, {text.plural(section.threads, 'thread')}")
+        axes.set_title(f"{section.dtype}, {text.place(section.device, section.threads)}")
         shown.update(np.ravel(winners))
     figure.suptitle(
         "Predicted winner for a {}x{} weight, and speed-up over the best dense".format(*SHAPE)

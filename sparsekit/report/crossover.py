@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from ..backends.contract import Backend, Problem
-from ..backends.registry import BACKENDS
-from ..cost.pricing import Pricing
+from ..backends.registry import BACKENDS, DENSE
+from ..cost.pricing import UNKNOWN, Pricing
 from ..planner import Estimator
 from ..structure import Structure
 
@@ -29,8 +29,8 @@ def imagine(
 def fastest(
     estimate: Estimator, backends: Sequence[Backend], rows: int
 ) -> tuple[float, str] | None:
-    able = [backend for backend in backends if backend.refusal(estimate.problem) is None]
-    return min(((estimate(backend, rows).seconds, backend.name) for backend in able), default=None)
+    times = {b.name: estimate(b, rows) for b in backends if b.refusal(estimate.problem) is None}
+    return min(((t.seconds, name) for name, t in times.items() if t.basis != UNKNOWN), default=None)
 
 
 def best_dense(estimate: Estimator, rows: int) -> float:
@@ -39,7 +39,8 @@ def best_dense(estimate: Estimator, rows: int) -> float:
     if widened := estimate.pricing.widened:
         problem = dataclasses.replace(estimate.problem, dtype=torch.float32)
         estimates.append(Estimator(problem, widened))
-    return min(best[0] for each in estimates if (best := fastest(each, DENSE_BACKENDS, rows)))
+    found = [best[0] for each in estimates if (best := fastest(each, DENSE_BACKENDS, rows))]
+    return min(found, default=estimate(DENSE, rows).seconds)  # measured, on an uncalibrated GPU
 
 
 def unpruned(estimate: Estimator, rows: int) -> float:

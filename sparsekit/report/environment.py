@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, disk, machine
-from ..backends.registry import BACKENDS, unavailable
+from .. import __version__, devices, disk, machine
+from ..backends.registry import BACKENDS, CPU, unavailable
 from ..backends.source import runtime
 from ..cost import store
 from ..matrix import FLOATS, dtype_name
@@ -33,10 +33,12 @@ def environment() -> dict[str, Any]:
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in libraries},
         },
-        "backends": {
-            name: {dtype_name(each): unavailable(name, each) for each in FLOATS}
-            for name in BACKENDS
-        },
+        "backends": _support(CPU),
+        "gpus": [
+            {"device": str(device), **dataclasses.asdict(gpu), "backends": _support(device)}
+            for device in devices.gpus()
+            if (gpu := devices.gpu(device))
+        ],
         "cache": folder and str(folder),
         "profile": {
             "path": place and str(place),
@@ -53,10 +55,17 @@ def environment() -> dict[str, Any]:
     }
 
 
+def _support(device: torch.device) -> dict[str, dict[str, str | None]]:
+    return {
+        name: {dtype_name(each): unavailable(name, each, device) for each in FLOATS}
+        for name in BACKENDS
+    }
+
+
 def describe(facts: Mapping[str, Any]) -> str:
     host, profile = facts["machine"], facts["profile"]
     calibrated = [
-        f"{each['dtype']} on {text.plural(each['threads'], 'thread')}"
+        f"{each['dtype']} for {text.place(each['device'], each['threads'])}"
         for each in profile["calibrated"]
     ]
     lines = {
@@ -67,25 +76,27 @@ def describe(facts: Mapping[str, Any]) -> str:
         "Threads": f"{host['threads']}, through {host['threading']}",
         "Versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
         "Cache": facts["cache"] or "off",
-        "Profile": f"{profile['path']}: {', '.join(calibrated)}"
+        "Profile": f"{profile['path']}: {'; '.join(calibrated)}"
         if calibrated
         else "none, so default prices are in use. Run `sparsekit calibrate`.",
     }
-    rows = [
-        [
-            name,
-            ", ".join(dtype for dtype, reason in support.items() if reason is None)
-            or "unavailable",
-        ]
-        for name, support in facts["backends"].items()
-    ]
-    reasons = {
-        f"{name} in {dtype}": reason
-        for name, support in facts["backends"].items()
-        for dtype, reason in support.items()
-        if reason
-    }
     head = "\n".join(f"{label + ':':<10}{value}" for label, value in lines.items())
-    return "\n\n".join(
-        [head, text.table(rows, ["backend", "runs here in"], left=(0, 1)), *text.refusals(reasons)]
-    )
+    parts = [head, *_describe_support("the CPU", facts["backends"])]
+    for gpu in facts["gpus"]:
+        capability = "compute capability {}.{}".format(*gpu["capability"])
+        parts.append(f"{gpu['device']}: {gpu['name']}, {capability}, {gpu['runtime']}")
+        parts += _describe_support(gpu["device"], gpu["backends"])
+    return "\n\n".join(parts)
+
+
+def _describe_support(where: str, backends: Mapping[str, Mapping[str, str | None]]) -> list[str]:
+    rows, reasons = [], {}
+    for name, support in backends.items():
+        dtypes = [dtype for dtype, reason in support.items() if reason is None]
+        rows.append([name, ", ".join(dtypes) or "unavailable"])
+        if len(set(support.values())) == 1:
+            reasons[name] = next(iter(support.values()))
+        else:
+            reasons |= {f"{name} in {dtype}": reason for dtype, reason in support.items()}
+    table = text.table(rows, ["backend", f"runs on {where} in"], left=(0, 1))
+    return [table, *text.refusals({name: why for name, why in reasons.items() if why})]

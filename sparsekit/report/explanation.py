@@ -1,6 +1,7 @@
 """`explain`: what would run, how fast, and why."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..nn.sites import Globs
 from ..nn.verdict import Request
 from ..options import checked_options
 from ..packed import PackedWeight
-from . import layers, model, weight
+from . import checkpoint, layers, model, weight
 
 
 class Report:
@@ -32,7 +33,7 @@ class Report:
 
 
 def explain(
-    subject: Weight | PackedWeight | nn.Module,
+    subject: Weight | PackedWeight | nn.Module | str | os.PathLike[str],
     /,
     *,
     include: Globs = None,
@@ -46,11 +47,14 @@ def explain(
 ) -> Report:
     """Describe the plan that `prepare` or `convert` makes with the same options.
 
+    `subject` is a weight, a layer, a model, or anything that `read_weights` reads.
     For what is already prepared or converted, with no option but `rows`, it describes the plan
     that is in force.
     """
     options = checked_options(rows, backend, memory_budget, working_set, measure)
     request = Request.checked(options, keep_pattern, include, exclude)
+    if isinstance(subject, str | os.PathLike):
+        return Report(checkpoint.facts(subject, request, checkpoint.Supposing()), layers.describe)
     if isinstance(subject, nn.Module) and not stock.is_linear(subject):
         return Report(model.facts(subject, request, rows is not None), layers.describe)
     if include is not None or exclude is not None:

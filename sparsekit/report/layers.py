@@ -5,15 +5,20 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .. import planner
 from ..backends.registry import BACKENDS, DENSE
+from ..cost.pricing import UNKNOWN
+from ..errors import InvalidValueError
 from ..matrix import dtype_name
 from ..options import Options
 from ..planner import Estimator, Selection
 from . import crossover, text
 
+EMBEDDINGS, CONVOLUTIONS, ATTENTION = "embeddings", "convolutions", "attention's fused projections"
+MOST_DRAWN = 40  # groups of layers: those that take the most time
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
 
 
@@ -37,7 +42,9 @@ class Layer:
         rows: Sequence[int],
         nbytes: int | None = None,
     ) -> "Layer":
-        plans = [_plan(estimate, selection, options, count) for count in rows]
+        times = [estimate(b, count) for b in (DENSE, *selection.backends) for count in rows]
+        is_known = all(time.basis != UNKNOWN for time in times)
+        plans = [_plan(estimate, selection, options, count) for count in rows if is_known]
         held = selection.nbytes if nbytes is None else nbytes
         return dataclasses.replace(self, estimate=estimate, nbytes=held, plans=plans)
 
@@ -74,7 +81,7 @@ def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int
 
 
 def summary(
-    layers: Sequence[Layer], rows: Sequence[int], left_out: Mapping[str, int]
+    layers: Sequence[Layer], rows: Sequence[int], left_out: Mapping[str, int], code: str
 ) -> dict[str, Any]:
     """`left_out` has the bytes of each kind of weight that is no linear layer's."""
     facts = [layer.to_dict() for layer in layers]
@@ -90,6 +97,7 @@ def summary(
             for i, count in enumerate(rows if known else ())
         ],
         "left_out": dict(left_out),
+        "code": code,
         "notes": [],
     }
 
@@ -113,7 +121,7 @@ def _break_even(layers: Sequence[Layer], i: int) -> float | None:
     times: Counter[Any] = Counter()
     examples = {}
     for layer in layers:
-        if layer.estimate is not None:
+        if layer.estimate is not None and layer.plans:
             key = layer.estimate.problem.structure.shape
             times[key] += layer.plans[i]["stock_seconds"] * layer.uses
             examples[key] = layer.estimate, layer.plans[i]["rows"]
@@ -123,7 +131,12 @@ def _break_even(layers: Sequence[Layer], i: int) -> float | None:
 
 def describe(facts: Mapping[str, Any]) -> str:
     if not facts["layers"]:
-        return text.paragraph(f"There are no linear layers here. {_left_out(facts)}")
+        return "\n".join(
+            map(
+                text.paragraph,
+                ["There are no linear layers here.", *facts["notes"], _left_out(facts)],
+            )
+        )
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
     head = [*_verdict(facts), *facts["notes"], _left_out(facts), *text.basis_note(bases)]
     groups = _folded(facts["layers"])
@@ -143,7 +156,7 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
     status = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     lines = [f"{text.plural(len(facts['layers']), 'linear layer')} ({status})."]
     if not totals:
-        return lines
+        return [*lines, "No time can be predicted for any of them."]
     lines[0] = (
         f"{lines[0][:-1]}, with {text.percent(facts['sparsity'])} zeros, hold "
         f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}."
@@ -166,7 +179,7 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
             verdict += f" Better kernels alone should give {gains}."
         lines.insert(0, verdict)
     if counts["to convert"]:
-        lines.append("To get this: model = sparsekit.convert(model), with the same options.")
+        lines.append(f"To get this: {facts['code']}")
     return lines
 
 
@@ -226,3 +239,27 @@ def _table(groups: _Groups, totals: Sequence[Mapping[str, Any]]) -> str:
     ]
     counts = [text.plural(totals[i]["rows"], "row") for i in shown]
     return text.narrow_table(rows, ["layer", "shape", "zeros", "holds", *counts])
+
+
+def plot(facts: Mapping[str, Any], path: Path) -> None:
+    """Each group's speed-up over F.linear: a mark for each row count."""
+    from matplotlib.figure import Figure
+
+    known = [layer for layer in facts["layers"] if layer["plans"]]
+    if not known:
+        raise InvalidValueError(f"cannot draw {path}: there is no layer with a predicted time")
+    groups = sorted(_folded(known), key=lambda named: -_total(named[1], 0)["seconds"])[:MOST_DRAWN]
+    labels = [*(_label(*named)[-60:] for named in groups), "all linear layers"]
+    figure = Figure(figsize=(9, 1.6 + 0.3 * len(labels)), layout="constrained")
+    axes = figure.subplots()
+    for i, total in enumerate(facts["totals"]):
+        gains = [*(_total(group, i)["speedup"] for _, group in groups), total["speedup"]]
+        axes.scatter(gains, range(len(labels)), label=text.plural(total["rows"], "row"))
+    axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        xlabel="expected speed-up over F.linear", xlim=(0, None), ylim=(len(labels) - 0.5, -0.5)
+    )
+    axes.grid(axis="y", linewidth=0.3)
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110)

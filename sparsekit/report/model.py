@@ -11,16 +11,16 @@ from ..matrix import FLOATS
 from ..nn import sites, stock
 from ..nn.layer import SparseLayer
 from ..nn.sites import Site
-from ..nn.verdict import NO_GAIN, Request, is_settled, judge, last_request
+from ..nn.verdict import Request, is_settled, judge, last_request
 from ..nn.weight import SparseWeight
 from ..options import Options
 from . import layers
 from .weight import in_force
 
 _KINDS = {
-    "embeddings": (nn.Embedding, nn.EmbeddingBag),
-    "convolutions": (nn.modules.conv._ConvNd,),
-    "attention's fused projections": (nn.MultiheadAttention,),
+    layers.EMBEDDINGS: (nn.Embedding, nn.EmbeddingBag),
+    layers.CONVOLUTIONS: (nn.modules.conv._ConvNd,),
+    layers.ATTENTION: (nn.MultiheadAttention,),
 }
 
 
@@ -30,9 +30,13 @@ def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any
     if as_it_is := as_it_is and (is_converted or (model in last_request and not rows_given)):
         request = last_request.get(model, Request())
         rows = rows if rows_given else request.options.rows
-    size, found = sites.dense_bytes(model), sites.find(model, request.include, request.exclude)
+    size, found = (
+        sites.dense_bytes(model.parameters()),
+        sites.find(model, request.include, request.exclude),
+    )
     described = [_layer(site, request, size, rows, as_it_is) for site in found]
-    return layers.summary(described, rows, _left_out(model))
+    code = request.as_code("model = sparsekit.convert(model")
+    return layers.summary(described, rows, _left_out(model), code)
 
 
 def _layer(
@@ -52,8 +56,8 @@ def _layer(
         options = Options(rows, "dense", working_set=options.working_set)
     verdict = judge(site, stock.current_parameter(layer, "weight"), options, use)
     if not obstacle:
-        status, reason = ("to convert", None) if verdict.pays else ("left", NO_GAIN)
-        named = dataclasses.replace(named, status=status, reason=reason)
+        status = "left" if verdict.why_not else "to convert"
+        named = dataclasses.replace(named, status=status, reason=verdict.why_not)
     return named.planned(verdict.estimate, verdict.selection, options, rows)
 
 
@@ -68,5 +72,6 @@ def _left_out(model: nn.Module) -> dict[str, int]:
     for module in model.modules():
         for kind, classes in _KINDS.items():
             if isinstance(module, classes):
-                sizes[kind] += sites.dense_bytes(module, recurse=False)
+                own = module.parameters(recurse=False)
+                sizes[kind] += sites.dense_bytes(own, least_dimensions=2)
     return dict(sizes)

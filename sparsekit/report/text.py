@@ -4,8 +4,6 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tabulate import tabulate
-
 WIDTH = 100
 
 
@@ -29,6 +27,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def place(hardware: str, threads: int) -> str:
+    return f"{plural(threads, 'thread')} on the CPU" if hardware == "cpu" else hardware
+
+
 def percent(share: float) -> str:
     """With enough digits that nearly all never reads as all."""
     digits = next((d for d in range(1, 8) if round(share * 100, d) < 100), 1)
@@ -37,6 +39,8 @@ def percent(share: float) -> str:
 
 def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[int] = (0,)) -> str:
     """Figures go to the right; the columns in `left` hold words."""
+    from tabulate import tabulate  # late, so that --help need not wait for it
+
     rows = list(rows)
     align = ["left" if i in left else "right" for i in range(len(headers))] if rows else None
     return tabulate(rows, headers, disable_numparse=True, colalign=align)
@@ -52,9 +56,13 @@ def narrow_table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
 
 def paragraph(words: str, indent: str = "") -> str:
     return textwrap.fill(
-        words, WIDTH, initial_indent=indent, subsequent_indent=indent * 2, break_long_words=False,
+        printable(words),
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent * 2,
+        break_long_words=False,
         break_on_hyphens=False,
-    )  # fmt: skip
+    )
 
 
 def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:

@@ -10,6 +10,7 @@ from .. import planner
 from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
 from ..calling import Use
+from ..cost.pricing import UNKNOWN
 from ..matrix import dtype_name
 from ..nn import stock
 from ..nn.layer import SparseLayer
@@ -25,7 +26,7 @@ def describe(facts: Mapping[str, Any]) -> str:
         text.weight_summary(facts["structure"], facts["dtype"]),
         f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
         f"as {' + '.join(facts['layouts'])}. "
-        f"Planned for {text.plural(facts['threads'], 'thread')} on {facts['device']}.",
+        f"Planned for {text.place(facts['device'], facts['threads'])}.",
         *facts["notes"],
         *text.basis_note(plan["basis"] for plan in facts["plans"]),
     ]
@@ -35,6 +36,10 @@ def describe(facts: Mapping[str, Any]) -> str:
 
 
 def _describe_plan(plan: Mapping[str, Any]) -> str:
+    if plan["seconds"] is None:
+        return text.paragraph(
+            f"{text.plural(plan['rows'], 'row')}: {plan['backend']}: {plan['reason']}."
+        )
     verdict = (
         f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
         f"{text.ratio(plan['speedup'])} the "
@@ -112,7 +117,7 @@ def _facts(
     return {
         "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
         "dtype": dtype_name(problem.dtype),
-        "device": str(problem.device),
+        "device": problem.hardware,
         "threads": problem.threads,
         "layouts": [layout.name for layout in selection.layouts],
         "nbytes": nbytes,
@@ -126,6 +131,10 @@ def _facts(
 def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> dict[str, Any]:
     problem, plan = estimate.problem, planner.plan(estimate, selection, options, rows)
     times = {backend: estimate(backend, rows) for backend in planner.candidates(problem, None)}
+    times = {backend: time for backend, time in times.items() if time.basis != UNKNOWN}
+    if not {DENSE, BACKENDS[plan.backend]} <= times.keys():
+        blank: dict[str, Any] = {"seconds": None, "basis": UNKNOWN, "candidates": []}
+        return {"rows": rows, **dataclasses.asdict(plan), **blank}
     return {
         "rows": rows,
         **dataclasses.asdict(plan),

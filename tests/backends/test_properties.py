@@ -16,6 +16,7 @@ from sparsekit.matrix import dtype_name
 from sparsekit.synthetic import pruned
 
 from ..helpers import (
+    CPU_BACKENDS,
     DTYPES,
     NUMBA,
     assert_product,
@@ -35,8 +36,9 @@ INPUTS = around(1, 4, 8, 16, 32, 48, 64, 96, 128, 256, 400)
 ROWS = around(1, 4, 8, 16, 20, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 
 
-@pytest.fixture(params=sk.backend_names())
+@pytest.fixture(params=CPU_BACKENDS)
 def backend(request):
+    """tests/cuda has the two that need a GPU."""
     return request.param
 
 

@@ -7,11 +7,11 @@ import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.synthetic import pruned
 
-from ..helpers import NUMBA, problem
+from ..helpers import CPU_BACKENDS, GPU_ONLY, NUMBA, problem
 
 
 def test_the_fixed_names_are_there():
-    assert sk.backend_names()[:3] == ["dense", "dense_packed", "torch_csr"]
+    assert sk.backend_names()[:5] == ["dense", "dense_packed", "torch_csr", *GPU_ONLY]
     assert NUMBA
 
 
@@ -24,7 +24,7 @@ def test_work_is_finite_and_not_negative(name, shape, sparsity):
         assert all(0 <= count < math.inf for count in work.values())
 
 
-@pytest.mark.parametrize("name", sk.backend_names())
+@pytest.mark.parametrize("name", CPU_BACKENDS)
 def test_a_large_working_set_moves_reads_to_memory(name):
     alone, in_model = (
         BACKENDS[name].work(problem((256, 256), working_set=size), 1) for size in (0, 1 << 34)
@@ -34,9 +34,9 @@ def test_a_large_working_set_moves_reads_to_memory(name):
 
 
 def test_only_dense_takes_other_devices():
-    reasons = {name: backend.refusal(problem(device="cuda")) for name, backend in BACKENDS.items()}
+    reasons = {name: backend.refusal(problem(device="mps")) for name, backend in BACKENDS.items()}
     assert [name for name, reason in reasons.items() if reason is None] == ["dense"]
-    assert "cuda" in reasons["numba_walk"]
+    assert "mps" in reasons["numba_walk"]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,7 @@ from sparsekit.calibration.sampling import Race, Sample
 from sparsekit.cost import store
 from sparsekit.synthetic import pruned
 
-
-@pytest.fixture
-def brief(monkeypatch):
-    monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
+from ..helpers import GPU_ONLY
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
@@ -27,7 +24,7 @@ def test_it_measures_stores_and_is_then_used(own_profile, brief):
     assert profile.path == own_profile
     assert store.current() == profile
     assert {section.threads for section in profile.sections} == {1, threads}
-    assert set(BACKENDS) <= set(profile.sections[0].models)
+    assert set(BACKENDS) - set(GPU_ONLY) <= set(profile.sections[0].models)
     assert sk.prepare(pruned((64, 64), 0.9)).plan(1).reason.endswith("(calibrated)")
 
 
@@ -45,7 +42,9 @@ def test_it_creates_the_profile_that_the_environment_names(tmp_path, monkeypatch
         ({"dtypes": [torch.int8]}, "int8.*float32"),
         ({"dtypes": []}, "dtypes"),
         ({"threads": 0}, "threads is 0"),
-        ({"device": "cuda"}, "'cuda'"),
+        ({"device": "cuda:99"}, "'cuda:99'"),
+        ({"device": "mps"}, "only the CPU and CUDA"),
+        ({"device": "gpu"}, "give 'cpu'"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_work(arguments, message, monkeypatch):

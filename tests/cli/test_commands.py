@@ -9,25 +9,10 @@ from safetensors.torch import save_file
 
 import sparsekit as sk
 from sparsekit.backends.torch_csr import TorchCsr
-from sparsekit.calibration import run
-from sparsekit.cli.main import main
 from sparsekit.report import benchmark
 from sparsekit.synthetic import pruned
 
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr(benchmark, "ROUNDS", 2)
-    monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
-
-    def call(line, *more):
-        try:
-            status = main([*line.split(), *map(str, more)])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return call
+from ..helpers import NUMBA
 
 
 @pytest.mark.parametrize("seconds", [1e9, 0])
@@ -71,9 +56,7 @@ def test_bench_reports_a_wrong_result_and_fails(command, monkeypatch):
 def test_bench_takes_files(command, tmp_path):
     (tmp_path / "a.smtx").write_text("2, 4, 1\n0 1 1\n3\n")
     save_file({"w\x1b[2J": torch.eye(8)}, tmp_path / "a.safetensors")
-    assert (
-        "a.smtx: 2x4 float32, 87.5% zeros" in command("bench --rows 1 --", tmp_path / "a.smtx")[1]
-    )
+    assert "a: 2x4 float32, 87.5% zeros" in command("bench --rows 1 --", tmp_path / "a.smtx")[1]
     assert (
         "w\\x1b[2J: 8x8 float64"
         in command("bench --rows 1 --dtype fp64", tmp_path / "a.safetensors")[1]
@@ -94,9 +77,9 @@ def test_bench_takes_files(command, tmp_path):
         ("bench --shape 8x8 --sparsity 0.5 --rows 0", "'0'"),
         ("bench --shape 9999999x9999999 --sparsity 0.5", "smaller case"),
         ("bench missing.smtx", "missing.smtx: there is no such file"),
-        ("bench .", "folder"),
+        ("bench tests", "folder"),
         ("calibrate --quick --thorough", "not allowed"),
-        ("calibrate --device cuda", "'cuda'"),
+        ("calibrate --device cuda:99", "'cuda:99'"),
         (
             "calibrate --plot picture.xyz",
             "--plot" if importlib.util.find_spec("matplotlib") is None else ".png",
@@ -114,7 +97,7 @@ def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profil
     assert "default prices" in command("info")[1]
     status, out, _ = command("calibrate --quick --dtype float32")
     assert status == 0
-    assert all(name in out for name in sk.backend_names()[2:])
+    assert all(name in out for name in ["torch_csr", *NUMBA])
     assert "left out of the fit" in out
     facts = json.loads(command("info --json")[1])
     assert facts["profile"]["path"] == str(own_profile)

@@ -158,7 +158,7 @@ def another(change):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), "no such file"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "not a whole safetensors"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
         (lambda path: safetensors.torch.save_file(mlp().state_dict(), path), "ordinary tensors"),
         (another(lambda m: setattr(m[2], "bias", None)), "lacks '2.bias'"),
         (another(lambda m: m.append(nn.PReLU())), "no place for '6.weight'"),

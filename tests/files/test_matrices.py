@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -25,15 +24,15 @@ PATTERN = [[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 0]]
 )
 def test_smtx_however_it_was_saved(tmp_path, content):
     (tmp_path / "a.SMTX").write_bytes(content.encode())
-    assert (read_matrix(tmp_path / "a.SMTX")[1].toarray() != 0).tolist() == PATTERN
+    assert (read_matrix(tmp_path / "a.SMTX")[1].to_dense() != 0).tolist() == PATTERN
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("", "first line"),
+        ("", "empty"),
         ("3, 4\n", "first line"),
-        ("version https://git-lfs.github.com/spec/v1\n", "'version'"),
+        ("version https://git-lfs.github.com/spec/v1\n", "LFS"),
         (SMTX[:-3], "cut short"),
         ("3, 4, 3\n0 2 2 3\n", "2 lines"),
         (SMTX + "7\n", "4 lines"),
@@ -43,7 +42,7 @@ def test_smtx_however_it_was_saved(tmp_path, content):
         (SMTX.replace("3 0 1", "9" * 30 + " 0 1"), "whole numbers"),
         (SMTX.replace("0 2 2 3", "0 2 1 3"), "must rise"),
         ("1000000000000, 4, 0\n0\n", "declares"),
-        ("\udcff", "UTF-8"),
+        ("\udcff", "whole numbers"),
     ],
 )
 def test_a_bad_smtx_names_the_file_and_the_cause(tmp_path, content, cause):
@@ -57,10 +56,10 @@ def test_every_dlmc_pattern_reads_and_multiplies(shared):
     assert paths
     for path in paths:
         weight = read_matrix(path)[1]
-        assert [*weight.shape, np.count_nonzero(weight.data)] == [
+        assert [*weight.shape, int(weight.values().count_nonzero())] == [
             int(n) for n in path.read_text().split("\n")[0].split(",")
         ]
-        packed, dense = sk.prepare(weight, backend="numba"), torch.from_numpy(weight.toarray())
+        packed, dense = sk.prepare(weight, backend="numba"), weight.to_dense()
         for rows in (1, 70):
             x = torch.randn(rows, weight.shape[1])
             assert_product(sk.linear(x, packed), x, dense)

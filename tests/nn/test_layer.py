@@ -118,6 +118,7 @@ def test_packing_a_layer_again_keeps_its_options():
     again(torch.randn(3, 24)).sum().backward()
     assert is_packed(again)
     assert torch.equal(again.weight.grad == 0, linear.weight == 0)
+    assert torch.equal(sk.SparseLinear.from_linear(again).weight, linear.weight)
 
 
 def test_nbytes_counts_what_a_pruning_hook_holds():

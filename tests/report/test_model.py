@@ -30,9 +30,9 @@ def test_it_describes_exactly_what_convert_then_does(options):
 
 def test_it_opens_with_the_gain_and_folds_repeated_layers_into_100_columns():
     model = nn.ModuleDict({"a_long_name" * 9 + "\x1b[2J": mlp(), "table": nn.Embedding(1000, 250)})
-    report = sk.explain(model, rows=range(1, 9))
+    report = sk.explain(model, rows=range(16, 144, 16))
     assert words(report).startswith("Expect the linear layers to run faster")
-    assert "sparsekit.convert(model)" in words(report)
+    assert "sparsekit.convert(model, rows=[16, 32," in words(report)
     assert "embeddings (1.00 MB)" in words(report)
     assert str(report).count("256x256") == 1
     assert "\\x1b[2J.* (3)" in str(report)

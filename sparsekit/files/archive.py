@@ -1,0 +1,116 @@
+"""What every reader gives: a file's tensors by name, each read only when it is asked for."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import machine
+from ..errors import InvalidValueError, SparsekitError
+from ..matrix import SparseMatrix, as_matrix
+
+COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+LARGEST_SIDE = 2**31 - 1
+# A row costs memory even when it is empty. Beyond FREE_SIDE, the entries must vouch for a side.
+FREE_SIDE, SIDE_FOR_EACH_ENTRY = 1 << 24, 64
+FREE_BYTES, MOST_GROWTH = 256 << 20, 200  # likewise, for a file's size once it is decompressed
+
+
+class Item(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # a new tensor each time, dense or COO
+
+    @property
+    def nbytes(self) -> int:
+        """If it were dense."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass
+class Archive:
+    items: dict[str, Item] = field(default_factory=dict)
+    ties: dict[str, str] = field(default_factory=dict)  # to an earlier name for the same tensor
+    notes: list[str] = field(default_factory=list)  # what a reader of a report should know
+    config: dict[str, Any] = field(default_factory=dict)  # a Hugging Face model's
+    kind: str = "checkpoint"  # or "compact", "matrix", or "pattern" for a matrix with no values
+
+    @classmethod
+    def of_one(cls, path: Path, tensor: Tensor, kind: str = "matrix") -> "Archive":
+        name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
+        return cls({name: Item(tuple(tensor.shape), tensor.dtype, tensor.clone)}, kind=kind)
+
+
+class FileError(InvalidValueError):
+    """Its message already names the file."""
+
+
+@contextlib.contextmanager
+def blaming(path: object) -> Iterator[None]:
+    try:
+        yield
+    except FileError:
+        raise
+    except (SparsekitError, OSError, MemoryError) as error:
+        cause = getattr(error, "strerror", None) or str(error) or "there is not enough memory"
+        raise FileError(f"cannot read {path}: {cause}") from None
+
+
+def check_sides(shape: tuple[int, ...], entries: int) -> None:
+    """`entries` is how many values the file really holds."""
+    limit = min(LARGEST_SIDE, max(FREE_SIDE, SIDE_FOR_EACH_ENTRY * entries))
+    if len(shape) == 2 and not 0 <= min(shape) <= max(shape) <= limit:
+        raise InvalidValueError(
+            f"it declares a {shape[0]:,} x {shape[1]:,} matrix, and with {entries:,} entries a "
+            f"side may be at most {limit:,}"
+        )
+
+
+def most_bytes(stored: int) -> int:
+    """The most that so many bytes of a file may grow to."""
+    return max(FREE_BYTES, MOST_GROWTH * stored)
+
+
+def check_growth(size: int, stored: int) -> None:
+    if size > most_bytes(stored):
+        raise InvalidValueError(
+            f"{stored:,} bytes of it would grow past the limit of {most_bytes(stored):,}; if you "
+            "trust it, store it uncompressed"
+        )
+
+
+def check_room(size: int) -> None:
+    if size > (machine.memory_bytes() or size):
+        raise InvalidValueError(f"made dense it takes {size:,} bytes, more than this machine has")
+
+
+def checked_sparse(weight: Any) -> Tensor:
+    """A scipy or torch sparse matrix, whose indices are not trusted, as a coalesced COO tensor."""
+    matrix = as_matrix(weight)
+    assert isinstance(matrix, SparseMatrix)
+    indices = torch.stack([torch.from_numpy(matrix.rows), torch.from_numpy(matrix.columns).long()])
+    return torch.sparse_coo_tensor(
+        indices,
+        matrix.values,
+        matrix.shape,
+        device="cpu",
+        check_invariants=False,
+        is_coalesced=True,
+    )
+
+
+def some(names: list[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,69 @@
+"""NumPy's .npy and .npz files, and scipy's sparse .npz."""
+
+import contextlib
+import functools
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from ..errors import InvalidValueError, SparsekitError
+from ..matrix import as_tensor
+from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line
+
+_FAULTS = (
+    ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, SyntaxError, TypeError,
+    ValueError, tokenize.TokenError, zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
+
+
+@contextlib.contextmanager
+def _parsing(kind: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of old headers
+            yield
+    except SparsekitError:
+        raise
+    except _FAULTS as error:
+        cause = first_line(error)
+        raise InvalidValueError(f"it is not a whole {kind} file of numbers ({cause})") from None
+
+
+def read_npy(path: Path) -> Archive:
+    with _parsing(".npy"):  # mapped first, which checks its size against the file's
+        array = np.array(np.lib.format.open_memmap(path, "r"))
+    return Archive.of_one(path, as_tensor(array))
+
+
+def read_npz(path: Path, stack: contextlib.ExitStack) -> Archive:
+    with _parsing(".npz"):
+        file = stack.enter_context(
+            np.lib.npyio.NpzFile(stack.enter_context(path.open("rb")), allow_pickle=False)
+        )
+        check_zip(file.zip)
+        if {"format", "shape", "data"} <= set(file.files):
+            check_sides(tuple(map(int, file["shape"])), file["data"].size)
+            return Archive.of_one(path, checked_sparse(scipy.sparse.load_npz(path)))
+        read = functools.partial(_member, file)
+        # Each is read twice, so that only one is in memory at a time.
+        kinds = {name: (tuple((each := read(name)).shape), each.dtype) for name in file.files}
+    return Archive({name: Item(*kinds[name], functools.partial(read, name)) for name in kinds})
+
+
+def _member(file: Any, name: str) -> torch.Tensor:
+    with _parsing(".npz"):
+        return as_tensor(np.asarray(file[name]))
+
+
+def check_zip(file: Any) -> None:
+    members = file.infolist()
+    stored = min(sum(each.compress_size for each in members), Path(file.filename).stat().st_size)
+    check_growth(sum(each.file_size for each in members), stored)

@@ -1,0 +1,134 @@
+"""The facts about a file: what its linear layers would gain, found without building the model."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import machine, planner, synthetic
+from ..backends.contract import Problem
+from ..backends.registry import CPU, DENSE
+from ..backends.source import Source
+from ..errors import UnsupportedError
+from ..files.archive import Archive
+from ..files.reading import opened
+from ..matrix import FLOATS, Matrix, as_matrix
+from ..measuring import measured
+from ..nn import sites
+from ..nn.conversion import progress
+from ..nn.verdict import Request, why_it_stays
+from ..options import Options
+from ..packed import estimator
+from ..planner import Estimator, Selection
+from ..structure import Structure, survey
+from . import layers, roles
+from .mistakes import Mistakes
+from .roles import Linear
+
+
+@dataclass(frozen=True)
+class Supposing:
+    """How the model would differ from the file."""
+
+    dtype: torch.dtype | None = None
+    device: torch.device = CPU
+    sparsity: float | str | None = None  # a share of zeros, or "2:4"
+
+
+def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) -> dict[str, Any]:
+    with opened(path) as archive:
+        linears, left_out = roles.sort_out(archive)
+        names = [each.name for each in linears]
+        sites.warn_of_idle_globs([*(request.include or ()), *(request.exclude or ())], names)
+        reading = _Reading(archive, request, supposing)
+        described = []
+        for linear in progress(linears, "reading"):
+            described.append(reading.layer(linear))
+            machine.release_freed_memory()
+    notes = list(archive.notes)
+    if supposing.sparsity is not None:
+        to = "2:4" if supposing.sparsity == "2:4" else f"{supposing.sparsity * 100:g}% zeros"
+        notes.insert(
+            0, f"This supposes that they are pruned to {to}, and says nothing of accuracy."
+        )
+    elif linears:
+        notes += reading.mistakes.notes()
+    call = {
+        "checkpoint": "model = sparsekit.convert(model",
+        "compact": f"model = sparsekit.load(model, {os.fspath(path)!r}",
+    }.get(archive.kind, "packed = sparsekit.prepare(weight")
+    summary = layers.summary(described, request.options.rows, left_out, request.as_code(call))
+    return summary | {"notes": notes}
+
+
+class _Reading:
+    def __init__(self, archive: Archive, request: Request, supposing: Supposing) -> None:
+        self.archive, self.request, self.supposing = archive, request, supposing
+        self.mistakes = Mistakes(archive)
+        self.timings: dict[Any, Any] = {}  # like layers share them
+        own = [item for key, item in archive.items.items() if key not in archive.ties]
+        size = sum(math.prod(item.shape) * self.dtype(item.dtype).itemsize for item in own)
+        working_set = request.options.working_set
+        if working_set is None:
+            working_set = size if len(own) > 1 else 0
+        self.options = dataclasses.replace(request.options, working_set=working_set)
+
+    def dtype(self, stored: torch.dtype) -> torch.dtype:
+        return self.supposing.dtype or (stored if stored in FLOATS else torch.float32)
+
+    def layer(self, linear: Linear) -> layers.Layer:
+        item, request, options = self.archive.items[linear.key], self.request, self.options
+        shape: Any = item.shape[::-1] if linear.transposed else item.shape
+        dtype = self.dtype(item.dtype)
+        chosen = sites.by_choice([linear.name], request.include, request.exclude)
+        obstacle, matrix = next(chosen, linear.obstacle), None
+        if obstacle:  # its zeros would change nothing, and it is often the largest of all
+            structure = Structure._imagined(shape, 0)
+        elif self.supposing.sparsity is not None:
+            structure = Structure._imagined(shape, *self._pruning(shape))
+        else:
+            weight = item.read().to(dtype)
+            matrix = as_matrix(weight.t() if linear.transposed else weight)
+            structure = survey(matrix)
+            self.mistakes.look_at(linear.key, weight, matrix, structure)
+        problem = Problem.here(structure, dtype, self.supposing.device, options.working_set or 0)
+        estimate = estimator(problem)
+        if obstacle:
+            options, selection = (
+                Options(options.rows),
+                Selection((DENSE.layout,), (DENSE,), problem.dense_bytes),
+            )
+        else:
+            try:
+                estimate = self._measured(estimate, matrix) if options.measure else estimate
+                selection = planner.select(estimate, options)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{linear.name}: {error}", error.reasons) from None
+            obstacle = why_it_stays(estimate, selection, options, request.keep_pattern)
+        named = layers.Layer(
+            linear.name, linear.uses, "left" if obstacle else "to convert", obstacle
+        )
+        return named.planned(estimate, selection, options, options.rows)
+
+    def _pruning(self, shape: tuple[int, int]) -> tuple[float, bool]:
+        """The share of zeros, and whether they are 2:4, which the width must allow."""
+        sparsity = self.supposing.sparsity
+        return (sparsity, False) if isinstance(sparsity, float) else (0.5, shape[1] % 4 == 0)
+
+    def _measured(self, estimate: Estimator, matrix: Matrix | None) -> Estimator:
+        problem = estimate.problem
+        structure = problem.structure
+        able = tuple(planner.candidates(problem, self.options.backend))
+        key = structure.shape, problem.dtype, round(math.log(structure.nnz + 1) * 20), able
+        if key not in self.timings:
+            if matrix is None:
+                pattern = "2:4" if structure.is_2_4 else "unstructured"
+                made = synthetic.pruned(structure.shape, structure.sparsity, pattern)
+                matrix = as_matrix(made.to(problem.dtype))
+            if problem.device != CPU:
+                matrix = as_matrix(matrix.to_dense().to(problem.device))
+            self.timings[key] = measured(Source(matrix), estimate, self.options).known
+        return dataclasses.replace(estimate, known=self.timings[key])

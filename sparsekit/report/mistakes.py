@@ -1,0 +1,72 @@
+"""The usual reasons why a model that was pruned is no sparser than it was."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from ..files.archive import Archive, some
+from ..matrix import DenseMatrix, Matrix
+from ..structure import Structure
+
+SAMPLE = 1 << 16  # weights that are looked at for tiny values
+TINY = 1e-3  # of the mean size: fewer than 0.1% of trained weights are below this
+MANY = 0.05  # of the weights
+FEW_GROUPS = 0.02  # random pruning crowds 31% of the groups of four at 50% zeros, and 5% at 75%
+
+_ADVICE = {
+    "mask": "A mask was saved but not applied in {}: multiply each weight by its mask.",
+    "tiny": "Many values are tiny but not zero in {}. Only exact zeros count: set them to zero.",
+    "2:4": (
+        "The weight is almost 2:4 in {}, but a few groups of four have more than two non-zeros, "
+        "which rules the 2:4 kernels out. Prune those groups."
+    ),
+}
+
+
+class Mistakes:
+    def __init__(self, archive: Archive) -> None:
+        self._archive, self._has_zeros = archive, False
+        self._found: dict[str, list[str]] = defaultdict(list)
+
+    def look_at(
+        self, name: str, weight: torch.Tensor, matrix: Matrix, structure: Structure
+    ) -> None:
+        """`weight` is as the file has it, and `matrix` is (out, in)."""
+        self._has_zeros |= structure.pattern != "dense"
+        if isinstance(matrix, DenseMatrix) and structure.nnz:
+            faults = {
+                "mask": self._ignores_its_mask(name, weight),
+                "tiny": _has_tiny_values(weight),
+                "2:4": _is_almost_2_4(matrix, structure),
+            }
+            for fault in filter(faults.get, faults):
+                self._found[fault].append(name)
+
+    def notes(self) -> list[str]:
+        notes = [_ADVICE[fault].format(some(names, 2)) for fault, names in self._found.items()]
+        if not (self._has_zeros or notes):
+            return [
+                "These weights have no zeros to speak of. If the model was pruned, the masks were "
+                "not applied, or later training or a merged adapter filled the zeros in."
+            ]
+        return notes
+
+    def _ignores_its_mask(self, name: str, weight: torch.Tensor) -> bool:
+        for key in (f"{name}_mask", f"{name}.mask", f"{name.removesuffix('weight')}mask"):
+            mask = self._archive.items.get(key)
+            if mask and mask.shape == weight.shape:
+                return bool(mask.read().to_dense().logical_not().logical_and_(weight).any())
+        return False
+
+
+def _has_tiny_values(weight: torch.Tensor) -> bool:
+    sizes = weight.reshape(-1)[:: weight.numel() // SAMPLE | 1].double().abs()
+    return float(((sizes > 0) & (sizes < TINY * sizes.mean())).double().mean()) > MANY
+
+
+def _is_almost_2_4(matrix: DenseMatrix, structure: Structure) -> bool:
+    if structure.is_2_4 or matrix.shape[1] % 4 or not 0.4 < structure.sparsity < 0.7:
+        return False
+    crowded = sum(np.count_nonzero(np.bitwise_count(matrix.mask & half) > 2) for half in (15, 240))
+    return bool(crowded < FEW_GROUPS * matrix.tensor.numel() / 4)

@@ -1,0 +1,100 @@
+"""Tell from names and shapes alone which of a checkpoint's tensors are linear layers' weights."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from ..files.archive import Archive
+from ..matrix import FLOATS
+from .layers import ATTENTION, CONVOLUTIONS, EMBEDDINGS
+
+_TABLE = re.compile(
+    r"(^|\.)(wte|wpe|shared|emb|embed_(?!out|dim)\w+|\w*_emb(ed)?|\w*embed(ding)?s?"
+    r"|relative_attention_bias)(\.[0-9]+)?$",
+    re.IGNORECASE,
+)
+_WORDS = re.compile(r"(^|\.)(wte|shared|embed_tokens|embed_in|(word|tok)_embeddings)\.weight$")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
+_WRITES_WORDS = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration")
+_HEADS = ("lm_head.weight", "embed_out.weight", "decoder.weight", "vocab_projector.weight")
+
+
+class Linear(NamedTuple):
+    key: str  # of its weight, in the archive
+    name: str
+    uses: int = 1
+    transposed: bool = False
+    obstacle: str | None = None
+
+
+def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
+    """The linear layers, and the bytes of each kind of weight that is left out."""
+    items = archive.items
+    if len(items) == 1 and not next(iter(items)).endswith(".weight"):
+        return [Linear(key, key) for key, item in items.items() if len(item.shape) == 2], {}
+    is_named = any(key.endswith(("weight", ".bias", ".original")) for key in items)
+    kinds = {key: _kind(archive, key, is_named) for key in items}
+    transposes = any(_has_transposed_bias(archive, key) for key in items if _CONV1D.search(key))
+    linears, left_out = [], Counter[str]()
+    for key, kind in kinds.items():
+        if key in archive.ties:
+            continue
+        tied = [key, *(other for other, first in archive.ties.items() if first == key)]
+        users = [each for each in tied if kinds[each] == "linear"]
+        if kind := next((kinds[each] for each in tied if kinds[each] != "linear"), None):
+            left_out[kind] += items[key].nbytes
+        if users:
+            holder = next((each for each in tied if each not in users), None)
+            obstacle = _tied_to(holder) if holder else _in_attention(archive, key)
+            is_transposed = transposes and bool(_CONV1D.search(key))
+            name = users[0].removesuffix(".weight")
+            linears.append(Linear(key, name, len(users), is_transposed, obstacle))
+    return linears + _unsaved_head(archive), dict(left_out)
+
+
+def _kind(archive: Archive, key: str, is_named: bool) -> str | None:
+    item, (module, _, last) = archive.items[key], key.rpartition(".")
+    if item.dtype not in FLOATS or len(item.shape) < 2 or last.endswith("mask"):
+        return None
+    if last.endswith("proj_weight"):
+        return ATTENTION
+    if is_named and last != "weight":
+        return None
+    if len(item.shape) > 2:
+        return CONVOLUTIONS
+    return EMBEDDINGS if _TABLE.search(module) and _bias(archive, key) is None else "linear"
+
+
+def _bias(archive: Archive, key: str) -> tuple[int, ...] | None:
+    bias = archive.items.get(f"{key.removesuffix('weight')}bias")
+    return bias and bias.shape
+
+
+def _has_transposed_bias(archive: Archive, key: str) -> bool:
+    """GPT-2 stores (in, out), and other models with the same names do not."""
+    shape = archive.items[key].shape
+    return shape[:1] != shape[1:] == _bias(archive, key)
+
+
+def _tied_to(key: str) -> str:
+    return f"its weight is tied to {key}, which needs it dense"
+
+
+def _in_attention(archive: Archive, key: str) -> str | None:
+    fused = f"{key.removesuffix('out_proj.weight')}in_proj_weight"
+    return (
+        "MultiheadAttention reads its weight and never calls it" if fused in archive.items else None
+    )
+
+
+def _unsaved_head(archive: Archive) -> list[Linear]:
+    """Hugging Face does not save an output layer that is tied, but it runs, and takes time."""
+    tables = [
+        key for key, item in archive.items.items() if _WORDS.search(key) and len(item.shape) == 2
+    ]
+    is_tied = archive.config.get("tie_word_embeddings", True)
+    if not (tables and is_tied and _WRITES_WORDS.search(str(archive.config.get("architectures")))):
+        return []
+    if any(key.endswith(_HEADS) for key in archive.items):
+        return []
+    return [Linear(tables[0], "lm_head", obstacle=_tied_to(tables[0]))]
