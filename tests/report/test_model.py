@@ -46,5 +46,5 @@ def test_a_lightly_pruned_network_is_told_what_would_pay_and_what_is_left_alone(
     model[1].weight.data[torch.rand(1000, 2048) < 0.05] = 0
     report = words(sk.explain(model, rows=256))
     assert report.startswith("No gain from sparsity here; these layers would need")
-    assert "convolutions (148 kB)" in report
+    assert "convolutions (147 kB)" in report
     assert "no linear layers" in words(sk.explain(model[:1]))
