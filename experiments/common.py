@@ -89,12 +89,14 @@ def race(calls: Mapping[Any, Call], rounds: int = 11, slot: float = 0.005) -> di
 
 
 def result_path(name: str, suffix: str) -> Path:
-    """Results for narrower vectors go beside the others."""
-    target = host_target().name
-    return DATA / f"{name}{'' if target == 'avx512' else f'_{target}'}{suffix}"
+    """Results under `experiments/on` go beside the others."""
+    held_to = f"_{host_target().name}" if "NUMBA_CPU_NAME" in os.environ else ""
+    return DATA / f"{name}{held_to}{suffix}"
 
 
-def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True) -> None:
+def publish(
+    name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True, on_the_cpu: bool = True
+) -> None:
     """Print them. With a name, write data/NAME.csv, and data/machine.json to say from where."""
     rounded = [
         {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in row.items()}
@@ -108,6 +110,8 @@ def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = Tr
         writer = csv.DictWriter(file, list(rounded[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rounded)
+    if not on_the_cpu:
+        return
     facts = environment()
     where = {"machine": facts["machine"], "versions": facts["versions"]}
     result_path("machine", ".json").write_text(json.dumps(where, indent=1) + "\n")

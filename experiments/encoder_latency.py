@@ -14,7 +14,6 @@ import pruning
 import torch
 import transformers
 
-from sparsekit.measuring import timer_for
 from sparsekit.timing import Timer
 
 
@@ -22,7 +21,7 @@ def measure(model, arguments):
     variants = models.variants(model, arguments.memory_budget)
     ids = torch.randint(model.config.vocab_size, (1, arguments.tokens), device=model.device)
     calls = {name: functools.partial(variant, ids) for name, variant in variants.items()}
-    timings = timer_for(model.device, Timer(3 * arguments.rounds, 0.2)).race(calls)
+    timings = Timer(3 * arguments.rounds, 0.2).on(model.device).race(calls)
     seconds = {name: timing.seconds for name, timing in timings.items()}
     states = {name: call().last_hidden_state.double() for name, call in calls.items()}
     memory = models.memory(model, variants, arguments.memory_budget, arguments.tokens)

@@ -2,7 +2,7 @@
 
     python experiments/gpu_crossover.py [--device cuda:N]
 
-It calibrates into a folder of its own, needs no network, and stops after 7 minutes at the latest.
+It calibrates into a folder of its own, needs no network, and starts no timing after 7 minutes.
 Sparse results are checked against float64. Times are synchronised wall times of whole layer calls,
 on copies of the weight that take turns so that none stays in L2.
 """
@@ -26,6 +26,7 @@ import sparsekit as sk
 from sparsekit import devices, measuring, planner
 from sparsekit.backends.registry import DENSE
 from sparsekit.matrix import as_matrix, dtype_name
+from sparsekit.numerics import Reference
 from sparsekit.packed import problem_of
 from sparsekit.timing import Timer
 
@@ -42,7 +43,7 @@ SPARSE = ["cutlass", "cusparselt", "torch_csr"]
 SECONDS = 420
 
 
-def crossovers(weight):
+def crossovers(weight, end):
     problem = problem_of(as_matrix(weight))
     layers = {
         b.name: [
@@ -52,12 +53,14 @@ def crossovers(weight):
         for b in planner.candidates(problem, None)
     }
     layers[DENSE.name] = [common.stock_layer(weight) for _ in layers[DENSE.name]]
-    timer = measuring.timer_for(weight.device, Timer(7, 0.005, 0))
+    timer = Timer(7, 0.005, 0).on(weight.device)
     for rows in ROWS:
+        if time.monotonic() > end:
+            return
         x = common.inputs(weight, rows)
         chosen = sk.prepare(weight, rows=rows, memory_budget=float("inf")).plan(rows).backend
-        for name in layers.keys() - {DENSE.name}:
-            common.check(layers[name][0](x)[-64:], x[-64:], weight, name)
+        reference = Reference(x[-64:], weight, common.bias_for(weight))
+        wrong = [n for n in SPARSE if n in layers and not reference.accepts(layers[n][0](x)[-64:])]
         calls = {
             name: measuring.in_turn([functools.partial(layer, x) for layer in copies])
             for name, copies in layers.items()
@@ -67,6 +70,7 @@ def crossovers(weight):
             "rows": rows,
             "dense us": times[DENSE.name] * 1e6,
             **{name: times[DENSE.name] / times[name] if name in times else None for name in SPARSE},
+            "wrong": " ".join(wrong),
             "chosen": chosen,
             "over fastest": times[chosen] / min(times.values()),
         }
@@ -90,12 +94,18 @@ def main() -> None:
                 break
             case = {"shape": "{}x{}".format(*shape), "dtype": dtype_name(dtype), "zeros": sparsity}
             weight = common.pruned(shape, sparsity, dtype).to(device)
-            results += [{"gpu": devices.gpu(device).name} | case | r for r in crossovers(weight)]
-        common.publish("gpu_crossover", results)
+            for result in crossovers(weight, end):
+                results.append({"gpu": devices.gpu(device).label} | case | result)
+                print(*results[-1].values(), file=sys.stderr, flush=True)
+    if not results:
+        raise SystemExit("there was no time for any case")
+    common.publish("gpu_crossover", results, on_the_cpu=False)
     regrets = [result["over fastest"] for result in results]
     print(
         f"the choice over the fastest: mean {geometric_mean(regrets):.3f}, worst {max(regrets):.2f}"
     )
+    if any(result["wrong"] for result in results):
+        raise SystemExit("a backend gave a wrong result")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Run pruned layers on whichever of sparse and dense matmul is fastest on this machine."""
 
 import importlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from .errors import SparsekitError, UnsupportedError
@@ -66,7 +67,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+                importlib.import_module("torch")
+                with warnings.catch_warnings():  # scipy adds a filter as it is imported
+                    imported = importlib.import_module(f".{module}", __name__)
+                globals()[name] = getattr(imported, name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

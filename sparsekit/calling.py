@@ -182,12 +182,14 @@ def unwatched() -> Iterator[None]:
     tracing = torch._C._get_tracing_state()
     if tracing is not None:
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    has_modes = torch._C._len_torch_dispatch_stack() > 0  # not dispatch itself: 2:4 tensors need it
+    modes_off = _disable_current_modes() if has_modes else contextlib.nullcontext()
     try:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             torch._C._DisableFuncTorch(),
-            _disable_current_modes(),  # not dispatch itself, which 2:4 tensors need
+            modes_off,
         ):
             yield
     finally:

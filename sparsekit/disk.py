@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+_OWN_NAMES = {"kernels": r"\w+-[0-9a-f]{24}\.kernel", "profiles": r"[0-9a-f]{16}\.json"}
 
 
 def cache_folder() -> Path | None:
@@ -23,29 +26,87 @@ def cache_folder() -> Path | None:
     return folder if folder.is_absolute() else None
 
 
+def make_folder(folder: Path) -> None:
+    """Each part of it that is new is private."""
+    for each in reversed([folder, *folder.parents]):
+        if not each.is_dir():
+            each.mkdir(mode=0o700, exist_ok=True)
+
+
+def read_trusted(path: Path) -> bytes:
+    """The content of a file that only this user, or root, can have written."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if os.name == "posix" and (
+            status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022
+        ):
+            raise PermissionError(errno.EACCES, "others may have written it", str(path))
+        return file.read()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Readers see the old file or the new one, never a part. New files and folders are private."""
-    for folder in reversed(path.parents):
-        if not folder.is_dir():
-            folder.mkdir(mode=0o700, exist_ok=True)
-    with replacing(path, mode=0o600) as partial:
-        partial.write_bytes(content)
+    make_folder(path.parent)
+    with _taking_the_place_of(path.resolve()) as partial:
+        try:
+            _write_unseen(partial, content)
+        except (AttributeError, OSError):  # not Linux, or a file system without O_TMPFILE
+            partial.touch(0o600, exist_ok=False)
+            partial.write_bytes(content)
+
+
+def _write_unseen(path: Path, content: bytes) -> None:
+    """The file gets its name only once it is whole, so even a kill leaves no part of it behind."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+        unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
+        with open(unnamed, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.link(f"/proc/self/fd/{unnamed}", path.name, dst_dir_fd=folder, follow_symlinks=True)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` in one step, with its permissions."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EEXIST, "it exists, and is not a file", str(path))
-    partial = path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.partial")
-    partial.touch(mode, exist_ok=False)
-    try:
+def replacing(path: Path) -> Iterator[Path]:
+    """A user's file to write, which then takes the place of `path`, and its permissions."""
+    with _taking_the_place_of(path := path.resolve()) as partial:
+        partial.touch(exist_ok=False)
         mode = (path if path.exists() else partial).stat().st_mode
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.chmod(mode)
+
+
+@contextlib.contextmanager
+def _taking_the_place_of(path: Path) -> Iterator[Path]:
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EEXIST, "it exists, and is not a file", str(path))
+    partial = path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Keep other writers out, where the system can. The lock is no file, and ends with us."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def own_files(kind: str) -> list[Path]:
+    """The "kernels" or "profiles" in the cache folder, and nothing else that may be there."""
+    folder = cache_folder()
+    if folder is None or not (folder / kind).is_dir():
+        return []
+    pattern = re.compile(_OWN_NAMES[kind] + r"(\.[0-9a-f]{8}\.partial)?")
+    paths = sorted((folder / kind).iterdir())
+    return [path for path in paths if pattern.fullmatch(path.name) and path.is_file()]

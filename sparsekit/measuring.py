@@ -13,6 +13,7 @@ from .backends.contract import Backend, Problem, Stored
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .cost.pricing import UNKNOWN
+from .errors import InvalidValueError
 from .options import Options
 from .planner import Estimate, Estimator, candidates
 from .timing import Cold, Timer, Timing
@@ -20,7 +21,7 @@ from .timing import Cold, Timer, Timing
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
 LARGEST_EVICTION = 512 << 20
 LARGEST_PRIMED = 32 << 20  # bytes of dense weight: beyond this, cold code adds nothing to speak of
-MOST_COPIES = 64  # a weight that needs more is so small that the host sets its time
+MOST_COPIES = 512  # a weight that needs more is so small that the host sets its time
 LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
 
 
@@ -55,10 +56,15 @@ def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
     return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
-def timer_for(device: torch.device, timer: Timer) -> Timer:
-    if device.type == "cpu":
-        return timer
-    return dataclasses.replace(timer, synchronize=lambda: torch.accelerator.synchronize(device))
+def check_room(shape: tuple[int, ...], rows: int, for_each_weight: int = 64) -> None:
+    """A benchmark holds every layout at once, beside a float64 copy for checking."""
+    n_out, n_in = shape
+    needed = for_each_weight * n_out * n_in + 48 * rows * (n_out + n_in)
+    if needed > (available := machine.memory_bytes() or needed):
+        raise InvalidValueError(
+            f"timing {n_out}x{n_in} at {rows:,} rows beside dense takes about {needed / 1e9:,.0f} "
+            f"GB, and this machine has {available / 1e9:.0f}; try a smaller case"
+        )
 
 
 class Contest:
@@ -100,7 +106,7 @@ class Contest:
         self, calls: Mapping[str, Callable[[], object]], rows: int, timer: Timer
     ) -> dict[str, Timing]:
         with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
-            return timer_for(self.problem.device, timer).race(calls, self.cold(calls, rows))
+            return timer.on(self.problem.device).race(calls, self.cold(calls, rows))
 
 
 def measured(source: Source, estimate: Estimator, options: Options) -> Estimator:
@@ -112,6 +118,7 @@ def measured(source: Source, estimate: Estimator, options: Options) -> Estimator
         able = [each for each in able if each.layout.nbytes(problem) <= budget]
     if len(able) < 2 or problem.weights == 0:
         return estimate
+    check_room(problem.structure.shape, max(options.rows), for_each_weight=0)
     contest, known = Contest(source, problem, options.rows), {}
     for rows in options.rows:
         predicted = {each: estimate(each, rows) for each in dict.fromkeys([*able, DENSE])}

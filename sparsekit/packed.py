@@ -1,6 +1,7 @@
 """A weight that is analysed, planned and packed once."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from collections.abc import Iterable
@@ -8,8 +9,8 @@ from typing import Any
 
 import torch
 
-from . import planner
-from .backends.contract import Problem, Run
+from . import devices, planner
+from .backends.contract import Problem, Run, Stored
 from .backends.dense import Plain
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
@@ -92,6 +93,8 @@ class PackedWeight:
                 held.load(self._estimate.problem)  # the first call may stall, and no later one
             backend = BACKENDS[self.plan(math.prod(leading)).backend]
             run = backend.bind(self._stored[backend.layout], self._estimator().problem, leading)
+            if self.device.type == "cuda":
+                run = functools.partial(_run_for_graphs, run, self._stored[backend.layout])
             remember(self._runs, key, run)
         return run
 
@@ -109,6 +112,18 @@ class PackedWeight:
         if threads == problem.threads or problem.gpu:
             return self._estimate
         return estimator(dataclasses.replace(problem, threads=threads))
+
+
+_captured: dict[int, Stored] = {}  # kept for good: nothing tells when a CUDA graph is dropped
+
+
+def _run_for_graphs(
+    run: Run, stored: Stored, x: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """A CUDA graph goes on reading this memory, even after the layer has let go of it."""
+    if devices.is_capturing(x.device):
+        _captured[id(stored)] = stored
+    return run(x, bias)
 
 
 def prepare(

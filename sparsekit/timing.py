@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -40,6 +41,12 @@ class Timer:
     warms_up: bool = True  # without that, each sample is a single call
     synchronize: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
+
+    def on(self, device: torch.device) -> "Timer":
+        """Waiting for the device's queued work before and after each sample."""
+        if device.type == "cpu":
+            return self
+        return replace(self, synchronize=lambda: torch.accelerator.synchronize(device))
 
     def race(
         self, calls: Mapping[Name, Callable[[], object]], cold: Cold | None = None

@@ -176,6 +176,14 @@ def test_an_impossible_budget_warns_and_holds_the_smallest():
     assert packed.nbytes < 0.6 * weight.nbytes
 
 
+@pytest.mark.parametrize("backend", ["dense", "dense_packed", "torch_csr", "numba"])
+def test_a_weight_prepared_in_inference_mode_works_outside_it(backend):
+    with torch.inference_mode():
+        packed = sk.prepare(2 * torch.eye(8), backend=backend)
+    sk.linear(x := torch.ones(8, requires_grad=True), packed).sum().backward()
+    assert x.grad.tolist() == packed.to_dense().sum(0).tolist() == [2] * 8
+
+
 def test_nothing_leaks_into_torch_or_the_terminal():
     done = run_python("""
         import logging, warnings, torch, sparsekit as sk

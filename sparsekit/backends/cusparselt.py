@@ -9,11 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..devices import Gpu
+from ..timing import Timer
 from .contract import Problem
 from .semi_structured import HalvedLayout, SemiStructured
 
 COLUMNS_AT_ONCE = 1024  # in unpacking, which multiplies by an identity matrix
 
+_home: list[torch.device] = []  # torch keeps one handle for each thread, whatever the device
 _algorithms: dict[Hashable, int] = {}  # so that a model's like layers share one search
 
 
@@ -62,13 +64,22 @@ def _search(tensor: Any, rows: int) -> int:
         found = search(tensor.packed.clone(), x.T, None, None, None, transposes)[0]
         twin = _using(tensor, found)
         if all(torch.equal(F.linear(x, twin, b), F.linear(x, tensor, b)) for b in (None, ones)):
-            return found
+            calls = {0: lambda: F.linear(x, tensor), found: lambda: F.linear(x, twin)}
+            # The search may have counted on settings that torch's tensors cannot pass on.
+            timings = Timer(5, 0.001, 0).on(tensor.device).race(calls)
+            return min(timings, key=lambda algorithm: timings[algorithm].seconds)
     return 0
 
 
 class Cusparselt(SemiStructured):
     name = "cusparselt"
     layout = CusparseltLayout()
+
+    def trial_failure(self, problem: Problem) -> str | None:
+        if _home and _home[0] != problem.device:
+            return f"torch ties it to one GPU in a process, and here that is {_home[0]}"
+        _home[:] = [problem.device]
+        return super().trial_failure(problem)
 
     def unsupported(self, gpu: Gpu) -> str | None:
         if not gpu.has_cusparselt:

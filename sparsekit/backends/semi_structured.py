@@ -122,6 +122,9 @@ class SemiStructured(Backend):
             return f"needs float16 or bfloat16, not {dtype_name(problem.dtype)}{aside}"
         if not problem.structure.is_2_4 or problem.weights == 0:
             return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
+        return self.trial_failure(problem)
+
+    def trial_failure(self, problem: Problem) -> str | None:
         return trial.failure(self, problem)
 
     def work(self, problem: Problem, rows: int) -> Work:

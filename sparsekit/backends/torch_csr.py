@@ -24,7 +24,12 @@ class Compressed(Stored):
         return csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
 
     def to_dense(self) -> torch.Tensor:
-        return self.tensor.to_dense()
+        """By assignment: torch's own way adds, which on a GPU flushes subnormals."""
+        csr, values = self.tensor, self.tensor.values()
+        rows = torch.repeat_interleave(csr.crow_indices().diff(), output_size=len(values))
+        return values.new_zeros(csr.shape).index_put_(
+            (rows.long(), csr.col_indices().long()), values
+        )
 
     def to_tensor(self) -> torch.Tensor:
         return self.tensor.to_sparse_coo()
@@ -90,9 +95,13 @@ def _csr_tensor(
     offsets: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
 ) -> torch.Tensor:
     """`Csr` is valid by construction."""
-    return torch.sparse_csr_tensor(
-        offsets, columns, values, shape, device=values.device, check_invariants=False
-    )
+    with torch.inference_mode(False):  # or its parts could not be read outside that mode
+        offsets, columns, values = (
+            each.clone() if each.is_inference() else each for each in (offsets, columns, values)
+        )
+        return torch.sparse_csr_tensor(
+            offsets, columns, values, shape, device=values.device, check_invariants=False
+        )
 
 
 @functools.cache

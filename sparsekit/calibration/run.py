@@ -76,7 +76,11 @@ def calibrate(
     if path is None:
         _warn("the cache is off, so the profile is not stored or used; name an output file")
         return profile
-    return store.save(profile, path)
+    try:
+        return store.save(profile, path)
+    except OSError as error:  # a full disk, say; the measurements are still the caller's
+        _warn(f"the profile is not stored or used: cannot write {path} ({error.strerror})")
+        return profile
 
 
 def measure_section(

@@ -84,7 +84,7 @@ def sample(
     """`guide` tells which backends are too slow here to be worth timing."""
     weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device, dtype)
     start = working_clock()
-    source = Source(DenseMatrix(weight))
+    source = Source(DenseMatrix(weight), may_time=False)  # most row counts are never tuned for
     problem = problem_of(source.matrix, case.working_set)
     setup = [Sample(ANALYSIS, setup_work(problem.weights), working_clock() - start)]
     entrants = {rows: _entrants(problem, rows, guide) for rows in case.rows}

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from .. import devices, machine, synthetic
+from .. import devices, disk, synthetic
 from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.matrices import read_matrix
 from ..files.rewriting import rewrite
 from ..matrix import DenseMatrix, Matrix, as_matrix
+from ..measuring import check_room
 from ..nn.verdict import Request
 from ..options import checked_options
 from ..report import benchmark, calibration, checkpoint, environment, layers, text
@@ -30,6 +31,24 @@ class Outcome(NamedTuple):
 def info(_: Namespace) -> Outcome:
     facts = environment.environment()
     return Outcome(facts, environment.describe(facts))
+
+
+def cache(arguments: Namespace) -> Outcome:
+    if arguments.profiles and not arguments.action:
+        raise InvalidValueError("--profiles goes with `sparsekit cache clear`")
+    folder, lines = disk.cache_folder(), []
+    facts: dict[str, Any] = {"folder": folder and str(folder)}
+    for kind in ("kernels", "profiles"):
+        paths = disk.own_files(kind)
+        size = sum(path.stat().st_size for path in paths)
+        removes = bool(arguments.action) and (kind == "kernels" or arguments.profiles)
+        for path in paths if removes else ():
+            path.unlink(missing_ok=True)
+        facts[kind] = {"files": len(paths), "nbytes": size, "removed": removes}
+        counted = f"{text.plural(len(paths), kind[:-1])}, {text.size(size)}"
+        lines.append(f"  {'removed ' * removes}{counted}")
+    shown = "\n".join([text.printable(str(folder)), *lines]) if folder else "The cache is off."
+    return Outcome(facts, shown)
 
 
 def explain(arguments: Namespace) -> Outcome:
@@ -52,7 +71,7 @@ def compress(arguments: Namespace) -> Outcome:
         f"Wrote {text.plural(facts['tensors'], 'tensor')} to {facts['path']}: "
         f"{text.size(facts['nbytes'])}, {share:.2f} of their dense size."
     )
-    return Outcome(facts, text.paragraph(done))
+    return Outcome(facts, "\n".join(map(text.paragraph, [done, *facts["notes"]])))
 
 
 def _set_threads(count: int | None) -> None:
@@ -78,14 +97,14 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
     shape, sparsity, device = arguments.shape, arguments.sparsity, devices.checked(arguments.device)
     if arguments.file is not None and shape is None and sparsity is None:
         name, weight = read_matrix(arguments.file, arguments.tensor)
-        _check_room(weight.shape, rows)
+        check_room(weight.shape, rows)
         tensor = as_matrix(weight).to_dense()
     elif arguments.file is None and arguments.tensor is None and None not in (shape, sparsity):
         if sparsity == "2:4" and shape[1] % 4:
             raise InvalidValueError(
                 f"2:4 needs a width that is a multiple of 4, and got {shape[1]}"
             )
-        _check_room(shape, rows)
+        check_room(shape, rows)
         name = "random weight"
         tensor = (
             synthetic.pruned(shape, 0.5, "2:4")
@@ -102,17 +121,6 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
             f"{name!r} {problem}, so results could not be checked; choose another"
         )
     return name, DenseMatrix(tensor.to(device))
-
-
-def _check_room(shape: Any, rows: int) -> None:
-    """Every layout is held at once, beside a float64 copy for checking."""
-    n_out, n_in = shape
-    needed = 64 * n_out * n_in + 48 * rows * (n_out + n_in)
-    if needed > (available := machine.memory_bytes() or needed):
-        raise InvalidValueError(
-            f"comparing {n_out}x{n_in} at {text.plural(rows, 'row')} with dense takes about "
-            f"{text.size(needed)}, and this machine has {text.size(available)}; try a smaller case"
-        )
 
 
 def calibrate(arguments: Namespace) -> Outcome:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import platform
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,13 @@ def this_machine() -> Mapping[str, Any]:
 
 
 def encode(profile: Profile) -> bytes:
-    return (json.dumps(profile.to_dict(), indent=1, allow_nan=False) + "\n").encode()
+    document = profile.to_dict()
+    sealed = document | {"crc32": _checksum(document)}
+    return (json.dumps(sealed, indent=1, allow_nan=False) + "\n").encode()
+
+
+def _checksum(document: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(document, sort_keys=True).encode())
 
 
 def decode(content: bytes, path: Path | None = None) -> Profile:
@@ -85,6 +92,8 @@ def decode(content: bytes, path: Path | None = None) -> Profile:
             f"its format is version {version}, and this release reads {VERSION}"
         )
     sections = tuple(_section(section) for section in _field(document, "sections", list))
+    if "crc32" in document and document.pop("crc32") != _checksum(document):
+        raise InvalidValueError("it is damaged, or was edited without removing its crc32 field")
     return Profile(_field(document, "machine", dict), sections, path)
 
 

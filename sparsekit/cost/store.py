@@ -9,8 +9,6 @@ import os
 import warnings
 from pathlib import Path
 
-import filelock
-
 from .. import disk
 from ..errors import InvalidValueError, SparsekitWarning
 from .pricing import Pricing, outdated, price
@@ -44,8 +42,8 @@ def current_pricing(device: str, dtype: str, threads: int) -> Pricing:
 
 def save(profile: Profile, path: Path) -> Profile:
     """Store the sections, keeping this machine's others that the file already has."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=30):
+    disk.make_folder(path.parent)
+    with disk.alone_in(path.parent):
         sections = {}
         with contextlib.suppress(InvalidValueError):
             sections = {section.key: section for section in read(path).sections}

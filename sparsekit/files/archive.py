@@ -40,6 +40,7 @@ class Archive:
     items: dict[str, Item] = field(default_factory=dict)
     ties: dict[str, str] = field(default_factory=dict)  # to an earlier name for the same tensor
     notes: list[str] = field(default_factory=list)  # what a reader of a report should know
+    skipped: list[str] = field(default_factory=list)  # likewise, of weights that are not read
     config: dict[str, Any] = field(default_factory=dict)  # a Hugging Face model's
     kind: str = "checkpoint"  # or "compact", "matrix", or "pattern" for a matrix with no values
 

@@ -51,7 +51,8 @@ def read_npz(path: Path, stack: contextlib.ExitStack) -> Archive:
         check_zip(file.zip)
         if {"format", "shape", "data"} <= set(file.files):
             check_sides(tuple(map(int, file["shape"])), file["data"].size)
-            return Archive.of_one(path, checked_sparse(scipy.sparse.load_npz(path)))
+            matrix = checked_sparse(scipy.sparse.load_npz(path))
+            return Archive.of_one(path, matrix if matrix.is_floating_point() else matrix.double())
         read = functools.partial(_member, file)
         # Each is read twice, so that only one is in memory at a time.
         kinds = {name: (tuple((each := read(name)).shape), each.dtype) for name in file.files}

@@ -150,6 +150,8 @@ def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
     if missing and all(held[name].optional for name in missing):
         faults.append("only sparsekit.save stores such buffers, so make the model on the CPU")
     faults += [f"the model has no place for {some(extra)}"] if extra else []
+    if missing and extra:
+        faults.append("if transformers renames these, use from_pretrained and sparsekit.save")
     for name, (tensor, _) in held.items():
         if (entry := entries.get(name)) is None:
             continue

@@ -74,9 +74,11 @@ class Writer:
 
 def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
     try:
+        if "__metadata__" in tensors:
+            raise OSError("safetensors keeps the name '__metadata__' for itself")
         with disk.replacing(path) as partial:
             safetensors.torch.save_file(tensors, partial, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
+    except (OSError, UnicodeError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidValueError(f"cannot write {path}: {cause}") from None
 

@@ -29,11 +29,16 @@ def resolve(archive: Archive) -> None:
             f"Pruning masks that were saved but not applied ({folded:,}) are applied here. Until "
             "sparsekit.convert or prune.remove folds them in, the model runs slower than unpruned."
         )
-    if any(name.endswith("weight.original") for name in archive.items):
+    if any(
+        name.endswith(("weight.original", "weight.original0", "weight_orig", "weight_v"))
+        for name in archive.items
+    ):
         archive.notes.append(
-            "Some weights are parametrised, and are left out. If torch.ao.pruning saved them, "
-            "their masks are not in the file: call squash_mask() before saving."
+            "Some weights are parametrised or normalised, and are left out. If torch.ao.pruning "
+            "saved them, their masks are not in the file: call squash_mask() before saving."
         )
+    if any(".lora_A." in name for name in archive.items):
+        archive.notes.append("It has LoRA adapters, which fill a weight's zeros when merged.")
     for name, item in archive.items.items():
         _check(name, item, is_weight=name.endswith("weight") or archive.kind == "matrix")
 
@@ -50,8 +55,9 @@ def _refuse_quantised_model(archive: Archive) -> None:
 def _check(name: str, item: Item, is_weight: bool) -> None:
     if item.dtype.is_complex:
         raise InvalidValueError(f"{name!r} is complex; save its real and imaginary parts apart")
-    is_narrow = item.dtype.itemsize == 1 and item.dtype is not torch.bool
-    is_coded = is_narrow if not name.endswith("weight") else item.dtype not in FLOATS
+    is_coded = item.dtype not in (*FLOATS, torch.bool) and (
+        name.endswith("weight") or item.dtype.itemsize == 1
+    )
     if _OF_QUANTISING.search(name) or (is_weight and len(item.shape) > 1 and is_coded):
         raise InvalidValueError(
             f"its weights are quantised ({name!r} is {dtype_name(item.dtype)}); {_UNQUANTISED}"

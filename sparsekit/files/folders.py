@@ -11,12 +11,14 @@ from .archive import blaming, first_line, some
 INDEX = ".index.json"
 _USUAL = ("model.safetensors", "pytorch_model.bin")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_OF_TRAINING = re.compile("training_args|optimizer|scheduler|scaler|rng_state")
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
 
 
 def entry_point(folder: Path) -> Path | list[Path]:
     """An index, the one file of weights, or shards that have no index."""
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.is_dir()}
+    files = {name: path for name, path in files.items() if not _OF_TRAINING.match(name)}
     for name in (each for usual in _USUAL for each in (usual, usual + INDEX)):
         if name in files:
             return files[name]
@@ -32,6 +34,13 @@ def entry_point(folder: Path) -> Path | list[Path]:
         if found:
             return found[0]
     raise InvalidValueError("it is a folder with no .safetensors, .bin, .pt or .pth file in it")
+
+
+def rivals(folder: Path) -> list[str]:
+    """A note on other safetensors beside a model's usual file, one of which may be the pruned."""
+    names = sorted(path.name for path in folder.glob("*.safetensors"))
+    others = [name for name in names if name != _USUAL[0]]
+    return [f"Only {_USUAL[0]} is read, and not {some(others)}."] if [] != others != names else []
 
 
 def weight_map(index: Path) -> dict[str, Path]:

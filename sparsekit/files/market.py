@@ -31,7 +31,7 @@ _BANNER = re.compile(rb"(?:(?![ \t]*%%?matrixmarket)" + _IDLE + rb")*+[ \t]*%%?m
 
 def read_market(path: Path) -> Archive:
     """Real and integer values come as float64, and a pattern as ones."""
-    text = read_text(path).lower()
+    text = read_text(path).lower() + b"\n"
     form, field, symmetry, start = _banner(text)
     value, is_sparse = _VALUES[field], form == "coordinate"
     size_at = re.compile(_IDLE + b"*+").match(text, start).end()  # type: ignore[union-attr]
@@ -50,7 +50,7 @@ def read_market(path: Path) -> Archive:
     else:
         tidy = body.translate(bytes.maketrans(b"d\t", b"e "), b"+")
         try:
-            matrix = scipy.io.mmread(io.BytesIO(head.encode() + tidy))
+            matrix = scipy.io.mmread(io.BytesIO(head.encode() + tidy), spmatrix=False)
         except (OverflowError, RuntimeError, ValueError) as error:
             cause = re.sub(r"^Line [0-9]+: ", "", first_line(error))  # that is the copy's line
             raise InvalidValueError(f"an entry does not fit its header: {cause}") from None

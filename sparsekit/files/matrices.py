@@ -9,10 +9,11 @@ from ..matrix import FLOATS, as_matrix
 from ..synthetic import nonzero_values
 from .archive import blaming, some
 from .reading import opened
+from .roles import sort_out
 
 
 def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tensor]:
-    """The matrix that is named, or else the one with the most zeros.
+    """The matrix that is named, or else the linear layer's with the most zeros.
 
     A pattern is filled with random values, and a lone matrix of integers becomes float32.
     """
@@ -23,9 +24,10 @@ def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tenso
             raise InvalidValueError(
                 f"it has no matrix {wanted!r}; it has {some(matrices, 8) or 'none at all'}"
             )
+        linears = {each.key: each for each in sort_out(archive)[0]}
         names = [
             name
-            for name in (matrices if wanted is None else [wanted])
+            for name in ([wanted] if wanted else list(linears) or matrices)
             if items[name].dtype in FLOATS or len(items) == 1
         ]
         if not names:
@@ -38,6 +40,7 @@ def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tenso
 
         name = names[0] if len(names) == 1 else max(names, key=rank)
         weight = items[name].read()
+        weight = weight.t() if name in linears and linears[name].transposed else weight
     if archive.kind == "pattern":
         weight.values().copy_(torch.from_numpy(nonzero_values((weight._nnz(),))))
     return name, weight if weight.dtype in FLOATS else weight.float()

@@ -1,13 +1,16 @@
 """The files of `torch.save`, always read with `weights_only=True`."""
 
+import argparse
 import functools
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,53 +21,82 @@ from .arrays import check_zip
 
 DEEPEST = 4  # dicts within dicts
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights")
-_NOT_A_MODEL = re.compile("optim|^opt$|schedul|scaler|rng|callbacks|loops", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(
+    r"(\w*_)?(scheduler|scaler|rng|callbacks|loops)(_states?\w*)?", re.IGNORECASE
+)
+# Plain data that training scripts save beside the weights. Making it runs no code of theirs.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    *(np.ndarray, np.dtype, np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]),
+    *(type(np.dtype(code)) for code in "?bBhHiIlLefd"),
+]
 
 
 def read_pickle(path: Path) -> Archive:
-    content = _load(path)
-    if isinstance(content, Tensor):
-        return Archive.of_one(path, _item(path.stem, content).read())
+    content, records = _load(path)
     archive = Archive()
+    weights = {path.stem: content} if isinstance(content, Tensor) else _weights(content, archive)
     first_names: dict[Any, str] = {}
-    for name, tensor in _weights(content, archive.notes).items():
+    for name, tensor in weights.items():
         archive.items[name] = _item(name, tensor)
         if tensor.layout is torch.strided and tensor.numel():
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             if first_names.setdefault(place, name) != name:
                 archive.ties[name] = first_names[place]
+    if records is not None:  # mapped, a record that is too short would run on into the next
+        storages = [t.untyped_storage() for t in weights.values() if t.layout is torch.strided]
+        sizes = {each.data_ptr(): each.nbytes() for each in storages if each.nbytes()}
+        if Counter(sizes.values()) - records:
+            raise InvalidValueError("it is damaged: a tensor's data is of the wrong length")
+    archive.kind = "matrix" if isinstance(content, Tensor) else archive.kind
     return archive
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> tuple[Any, Counter[int] | None]:
+    """Its content; and if that is mapped, the sizes of the file's records."""
     try:
-        can_map = False
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as file:
-                check_zip(file)
-                if any(name.endswith("/constants.pkl") for name in file.namelist()):
-                    raise InvalidValueError("it is a TorchScript program; save its state_dict()")
-                # Mapped, a compressed member would be taken for the tensor's bytes.
-                members = file.infolist()
-                can_map = all(each.compress_type == zipfile.ZIP_STORED for each in members)
-        with warnings.catch_warnings():
+        records = _checked_records(path) if zipfile.is_zipfile(path) else None
+        known = torch.serialization.get_safe_globals()
+        with (
+            warnings.catch_warnings(),
+            torch.serialization.safe_globals([each for each in _HARMLESS if each not in known]),
+        ):
             warnings.simplefilter("ignore")  # of pickle protocols, and of sparse tensors in beta
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+            content = torch.load(path, "cpu", weights_only=True, mmap=records is not None)
+        return content, records
     except (InvalidValueError, PermissionError):
         raise
     except Exception as error:  # an unpickler can raise anything
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise InvalidValueError(
-                f"it holds a pickled {found[1]!r}, as a whole saved model does, and loading that "
-                "could run any code; where you trust it, save only the model's state_dict()"
-            ) from None
-        cause = first_line(error).partition(". ")[0]
-        raise InvalidValueError(f"it is cut short, or no torch.save file ({cause})") from None
+        raise InvalidValueError(_cause(error)) from None
 
 
-def _weights(content: Any, notes: list[str]) -> dict[str, Tensor]:
+def _checked_records(path: Path) -> Counter[int] | None:
+    with zipfile.ZipFile(path) as file:
+        check_zip(file)
+        members = file.infolist()
+        if any(each.filename.endswith("/constants.pkl") for each in members):
+            raise InvalidValueError("it is a TorchScript program; save its state_dict()")
+        if any(each.CRC for each in members) and (damaged := file.testzip()):  # torch never checks
+            raise InvalidValueError(f"it is damaged: the checksum of {damaged!r} does not match")
+    # Mapped, a compressed member would be taken for the tensor's bytes.
+    can_map = all(each.compress_type == zipfile.ZIP_STORED for each in members)
+    return Counter(each.file_size for each in members) if can_map else None
+
+
+def _cause(error: Exception) -> str:
+    if found := re.search(r"GLOBAL (\S+)", str(error)):
+        return (
+            f"it holds a pickled {found[1]!r}, and loading a whole model or any such object could "
+            "run any code; where you trust it, save only the model's state_dict()"
+        )
+    if "Unsupported operand 149" in str(error):
+        return "weights_only cannot read its pickle_protocol; save it with torch's default one"
+    return f"it is cut short, or no torch.save file ({first_line(error).partition('. ')[0]})"
+
+
+def _weights(content: Any, archive: Archive) -> dict[str, Tensor]:
     """A state_dict, or the one in a training script's wrapper. Several keep their keys in front."""
-    found = dict(_state_dicts(content, ()))
+    found = dict(_state_dicts(content, (), set()))
     if len(found) > 1:  # a loss or a step count is no model
         found = {k: v for k, v in found.items() if any(t.ndim > 1 for t in v.values())} or found
     if not found:
@@ -72,7 +104,7 @@ def _weights(content: Any, notes: list[str]) -> dict[str, Tensor]:
     usual = [keys for keys in found if keys and keys[-1] in _USUAL_KEYS]
     if len(usual) == 1 and () not in found:
         if others := [".".join(keys) for keys in found if keys != usual[0]]:
-            notes.append(f"Only {'.'.join(usual[0])!r} was read, and not {some(others)}.")
+            archive.skipped.append(f"Only {'.'.join(usual[0])!r} is read, and not {some(others)}.")
         return found[usual[0]]
     if len(found) == 1:
         return next(iter(found.values()))
@@ -82,16 +114,21 @@ def _weights(content: Any, notes: list[str]) -> dict[str, Tensor]:
     return merged
 
 
-def _state_dicts(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if not isinstance(content, Mapping):
+def _state_dicts(content: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    if isinstance(content, list | tuple):
+        members = {str(i): each for i, each in enumerate(content) if isinstance(each, Mapping)}
+    elif isinstance(content, Mapping) and "param_groups" not in content:  # as an optimiser has
+        members = {str(key): value for key, value in content.items()}
+    else:
         return
-    if any("_packed_params" in str(key) for key in content):
+    if any("_packed_params" in key for key in members):
         raise InvalidValueError("its weights are quantised; save the model from before that")
-    if own := {str(key): value for key, value in content.items() if isinstance(value, Tensor)}:
+    if own := {key: value for key, value in members.items() if isinstance(value, Tensor)}:
         yield keys, own
-    for key, value in content.items():
-        if len(keys) < DEEPEST and not _NOT_A_MODEL.search(str(key)):
-            yield from _state_dicts(value, (*keys, str(key)))
+    for key, value in members.items():
+        if len(keys) < DEEPEST and id(value) not in seen and not _NOT_A_MODEL.fullmatch(key):
+            seen.add(id(value))
+            yield from _state_dicts(value, (*keys, key), seen)
 
 
 def _item(name: str, tensor: Tensor) -> Item:

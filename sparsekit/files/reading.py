@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..errors import InvalidTypeError, InvalidValueError
+from ..errors import InvalidTypeError, InvalidValueError, SparsekitWarning
 from . import conventions, folders
 from .archive import COMPRESSIONS, Archive, blaming, some
 from .arrays import read_npy, read_npz
@@ -19,7 +20,11 @@ from .smtx import read_smtx
 from .tensors import read_safetensors
 
 _TEXT = {".mtx": read_market, ".mm": read_market, ".smtx": read_smtx}
-_WHOLE = {**_TEXT, ".npy": read_npy, **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], read_pickle)}
+_WHOLE = {
+    **_TEXT,
+    ".npy": read_npy,
+    **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt", ".tar"], read_pickle),
+}
 _HELD_OPEN = {".safetensors": read_safetensors, ".npz": read_npz}
 
 
@@ -30,6 +35,8 @@ def read_weights(path: str | os.PathLike[str]) -> Iterator[tuple[str, Tensor]]:
     weights come back dense, and a sparse matrix comes as a sparse COO tensor.
     """
     with opened(path) as archive:
+        for note in archive.skipped:
+            warnings.warn(note, SparsekitWarning, stacklevel=2)
         for name, item in archive.items.items():
             yield name, item.read()
 
@@ -54,8 +61,15 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
             archive = _read(folders.entry_point(place) if place.is_dir() else place, stack)
             if place.is_dir():
                 archive.config = folders.config(place)
-            elif folders.SHARD.fullmatch(place.name):
-                archive.notes.append("This is one shard of a model; name its folder for the whole.")
+                archive.skipped += folders.rivals(place)
+            elif archive.kind in ("checkpoint", "compact"):
+                with contextlib.suppress(InvalidValueError):  # it may be anything's
+                    archive.config = folders.config(place.parent)
+                archive.config.pop("quantization_config", None)  # the tensors tell
+                if folders.SHARD.fullmatch(place.name):
+                    archive.skipped.append(
+                        "This is one shard; name its folder for the whole model."
+                    )
             conventions.resolve(archive)
         yield _naming(archive, given)
 

@@ -32,6 +32,7 @@ def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[st
         "tensors": len(archive.items),
         "nbytes": target.stat().st_size,
         "dense_nbytes": size,
+        "notes": [*archive.skipped, *archive.notes],
     }
 
 

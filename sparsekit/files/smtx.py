@@ -36,6 +36,9 @@ def read_smtx(path: Path) -> Archive:
         raise InvalidValueError(f"its row offsets must rise from 0 to {nnz}")
     if nnz and columns.max() >= n_in:
         raise InvalidValueError(f"it has the column index {columns.max()}, and only {n_in} columns")
+    falls = np.setdiff1d(np.flatnonzero(np.diff(columns) < 0) + 1, offsets)
+    if text[-1].isdigit() and falls.tolist() == [nnz - 1]:
+        raise InvalidValueError("its last number alone is out of order; it may be cut short")
     pattern = scipy.sparse.csr_array((np.ones(nnz, np.float32), columns, offsets), (n_out, n_in))
     pattern.sum_duplicates()
     if pattern.nnz != nnz:

@@ -13,7 +13,7 @@ _PIECE = 1 << 24
 
 
 def read_text(path: Path) -> bytes:
-    """Decompressed, with no byte order mark, and with a newline at the end of every line.
+    """Decompressed, with no byte order mark, and with plain newlines.
 
     Only comments may hold anything but ASCII, so their encoding does not matter.
     """
@@ -22,7 +22,7 @@ def read_text(path: Path) -> bytes:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = content.decode("utf-16", "replace").encode()
     content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return content.replace("\N{NO-BREAK SPACE}".encode(), b" ") + b"\n"
+    return content.replace("\N{NO-BREAK SPACE}".encode(), b" ")
 
 
 def _decompressed(path: Path, opener: Any) -> bytes:

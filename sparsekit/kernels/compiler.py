@@ -75,7 +75,7 @@ def _object_code(recipe: Recipe, target: Target, settings: tuple[Hashable, ...])
     folder = disk.cache_folder()
     if folder is not None:
         with contextlib.suppress(OSError):
-            content = (folder / "kernels" / name).read_bytes()
+            content = disk.read_trusted(folder / "kernels" / name)
             if content == _sealed(identity, code := content[hashlib.sha256().digest_size :]):
                 return code
     _announce(folder)

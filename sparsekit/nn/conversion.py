@@ -37,7 +37,7 @@ def convert(
     measure: bool = False,
     keep_pattern: bool = False,
 ) -> Model:
-    """Replace each linear layer that gains by it with a SparseLinear, in place, one at a time.
+    """Make each linear layer that gains by it a SparseLinear, in place, one at a time.
 
     Pruning masks are folded in. `explain(model)` says why any layer was left. Use the result: a
     model that is itself a linear layer comes back replaced.
@@ -133,17 +133,15 @@ def install(model: Any, site: Site, weight: SparseWeight) -> Any:
         surgery.inherit(weight, old)
         if calling.is_plain(old) and old.is_cpu and old.is_contiguous() and aliases.is_foreign(old):
             machine.release_mapped_pages(old.data_ptr(), old.nbytes)
-    new: dict[nn.Module, Any] = {}
     for layer, bias in biases.items():
         kind = parametrize.type_before_parametrizations(layer)
-        if isinstance(layer, SparseLayer):
-            new[layer], layer.__class__ = layer, kind
-        else:
-            new[layer] = surgery.successor(layer, sparse_class(kind))
-        surgery.fold_masks(new[layer], {"weight": weight, "bias": bias})
-        new[layer]._options, new[layer]._use = weight.vault.options, weight.use
-    for name, layer in site.layers.items():
-        model = surgery.put(model, name, new[layer])
+        if not isinstance(layer, SparseLayer):
+            kind = sparse_class(kind)
+            if layer is model:
+                model = layer = surgery.successor(layer)
+        layer.__class__ = kind
+        surgery.fold_masks(layer, {"weight": weight, "bias": bias})
+        vars(layer).update(_options=weight.vault.options, _use=weight.use)
     return model
 
 
@@ -159,14 +157,12 @@ def restore(model: Model) -> Model:
     """Put stock layers with equal weights back, in place. A bare layer comes back replaced."""
     check_model("restore", model)
     plain: dict[SparseWeight, Tensor] = {}
-    stocks: dict[nn.Module, nn.Module] = {}
+    if isinstance(model, SparseLayer):
+        model = surgery.successor(model)
     try:
-        for name, module in list(model.named_modules(remove_duplicate=False)):
+        for module in model.modules():
             if isinstance(module, SparseLayer):
-                if module not in stocks:
-                    stocks[module] = _as_stock(module)
-                module = stocks[module]
-                model = surgery.put(model, name, module)  # type: ignore[assignment]
+                _make_stock(module)
             for key, weight in module._parameters.items():
                 if isinstance(weight, SparseWeight):
                     if weight not in plain:
@@ -175,19 +171,17 @@ def restore(model: Model) -> Model:
                     module._parameters[key] = plain[weight]
     finally:
         plain.clear()
-        stocks.clear()
         surgery.finish(model)
     last_request.pop(model, None)
     return model
 
 
-def _as_stock(layer: SparseLayer) -> nn.Module:
+def _make_stock(layer: Any) -> None:
     kind = layer._stock
     if parametrize.is_parametrized(layer):  # torch has put a subclass with properties on top
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
-    stock_layer = surgery.successor(layer, kind)
-    del stock_layer._options, stock_layer._use
-    return stock_layer
+    del layer._options, layer._use
+    layer.__class__ = kind
 
 
 def warm_up(model: nn.Module | PackedWeight) -> None:

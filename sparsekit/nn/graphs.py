@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import calling
 from ..calling import Use
@@ -18,18 +19,28 @@ _library = torch.library.Library("sparsekit", "DEF")
 _library.define(
     "linear(Tensor x, Tensor weight, Tensor? bias, bool keep_pattern, bool transposed) -> Tensor"
 )
-_library.define("packed_linear(Tensor x, Tensor handle, Tensor? bias, SymInt n_out) -> Tensor")
-_library.define("unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor")
+for _schema in [
+    "packed_linear(Tensor x, Tensor handle, Tensor? bias, SymInt n_out) -> Tensor",
+    "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
+]:
+    _library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))  # a replay would miss a write
 
 LINEAR = torch.ops.sparsekit.linear.default  # differentiable; a weight turns it into the next
 PACKED_LINEAR = torch.ops.sparsekit.packed_linear.default
 UNPACK = torch.ops.sparsekit.unpack.default
 
 
+def is_exporting() -> bool:
+    """Inside torch.compile, torch 2.11 takes its own function of this name for always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     """`F.linear` with a packed weight, while it is being traced."""
-    if x.is_nested or torch.compiler.is_exporting():  # an exported graph holds torch's own operator
+    if x.is_nested or is_exporting():  # an exported graph holds torch's own operator
         return calling.stock(x, weight, bias, use)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return calling.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
     dtype = calling.autocast_dtype(weight)
     if dtype is None:
         return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)

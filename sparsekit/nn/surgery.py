@@ -1,4 +1,8 @@
-"""Put new layers and parameters in the place of a model's own, losing nothing that hung on them."""
+"""Change a model's layers and parameters, losing nothing that hung on them.
+
+A layer changes its class and stays the same object, since a model may also refer to it from a list,
+a closure or a hook, and would otherwise go on running the old one.
+"""
 
 import copy
 import warnings
@@ -20,10 +24,10 @@ _replaced = WeakIdKeyDictionary()  # parameters that a model no longer uses
 _watch: list[RemovableHandle] = []
 
 
-def successor(layer: nn.Module, kind: type[nn.Module]) -> Any:
-    """The same layer as another class. It takes the very tables of hooks, so that the handles
-    which remove them still work, and `layer` goes on with copies."""
-    new = object.__new__(kind)
+def successor(layer: nn.Module) -> Any:
+    """A stand-in for a bare layer, which is left as it was. It takes the very tables of hooks, so
+    that the handles which remove them still work, and `layer` goes on with copies."""
+    new = object.__new__(type(layer))
     vars(new).update(vars(layer))
     for name, table in vars(new).items():
         if name.startswith("_") and isinstance(table, dict | set):
@@ -45,15 +49,6 @@ def fold_masks(layer: nn.Module, values: Mapping[str, Any]) -> None:
     layer._parameters = {**values, **others}
 
 
-def put(model: nn.Module, name: str, layer: nn.Module) -> nn.Module:
-    """The model, which is `layer` itself if the name is empty."""
-    if not name:
-        return layer
-    parent, _, child = name.rpartition(".")
-    model.get_submodule(parent)._modules[child] = layer
-    return model
-
-
 def inherit(new: Any, old: Tensor) -> Any:
     """`new` takes over what was set on the parameter `old`, which an optimiser may still hold."""
     vars(new).update({k: v for k, v in attributes(old).items() if k != "_is_param"})
@@ -65,7 +60,7 @@ def inherit(new: Any, old: Tensor) -> Any:
             new.register_hook(hook)
         for hook in (old._post_accumulate_grad_hooks or {}).values():
             new.register_post_accumulate_grad_hook(hook)
-        _replaced[old] = True
+    _replaced[old] = True
     return new
 
 

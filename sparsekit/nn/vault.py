@@ -93,6 +93,7 @@ class Vault:
         with self.lock:
             is_ours = self._buffer is not None and aliases.share_memory(buffer, self._buffer)
             foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
+            foreign = foreign or (0 in buffer.stride() and buffer.numel() > 1)  # it aliases itself
         return Vault(buffer, self.options, self.use, foreign)
 
     @calling.uncompiled

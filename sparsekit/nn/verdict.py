@@ -99,6 +99,8 @@ def why_it_stays(
 ) -> str | None:
     """For a plain layer with this plan. None if it does not."""
     problem = estimate.problem
+    if keep_pattern and problem.structure.nnz == 0:
+        return "it is all zeros, as a new adapter is, and keep_pattern would never let it train"
     has_pattern = keep_pattern and problem.structure.nnz < problem.weights
     if selection.layouts != (DENSE.layout,) or options.backend is not None or has_pattern:
         return None

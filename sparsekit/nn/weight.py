@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from .. import calling
 from ..calling import Use
 from ..errors import OperandError
-from ..matrix import FLOATS
+from ..matrix import FLOATS, from_raw_bits, raw_bits
 from ..options import Options
 from ..packed import PackedWeight
 from . import aliases, graphs
@@ -38,20 +39,20 @@ class SparseWeight(Tensor):
     use: Use
 
     @staticmethod
-    def __new__(
-        cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> "SparseWeight":
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """Libraries make a parameter's replacement by calling its class. They get a plain one."""
+        return torch.nn.Parameter(data.clone() if isinstance(data, cls) else data, requires_grad)
+
+    @classmethod
+    def blank(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(weight)  # there is none: raise rather than crash
         return weight
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     @classmethod
     def over(cls, vault: Vault, like: Tensor) -> "SparseWeight":
-        return cls(like.shape, like.dtype, like.device)._attach(vault)
+        return cls.blank(like.shape, like.dtype, like.device)._attach(vault)
 
     def _attach(self, vault: Vault) -> "SparseWeight":
         self.vault, self.handle, self.use = vault, vault.handle, vault.use
@@ -91,7 +92,7 @@ class SparseWeight(Tensor):
                 if not torch.compiler.is_compiling():
                     if calling.is_direct(x, bias):
                         return weight.linear(x, bias)
-                elif not (x.is_nested or torch.compiler.is_exporting()):
+                elif not (x.is_nested or graphs.is_exporting()):
                     return graphs.linear(x, weight, bias, weight.use)
         with torch._C.DisableTorchFunctionSubclass():
             if func in _READ_THROUGH_VIEWS and torch.compiler.is_compiling():
@@ -105,13 +106,17 @@ class SparseWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is aten.detach.default:  # `Parameter(weight)` needs the same class back
-            twin = cls(args[0].shape, args[0].dtype, args[0].device)
+            twin = cls.blank(args[0].shape, args[0].dtype, args[0].device)
             vars(twin).update({name: vars(args[0])[name] for name in _OWN & vars(args[0]).keys()})
             return twin
         if func is graphs.LINEAR and isinstance(args[1], cls):
             x, weight, bias, _, transposed = args
             return graphs.PACKED_LINEAR(x, weight.handle, bias, weight.shape[transposed])
-        if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
+        if (
+            torch.Tag.inplace_view in func.tags
+            and isinstance(args[0], cls)
+            and "vault" in vars(args[0])
+        ):
             raise OperandError(
                 f"{func.overloadpacket.__name__} cannot change the shape or storage of a packed "
                 "weight in place; assign a new tensor to `weight.data` instead"
@@ -134,7 +139,7 @@ class SparseWeight(Tensor):
         if "_dense" in inner:
             return inner["_dense"]
         dtype, device, *use = facts
-        weight, handle = SparseWeight(shape, dtype, device), inner["handle"]
+        weight, handle = SparseWeight.blank(shape, dtype, device), inner["handle"]
         if type(handle) is Tensor and not handle.is_meta and not is_fake(handle):
             return weight._attach(Vault.behind(handle))
         weight.handle, weight.use = handle, Use(*use)
@@ -152,6 +157,7 @@ class SparseWeight(Tensor):
         return self.vault.lend().data
 
     @data.setter
+    @calling.uncompiled
     def data(self, tensor: Tensor) -> None:
         if tensor is self:
             return
@@ -197,6 +203,11 @@ class SparseWeight(Tensor):
             return f"SparseWeight({self._stable_hash_for_caching()})"
         return repr(self.vault.read().requires_grad_(self.requires_grad))
 
+    def __copy__(self) -> "SparseWeight":
+        twin = SparseWeight.over(self.vault, self).requires_grad_(self.requires_grad)
+        vars(twin).update(attributes(self))
+        return cast(SparseWeight, twin)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
         rebuild, (values, *rest) = self.__reduce_ex__(0)
         with calling.unwatched():
@@ -226,7 +237,7 @@ def parameter(
 ) -> Any:
     """A SparseWeight that is a Parameter, over a packed weight or a tensor's very memory."""
     shape = held.shape[::-1] if use.transposed and isinstance(held, PackedWeight) else held.shape
-    weight: Any = SparseWeight(shape, held.dtype, held.device)
+    weight: Any = SparseWeight.blank(shape, held.dtype, held.device)
     # What `nn.Parameter` does for a subclass, without the dispatch that makes torch spend over a
     # second on importing its distributed tensors.
     weight._is_param = True
@@ -261,7 +272,7 @@ def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     from torch._dynamo.utils import get_current_node
 
     # Otherwise, torch is only describing a view that was made outside the graph.
-    is_recorded = get_current_node() is not None and not torch.compiler.is_exporting()
+    is_recorded = get_current_node() is not None and not graphs.is_exporting()
     if _aliased(func, args, kwargs) and (is_recorded or func._schema.is_mutable):
         raise UnsupportedOperatorException(func)
     args, kwargs = pytree.tree_map_only(
@@ -300,6 +311,22 @@ def _rebuild(
     vars(weight).update(others)
     weight.requires_grad_(requires_grad)
     return weight
+
+
+def _send(weight: SparseWeight) -> tuple[Any, ...]:
+    """To another process. torch would put the values in shared memory, where they could never be
+    packed again, and which lasts only as long as the tensor that was unpacked for this."""
+    rebuild, (values, *rest) = weight.__reduce_ex__(0)
+    if weight.vault.packed is None:
+        return rebuild, (values, *rest)
+    return _receive, (raw_bits(values.cpu()), values.dtype, values.device, *rest)
+
+
+def _receive(bits: np.ndarray, dtype: torch.dtype, device: torch.device, *rest: Any) -> Any:
+    return _rebuild(from_raw_bits(bits, dtype).to(device, copy=True), *rest)
+
+
+ForkingPickler.register(SparseWeight, _send)
 
 
 def _guard_data_assignment() -> torch.library.Library:

@@ -14,7 +14,7 @@ from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
 from ..functional import linear
 from ..matrix import DenseMatrix, Matrix, dtype_name
-from ..measuring import Contest, copies, in_turn, operands, timer_for
+from ..measuring import Contest, copies, in_turn, operands
 from ..numerics import Reference
 from ..options import Options
 from ..packed import PackedWeight, decide, pack
@@ -122,16 +122,16 @@ def _race(
 ) -> dict[str, Timing]:
     """With long calls, those far behind get few rounds, and the contenders a race of their own."""
     start = time.perf_counter()
-    rough = timer_for(device, Timer(rounds=2, retries=0, warms_up=False)).race(calls, cold)
+    rough = Timer(rounds=2, retries=0, warms_up=False).on(device).race(calls, cold)
     if (time.perf_counter() - start) / 2 * ROUNDS <= SECONDS:
-        return timer_for(device, Timer(ROUNDS)).race(calls, cold)
+        return Timer(ROUNDS).on(device).race(calls, cold)
     limit = CONTENDER * min(timing.seconds for timing in rough.values())
     final = {
         name: call
         for name, call in calls.items()
         if rough[name].seconds <= limit or name == chosen or name in _BASELINES
     }
-    exact = timer_for(device, Timer(ROUNDS, retries=0)).race(final, cold)
+    exact = Timer(ROUNDS, retries=0).on(device).race(final, cold)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
     return {
         name: dataclasses.replace(t, seconds=t.seconds * drift) for name, t in rough.items()

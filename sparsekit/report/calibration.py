@@ -31,7 +31,9 @@ def summary(profile: Profile) -> dict[str, Any]:
 
 
 def _devices() -> dict[str, torch.device]:
-    return {"cpu": CPU} | {gpu.label: each for each in devices.gpus() if (gpu := devices.gpu(each))}
+    return {"cpu": CPU} | {
+        gpu.label: each for each in devices.gpus()[::-1] if (gpu := devices.gpu(each))
+    }
 
 
 def _present(profile: Profile) -> list[Section]:

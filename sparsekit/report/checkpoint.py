@@ -13,8 +13,10 @@ from ..backends.contract import Problem
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
 from ..errors import UnsupportedError
+from ..files import roles
 from ..files.archive import Archive
 from ..files.reading import opened
+from ..files.roles import Linear
 from ..matrix import FLOATS, Matrix, as_matrix
 from ..measuring import measured
 from ..nn import sites
@@ -24,9 +26,8 @@ from ..options import Options
 from ..packed import estimator
 from ..planner import Estimator, Selection
 from ..structure import Structure, survey
-from . import layers, roles
+from . import layers
 from .mistakes import Mistakes
-from .roles import Linear
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,12 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
         for linear in progress(linears, "reading"):
             described.append(reading.layer(linear))
             machine.release_freed_memory()
-    notes = list(archive.notes)
+    notes = [*archive.skipped, *archive.notes]
+    if not archive.config and (table := roles.lacks_a_head(archive)):
+        notes.append(
+            f"If an output layer is tied to {table!r}, it stays dense and the gain is smaller than "
+            "this. With the model's config.json beside the file, that would be counted."
+        )
     if supposing.sparsity is not None:
         to = "2:4" if supposing.sparsity == "2:4" else f"{supposing.sparsity * 100:g}% zeros"
         notes.insert(
@@ -61,7 +67,7 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
         "compact": f"model = sparsekit.load(model, {os.fspath(path)!r}",
     }.get(archive.kind, "packed = sparsekit.prepare(weight")
     summary = layers.summary(described, request.options.rows, left_out, request.as_code(call))
-    return summary | {"notes": notes}
+    return summary | {"notes": notes, "from_names": len(archive.items) > 1}
 
 
 class _Reading:

@@ -17,7 +17,6 @@ from ..options import Options
 from ..planner import Estimator, Selection
 from . import crossover, text
 
-EMBEDDINGS, CONVOLUTIONS, ATTENTION = "embeddings", "convolutions", "attention's fused projections"
 MOST_DRAWN = 40  # groups of layers: those that take the most time
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
 
@@ -28,7 +27,7 @@ class Layer:
 
     name: str
     uses: int  # how many places in the model run it
-    status: str  # "converted", "to convert" or "left"
+    status: str  # "converted", "dense for now", "to convert" or "left"
     reason: str | None  # why it is left
     estimate: Estimator | None = None  # None if its weight cannot be read
     nbytes: int = 0
@@ -99,6 +98,7 @@ def summary(
         "left_out": dict(left_out),
         "code": code,
         "notes": [],
+        "from_names": False,
     }
 
 
@@ -164,17 +164,14 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
     gains = ", ".join(
         f"{total['speedup']:.1f}x at {text.plural(total['rows'], 'row')}" for total in totals
     )
-    if any(total["from_sparsity"] >= NOTICEABLE for total in totals):
+    if counts["dense for now"]:
+        lines.insert(
+            0, f"Some converted layers run dense for now (see the end), so expect {gains}."
+        )
+    elif any(total["from_sparsity"] >= NOTICEABLE for total in totals):
         lines.insert(0, f"Expect the linear layers to run faster than stock PyTorch's by {gains}.")
     else:
-        need = [total for total in totals if total["break_even_sparsity"]]
-        least = min(need, key=lambda total: total["break_even_sparsity"], default=None)
-        verdict = "No gain from sparsity here" + (
-            f"; these layers would need {least['break_even_sparsity']:.0%} sparsity at "
-            f"{text.plural(least['rows'], 'row')}."
-            if least and least["break_even_sparsity"] > facts["sparsity"]
-            else "."
-        )
+        verdict = f"No gain from sparsity here{_need(facts)}"
         if any(total["speedup"] >= NOTICEABLE for total in totals):
             verdict += f" Better kernels alone should give {gains}."
         lines.insert(0, verdict)
@@ -183,10 +180,26 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def _need(facts: Mapping[str, Any]) -> str:
+    """The end of the verdict: what it would take."""
+    known = [layer for layer in facts["layers"] if layer["plans"]]
+    costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
+    if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
+        name, zeros = costliest["name"], text.percent(costliest["sparsity"])
+        return f": the time goes to layers such as {name}, which has {zeros} zeros."
+    needs = sorted(even for total in facts["totals"] if (even := total["break_even_sparsity"]))
+    if not needs or needs[0] <= facts["sparsity"]:
+        return "."
+    span = f"{needs[0]:.0%}" if needs[0] == needs[-1] else f"{needs[0]:.0%} to {needs[-1]:.0%}"
+    by_rows = ", depending on the rows," * (needs[0] != needs[-1])
+    return f"; these layers would need {span} sparsity{by_rows} to gain a tenth."
+
+
 def _left_out(facts: Mapping[str, Any]) -> str:
     kinds = [f"{kind} ({text.size(size)})" for kind, size in facts["left_out"].items()]
     named = ", ".join([*kinds, "attention itself and all other operations"])
-    return f"Not sped up or counted: {named}."
+    guessed = " Which is which was told from the tensors' names." * facts["from_names"]
+    return f"Not sped up or counted: {named}.{guessed}"
 
 
 def _totals(totals: Sequence[Mapping[str, Any]]) -> str:
@@ -212,7 +225,11 @@ def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
     groups = defaultdict(list)
     for layer in layers:
         name = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", layer["name"])
-        kind = *layer.get("shape", ()), layer.get("dtype"), layer.get("pattern") == "dense"
+        kind = (
+            *layer.get("shape", ()),
+            layer.get("dtype"),
+            round(layer.get("sparsity", 0) * 4 + 0.05),
+        )
         groups[name, kind, layer["status"], layer["reason"]].append(layer)
     return [
         (key[0] if len(group) > 1 else group[0]["name"], group) for key, group in groups.items()

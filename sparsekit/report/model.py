@@ -1,12 +1,14 @@
 """The facts about a live model: which layers are converted, which would be, and why not."""
 
 import dataclasses
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from .. import calling
+from ..files import roles
 from ..matrix import FLOATS
 from ..nn import sites, stock
 from ..nn.layer import SparseLayer
@@ -18,9 +20,9 @@ from . import layers
 from .weight import in_force
 
 _KINDS = {
-    layers.EMBEDDINGS: (nn.Embedding, nn.EmbeddingBag),
-    layers.CONVOLUTIONS: (nn.modules.conv._ConvNd,),
-    layers.ATTENTION: (nn.MultiheadAttention,),
+    roles.EMBEDDINGS: (nn.Embedding, nn.EmbeddingBag),
+    roles.CONVOLUTIONS: (nn.modules.conv._ConvNd,),
+    roles.ATTENTION: (nn.MultiheadAttention,),
 }
 
 
@@ -49,7 +51,7 @@ def _layer(
         return named
     if isinstance(layer, SparseLayer) and (as_it_is or obstacle or is_settled(site, options, use)):
         estimate, selection, options, hindrance = in_force(layer)
-        status = "converted" if hindrance is None else "left"
+        status = "converted" if hindrance is None else "dense for now"
         named = dataclasses.replace(named, status=status, reason=hindrance)
         return named.planned(estimate, selection, options, rows, layer.nbytes)
     if obstacle:  # it is still analysed, for its share of the time
@@ -68,10 +70,10 @@ def _is_readable(weight: Any) -> bool:
 
 def _left_out(model: nn.Module) -> dict[str, int]:
     """The bytes of each kind of weight that is no linear layer's."""
-    sizes: Counter[str] = Counter()
+    held: dict[str, set[nn.Parameter]] = defaultdict(set)
     for module in model.modules():
-        for kind, classes in _KINDS.items():
-            if isinstance(module, classes):
-                own = module.parameters(recurse=False)
-                sizes[kind] += sites.dense_bytes(own, least_dimensions=2)
-    return dict(sizes)
+        if not (stock.is_linear(module) or isinstance(module, parametrize.ParametrizationList)):
+            kinds = (kind for kind, classes in _KINDS.items() if isinstance(module, classes))
+            held[next(kinds, roles.OTHERS)].update(module.parameters(recurse=False))
+    sizes = {kind: sites.dense_bytes(own, least_dimensions=2) for kind, own in held.items()}
+    return {kind: size for kind, size in sizes.items() if size}

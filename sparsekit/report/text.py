@@ -60,7 +60,6 @@ def paragraph(words: str, indent: str = "") -> str:
         WIDTH,
         initial_indent=indent,
         subsequent_indent=indent * 2,
-        break_long_words=False,
         break_on_hyphens=False,
     )
 

@@ -66,6 +66,38 @@ def test_a_hugging_face_folder_has_the_layers_that_its_model_has(name, tmp_path)
     assert found == live
 
 
+@pytest.mark.parametrize(
+    ("name", "is_linear"),
+    [
+        ("token_embedding_table.weight", False),
+        ("emb_l.0.weight", False),
+        ("lstm.weight_ih_l0", False),
+        ("mlp.experts.3.w1.weight", False),
+        ("mlp.shared_expert.up.weight", True),
+        ("embed_out.weight", True),
+        ("embeddings_project.weight", True),
+    ],
+)
+def test_what_is_a_linear_layer_is_told_from_its_name(explain, tmp_path, name, is_linear):
+    (tmp_path / "config.json").write_text('{"model_type": "any"}')
+    facts = explain({name: FULL, "norm.weight": torch.ones(3)}, "--json")
+    assert (len(facts["layers"]), len(facts["left_out"])) == (is_linear, not is_linear)
+
+
+def test_a_tied_output_layer_is_counted_or_warned_of(tmp_path):
+    save_file(
+        {"embed_tokens.weight": FULL, "a.weight": CROWDED}, path := tmp_path / "a.safetensors"
+    )
+    assert "If an output layer is tied" in sk.explain(path).to_dict()["notes"][0]
+    (tmp_path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    assert [each["name"] for each in sk.explain(path).to_dict()["layers"]] == ["a", "lm_head"]
+
+
+def test_an_unpruned_layer_that_takes_the_time_is_named(explain):
+    state = {"a.weight": pruned((64, 64), 0.95), "big.weight": pruned((4096, 1024), 0)}
+    assert "the time goes to layers such as big, which has 0.0% zeros" in explain(state)
+
+
 def test_the_verdict_comes_first(explain):
     out = explain(mlp().state_dict(), "--rows 1 64")
     assert out.startswith("Expect the linear layers to run faster than stock PyTorch's by")

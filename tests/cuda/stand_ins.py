@@ -101,7 +101,12 @@ def posing(patch, card=CARDS["sm_80"]):
     libraries, validate = Libraries(), SparseSemiStructuredTensor._validate_device_dim_dtype_shape
     patch.setattr(devices, "gpu", lambda device: card)
     patch.setattr(devices, "gpus", lambda: [torch.device("cpu")])
-    for module, name in [(trial, "_passed"), (trial, "_failed"), (cusparselt, "_algorithms")]:
+    for module, name in [
+        (cusparselt, "_home"),
+        (trial, "_passed"),
+        (trial, "_failed"),
+        (cusparselt, "_algorithms"),
+    ]:
         patch.setattr(module, name, type(getattr(module, name))())
     patch.setattr(
         SparseSemiStructuredTensor,

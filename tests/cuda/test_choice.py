@@ -51,6 +51,7 @@ def refusals(card, dtype=torch.float16, is_2_4=True):
 )
 def test_refusals(card, facts, cutlass, cusparselt, monkeypatch):
     monkeypatch.setattr(trial, "failure", lambda *_: None)
+    monkeypatch.setattr("sparsekit.backends.cusparselt._home", [])
     found = refusals(CARDS[card], **facts)
     for reason, expected in [
         (found.pop("cutlass"), cutlass),
@@ -103,13 +104,28 @@ def test_a_weight_that_the_library_changes_is_refused(libraries):
         sk.prepare(WEIGHT, backend="cusparselt")
 
 
-def test_algorithms_are_searched_once_and_never_in_a_call(libraries):
+def test_cusparselt_serves_only_the_first_gpu_that_uses_it(libraries):
+    sk.prepare(WEIGHT, backend="cusparselt")
+    assert "one GPU in a process" in refusals_of("cusparselt", CARDS["sm_80"])
+
+
+def refusals_of(name, card):
+    asked = problem((512, 512), 0.5, torch.float16, "cuda:1", is_2_4=True)
+    return BACKENDS[name].refusal(dataclasses.replace(asked, gpu=card))
+
+
+@pytest.mark.parametrize("faster", [0, BEST_ALGORITHM])
+def test_algorithms_are_searched_once_and_never_in_a_call(libraries, monkeypatch, faster):
+    def race(self, calls):
+        return {algorithm: Timing(2.0 - (algorithm == faster), 0.0) for algorithm in calls}
+
+    monkeypatch.setattr(Timer, "race", race)
     flags = dict(vars(SparseSemiStructuredTensor))
     linear = nn.Linear(256, 128).half().requires_grad_(False)
     linear.weight.copy_(WEIGHT)
     layers = [sk.SparseLinear.from_linear(linear, backend="cusparselt", rows=13) for _ in range(2)]
     layers[1].weight.data = WEIGHT[:, :128].clone()
-    for layer, rows, algorithm in [(0, 16, BEST_ALGORITHM), (0, 17, 0), (1, 16, 0)]:
+    for layer, rows, algorithm in [(0, 16, faster), (0, 17, 0), (1, 16, 0)]:
         x, layer = torch.randn(rows, layers[layer].weight.shape[1]).half(), layers[layer]
         assert_product(layer(x), x, layer.weight, layer.bias)
         layer(x)
@@ -183,7 +199,7 @@ def test_timed_weights_are_rotated_past_l2_between_synchronisations(monkeypatch)
     turn, waits = measuring.in_turn([lambda: 1, lambda: 2]), []
     assert [turn() for _ in range(3)] == [1, 2, 1]
     monkeypatch.setattr(torch.accelerator, "synchronize", waits.append)
-    measuring.timer_for(torch.device("cuda:1"), Timer()).synchronize()
+    Timer().on(torch.device("cuda:1")).synchronize()
     assert waits == [torch.device("cuda:1")]
 
 

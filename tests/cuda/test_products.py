@@ -148,3 +148,18 @@ def test_moving_a_layer_plans_it_again(cuda):
         assert weight.vault.packed.device == place
         assert layer.plan(4).backend.startswith("numba" if place.type == "cpu" else "dense")
         torch.testing.assert_close(copy.deepcopy(layer)(x.to(place)).cpu(), expected)
+
+
+@pytest.mark.cuda
+def test_a_captured_graph_outlives_the_packed_weight(cuda):
+    stock = pruned_linear(256, 256).to(cuda).requires_grad_(False)
+    layer, x = (
+        sk.SparseLinear.from_linear(stock, backend="torch_csr"),
+        torch.ones(8, 256, device=cuda),
+    )
+    layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(x)
+    layer.state_dict(), torch.cuda.empty_cache()
+    graph.replay()
+    torch.testing.assert_close(y, stock(x))

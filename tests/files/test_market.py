@@ -111,7 +111,7 @@ def test_the_outside_files(shared):
             with pytest.raises(sk.SparsekitError, match="complex"):
                 next(sk.read_weights(path))
             continue
-        expected = np.eye(3) if "windows" in path.name else scipy.io.mmread(path)
+        expected = np.eye(3) if "windows" in path.name else scipy.io.mmread(path, spmatrix=False)
         expected = expected if isinstance(expected, np.ndarray) else expected.toarray()
         found = next(sk.read_weights(path))[1].to_dense()
         assert torch.equal(found.double(), torch.from_numpy(expected).double()), path.name

@@ -35,6 +35,7 @@ def test_smtx_however_it_was_saved(tmp_path, content):
         ("version https://git-lfs.github.com/spec/v1\n", "LFS"),
         (SMTX[:-3], "cut short"),
         ("3, 4, 3\n0 2 2 3\n", "2 lines"),
+        ("1, 99, 3\n0 3 \n7 20 5", "cut short"),
         (SMTX + "7\n", "4 lines"),
         (SMTX.replace("3 0 1", "4 0 1"), "column index 4"),
         (SMTX.replace("3 0 1", "-3 0 1"), "'-3'"),

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import zipfile
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -104,14 +105,6 @@ def then(make, change):
     return both
 
 
-def deflate(path):
-    with zipfile.ZipFile(path) as old:
-        members = {name: old.read(name) for name in old.namelist()}
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
-        for name, content in members.items():
-            new.writestr(name, content)
-
-
 def arrays(name, save, *content, **named):
     def make(folder):
         save(folder / name, *content, **named)
@@ -120,9 +113,31 @@ def arrays(name, save, *content, **named):
     return make
 
 
+def maze():
+    level = {"x": 1}
+    for _ in range(4):
+        level = {f"k{i}": level for i in range(200)}
+    return level
+
+
+def rezip(change=lambda name, content: content, compression=zipfile.ZIP_STORED):
+    def rewrite(path):
+        with zipfile.ZipFile(path) as old:
+            members = {name: old.read(name) for name in old.namelist()}
+        with zipfile.ZipFile(path, "w", compression) as new:
+            for name, content in members.items():
+                new.writestr(name, change(name, content))
+
+    return rewrite
+
+
+def spoil(path):
+    path.write_bytes(path.read_bytes().replace(WEIGHT.numpy().tobytes(), bytes(WEIGHT.nbytes)))
+
+
 MASKED = {name: tensor for name, tensor in STATE.items() if name != "a.weight"}
 FULL, MASK = WEIGHT + (WEIGHT == 0), (WEIGHT != 0).float()
-OPTIMISER = {"state": {0: {"exp_avg": torch.ones(6, 12)}}}
+OPTIMISER = {"state": {0: {"exp_avg": torch.ones(6, 12)}}, "param_groups": []}
 
 
 @pytest.mark.parametrize(
@@ -136,10 +151,13 @@ OPTIMISER = {"state": {0: {"exp_avg": torch.ones(6, 12)}}}
         lambda folder: shards(folder, ".bin"),
         pickled(STATE, "Model.PTH"),
         pickled(STATE, "pytorch_model.bin", _use_new_zipfile_serialization=False),
-        then(pickled(STATE), deflate),
+        then(pickled(STATE), rezip(compression=zipfile.ZIP_DEFLATED)),
         pickled({"epoch": 3, "loss": torch.ones(()), "net": STATE, "optimizer": OPTIMISER}),
         pickled({"run": {"anything": STATE}}, "last.ckpt"),
-        pickled({"model": STATE, "ema": {"a.weight": FULL}}),
+        pickled({"model": STATE, "args": Namespace(lr=0.1), "best": np.float64(0.3)}, "a.pth.tar"),
+        pickled([STATE, OPTIMISER, 7]),
+        pickled({"sd": STATE, "maze": maze()}),
+        then(pickled(STATE), lambda path: written("training_args.bin", b"x")(path.parent).parent),
         pickled(MASKED | {"a.weight_orig": FULL, "a.weight_mask": MASK}),
         pickled(
             MASKED
@@ -153,10 +171,23 @@ def test_every_form_gives_the_same_tensors(make, tmp_path):
 
 
 def test_several_models_in_one_file_keep_their_keys(tmp_path):
-    found = read(pickled({"generator": STATE, "critic": STATE})(tmp_path))
+    found = read(pickled({"generator": STATE, "optimized": dict(STATE)})(tmp_path))
     assert sorted(found) == sorted(
-        f"{key}.{name}" for key in ("generator", "critic") for name in STATE
+        f"{key}.{name}" for key in ("generator", "optimized") for name in STATE
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pickled({"model": STATE, "ema": {"a.weight": FULL}}),
+        then(tensors(STATE), lambda f: written("pruned.safetensors", b"x")(f).parent),
+    ],
+)
+def test_weights_that_are_passed_over_are_named(make, tmp_path):
+    with pytest.warns(UserWarning, match="is read, and not '(ema|pruned)"):
+        assert_equal(read(path := make(tmp_path)), STATE)
+    assert "is read, and not" in sk.explain(path).to_dict()["notes"][0]
 
 
 def test_the_compact_format_and_live_masks(tmp_path):
@@ -220,6 +251,9 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
         (written("model.safetensors", LFS), "Git LFS pointer"),
         (written("model.bin", b"some text"), "no torch.save file"),
         (then(pickled(STATE), cut), "cut short"),
+        (then(pickled(STATE), spoil), "checksum"),
+        (then(pickled(STATE), rezip(lambda n, c: c[:-8] if n.endswith("/0") else c)), "length"),
+        (pickled(STATE, pickle_protocol=4), "pickle_protocol"),
         (then(tensors(STATE), lambda folder: cut(folder / "model.safetensors")), "cut short"),
         (then(arrays("w.npy", np.save, np.ones((9, 9))), cut), "not a whole .npy"),
         (then(arrays("w.npz", np.savez, w=np.ones((9, 9))), cut), "not a whole .npz"),

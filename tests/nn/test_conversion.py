@@ -83,7 +83,7 @@ def test_a_glob_that_matches_nothing_and_a_conversion_of_nothing_warn():
     model = nn.Sequential(tiny := nn.Linear(4, 4))
     with pytest.warns(SparsekitWarning, match="left 1 because it would gain neither"):
         sk.convert(model, rows=1)
-    assert model[0] is tiny
+    assert (model[0], type(tiny)) == (tiny, nn.Linear)
     assert "neither" in reasons(model)["0"]
 
 
@@ -198,8 +198,9 @@ def with_weight(weight):
 def test_a_layer_that_is_not_safe_stays_the_same_object_with_a_reason(make, why):
     model = mlp()
     model[2] = odd = make(model[2])
+    kind = type(odd)
     assert converted_names(sk.convert(model)) == ["0", "4"]
-    assert model[2] is odd
+    assert (model[2], type(odd)) == (odd, kind)
     assert why in reasons(model)["2"]
     assert why in " ".join(str(sk.explain(model)).split())
 
@@ -234,6 +235,29 @@ def test_shared_modules_and_tied_weights_stay_so():
         assert model[2].weight is model[0].weight
         assert len(converted_names(model)) == (0 if step is sk.restore else 2)
         torch.testing.assert_close(model(X), expected)
+
+
+def test_a_models_other_references_to_a_layer_follow(tmp_path):
+    sk.save(saved := mlp(), tmp_path / "model.safetensors")
+    listed = list(model := mlp())
+    sk.load(model, tmp_path / "model.safetensors")
+    assert_sparse(nn.Sequential(*listed), 3)
+    torch.testing.assert_close(nn.Sequential(*listed)(X), saved(X))
+
+
+def test_a_bare_layer_keeps_its_hooks_and_their_handles():
+    linear, calls = prune.identity(pruned_linear(256, 256, sparsity=0.95), "weight"), []
+    handle = linear.register_forward_pre_hook(lambda module, x: calls.append(module))
+    linear.register_load_state_dict_pre_hook(lambda module, *_: calls.append(module))
+    layer = sk.convert(linear)
+    layer(X), handle.remove(), layer(X), layer.load_state_dict(layer.state_dict())
+    assert calls == [layer, layer]
+    torch.testing.assert_close(linear(X), layer(X))
+
+
+def test_keep_pattern_leaves_a_new_adapter_free_to_train():
+    nn.init.zeros_((model := mlp())[2].weight)
+    assert converted_names(sk.convert(model, keep_pattern=True)) == ["0", "4"]
 
 
 def test_a_weight_that_something_else_reads_is_left():
@@ -276,6 +300,7 @@ def test_converting_again_repacks_what_fell_back_and_touches_nothing_else():
     model[2].weight.data = torch.from_numpy(pruned((256, 256), 0.9).numpy())
     assert [model[i].plan(1).backend for i in (0, 2)] == ["dense"] * 2
     assert "plain tensor" in reasons(model)["0"]
+    assert str(sk.explain(model)).startswith("Some converted layers run dense for now")
     expected = model(X)
     assert list(sk.convert(model)) == layers
     assert {model[i].plan(1).backend for i in (0, 2, 4)} == {"numba_walk"}
@@ -363,7 +388,7 @@ def test_the_pages_of_a_mapped_checkpoint_are_given_back(tmp_path, monkeypatch):
 def test_an_optimiser_from_before_warns_and_one_from_after_trains(change):
     model = mlp() if change is sk.convert else sk.convert(mlp())
     early = torch.optim.SGD(model.parameters(), 0.1)
-    late = torch.optim.SGD(change(model).parameters(), 0.1)
+    late = torch.optim.SGD(change(model.requires_grad_(False)).requires_grad_().parameters(), 0.1)
     before = model[0].weight.clone()
     model(X).sum().backward()
     with pytest.warns(SparsekitWarning, match="make it again"):

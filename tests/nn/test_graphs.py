@@ -107,6 +107,17 @@ def test_compiled_code_may_read_the_weight(read):
     torch.testing.assert_close(compiled(ours, X), read(stock, X))
 
 
+def test_compiled_forward_mode_derivatives():
+    stock, ours = twins()
+    compiled = torch.compile(lambda x: torch.func.jvp(ours, (x,), (x,)), backend="aot_eager")
+    torch.testing.assert_close(compiled(X), torch.func.jvp(stock, (X,), (X,)))
+
+
+def assign_data(weight):
+    weight.data += 1
+    weight.data = weight.data * 2
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -115,6 +126,7 @@ def test_compiled_code_may_read_the_weight(read):
         lambda weight: weight.T.mul_(2),
         lambda weight: weight.data.mul_(2),
         lambda weight: weight.detach().mul_(2),
+        assign_data,
     ],
 )
 def test_a_write_in_compiled_code_is_not_lost(write):

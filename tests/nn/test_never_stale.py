@@ -1,5 +1,7 @@
 """Whatever is done to the weight, the layer answers as an `nn.Linear` that had the same done."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,7 @@ WRITES = {
     "load": lambda m, new: m.load_state_dict({"weight": new}, strict=False),
     "detach": lambda m, new: m.weight.detach().add_(new),
     "optimiser": step,
+    "shallow copy": lambda m, new: copy.copy(m.weight).add_(new),
     "inference": in_inference_mode,
     "to": lambda m, new: m.bfloat16().float(),
     "parameter": assign_a_parameter,
@@ -133,6 +136,13 @@ def test_memory_that_came_from_elsewhere_stays_in_view(layer):
         assert (layer(torch.ones(256)) == 256).all()
 
 
+def test_data_whose_rows_share_memory_goes_on_sharing_it(layer):
+    layer.weight.data = torch.ones(256).expand(256, 256)
+    layer(torch.ones(256))
+    layer.weight.data[3] = 0
+    assert not layer(torch.ones(256)).any()
+
+
 def test_a_held_storage_counts_as_a_loan(layer):
     storage = layer.weight.data.untyped_storage()
     layer(torch.ones(256))
@@ -152,6 +162,7 @@ def test_where_aliases_cannot_be_counted_a_lent_layer_stays_dense(layer, monkeyp
     "replace",
     [
         lambda m: setattr(m, "weight", nn.Parameter(torch.eye(256))),
+        lambda m: setattr(m, "weight", type(m.weight)(torch.eye(256), requires_grad=False)),
         lambda m: m.load_state_dict({"weight": torch.eye(256)}, assign=True),
         lambda m: prune.custom_from_mask(
             nn.init.ones_(m.weight) is None or m, "weight", torch.eye(256)

@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ..files.archive import Archive
 from ..matrix import FLOATS
-from .layers import ATTENTION, CONVOLUTIONS, EMBEDDINGS
+from .archive import Archive
 
-_TABLE = re.compile(
-    r"(^|\.)(wte|wpe|shared|emb|embed_(?!out|dim)\w+|\w*_emb(ed)?|\w*embed(ding)?s?"
-    r"|relative_attention_bias)(\.[0-9]+)?$",
-    re.IGNORECASE,
-)
+EMBEDDINGS, CONVOLUTIONS = "embeddings", "convolutions"
+ATTENTION, OTHERS = "attention's fused projections", "other weights, such as experts or recurrent"
+
+_TABLE = re.compile(r"emb|_lut|(^|\.)(wte|wpe|shared|relative_attention_bias)$", re.IGNORECASE)
+_NO_TABLE = re.compile(r"(_out|_dim|proj\w*|dense|linear\w*|mapping\w*|fc[0-9]*)$")
 _WORDS = re.compile(r"(^|\.)(wte|shared|embed_tokens|embed_in|(word|tok)_embeddings)\.weight$")
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
-_WRITES_WORDS = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration")
-_HEADS = ("lm_head.weight", "embed_out.weight", "decoder.weight", "vocab_projector.weight")
+_WRITES_WORDS = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration|MTModel")
+_HEAD = re.compile(r"(lm_head|embed_out|decoder|vocab_projector|proj_out|output|head)\.weight$")
 
 
 class Linear(NamedTuple):
@@ -32,7 +31,7 @@ def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
     items = archive.items
     if len(items) == 1 and not next(iter(items)).endswith(".weight"):
         return [Linear(key, key) for key, item in items.items() if len(item.shape) == 2], {}
-    is_named = any(key.endswith(("weight", ".bias", ".original")) for key in items)
+    is_named = any(re.search(r"weight|\.bias$", key) for key in items)
     kinds = {key: _kind(archive, key, is_named) for key in items}
     transposes = any(_has_transposed_bias(archive, key) for key in items if _CONV1D.search(key))
     linears, left_out = [], Counter[str]()
@@ -58,11 +57,25 @@ def _kind(archive: Archive, key: str, is_named: bool) -> str | None:
         return None
     if last.endswith("proj_weight"):
         return ATTENTION
-    if is_named and last != "weight":
-        return None
+    # transformers fuses a mixture's experts as it loads them, and they are then no linear layers.
+    is_expert = "expert" in key and (len(item.shape) > 2 or bool(archive.config))
+    if (is_named and last != "weight") or (is_expert and "shared_expert" not in key):
+        return OTHERS
     if len(item.shape) > 2:
         return CONVOLUTIONS
-    return EMBEDDINGS if _TABLE.search(module) and _bias(archive, key) is None else "linear"
+    is_table = (_TABLE.search(module) and not _NO_TABLE.search(module)) or _has_words(archive, key)
+    return EMBEDDINGS if is_table and _bias(archive, key) is None else "linear"
+
+
+def _has_words(archive: Archive, key: str) -> bool:
+    """Whether it is an embedding with a row for each word."""
+    shape, config = archive.items[key].shape, archive.config
+    has_size = (
+        shape[:1] == (config.get("vocab_size"),) and shape[0] > 1000 and not _HEAD.search(key)
+    )
+    return len(shape) == 2 and bool(
+        _WORDS.search(key) or (has_size and not re.search(r"\.[0-9]+\.", key))
+    )
 
 
 def _bias(archive: Archive, key: str) -> tuple[int, ...] | None:
@@ -87,14 +100,15 @@ def _in_attention(archive: Archive, key: str) -> str | None:
     )
 
 
+def lacks_a_head(archive: Archive) -> str | None:
+    """Its embedding of words, if it has one and no output layer."""
+    tables = [key for key in archive.items if _has_words(archive, key)]
+    return tables[0] if tables and not any(map(_HEAD.search, archive.items)) else None
+
+
 def _unsaved_head(archive: Archive) -> list[Linear]:
     """Hugging Face does not save an output layer that is tied, but it runs, and takes time."""
-    tables = [
-        key for key, item in archive.items.items() if _WORDS.search(key) and len(item.shape) == 2
-    ]
-    is_tied = archive.config.get("tie_word_embeddings", True)
-    if not (tables and is_tied and _WRITES_WORDS.search(str(archive.config.get("architectures")))):
-        return []
-    if any(key.endswith(_HEADS) for key in archive.items):
-        return []
-    return [Linear(tables[0], "lm_head", obstacle=_tied_to(tables[0]))]
+    table, kinds = lacks_a_head(archive), str(archive.config.get("architectures"))
+    if table and archive.config.get("tie_word_embeddings", True) and _WRITES_WORDS.search(kinds):
+        return [Linear(table, "lm_head", obstacle=_tied_to(table))]
+    return []
