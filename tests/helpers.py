@@ -90,3 +90,8 @@ def assert_sparse(model, count):
     backends = [model.get_submodule(name).plan(3).backend for name in converted_names(model)]
     assert len(backends) == count
     assert all(backend.startswith("numba") for backend in backends), backends
+
+
+def reasons(model, **options):
+    layers = sk.explain(model, **options).to_dict()["layers"]
+    return {layer["name"]: layer["reason"] for layer in layers if layer["reason"]}

@@ -18,7 +18,7 @@ from ..matrix import DenseMatrix, Matrix, as_matrix
 from ..measuring import check_room
 from ..nn.verdict import Request
 from ..options import checked_options
-from ..report import benchmark, calibration, checkpoint, environment, layers, text
+from ..report import benchmark, calibration, checkpoint, environment, overview, text
 from ..report.checkpoint import Supposing
 
 
@@ -60,8 +60,8 @@ def explain(arguments: Namespace) -> Outcome:
     _set_threads(arguments.threads)
     facts = checkpoint.facts(arguments.path, Request(options), supposing)
     if arguments.plot:
-        layers.plot(facts, arguments.plot)
-    return Outcome(facts, layers.describe(facts))
+        overview.plot(facts, arguments.plot)
+    return Outcome(facts, overview.describe(facts))
 
 
 def compress(arguments: Namespace) -> Outcome:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import calling, machine
+from ..calling import Use
 from ..errors import InvalidValueError, UnsupportedError
-from ..matrix import FLOATS, dtype_name
+from ..matrix import FLOATS
 from ..nn import sites, stock, surgery
 from ..nn.conversion import Model, Tally, install, progress
 from ..nn.sites import Globs, Site
 from ..nn.verdict import Request, check_model, judge, last_request
 from ..nn.weight import SparseWeight
-from ..options import checked_options
+from ..options import Options, checked_options
 from .archive import some
 from .compact import Reader, Writer, open_safetensors
 from .reading import checked_path
@@ -119,23 +120,24 @@ def _stage(
     )
     staged = {}
     for tensor, name in progress(list(wanted.items()), "loading"):
-        values = reader.read(name).to_dense().to("cpu" if tensor.is_meta else tensor.device)
-        staged[tensor] = values
+        staged[tensor] = reader.read(name).to_dense().to("cpu" if tensor.is_meta else tensor.device)
         if site := by_weight.get(tensor):
-            obstacle = site.obstacle
-            if stock.is_masked(site.layer):
-                obstacle = obstacle or "it has a pruning mask, which convert would fold in"
-            elif values.dtype not in FLOATS:
-                obstacle = obstacle or f"its weight is {dtype_name(values.dtype)}"
-            if obstacle:
-                tally.leave(site, obstacle)
-            elif tally.weigh(
-                site, verdict := judge(site, values, *request.for_layer(site.layer, size))
-            ):
-                staged[tensor] = verdict.packed_parameter()
-            values = verdict = None  # type: ignore[assignment]
+            staged[tensor] = _packed(
+                site, staged[tensor], request.for_layer(site.layer, size), tally
+            )
             machine.release_freed_memory()
     return staged
+
+
+def _packed(site: Site, values: Tensor, plan: tuple[Options, Use], tally: Tally) -> Tensor:
+    """`values` itself, if the layer is to be left."""
+    if site.obstacle:
+        tally.leave(site, site.obstacle)
+    elif stock.is_masked(site.layer):
+        tally.leave(site, "it has a pruning mask, which convert would fold in")
+    elif tally.weigh(site, verdict := judge(site, values, *plan)):
+        return verdict.packed_parameter()
+    return values
 
 
 def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:

@@ -17,7 +17,7 @@ from ..matrix import DenseMatrix, as_matrix
 from ..options import Options, checked_flag, checked_options
 from ..packed import PackedWeight, check_dtype, pack, unanalysed
 from ..planner import Plan
-from . import aliases, graphs
+from . import aliases, graphs, registrations  # noqa: F401
 from .stock import current_parameter, has_own_forward, warn_of_hooks
 from .weight import SparseWeight, attributes, can_wrap, parameter
 

@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from .. import calling
 from ..calling import Use
 from ..errors import OperandError
-from ..matrix import FLOATS, from_raw_bits, raw_bits
+from ..matrix import FLOATS
 from ..options import Options
 from ..packed import PackedWeight
 from . import aliases, graphs
@@ -25,7 +25,7 @@ from .vault import Vault
 
 aten = torch.ops.aten
 _LINEAR = (F.linear, aten.linear.default)
-_READ_THROUGH_VIEWS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__)
+_ONLY_READ = (*_LINEAR, torch.matmul, operator.matmul, "matmul", torch.einsum)  # if through views
 
 
 class SparseWeight(Tensor):
@@ -95,8 +95,6 @@ class SparseWeight(Tensor):
                 elif not (x.is_nested or graphs.is_exporting()):
                     return graphs.linear(x, weight, bias, weight.use)
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _READ_THROUGH_VIEWS and torch.compiler.is_compiling():
-                args = [each.clone() if isinstance(each, cls) else each for each in args]
             return func(*args, **kwargs)
 
     @classmethod
@@ -219,9 +217,11 @@ class SparseWeight(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if "vault" not in vars(self):  # Inductor pickles a graph's inputs for its cache's key
+            return str, (self._stable_hash_for_caching(),)
         vault = self.vault
         settings = dataclasses.asdict(vault.options), tuple(vault.use)
-        return _rebuild, (vault.read(), *settings, self.requires_grad, attributes(self))
+        return rebuilt, (vault.read(), *settings, self.requires_grad, attributes(self))
 
 
 _OWN = {"vault", "handle", "use"}
@@ -272,7 +272,8 @@ def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     from torch._dynamo.utils import get_current_node
 
     # Otherwise, torch is only describing a view that was made outside the graph.
-    is_recorded = get_current_node() is not None and not graphs.is_exporting()
+    node = get_current_node()
+    is_recorded = node and node.target not in _ONLY_READ and not graphs.is_exporting()
     if _aliased(func, args, kwargs) and (is_recorded or func._schema.is_mutable):
         raise UnsupportedOperatorException(func)
     args, kwargs = pytree.tree_map_only(
@@ -300,7 +301,7 @@ def can_wrap(tensor: Any) -> bool:
     )
 
 
-def _rebuild(
+def rebuilt(
     values: Tensor,
     options: dict[str, Any],
     use: tuple[bool, ...],
@@ -311,42 +312,3 @@ def _rebuild(
     vars(weight).update(others)
     weight.requires_grad_(requires_grad)
     return weight
-
-
-def _send(weight: SparseWeight) -> tuple[Any, ...]:
-    """To another process. torch would put the values in shared memory, where they could never be
-    packed again, and which lasts only as long as the tensor that was unpacked for this."""
-    rebuild, (values, *rest) = weight.__reduce_ex__(0)
-    if weight.vault.packed is None:
-        return rebuild, (values, *rest)
-    return _receive, (raw_bits(values.cpu()), values.dtype, values.device, *rest)
-
-
-def _receive(bits: np.ndarray, dtype: torch.dtype, device: torch.device, *rest: Any) -> Any:
-    return _rebuild(from_raw_bits(bits, dtype).to(device, copy=True), *rest)
-
-
-ForkingPickler.register(SparseWeight, _send)
-
-
-def _guard_data_assignment() -> torch.library.Library:
-    """`other.data = weight` would give `other` no memory, and reading it would crash the process.
-
-    The one operator that torch calls on the way is its test of whether the two are compatible.
-    """
-    operator, key = aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
-    usual = torch.library.get_kernel(operator, key)  # only tensor subclasses and modes reach it
-
-    def check(keys: Any, target: Tensor, source: Tensor) -> bool:
-        if isinstance(source, SparseWeight) and not isinstance(target, SparseWeight):
-            raise OperandError(
-                "a packed weight has no memory for another tensor to take over; assign its `.data`"
-            )
-        return usual.call_boxed(keys, target, source)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, check, key, with_keyset=True)
-    return library
-
-
-_guard = _guard_data_assignment()

@@ -14,7 +14,7 @@ from ..nn.sites import Globs
 from ..nn.verdict import Request
 from ..options import checked_options
 from ..packed import PackedWeight
-from . import checkpoint, layers, model, weight
+from . import checkpoint, model, overview, weight
 
 
 class Report:
@@ -54,9 +54,9 @@ def explain(
     options = checked_options(rows, backend, memory_budget, working_set, measure)
     request = Request.checked(options, keep_pattern, include, exclude)
     if isinstance(subject, str | os.PathLike):
-        return Report(checkpoint.facts(subject, request, checkpoint.Supposing()), layers.describe)
+        return Report(checkpoint.facts(subject, request, checkpoint.Supposing()), overview.describe)
     if isinstance(subject, nn.Module) and not stock.is_linear(subject):
-        return Report(model.facts(subject, request, rows is not None), layers.describe)
+        return Report(model.facts(subject, request, rows is not None), overview.describe)
     if include is not None or exclude is not None:
         raise InvalidValueError("include and exclude choose among a model's layers; leave them out")
     return Report(weight.facts(subject, options, rows is not None), weight.describe)

@@ -32,10 +32,8 @@ def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any
     if as_it_is := as_it_is and (is_converted or (model in last_request and not rows_given)):
         request = last_request.get(model, Request())
         rows = rows if rows_given else request.options.rows
-    size, found = (
-        sites.dense_bytes(model.parameters()),
-        sites.find(model, request.include, request.exclude),
-    )
+    size = sites.dense_bytes(model.parameters())
+    found = sites.find(model, request.include, request.exclude)
     described = [_layer(site, request, size, rows, as_it_is) for site in found]
     code = request.as_code("model = sparsekit.convert(model")
     return layers.summary(described, rows, _left_out(model), code)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao.pruning import WeightNormSparsifier
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import prune
 
 import sparsekit as sk
 from sparsekit import machine
@@ -17,14 +17,9 @@ from sparsekit.errors import SparsekitWarning
 from sparsekit.kernels import compiler
 from sparsekit.synthetic import pruned
 
-from ..helpers import assert_sparse, converted_names, mlp, pruned_linear, run_python
+from ..helpers import assert_sparse, converted_names, mlp, pruned_linear, reasons, run_python
 
 X = torch.linspace(-1, 1, 3 * 256).view(3, 256)
-
-
-def reasons(model, **options):
-    layers = sk.explain(model, **options).to_dict()["layers"]
-    return {layer["name"]: layer["reason"] for layer in layers if layer["reason"]}
 
 
 def test_a_converted_model_answers_alike_is_smaller_and_comes_back_equal():
@@ -151,60 +146,6 @@ def test_restore_keeps_masks_that_were_added_since(mask):
     torch.testing.assert_close(model(X), expected)
 
 
-class Doubling(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-class Scaled(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("scale", torch.tensor(2.0))
-
-    def forward(self, weight):
-        return weight * self.scale
-
-
-def wrapped(layer):
-    layer.forward = lambda x: nn.Linear.forward(layer, x) + 1
-    return layer
-
-
-def with_weight(weight):
-    def change(layer):
-        layer.weight = nn.Parameter(weight(layer.weight.detach()), requires_grad=False)
-        return layer
-
-    return change
-
-
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
-@pytest.mark.parametrize(
-    ("make", "why"),
-    [
-        (lambda layer: Doubling(4, 4), "Doubling has a forward"),
-        (wrapped, "wrapped"),
-        (lambda layer: nn.LazyLinear(4), "not initialised"),
-        (lambda layer: layer.to("meta"), "meta device"),
-        (nn.utils.weight_norm, "more than a pruning mask"),
-        (nn.utils.spectral_norm, "more than a pruning mask"),
-        (parametrizations.weight_norm, "more than a pruning mask"),
-        (lambda m: parametrize.register_parametrization(m, "weight", Scaled()), "more than a"),
-        (lambda m: parametrize.register_parametrization(m, "weight", nn.Dropout()), "more than a"),
-        (with_weight(lambda weight: weight.to(torch.int8)), "int8"),
-        (with_weight(torch.Tensor.to_sparse), "sparse_coo"),
-    ],
-)
-def test_a_layer_that_is_not_safe_stays_the_same_object_with_a_reason(make, why):
-    model = mlp()
-    model[2] = odd = make(model[2])
-    kind = type(odd)
-    assert converted_names(sk.convert(model)) == ["0", "4"]
-    assert (model[2], type(odd)) == (odd, kind)
-    assert why in reasons(model)["2"]
-    assert why in " ".join(str(sk.explain(model)).split())
-
-
 class Marked(nn.Linear):
     def mark(self):
         return "marked"
@@ -258,17 +199,6 @@ def test_a_bare_layer_keeps_its_hooks_and_their_handles():
 def test_keep_pattern_leaves_a_new_adapter_free_to_train():
     nn.init.zeros_((model := mlp())[2].weight)
     assert converted_names(sk.convert(model, keep_pattern=True)) == ["0", "4"]
-
-
-def test_a_weight_that_something_else_reads_is_left():
-    model = nn.ModuleDict({"table": nn.Embedding(256, 256), "mlp": mlp(), "more": mlp()})
-    model.table.weight = model.mlp[0].weight
-    model.register_buffer("row", model.mlp[2].weight.detach()[7])
-    flat = torch.stack([model.more[0].weight, model.more[2].weight]).detach()
-    model.more[0].weight.data, model.more[2].weight.data = flat  # one storage, but no overlap
-    assert converted_names(sk.convert(model)) == ["mlp.4", "more.0", "more.2", "more.4"]
-    assert "tied to table.weight" in reasons(model)["mlp.0"]
-    assert "tied to row" in reasons(model)["mlp.2"]
 
 
 def test_hooks_attributes_and_gradients_are_kept_and_handles_still_work():

@@ -1,0 +1,170 @@
+"""The report on many layers: the verdict in plain words, then tables, and a picture."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidValueError
+from . import text
+from .layers import NOTICEABLE, total_of
+
+MOST_DRAWN = 40  # groups of layers: those that take the most time
+
+
+def describe(facts: Mapping[str, Any]) -> str:
+    if not facts["layers"]:
+        return "\n".join(
+            map(
+                text.paragraph,
+                ["There are no linear layers here.", *facts["notes"], _left_out(facts)],
+            )
+        )
+    bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
+    head = [*_verdict(facts), *facts["notes"], _left_out(facts), *text.basis_note(bases)]
+    groups = _folded(facts["layers"])
+    parts = ["\n".join(map(text.paragraph, head))]
+    if facts["totals"]:
+        parts += [_totals(facts["totals"]), _table(groups, facts["totals"])]
+    reasons = [
+        text.paragraph(f"{_label(name, group)}: {group[0]['reason']}", "  ")
+        for name, group in groups
+        if group[0]["reason"]
+    ]
+    return "\n\n".join(parts + (["Left as they are:\n" + "\n".join(reasons)] if reasons else []))
+
+
+def _verdict(facts: Mapping[str, Any]) -> list[str]:
+    counts, totals = Counter(layer["status"] for layer in facts["layers"]), facts["totals"]
+    status = ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    lines = [f"{text.plural(len(facts['layers']), 'linear layer')} ({status})."]
+    if not totals:
+        return [*lines, "No time can be predicted for any of them."]
+    lines[0] = (
+        f"{lines[0][:-1]}, with {text.percent(facts['sparsity'])} zeros, hold "
+        f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}."
+    )
+    gains = ", ".join(
+        f"{total['speedup']:.1f}x at {text.plural(total['rows'], 'row')}" for total in totals
+    )
+    if counts["dense for now"]:
+        lines.insert(
+            0, f"Some converted layers run dense for now (see the end), so expect {gains}."
+        )
+    elif any(total["from_sparsity"] >= NOTICEABLE for total in totals):
+        shares = ", ".join(f"{total['from_sparsity']:.1f}x" for total in totals)
+        verdict = f"Expect the linear layers to run faster than stock PyTorch's by {gains}."
+        lines.insert(0, f"{verdict} Of that the zeros bring {shares}, and better kernels the rest.")
+    else:
+        verdict = f"No gain from sparsity here{_need(facts)}"
+        if any(total["speedup"] >= NOTICEABLE for total in totals):
+            verdict += f" Better kernels alone should give {gains}."
+        lines.insert(0, verdict)
+    if counts["to convert"]:
+        lines.append(f"To get this: {facts['code']}")
+    return lines
+
+
+def _need(facts: Mapping[str, Any]) -> str:
+    """The end of the verdict: what it would take."""
+    known = [layer for layer in facts["layers"] if layer["plans"]]
+    costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
+    if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
+        name, zeros = costliest["name"], text.percent(costliest["sparsity"])
+        return f": the time goes to layers such as {name}, which has {zeros} zeros."
+    needs = sorted(even for total in facts["totals"] if (even := total["break_even_sparsity"]))
+    if not needs or needs[0] <= facts["sparsity"]:
+        return "."
+    span = f"{needs[0]:.0%}" if needs[0] == needs[-1] else f"{needs[0]:.0%} to {needs[-1]:.0%}"
+    by_rows = ", depending on the rows," * (needs[0] != needs[-1])
+    return f"; these layers would need {span} sparsity{by_rows} to gain a tenth."
+
+
+def _left_out(facts: Mapping[str, Any]) -> str:
+    kinds = [f"{kind} ({text.size(size)})" for kind, size in facts["left_out"].items()]
+    named = ", ".join([*kinds, "attention itself and all other operations"])
+    guessed = " Which is which was told from the tensors' names." * facts["from_names"]
+    return f"Not sped up or counted: {named}.{guessed}"
+
+
+def _totals(totals: Sequence[Mapping[str, Any]]) -> str:
+    ratios = ("speedup", "from_sparsity", "from_kernels", "speedup_over_best_dense")
+    rows = [
+        [
+            f"{total['rows']:,}",
+            text.duration(total["seconds"]),
+            *(text.ratio(total[name]) for name in ratios),
+            "never" if (even := total["break_even_sparsity"]) is None else f"{even * 100:g}%",
+        ]
+        for total in totals
+    ]
+    headers = ["vs F.linear", "= sparsity", "x kernels", "vs best dense", "pays from"]
+    return text.table(rows, ["rows", "time", *headers], left=())
+
+
+_Groups = list[tuple[str, list[Mapping[str, Any]]]]
+
+
+def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
+    """Layers that differ only in the numbers in their names, and little in sparsity."""
+    groups = defaultdict(list)
+    for layer in layers:
+        name = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", layer["name"])
+        kind = (
+            *layer.get("shape", ()),
+            layer.get("dtype"),
+            round(layer.get("sparsity", 0) * 4 + 0.05),
+        )
+        groups[name, kind, layer["status"], layer["reason"]].append(layer)
+    return [
+        (key[0] if len(group) > 1 else group[0]["name"], group) for key, group in groups.items()
+    ]
+
+
+def _label(name: str, group: Sequence[Mapping[str, Any]]) -> str:
+    return text.printable(name) + (f" ({len(group):,})" if len(group) > 1 else "")
+
+
+def _table(groups: _Groups, totals: Sequence[Mapping[str, Any]]) -> str:
+    """Each group's speed-up over F.linear, at as many of the row counts as there is room for."""
+    shown = sorted({round(i * (len(totals) - 1) / 3) for i in range(4)})
+    rows = [
+        [
+            _label(name, group),
+            "{}x{}".format(*group[0]["shape"]),
+            text.percent(sum(layer["sparsity"] for layer in group) / len(group)),
+            text.size(sum(layer["nbytes"] for layer in group)),
+            *(text.ratio(total_of(group, i)["speedup"]) for i in shown),
+        ]
+        for name, group in groups
+        if group[0]["plans"]
+    ]
+    counts = [text.plural(totals[i]["rows"], "row") for i in shown]
+    return text.narrow_table(rows, ["layer", "shape", "zeros", "holds", *counts])
+
+
+def plot(facts: Mapping[str, Any], path: Path) -> None:
+    """Each group's speed-up over F.linear: a mark for each row count."""
+    from matplotlib.figure import Figure
+
+    known = [layer for layer in facts["layers"] if layer["plans"]]
+    if not known:
+        raise InvalidValueError(f"cannot draw {path}: there is no layer with a predicted time")
+    groups = sorted(_folded(known), key=lambda named: -total_of(named[1], 0)["seconds"])[
+        :MOST_DRAWN
+    ]
+    labels = [*(_label(*named)[-60:] for named in groups), "all linear layers"]
+    figure = Figure(figsize=(9, 1.6 + 0.3 * len(labels)), layout="constrained")
+    axes = figure.subplots()
+    for i, total in enumerate(facts["totals"]):
+        gains = [*(total_of(group, i)["speedup"] for _, group in groups), total["speedup"]]
+        axes.scatter(gains, range(len(labels)), label=text.plural(total["rows"], "row"))
+    axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        xlabel="expected speed-up over F.linear", xlim=(0, None), ylim=(len(labels) - 0.5, -0.5)
+    )
+    axes.grid(axis="y", linewidth=0.3)
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=110)
