@@ -66,6 +66,8 @@ class Walk(_OnBitmask):
         if ceil_div(rows, simd_for(problem.dtype).lanes) <= walk.NARROW * batches:
             operations["narrow_entries"] = operations.pop("entries")
             operations["narrow_row_steps"] = operations.pop("row_steps")
+        else:  # with fewer sums than it takes to hide their latency, it is no quicker
+            operations["products"] = max(operations["products"], nnz * walk.VECTORS * batches)
         return operations
 
     @per_problem
