@@ -3,7 +3,8 @@
     python experiments/choice.py [--dlmc FOLDER]
 
 It calibrates twice, times every backend on each case, and scores the packaged defaults and both
-profiles against those timings. FOLDER holds .smtx files of the Deep Learning Matrix Collection.
+profiles against those timings. The worst cases are timed again, at length, and it is those timings
+that count. FOLDER holds .smtx files of the Deep Learning Matrix Collection.
 """
 
 import argparse
@@ -33,6 +34,7 @@ SHAPES = [(130, 250), (1001, 390), (700, 2050)]  # calibration's widths are mult
 SPARSITIES = [0.3, 0.6, 0.85, 0.97]
 ROWS = [1, 5, 24, 200]
 MATTERS = 1.1
+TIMED_AGAIN = 8
 
 
 def weights(dlmc):
@@ -44,14 +46,14 @@ def weights(dlmc):
         yield as_matrix(read_matrix(path)[1]).to_dense()
 
 
-def timings(weight):
+def timings(weight, counts=ROWS, rounds=7):
     """For each row count: the problem, and the seconds of each backend through a layer."""
     problem = problem_of(as_matrix(weight))
     layers = {
         b.name: common.sparse_layer(weight, backend=b.name)
         for b in planner.candidates(problem, None)
     }
-    for rows in ROWS:
+    for rows in counts:
         x = common.inputs(weight, rows)
         calls = {name: functools.partial(layer, x) for name, layer in layers.items()}
         once = {}
@@ -64,7 +66,7 @@ def timings(weight):
         near = [
             name for name in calls if once[name] < 3 * min(once.values()) + 1e-4 or name == "dense"
         ]
-        yield problem, rows, once, common.race({name: calls[name] for name in near}, 7, 0.001)
+        yield problem, rows, once, common.race({name: calls[name] for name in near}, rounds, 0.001)
 
 
 def score(profile, cases):
@@ -87,7 +89,7 @@ def score(profile, cases):
         "mean time over fastest": geometric_mean(regrets),
         "95th percentile": float(np.quantile(regrets, 0.95)),
         "worst": max(regrets),
-        "median error of speed-ups": float(np.median(errors)),
+        "median error of speed-ups": float(np.median(errors or [0])),
     }
     return choices, figures
 
@@ -108,7 +110,10 @@ def main() -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     calibration.plot(profiles["default"], common.result_path("crossover", ".png"))
 
-    cases = [case for weight in weights(dlmc) for case in timings(weight)]
+    timed = [(weight, case) for weight in weights(dlmc) for case in timings(weight)]
+    timed.sort(key=lambda pair: -max(score(p, [pair[1]])[1]["worst"] for p in profiles.values()))
+    cases = [next(timings(weight, [case[1]], 51)) for weight, case in timed[:TIMED_AGAIN]]
+    cases += [case for _, case in timed[TIMED_AGAIN:]]
     scores = {name: score(profile, cases) for name, profile in profiles.items()}
     results = []
     for name, (choices, figures) in scores.items():

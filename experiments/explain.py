@@ -3,7 +3,8 @@
     python experiments/explain.py
 
 The checkpoints hold random layers of the shapes of two small models, which are then timed in turn
-as a model would run them. The first is also explained at ten times its size.
+as a model would run them. The first is also explained at ten times its size: with ten times the
+layers, and with layers ten times as large.
 """
 
 import copy
@@ -77,11 +78,15 @@ def main() -> None:
             stock = nn.ModuleList(common.stock_layer(weights[shape]) for shape in shapes)
             case = {"model": name, "zeros": sparsity, "dtype": dtype_name(dtype)}
             truths += [case | result for result in truth(stock, path)]
-            for times in () if costs else (1, 10):
-                state = stock.state_dict().items()
-                costs.append(
-                    cost({f"{i}.{k}": v.clone() for i in range(times) for k, v in state}, path)
-                )
+            for copies, width in () if costs else [(1, 1), (10, 1), (1, 10)]:
+                state = {
+                    f"{i}.{key}": tensor.repeat(width, 1)
+                    if tensor.ndim == 2
+                    else tensor.repeat(width)
+                    for i in range(copies)
+                    for key, tensor in stock.state_dict().items()
+                }
+                costs.append({"layers": copies * len(stock)} | cost(state, path))
     common.publish("explain_cost", costs)
     common.publish("explain", truths)
 

@@ -158,7 +158,7 @@ def _beats_stock(
     margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
     losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
     # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
-    least = math.log(1 + doubt) * all(layout.is_dense for layout in offer.layouts)
+    least = math.log(1 + 2 * doubt) * all(layout.is_dense for layout in offer.layouts)
     return sum(losses) < -least * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
 
 

@@ -22,7 +22,7 @@ CAUTION = 1.05  # on an unmeasured machine, a sparse backend must win by this mu
 LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pricing:
     """`bases` says where each model comes from: "calibrated", "estimated", "default" or UNKNOWN."""
 

@@ -60,7 +60,7 @@ def convert(
             machine.release_freed_memory()
     finally:
         surgery.finish(model)
-        last_request[model] = request
+    last_request[model] = request
     tally.warn()
     return model
 

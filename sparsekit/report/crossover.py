@@ -1,6 +1,7 @@
 """The sparsity at which sparse backends overtake dense, according to the cost model."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -46,8 +47,14 @@ def best_dense(estimate: Estimator, rows: int) -> float:
 def unpruned(estimate: Estimator, rows: int) -> float:
     """The seconds of the best kernel, ours included, if the weight had no zeros. What is gained
     beyond that is sparsity's."""
-    full = fastest(imagine(estimate.problem, estimate.pricing, 0), SPARSE_BACKENDS, rows)
-    return min(best_dense(estimate, rows), full[0] if full else math.inf)
+    full = imagine(estimate.problem, estimate.pricing, 0).problem
+    return min(best_dense(estimate, rows), _ours_on(full, estimate.pricing, rows))
+
+
+@functools.lru_cache(256)  # a model has many layers, and few shapes
+def _ours_on(problem: Problem, pricing: Pricing, rows: int) -> float:
+    best = fastest(Estimator(problem, pricing), SPARSE_BACKENDS, rows)
+    return best[0] if best else math.inf
 
 
 def gain(estimate: Estimator, backends: Sequence[Backend], rows: int) -> float | None:

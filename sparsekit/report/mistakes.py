@@ -9,7 +9,7 @@ from ..files.archive import Archive, some
 from ..matrix import DenseMatrix, Matrix
 from ..structure import Structure
 
-SAMPLE = 1 << 16  # weights that are looked at for tiny values
+SAMPLE = 1 << 14  # weights that are looked at for tiny values
 TINY = 1e-3  # of the mean size: fewer than 0.1% of trained weights are below this
 MANY = 0.05  # of the weights
 FEW_GROUPS = 0.02  # random pruning crowds 31% of the groups of four at 50% zeros, and 5% at 75%

@@ -258,6 +258,7 @@ def test_a_failure_names_the_layer_and_leaves_a_working_model():
         sk.convert(model, backend="numba_pick")
     assert list(caught.value.reasons) == ["numba_pick"]
     assert converted_names(model) == ["0"]
+    assert "1 converted" in str(sk.explain(model))
     torch.testing.assert_close(model(X), expected)
 
 

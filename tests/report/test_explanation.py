@@ -88,7 +88,9 @@ def test_the_best_dense_of_a_16_bit_weight_may_be_its_float32_copy():
     for in_float32, best in [(1.0, 1.0), (9.0, 4.0)]:
         estimate = Estimator(half, pricing(4.0, pricing(in_float32)))
         assert crossover.best_dense(estimate, 8) == best
-    assert price(None, "cpu", "bfloat16", 2).widened == price(None, "cpu", "float32", 2)
+    assert (
+        price(None, "cpu", "bfloat16", 2).widened.models == price(None, "cpu", "float32", 2).models
+    )
 
 
 def test_measuring_overrules_the_model_and_never_happens_in_a_forward_call(monkeypatch):
