@@ -20,7 +20,8 @@ def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> W
     past_l2 = beyond(footprint, near) + (passes - 1) * beyond(size, near)
     past_l3 = beyond(footprint, far) + (passes - 1) * beyond(size, far)
     return {
-        "cold_call": beyond(problem.working_set - size, near),  # the code has left L2 too
+        # The other weights push the code out of L2 too, whichever layout this one has.
+        "cold_call": beyond(problem.working_set - problem.dense_bytes, near),
         "bytes_from_l2": size * (passes - past_l2) / threads,
         "bytes_from_l3": size * (past_l2 - past_l3) / threads,
         "bytes_from_memory": size * past_l3 / min(threads, SATURATING_THREADS),

@@ -33,6 +33,12 @@ def test_a_large_working_set_moves_reads_to_memory(name):
     assert in_model["bytes_from_l2"] < 0.01 * in_model["bytes_from_memory"]
 
 
+def test_a_small_layout_finds_its_code_no_colder_than_a_dense_one_does():
+    for size in (1 << 19, 1 << 20, 1 << 21, 1 << 22):
+        asked = problem((256, 256), 0.95, threads=1, working_set=size)
+        assert len({BACKENDS[name].work(asked, 1)["cold_call"] for name in CPU_BACKENDS}) == 1
+
+
 def test_only_dense_takes_other_devices():
     reasons = {name: backend.refusal(problem(device="mps")) for name, backend in BACKENDS.items()}
     assert [name for name, reason in reasons.items() if reason is None] == ["dense"]
