@@ -1,0 +1,51 @@
+"""What each release is asked to store. Only the public API is used, so any release can run this."""
+
+import torch
+from torch import nn
+
+import sparsekit as sk
+
+OPTIONS = {"rows": [2, 40], "backend": "numba_walk", "memory_budget": 0.75, "working_set": 12345}
+
+
+class OwnLinear(nn.Linear):
+    """A user's subclass, for which sparsekit makes a class that no pickle can name."""
+
+
+def weight(n_out, n_in, seed=0):
+    """Small integers, four fifths of them zero, so that every product is exact."""
+    places = torch.arange(n_out * n_in).view(n_out, n_in) + seed
+    return ((places % 7 - 3) * (places * places % 11 == 1)).float()
+
+
+def inputs():
+    return torch.arange(3 * 24.0).view(3, 24) % 5 - 2
+
+
+def stock_model():
+    """A subclass, a tie, a layer that stores (in, out), and a buffer outside the state_dict."""
+    from transformers.pytorch_utils import Conv1D
+
+    layers = [nn.Linear(24, 24), OwnLinear(24, 24), nn.Linear(24, 24, False), Conv1D(16, 24)]
+    model = nn.Sequential(*layers)
+    for seed, layer in enumerate(model):
+        layer.weight.data = weight(*layer.weight.shape, seed)
+        if layer.bias is not None:
+            layer.bias.data = torch.arange(len(layer.bias)) % 3.0
+    model[2].weight = model[0].weight
+    model[1].weight.requires_grad_(False)
+    model[0].weight.note = "set by the user"
+    model.register_buffer("steps", torch.tensor([4, 5]), persistent=False)
+    return model
+
+
+def converted_model():
+    return sk.convert(stock_model(), keep_pattern=True, **OPTIONS)
+
+
+def prepared_weights():
+    """One that is pickled as a dense tensor, and one as a sparse tensor."""
+    return [
+        sk.prepare(weight(16, 24), **OPTIONS),
+        sk.prepare(weight(16, 24).bfloat16(), backend="numba_lookup_deep"),
+    ]

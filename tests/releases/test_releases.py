@@ -1,0 +1,120 @@
+"""What was written against a release, or stored with one, still works."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparsekit as sk
+from sparsekit.cost import store
+
+from ..helpers import run_python
+from . import subjects, surface
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def recorded(release, part):
+    return json.loads((release / "surface.json").read_text())[part]
+
+
+def assert_same_state(model, expected):
+    torch.testing.assert_close(
+        dict(model.state_dict()), dict(expected.state_dict()), rtol=0, atol=0
+    )
+    assert model.steps.tolist() == [4, 5]
+    assert model[2].weight is model[0].weight
+    assert torch.equal(model(subjects.inputs()), expected(subjects.inputs()))
+
+
+def test_a_compact_checkpoint_loads(release):
+    empty = subjects.stock_model().to("meta")
+    empty[2].weight = empty[0].weight
+    loaded = sk.load(empty, release / "compact.safetensors", backend="numba")
+    assert_same_state(loaded, subjects.stock_model())
+
+
+def test_a_pickled_model_keeps_its_values_classes_and_options(release):
+    model, stock = torch.load(release / "model.pt", weights_only=False), subjects.stock_model()
+    assert_same_state(model, stock)
+    assert all(isinstance(ours, type(theirs)) for ours, theirs in zip(model, stock, strict=True))
+    assert [layer.weight.requires_grad for layer in model] == [True, False, True, True]
+    assert model[0].weight.note == "set by the user"
+    model(subjects.inputs()).sum().backward()
+    for layer in (model[0], model[3]):
+        assert layer.weight.grad.any()
+        assert not layer.weight.grad[layer.weight == 0].any()  # keep_pattern
+    assert [plan["rows"] for plan in sk.explain(model[0]).to_dict()["plans"]] == [2, 40]
+    again = sk.convert(pickle.loads(pickle.dumps(model)))
+    assert [layer.plan(2).backend for layer in (*model, *again)] == ["numba_walk"] * 8
+    assert_same_state(sk.restore(again), stock)
+
+
+def test_pickled_prepared_weights_keep_their_values_and_options(release):
+    found = pickle.loads((release / "prepared.pickle").read_bytes())
+    for old, new in zip(found, subjects.prepared_weights(), strict=True):
+        x = subjects.inputs().to(new.dtype)
+        assert torch.equal(old.to_dense(), new.to_dense())
+        assert torch.equal(sk.linear(x, old), sk.linear(x, new))
+        assert sk.explain(old).to_dict()["plans"] == sk.explain(new).to_dict()["plans"]
+
+
+def test_pickled_results_open(release):
+    plan, structure, profile, *reports = pickle.loads((release / "results.pickle").read_bytes())
+    assert (type(plan), plan.backend) == (sk.Plan, "numba_walk")
+    assert structure == sk.analyze(subjects.weight(16, 24))
+    assert (
+        profile.to_dict()["sections"]
+        == json.loads((release / "profile.json").read_text())["sections"]
+    )
+    assert all("F.linear" in str(each) or "stock" in str(each) for each in reports)
+    assert all("numba_walk" in json.dumps(each.to_dict()) for each in reports)
+
+
+@pytest.mark.parametrize("name", ["model.pt", "prepared.pickle", "results.pickle"])
+def test_a_pickle_opens_before_sparsekit_is_imported(release, name):
+    load = "torch.load(file, weights_only=False)" if name.endswith(".pt") else "pickle.load(file)"
+    run_python(f"""
+        import pickle, torch
+        with open({str(release / name)!r}, "rb") as file:
+            assert len({load}) > 1
+    """)
+
+
+@pytest.mark.filterwarnings("ignore:.*no current prices")  # for backends that came later
+def test_a_profile_is_used_on_the_machine_that_made_it(release, monkeypatch):
+    document = json.loads((release / "profile.json").read_text())
+    monkeypatch.setattr(store, "this_machine", lambda: document["machine"])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: document["sections"][0]["threads"])
+    monkeypatch.setenv("SPARSEKIT_PROFILE", str(release / "profile.json"))
+    assert store.current().to_dict()["sections"] == document["sections"]
+    assert sk.prepare(torch.eye(64), backend="dense").plan(1).reason.endswith("(calibrated)")
+
+
+def test_every_call_still_binds(release):
+    now = surface.signatures()
+    for name, before in recorded(release, "signatures").items():
+        in_order = [each for each in before if each[1] != "KEYWORD_ONLY"]
+        assert now[name][: len(in_order)] == in_order, name
+        assert [each for each in before if each not in now[name]] == [], name
+        assert [each for each in now[name] if each not in before and each[2] is None] == [], name
+
+
+def test_no_name_flag_or_backend_is_gone(release):
+    assert set(recorded(release, "attributes")) <= set(surface.attributes())
+    assert set(recorded(release, "flags")) <= set(surface.flags())
+    for name in recorded(release, "backends"):
+        try:
+            sk.prepare(torch.eye(4), backend=name)
+        except sk.UnsupportedError as refusal:
+            assert re.search("needs|oneDNN", str(refusal))
+
+
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+def test_no_json_key_is_gone(release, tmp_path, brief):
+    now = surface.json_keys(release / "compact.safetensors", tmp_path)
+    assert sorted(set(recorded(release, "json_keys")) - set(now)) == []
