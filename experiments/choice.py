@@ -21,14 +21,14 @@ import numpy as np
 import torch
 
 import sparsekit as sk
-from sparsekit import planner
 from sparsekit.calibration.sampling import working_clock
-from sparsekit.cost.pricing import price
 from sparsekit.files.matrices import read_matrix
-from sparsekit.matrix import as_matrix, dtype_name
 from sparsekit.options import Options
 from sparsekit.packed import problem_of
+from sparsekit.planning import planner
+from sparsekit.planning.prices import price
 from sparsekit.report import calibration
+from sparsekit.weights.matrix import as_matrix, dtype_name
 
 SHAPES = [(130, 250), (1001, 390), (700, 2050)]  # calibration's widths are multiples of 4
 SPARSITIES = [0.3, 0.6, 0.85, 0.97]

@@ -14,11 +14,11 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import sparsekit as sk
-from sparsekit import synthetic
-from sparsekit.kernels.target import host_target
-from sparsekit.numerics import Reference
+from sparsekit.host.timing import Timer
+from sparsekit.kernels.jit.target import host_target
 from sparsekit.report.environment import environment
-from sparsekit.timing import Timer
+from sparsekit.weights import synthetic
+from sparsekit.weights.numerics import Reference
 
 DATA = Path(__file__).parents[1] / "data"
 Call = Callable[[], Any]

@@ -12,8 +12,8 @@ import argparse
 import torch
 
 from sparsekit.calibration.run import measure_section
-from sparsekit.cost.pricing import default_file
-from sparsekit.cost.profile import Profile, encode, this_machine
+from sparsekit.planning.prices import default_file
+from sparsekit.planning.profiles import Profile, encode, this_machine
 
 SHARES = {torch.float32: 0.4, torch.bfloat16: 0.3, torch.float16: 0.2, torch.float64: 0.1}
 

@@ -14,7 +14,7 @@ import pruning
 import torch
 import transformers
 
-from sparsekit.timing import Timer
+from sparsekit.host.timing import Timer
 
 
 def measure(model, arguments):

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.matrix import dtype_name
+from sparsekit.weights.matrix import dtype_name
 
 DECODER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
 ENCODER = [*[(768, 768)] * 4, (3072, 768), (768, 3072)]

@@ -12,7 +12,7 @@ import itertools
 import common
 import torch
 
-from sparsekit.matrix import dtype_name
+from sparsekit.weights.matrix import dtype_name
 
 SHAPES = [(64, 200), (300, 500), (640, 1280), (2500, 900)]
 SPARSITIES = [0.0, 0.1, 0.25, 0.4, 0.6]

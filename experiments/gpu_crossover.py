@@ -23,12 +23,13 @@ import common
 import torch
 
 import sparsekit as sk
-from sparsekit import devices, measuring, planner
 from sparsekit.backends.registry import DENSE
-from sparsekit.matrix import as_matrix, dtype_name
-from sparsekit.numerics import Reference
+from sparsekit.host import devices
+from sparsekit.host.timing import Timer
 from sparsekit.packed import problem_of
-from sparsekit.timing import Timer
+from sparsekit.planning import measuring, planner
+from sparsekit.weights.matrix import as_matrix, dtype_name
+from sparsekit.weights.numerics import Reference
 
 SHAPES = [(4096, 4096), (3072, 10240), (1000, 3000)]
 WEIGHTS = [

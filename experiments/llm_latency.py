@@ -20,7 +20,7 @@ import pruning
 import torch
 import transformers
 
-from sparsekit.timing import summarise
+from sparsekit.host.timing import summarise
 
 PASSAGE = 256  # tokens
 FOR_WANDA, FOR_PERPLEXITY = 16, 8  # passages

@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 import sparsekit as sk
-from sparsekit import machine
 from sparsekit.backends.registry import unavailable
 from sparsekit.cli.arguments import DTYPES, parse_dtype, parse_sparsity
+from sparsekit.host import machine
 
 STOCK, ONEDNN, CONVERTED = "stock", "oneDNN", "converted"
 

@@ -12,11 +12,11 @@ import tempfile
 import common
 
 import sparsekit as sk
-from sparsekit import planner
+from sparsekit.planning import planner
 
 FIRST_CALL = """
 import time, torch, sparsekit as sk
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 linear, x, build = torch.nn.Linear(768, 3072), torch.ones(128, 768), sk.SparseLinear.from_linear
 linear.weight.data = pruned((3072, 768), 0.7)
 start = time.perf_counter()

@@ -18,7 +18,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from sparsekit.timing import summarise
+from sparsekit.host.timing import summarise
 
 CASES = [((3072, 1024), 3072), ((3072, 768), 128), ((2048, 512), 512)]
 SPARSITIES = [0.0, 0.5, "2:4", 0.7, 0.9, 0.95]

@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 
 import sparsekit as sk
-from sparsekit import synthetic
+from sparsekit.weights import synthetic
 
 SHAPE, SPARSITY = (3072, 768), 0.75
 

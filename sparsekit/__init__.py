@@ -4,23 +4,26 @@ import importlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from . import moved
 from .errors import SparsekitError, UnsupportedError
 
 if TYPE_CHECKING:
     from .backends.registry import backend_names
     from .calibration.run import calibrate
-    from .cost.profile import Profile
-    from .files.checkpoint import load, save
     from .files.reading import read_weights
     from .functional import linear, matmul
+    from .nn.checkpoint import load, save
     from .nn.conversion import convert, restore, warm_up
-    from .nn.layer import SparseLinear
+    from .nn.layers import SparseLinear
     from .packed import PackedWeight, prepare
-    from .planner import Plan
+    from .planning.planner import Plan
+    from .planning.profiles import Profile
     from .report.explanation import Report, explain
-    from .structure import Structure, analyze
+    from .weights.structure import Structure, analyze
 
 __version__ = "0.1.0"
+
+moved.add_stand_ins()
 
 __all__ = [
     "PackedWeight",
@@ -50,16 +53,16 @@ __all__ = [
 _MODULES = {
     "backends.registry": ["backend_names"],
     "calibration.run": ["calibrate"],
-    "cost.profile": ["Profile"],
-    "files.checkpoint": ["load", "save"],
+    "planning.profiles": ["Profile"],
+    "nn.checkpoint": ["load", "save"],
     "files.reading": ["read_weights"],
     "functional": ["linear", "matmul"],
     "nn.conversion": ["convert", "restore", "warm_up"],
-    "nn.layer": ["SparseLinear"],
+    "nn.layers": ["SparseLinear"],
     "packed": ["PackedWeight", "prepare"],
-    "planner": ["Plan"],
+    "planning.planner": ["Plan"],
     "report.explanation": ["Report", "explain"],
-    "structure": ["Structure", "analyze"],
+    "weights.structure": ["Structure", "analyze"],
 }
 
 if not TYPE_CHECKING:

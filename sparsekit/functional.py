@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import calling, planner
+from . import dispatch
 from .backends.contract import Backend
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
-from .cost.model import ANALYSIS, packing, packing_work, setup_work
 from .errors import InvalidTypeError, OperandError
-from .matrix import DenseMatrix, Matrix, Weight, as_matrix, as_tensor
 from .options import Options
 from .packed import PackedWeight, check_dtype, estimator, problem_of, unanalysed
-from .planner import Selection
+from .planning import planner
+from .planning.cost_model import ANALYSIS, packing, packing_work, setup_work
+from .planning.planner import Selection
+from .weights.matrix import DenseMatrix, Matrix, Weight, as_matrix, as_tensor
 
 GAMBLE = 0.05  # of the dense time: the most to spend on finding out whether a raw weight is sparse
 
@@ -32,18 +33,18 @@ def linear(x: Tensor, weight: Weight | PackedWeight, bias: Tensor | None = None)
     if torch.compiler.is_compiling():
         return _uncompiled_linear(x, weight, bias)
     if isinstance(weight, PackedWeight):
-        return calling.apply(x, weight, bias)
-    calling.check_tensors(x, bias)
+        return dispatch.apply(x, weight, bias)
+    dispatch.check_tensors(x, bias)
     if isinstance(weight, Tensor) and _needs_torch(x, weight):
         if weight.layout is not torch.strided:
             as_matrix(weight)  # torch's own conversion trusts the indices
             weight = weight.to_dense()
         return F.linear(x, weight, bias)
     rows = 1 if x.is_nested else math.prod(x.shape[:-1])
-    return calling.apply(x, _pack_for_one_call(as_matrix(weight), max(rows, 1)), bias)
+    return dispatch.apply(x, _pack_for_one_call(as_matrix(weight), max(rows, 1)), bias)
 
 
-_uncompiled_linear = calling.uncompiled(linear)
+_uncompiled_linear = dispatch.uncompiled(linear)
 
 
 def matmul(a: Weight | PackedWeight, b: Tensor | np.ndarray) -> Any:
@@ -94,7 +95,7 @@ def _needs_torch(x: Tensor, weight: Tensor) -> bool:
         return False
     wants_gradient = weight.requires_grad and torch.is_grad_enabled()
     is_special = type(weight) not in (Tensor, torch.nn.Parameter) or (weight.is_meta and x.is_meta)
-    return wants_gradient or is_special or calling.is_watched()
+    return wants_gradient or is_special or dispatch.is_watched()
 
 
 def _pack_for_one_call(matrix: Matrix, rows: int) -> PackedWeight:

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from . import devices, planner
 from .backends.contract import Problem, Run, Stored
 from .backends.dense import Plain
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
-from .cost import store
 from .errors import DtypeError, SparsekitWarning
-from .matrix import FLOATS, DenseMatrix, Matrix, Weight, as_matrix, dtype_name
-from .measuring import measured
+from .host import devices
+from .host.torch_private import Check
 from .options import Options, checked_options, checked_rows
-from .planner import Estimator, Plan, Selection
-from .shortcuts import Check
-from .structure import Structure, survey
+from .planning import planner, store
+from .planning.measuring import measured
+from .planning.planner import Estimator, Plan, Selection
+from .weights.matrix import FLOATS, DenseMatrix, Matrix, Weight, as_matrix, dtype_name
+from .weights.structure import Structure, survey
 
 REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
 

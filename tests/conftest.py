@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from sparsekit import disk, measuring
 from sparsekit.calibration import cases, run
-from sparsekit.cost import store
-from sparsekit.timing import Timer
+from sparsekit.host import disk
+from sparsekit.host.timing import Timer
+from sparsekit.planning import measuring, store
 
 settings.register_profile(
     "sparsekit",

@@ -9,9 +9,9 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.backends.contract import Problem
-from sparsekit.numerics import Reference
-from sparsekit.structure import Structure
-from sparsekit.synthetic import pruned
+from sparsekit.weights.numerics import Reference
+from sparsekit.weights.structure import Structure
+from sparsekit.weights.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 GPU_ONLY = ["cutlass", "cusparselt"]

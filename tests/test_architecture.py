@@ -9,28 +9,19 @@ from .helpers import run_python
 
 ROOT = Path(sk.__file__).parent
 ORDER = [
+    "moved",
     "errors",
-    "machine",
-    "devices",
-    "disk",
-    "timing",
-    "numerics",
-    "synthetic",
-    "shortcuts",
-    "entries",
-    "matrix",
-    "structure",
+    "host",
+    "weights",
     "kernels",
     "backends",
     "options",
-    "cost",
-    "planner",
-    "measuring",
+    "planning",
     "packed",
-    "calling",
+    "dispatch",
     "functional",
-    "nn",
     "files",
+    "nn",
     "calibration",
     "report",
     "cli",
@@ -62,7 +53,9 @@ def test_the_kernels_need_no_torch_and_the_parser_no_numba():
     run_python("""
         import sys, sparsekit.cli.main
         assert not {"torch", "numba", "numpy"} & set(sys.modules)
-        from sparsekit.kernels import expand, interleave, lookup, march, pick, walk
+        from sparsekit.kernels.bitmask import few_rows, many_rows
+        from sparsekit.kernels.lists import few_rows, many_rows
+        from sparsekit.kernels.pairs import few_rows, many_rows
         assert "torch" not in sys.modules
     """)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.cost.profile import decode
+from sparsekit.planning.profiles import decode
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -11,10 +11,11 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsekit as sk
-from sparsekit import functional, shortcuts
-from sparsekit.matrix import as_matrix
+from sparsekit import functional
+from sparsekit.host import torch_private
 from sparsekit.packed import REMEMBERED
-from sparsekit.synthetic import pruned
+from sparsekit.weights.matrix import as_matrix
+from sparsekit.weights.synthetic import pruned
 
 from .helpers import CPU_BACKENDS, assert_product, run_python, weight_for
 
@@ -152,8 +153,8 @@ def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
 @pytest.mark.parametrize("with_shortcuts", [True, False])
 def test_operands_of_one_shape_may_differ_in_every_other_way(with_shortcuts, monkeypatch):
     if not with_shortcuts:
-        monkeypatch.setattr(shortcuts, "_guards_work", lambda: False)
-        monkeypatch.setattr(shortcuts, "_allocation_works", lambda: False)
+        monkeypatch.setattr(torch_private, "_guards_work", lambda: False)
+        monkeypatch.setattr(torch_private, "_allocation_works", lambda: False)
     packed, x, bias = sk.prepare(WEIGHT, backend="numba"), torch.randn(24, 24), torch.randn(40)
     for odd_x in (x.T, torch._neg_view(x), x[:1].expand(24, 24), x.clone()):
         for odd_bias in (bias[::2], torch._neg_view(bias[:20]), bias[:1], None):

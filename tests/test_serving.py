@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit import machine
-from sparsekit.kernels import memory
+from sparsekit.host import machine
+from sparsekit.kernels.frame import memory
 
 from .helpers import NUMBA, run_python, weight_for
 
@@ -17,7 +17,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, o
 
 LAYER = """
         import torch, sparsekit as sk
-        from sparsekit.synthetic import pruned
+        from sparsekit.weights.synthetic import pruned
         stock = torch.nn.Linear(200, 600).requires_grad_(False)
         stock.weight.copy_(pruned((600, 200), 0.9).sign())
         stock.bias.fill_(1)

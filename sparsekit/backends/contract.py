@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from .. import devices
-from ..devices import Gpu
-from ..structure import Structure
+from ..host import devices
+from ..host.devices import Gpu
+from ..weights.structure import Structure
 from .source import Source
 
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -3,7 +3,7 @@
 import bisect
 import math
 
-from .. import machine
+from ..host import machine
 from .contract import Problem, Work
 
 KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same

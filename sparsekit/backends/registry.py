@@ -5,15 +5,15 @@ import difflib
 import torch
 
 from ..errors import InvalidValueError
-from ..structure import Structure
+from ..weights.structure import Structure
 from .contract import Backend, Problem
-from .cusparselt import Cusparselt
-from .cutlass import Cutlass
+from .cpu.bitmask import Expand, Walk
+from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
+from .cpu.onednn import DensePacked
+from .cpu.pairs import March, Pick
+from .cuda.cusparselt import Cusparselt
+from .cuda.cutlass import Cutlass
 from .dense import Dense
-from .dense_packed import DensePacked
-from .numba_bitmask import Expand, Walk
-from .numba_lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
-from .numba_pairs import March, Pick
 from .torch_csr import TorchCsr
 
 CPU = torch.device("cpu")

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import torch
 
-from ..kernels.csr import Csr, compress
-from ..kernels.runtime import Runtime
-from ..kernels.target import host_target
-from ..kernels.threads import Threads
-from ..matrix import DenseMatrix, Matrix, SparseMatrix, raw_bits
+from ..kernels.csr.layout import Csr, compress
+from ..kernels.jit.runtime import Runtime
+from ..kernels.jit.target import host_target
+from ..kernels.jit.threads import Threads
+from ..weights.matrix import DenseMatrix, Matrix, SparseMatrix, raw_bits
 
 WIDEST = 2**31 - 1  # `Csr` holds columns as int32
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..matrix import DenseMatrix, dtype_name, from_raw_bits
-from . import trial
+from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
 from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
 from .counting import library_work
+from .cuda import trial
 from .source import WIDEST, Source
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import machine
 from ..backends.counting import GPU_KNOTS
+from ..host import machine
 
 LARGEST_PRODUCT = 5e8  # multiply-adds: a few milliseconds of dense work
 SMALLEST, LARGEST = 4e3, 5e6  # weights

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from ..backends.contract import Work
 from ..backends.registry import BACKENDS
-from ..cost.fit import fit
-from ..cost.model import Model
+from ..planning.cost_model import Model
+from .regression import fit
 from .sampling import Race
 
 HELD_OUT = 5  # one weight in this many is left out of a trial fit

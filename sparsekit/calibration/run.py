@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import devices
 from ..backends.registry import BACKENDS, CPU, unavailable
-from ..cost import store
-from ..cost.model import Model
-from ..cost.pricing import Pricing, price
-from ..cost.profile import Profile, Section, this_machine
 from ..errors import InvalidValueError, SparsekitWarning
-from ..matrix import FLOATS, dtype_name
-from ..timing import Timer
+from ..host import devices
+from ..host.timing import Timer
+from ..planning import store
+from ..planning.cost_model import Model
+from ..planning.prices import Pricing, price
+from ..planning.profiles import Profile, Section, this_machine
+from ..weights.matrix import FLOATS, dtype_name
 from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .sampling import Race, layer_overhead, sample, working_clock

@@ -6,21 +6,22 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import planner, synthetic
 from ..backends.contract import Backend, Problem, Work
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..calling import Use
-from ..cost.model import ANALYSIS, packing, packing_work, setup_work
-from ..cost.pricing import Pricing, price
-from ..kernels import compiler
-from ..matrix import DenseMatrix
-from ..measuring import Contest, eviction
-from ..nn.layer import SparseLinear
+from ..dispatch import Use
+from ..host.timing import Cold, Timer
+from ..kernels.jit import compiler
+from ..nn.layers import SparseLinear
 from ..nn.weight import parameter
 from ..options import Options
 from ..packed import PackedWeight, problem_of
-from ..timing import Cold, Timer
+from ..planning import planner
+from ..planning.cost_model import ANALYSIS, packing, packing_work, setup_work
+from ..planning.measuring import Contest, eviction
+from ..planning.prices import Pricing, price
+from ..weights import synthetic
+from ..weights.matrix import DenseMatrix
 from .cases import Case
 
 CONTROL = "control"

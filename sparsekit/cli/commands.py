@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from .. import devices, disk, synthetic
 from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.matrices import read_matrix
 from ..files.rewriting import rewrite
-from ..matrix import DenseMatrix, Matrix, as_matrix
-from ..measuring import check_room
+from ..host import devices, disk
 from ..nn.verdict import Request
 from ..options import checked_options
+from ..planning.measuring import check_room
 from ..report import benchmark, calibration, checkpoint, environment, overview, text
 from ..report.checkpoint import Supposing
+from ..weights import synthetic
+from ..weights.matrix import DenseMatrix, Matrix, as_matrix
 
 
 class Outcome(NamedTuple):

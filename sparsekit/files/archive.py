@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import machine
 from ..errors import InvalidValueError, SparsekitError
-from ..matrix import SparseMatrix, as_matrix
+from ..host import machine
+from ..weights.matrix import SparseMatrix, as_matrix
 
 COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LARGEST_SIDE = 2**31 - 1

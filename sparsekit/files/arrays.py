@@ -15,7 +15,7 @@ import scipy.sparse
 import torch
 
 from ..errors import InvalidValueError, SparsekitError
-from ..matrix import as_tensor
+from ..weights.matrix import as_tensor
 from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line
 
 _FAULTS = (

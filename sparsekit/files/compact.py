@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .. import disk
 from ..errors import InvalidValueError
-from ..matrix import dtype_name
+from ..host import disk
+from ..weights.matrix import dtype_name
 from . import encodings
 from .archive import some
 

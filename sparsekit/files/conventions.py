@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
-from ..matrix import FLOATS, dtype_name
+from ..weights.matrix import FLOATS, dtype_name
 from . import encodings
 from .archive import Archive, Item, check_sides
 

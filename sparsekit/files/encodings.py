@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
-from ..matrix import FLOATS, DenseMatrix, SparseMatrix, as_matrix, from_raw_bits, raw_bits
+from ..weights.matrix import FLOATS, DenseMatrix, SparseMatrix, as_matrix, from_raw_bits, raw_bits
 
 PARTS = {
     "dense": ("values",),

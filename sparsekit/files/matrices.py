@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from ..errors import InvalidValueError
-from ..matrix import FLOATS, as_matrix
-from ..synthetic import nonzero_values
+from ..weights.matrix import FLOATS, as_matrix
+from ..weights.synthetic import nonzero_values
 from .archive import blaming, some
 from .reading import opened
 from .roles import sort_out

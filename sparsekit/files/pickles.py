@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import machine
 from ..errors import InvalidValueError
+from ..host import machine
 from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line, some
 from .arrays import check_zip
 

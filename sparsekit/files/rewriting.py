@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidValueError
-from ..nn.conversion import progress
+from ..host.progress import progress
 from .archive import Archive, blaming, check_room
 from .compact import Writer, write_safetensors
 from .reading import opened

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ..matrix import FLOATS
+from ..weights.matrix import FLOATS
 from .archive import Archive
 
 EMBEDDINGS, CONVOLUTIONS = "embeddings", "convolutions"

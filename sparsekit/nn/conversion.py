@@ -1,28 +1,27 @@
 """Whole models: `convert`, `restore` and `warm_up`."""
 
-import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from tqdm import tqdm
 
-from .. import calling, machine
+from .. import dispatch
 from ..errors import InvalidValueError, SparsekitWarning
+from ..host import machine
+from ..host.progress import progress
 from ..options import checked_options
 from ..packed import PackedWeight
-from . import aliases, sites, stock, surgery
-from .layer import SparseLayer, sparse_class
-from .sites import Globs, Site
+from . import aliases, discovery, stock, swap
+from .discovery import Globs, Site
+from .layers import SparseLayer, sparse_class
 from .verdict import Request, Verdict, check_model, is_settled, judge, last_request
 from .weight import SparseWeight
 
 Model = TypeVar("Model", bound=nn.Module)
-Item = TypeVar("Item")
 
 
 def convert(
@@ -51,15 +50,15 @@ def convert(
     check_model("convert", model)
     options = checked_options(rows, backend, memory_budget, working_set, measure)
     request = Request.checked(options, keep_pattern, include, exclude)
-    found = sites.find(model, request.include, request.exclude)
-    tally, size = Tally(), sites.dense_bytes(model.parameters())
+    found = discovery.find(model, request.include, request.exclude)
+    tally, size = Tally(), discovery.dense_bytes(model.parameters())
     found.reverse()  # each is dropped in its turn, and the dense weight with it
     try:
         for _ in progress(range(len(found)), "converting"):
             model = _convert(model, found.pop(), request, size, tally)
             machine.release_freed_memory()
     finally:
-        surgery.finish(model)
+        swap.finish(model)
     last_request[model] = request
     tally.warn()
     return model
@@ -130,17 +129,22 @@ def install(model: Any, site: Site, weight: SparseWeight) -> Any:
         old.refill(weight)  # an optimiser that holds it goes on working
         weight = old
     else:
-        surgery.inherit(weight, old)
-        if calling.is_plain(old) and old.is_cpu and old.is_contiguous() and aliases.is_foreign(old):
+        swap.inherit(weight, old)
+        if (
+            dispatch.is_plain(old)
+            and old.is_cpu
+            and old.is_contiguous()
+            and aliases.is_foreign(old)
+        ):
             machine.release_mapped_pages(old.data_ptr(), old.nbytes)
     for layer, bias in biases.items():
         kind = parametrize.type_before_parametrizations(layer)
         if not isinstance(layer, SparseLayer):
             kind = sparse_class(kind)
             if layer is model:
-                model = layer = surgery.successor(layer)
+                model = layer = swap.successor(layer)
         layer.__class__ = kind
-        surgery.fold_masks(layer, {"weight": weight, "bias": bias})
+        swap.fold_masks(layer, {"weight": weight, "bias": bias})
         vars(layer).update(_options=weight.vault.options, _use=weight.use)
     return model
 
@@ -149,8 +153,8 @@ def _folded_bias(layer: nn.Module) -> Any:
     bias, source = stock.current_parameter(layer, "bias"), stock.source(layer, "bias")
     if bias is source:
         return bias
-    with calling.unwatched():
-        return surgery.inherit(nn.Parameter(bias.detach().clone()), source)
+    with dispatch.unwatched():
+        return swap.inherit(nn.Parameter(bias.detach().clone()), source)
 
 
 def restore(model: Model) -> Model:
@@ -158,7 +162,7 @@ def restore(model: Model) -> Model:
     check_model("restore", model)
     plain: dict[SparseWeight, Tensor] = {}
     if isinstance(model, SparseLayer):
-        model = surgery.successor(model)
+        model = swap.successor(model)
     try:
         for module in model.modules():
             if isinstance(module, SparseLayer):
@@ -166,12 +170,12 @@ def restore(model: Model) -> Model:
             for key, weight in module._parameters.items():
                 if isinstance(weight, SparseWeight):
                     if weight not in plain:
-                        with calling.unwatched():
-                            plain[weight] = surgery.inherit(nn.Parameter(weight.data), weight)
+                        with dispatch.unwatched():
+                            plain[weight] = swap.inherit(nn.Parameter(weight.data), weight)
                     module._parameters[key] = plain[weight]
     finally:
         plain.clear()
-        surgery.finish(model)
+        swap.finish(model)
     last_request.pop(model, None)
     return model
 
@@ -198,13 +202,8 @@ def warm_up(model: nn.Module | PackedWeight) -> None:
 
 def _warm_up(packed: PackedWeight) -> None:
     x = torch.zeros(1, packed.shape[1], dtype=packed.dtype, device=packed.device)
-    with calling.unwatched(), torch._C._DisableAutocast():
-        calling.apply(x, packed, None)  # a weight's first call loads all that any row count needs
-
-
-def progress(items: Sequence[Item], doing: str) -> Iterator[Item]:
-    """With a bar, on a terminal."""
-    yield from tqdm(items, doing, file=sys.stderr, disable=None, leave=False)
+    with dispatch.unwatched(), torch._C._DisableAutocast():
+        dispatch.apply(x, packed, None)  # a weight's first call loads all that any row count needs
 
 
 def _warn(message: str) -> None:

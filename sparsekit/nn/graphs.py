@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import calling
-from ..calling import Use
-from .vault import Vault
+from .. import dispatch
+from ..dispatch import Use
+from .storage import Vault
 
 _library = torch.library.Library("sparsekit", "DEF")
 _library.define(
@@ -38,29 +38,32 @@ def is_exporting() -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     """`F.linear` with a packed weight, while it is being traced."""
     if x.is_nested or is_exporting():  # an exported graph holds torch's own operator
-        return calling.stock(x, weight, bias, use)
+        return dispatch.stock(x, weight, bias, use)
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return calling.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
-    dtype = calling.autocast_dtype(weight)
+        return dispatch.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
+    dtype = dispatch.autocast_dtype(weight)
     if dtype is None:
         return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)
-    x, bias = calling.autocast(x, weight), bias if bias is None else calling.autocast(bias, weight)
+    x, bias = (
+        dispatch.autocast(x, weight),
+        bias if bias is None else dispatch.autocast(bias, weight),
+    )
     return LINEAR(x, weight, bias, use.keep_pattern, use.transposed).to(dtype)
 
 
 def _linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, keep_pattern: bool, transposed: bool
 ) -> Tensor:
-    return calling.stock(x, weight, bias, Use(False, transposed))
+    return dispatch.stock(x, weight, bias, Use(False, transposed))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, *use = inputs
-    calling.save_for_gradients(ctx, x, weight, bias, Use(*use))
+    dispatch.save_for_gradients(ctx, x, weight, bias, Use(*use))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *calling.gradients(ctx, grad), None, None
+    return *dispatch.gradients(ctx, grad), None, None
 
 
 def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -> Tensor:
@@ -68,9 +71,9 @@ def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -
     with torch._C._DisableAutocast():
         packed = vault.packed
         if packed is not None:
-            return calling.multiply(x, packed, bias)
+            return dispatch.multiply(x, packed, bias)
         with vault.lock:
-            return calling.multiply(x, vault.settle(), bias)
+            return dispatch.multiply(x, vault.settle(), bias)
 
 
 def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:

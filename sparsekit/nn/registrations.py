@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OperandError
-from ..matrix import from_raw_bits, raw_bits
+from ..weights.matrix import from_raw_bits, raw_bits
 from .weight import SparseWeight, rebuilt
 
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import calling
+from .. import dispatch
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..calling import Use
-from ..cost.pricing import UNKNOWN
+from ..dispatch import Use
 from ..errors import InvalidTypeError, UnsupportedError
 from ..options import Options, checked_flag
 from ..packed import PackedWeight, decide
-from ..planner import Estimator, Selection, until_calibrated
-from . import sites, stock
-from .layer import SparseLayer
-from .sites import Globs, Site
-from .vault import matrix_for
+from ..planning.planner import Estimator, Selection, until_calibrated
+from ..planning.prices import UNKNOWN
+from . import discovery, stock
+from .discovery import Globs, Site
+from .layers import SparseLayer
+from .storage import matrix_for
 from .weight import SparseWeight, parameter
 
 
@@ -36,7 +36,10 @@ class Request:
     def checked(
         cls, options: Options, keep_pattern: bool, include: Globs, exclude: Globs
     ) -> "Request":
-        globs = sites.checked_globs("include", include), sites.checked_globs("exclude", exclude)
+        globs = (
+            discovery.checked_globs("include", include),
+            discovery.checked_globs("exclude", exclude),
+        )
         return cls(options, checked_flag("keep_pattern", keep_pattern), *globs)
 
     def as_code(self, call: str) -> str:
@@ -71,14 +74,14 @@ class Verdict:
     why_not: str | None  # None if it is to be converted
 
     def packed_parameter(self) -> SparseWeight:
-        with calling.unwatched():
+        with dispatch.unwatched():
             packed = PackedWeight(self.source, self.estimate, self.selection, self.options)
         return parameter(packed, self.options, self.use)
 
 
 def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
     """`values` is the weight, with any mask applied. It is only read."""
-    with calling.unwatched():
+    with dispatch.unwatched():
         plain = values.vault.read() if isinstance(values, SparseWeight) else values.detach()
         source = Source(matrix_for(plain.resolve_neg(), use))
         try:

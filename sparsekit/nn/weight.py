@@ -14,14 +14,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
 from torch.utils import _pytree as pytree
 
-from .. import calling
-from ..calling import Use
+from .. import dispatch
+from ..dispatch import Use
 from ..errors import OperandError
-from ..matrix import FLOATS
 from ..options import Options
 from ..packed import PackedWeight
+from ..weights.matrix import FLOATS
 from . import aliases, graphs
-from .vault import Vault
+from .storage import Vault
 
 aten = torch.ops.aten
 _LINEAR = (F.linear, aten.linear.default)
@@ -74,8 +74,8 @@ class SparseWeight(Tensor):
             with vault.lock:
                 packed = vault.settle()
                 if packed is not vault.packed:
-                    return calling.apply(x, packed, bias, self, vault.use)
-        return calling.apply(x, packed, bias, self, vault.use)
+                    return dispatch.apply(x, packed, bias, self, vault.use)
+        return dispatch.apply(x, packed, bias, self, vault.use)
 
     @classmethod
     def __torch_function__(
@@ -90,7 +90,7 @@ class SparseWeight(Tensor):
             x, weight, bias = _operands(*args, **kwargs)
             if isinstance(weight, cls) and not weight.use.transposed:
                 if not torch.compiler.is_compiling():
-                    if calling.is_direct(x, bias):
+                    if dispatch.is_direct(x, bias):
                         return weight.linear(x, bias)
                 elif not (x.is_nested or graphs.is_exporting()):
                     return graphs.linear(x, weight, bias, weight.use)
@@ -98,7 +98,7 @@ class SparseWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @calling.uncompiled
+    @dispatch.uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -155,7 +155,7 @@ class SparseWeight(Tensor):
         return self.vault.lend().data
 
     @data.setter
-    @calling.uncompiled
+    @dispatch.uncompiled
     def data(self, tensor: Tensor) -> None:
         if tensor is self:
             return
@@ -208,7 +208,7 @@ class SparseWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
         rebuild, (values, *rest) = self.__reduce_ex__(0)
-        with calling.unwatched():
+        with dispatch.unwatched():
             twin = memo[id(self)] = rebuild(values.clone(), *rest)
         if self.vault.packed is not None:
             twin.vault.settle()
@@ -259,7 +259,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     plain_args, plain_kwargs = pytree.tree_map_only(SparseWeight, unwrap, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
-    outputs = [leaf for leaf in pytree.tree_leaves(result) if calling.is_plain(leaf)]
+    outputs = [leaf for leaf in pytree.tree_leaves(result) if dispatch.is_plain(leaf)]
     # Some operations, such as unsafe_split, make views without saying so.
     for vault, buffer in opened.items():
         if any(aliases.share_memory(output, buffer) for output in outputs):
@@ -294,7 +294,7 @@ def _aliased(func: Any, args: Any, kwargs: dict[str, Any]) -> list[SparseWeight]
 
 def can_wrap(tensor: Any) -> bool:
     return (
-        calling.is_plain(tensor)
+        dispatch.is_plain(tensor)
         and tensor.ndim == 2
         and tensor.dtype in FLOATS
         and not tensor.is_meta

@@ -9,17 +9,17 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 
-from .. import planner
 from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
 from ..functional import linear
-from ..matrix import DenseMatrix, Matrix, dtype_name
-from ..measuring import Contest, copies, in_turn, operands
-from ..numerics import Reference
+from ..host.timing import Cold, Timer, Timing
 from ..options import Options
 from ..packed import PackedWeight, decide, pack
-from ..planner import Selection
-from ..timing import Cold, Timer, Timing
+from ..planning import planner
+from ..planning.measuring import Contest, copies, in_turn, operands
+from ..planning.planner import Selection
+from ..weights.matrix import DenseMatrix, Matrix, dtype_name
+from ..weights.numerics import Reference
 from . import crossover, text
 
 SECONDS = 3.0  # to aim at, for each row count

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import devices
 from ..backends.contract import Problem
 from ..backends.registry import BACKENDS, CPU
-from ..cost.pricing import Pricing, price
-from ..cost.profile import Profile, Section
-from ..structure import Structure
+from ..host import devices
+from ..planning.prices import Pricing, price
+from ..planning.profiles import Profile, Section
+from ..weights.structure import Structure
 from . import crossover, text
 
 SHAPE = (3072, 768)  # the feed-forward layer of a base-sized transformer

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .. import machine, planner, synthetic
 from ..backends.contract import Problem
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
@@ -17,15 +16,18 @@ from ..files import roles
 from ..files.archive import Archive
 from ..files.reading import opened
 from ..files.roles import Linear
-from ..matrix import FLOATS, Matrix, as_matrix
-from ..measuring import measured
-from ..nn import sites
-from ..nn.conversion import progress
+from ..host import machine
+from ..host.progress import progress
+from ..nn import discovery
 from ..nn.verdict import Request, why_it_stays
 from ..options import Options
 from ..packed import estimator
-from ..planner import Estimator, Selection
-from ..structure import Structure, survey
+from ..planning import planner
+from ..planning.measuring import measured
+from ..planning.planner import Estimator, Selection
+from ..weights import synthetic
+from ..weights.matrix import FLOATS, Matrix, as_matrix
+from ..weights.structure import Structure, survey
 from . import layers
 from .mistakes import Mistakes
 
@@ -43,7 +45,7 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
     with opened(path) as archive:
         linears, left_out = roles.sort_out(archive)
         names = [each.name for each in linears]
-        sites.warn_of_idle_globs([*(request.include or ()), *(request.exclude or ())], names)
+        discovery.warn_of_idle_globs([*(request.include or ()), *(request.exclude or ())], names)
         reading = _Reading(archive, request, supposing)
         described = []
         for linear in progress(linears, "reading"):
@@ -89,7 +91,7 @@ class _Reading:
         item, request, options = self.archive.items[linear.key], self.request, self.options
         shape: Any = item.shape[::-1] if linear.transposed else item.shape
         dtype = self.dtype(item.dtype)
-        chosen = sites.by_choice([linear.name], request.include, request.exclude)
+        chosen = discovery.by_choice([linear.name], request.include, request.exclude)
         obstacle, matrix = next(chosen, linear.obstacle), None
         if obstacle:  # its zeros would change nothing, and it is often the largest of all
             structure = Structure._imagined(shape, 0)

@@ -9,9 +9,9 @@ import torch
 
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE
-from ..cost.pricing import UNKNOWN, Pricing
-from ..planner import Estimator
-from ..structure import Structure
+from ..planning.planner import Estimator
+from ..planning.prices import UNKNOWN, Pricing
+from ..weights.structure import Structure
 
 SPARSITIES = (*(percent / 100 for percent in range(100)), 0.995, 0.999)
 DENSE_BACKENDS = [backend for backend in BACKENDS.values() if backend.layout.is_dense]

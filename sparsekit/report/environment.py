@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from .. import __version__, devices, disk, machine
+from .. import __version__
 from ..backends.registry import BACKENDS, CPU, unavailable
 from ..backends.source import runtime
-from ..cost import store
-from ..matrix import FLOATS, dtype_name
+from ..host import devices, disk, machine
+from ..planning import store
+from ..weights.matrix import FLOATS, dtype_name
 from . import text
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from ..errors import InvalidValueError
-from ..matrix import Weight
 from ..nn import stock
-from ..nn.sites import Globs
+from ..nn.discovery import Globs
 from ..nn.verdict import Request
 from ..options import checked_options
 from ..packed import PackedWeight
+from ..weights.matrix import Weight
 from . import checkpoint, model, overview, weight
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import planner
 from ..backends.registry import BACKENDS, DENSE
-from ..cost.pricing import UNKNOWN
-from ..matrix import dtype_name
 from ..options import Options
-from ..planner import Estimator, Selection
+from ..planning import planner
+from ..planning.planner import Estimator, Selection
+from ..planning.prices import UNKNOWN
+from ..weights.matrix import dtype_name
 from . import crossover
 
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error

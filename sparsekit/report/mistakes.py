@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ..files.archive import Archive, some
-from ..matrix import DenseMatrix, Matrix
-from ..structure import Structure
+from ..weights.matrix import DenseMatrix, Matrix
+from ..weights.structure import Structure
 
 SAMPLE = 1 << 14  # weights that are looked at for tiny values
 TINY = 1e-3  # of the mean size: fewer than 0.1% of trained weights are below this

@@ -7,15 +7,15 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .. import calling
+from .. import dispatch
 from ..files import roles
-from ..matrix import FLOATS
-from ..nn import sites, stock
-from ..nn.layer import SparseLayer
-from ..nn.sites import Site
+from ..nn import discovery, stock
+from ..nn.discovery import Site
+from ..nn.layers import SparseLayer
 from ..nn.verdict import Request, is_settled, judge, last_request
 from ..nn.weight import SparseWeight
 from ..options import Options
+from ..weights.matrix import FLOATS
 from . import layers
 from .weight import in_force
 
@@ -32,8 +32,8 @@ def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any
     if as_it_is := as_it_is and (is_converted or (model in last_request and not rows_given)):
         request = last_request.get(model, Request())
         rows = rows if rows_given else request.options.rows
-    size = sites.dense_bytes(model.parameters())
-    found = sites.find(model, request.include, request.exclude)
+    size = discovery.dense_bytes(model.parameters())
+    found = discovery.find(model, request.include, request.exclude)
     described = [_layer(site, request, size, rows, as_it_is) for site in found]
     code = request.as_code("model = sparsekit.convert(model")
     return layers.summary(described, rows, _left_out(model), code)
@@ -62,7 +62,7 @@ def _layer(
 
 
 def _is_readable(weight: Any) -> bool:
-    is_usual = isinstance(weight, SparseWeight) or calling.is_plain(weight)
+    is_usual = isinstance(weight, SparseWeight) or dispatch.is_plain(weight)
     return is_usual and weight.ndim == 2 and weight.dtype in FLOATS and not weight.is_meta
 
 
@@ -73,5 +73,5 @@ def _left_out(model: nn.Module) -> dict[str, int]:
         if not (stock.is_linear(module) or isinstance(module, parametrize.ParametrizationList)):
             kinds = (kind for kind, classes in _KINDS.items() if isinstance(module, classes))
             held[next(kinds, roles.OTHERS)].update(module.parameters(recurse=False))
-    sizes = {kind: sites.dense_bytes(own, least_dimensions=2) for kind, own in held.items()}
+    sizes = {kind: discovery.dense_bytes(own, least_dimensions=2) for kind, own in held.items()}
     return {kind: size for kind, size in sizes.items() if size}

@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from .. import planner
 from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
-from ..calling import Use
-from ..cost.pricing import UNKNOWN
-from ..matrix import dtype_name
+from ..dispatch import Use
 from ..nn import stock
-from ..nn.layer import SparseLayer
+from ..nn.layers import SparseLayer
 from ..options import Options
 from ..packed import PackedWeight, decide, estimator, matrix_of, problem_of
-from ..planner import Estimator, Selection
+from ..planning import planner
+from ..planning.planner import Estimator, Selection
+from ..planning.prices import UNKNOWN
+from ..weights.matrix import dtype_name
 from . import crossover, text
 
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsekit as sk
-from sparsekit.backends import numba_base
+from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.registry import BACKENDS, unavailable
-from sparsekit.matrix import dtype_name
-from sparsekit.synthetic import pruned
+from sparsekit.weights.matrix import dtype_name
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import (
     CPU_BACKENDS,

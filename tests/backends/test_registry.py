@@ -5,7 +5,7 @@ import torch
 
 import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import CPU_BACKENDS, GPU_ONLY, NUMBA, problem
 

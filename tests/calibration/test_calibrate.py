@@ -10,8 +10,8 @@ from sparsekit.calibration import run
 from sparsekit.calibration.cases import cases
 from sparsekit.calibration.fitting import fit_models, held_out_error
 from sparsekit.calibration.sampling import Race, Sample
-from sparsekit.cost import store
-from sparsekit.synthetic import pruned
+from sparsekit.planning import store
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import GPU_ONLY
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.synthetic import pruned
-from sparsekit.timing import Timer, Timing
+from sparsekit.host.timing import Timer, Timing
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, mlp, run_python
 

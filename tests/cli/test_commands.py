@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import sparsekit as sk
 from sparsekit.backends.torch_csr import TorchCsr
 from sparsekit.report import benchmark
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import NUMBA
 

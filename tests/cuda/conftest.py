@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sparsekit import devices
+from sparsekit.host import devices
 
 from . import stand_ins
 

@@ -13,9 +13,9 @@ from torch.sparse._semi_structured_conversions import (
     sparse_semi_structured_to_dense_cutlass as from_cutlass,
 )
 
-from sparsekit import devices
-from sparsekit.backends import cusparselt, trial
-from sparsekit.devices import Gpu
+from sparsekit.backends.cuda import cusparselt, trial
+from sparsekit.host import devices
+from sparsekit.host.devices import Gpu
 
 CARDS = {
     "sm_75": Gpu("Turing card", (7, 5), 4 << 20, "CUDA 13.0", "linux", True),

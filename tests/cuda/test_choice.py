@@ -10,17 +10,17 @@ from torch import nn
 from torch.sparse import SparseSemiStructuredTensor
 
 import sparsekit as sk
-from sparsekit import devices, measuring
-from sparsekit.backends import trial
+from sparsekit.backends.cuda import trial
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.calibration import cases
 from sparsekit.cli.main import main
-from sparsekit.cost import store
-from sparsekit.cost.model import Model
-from sparsekit.cost.profile import Profile, Section, this_machine
 from sparsekit.errors import SparsekitWarning
-from sparsekit.synthetic import pruned
-from sparsekit.timing import Timer, Timing
+from sparsekit.host import devices
+from sparsekit.host.timing import Timer, Timing
+from sparsekit.planning import measuring, store
+from sparsekit.planning.cost_model import Model
+from sparsekit.planning.profiles import Profile, Section, this_machine
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_product, problem, pruned_linear
 from .stand_ins import BEST_ALGORITHM, CARDS
@@ -51,7 +51,7 @@ def refusals(card, dtype=torch.float16, is_2_4=True):
 )
 def test_refusals(card, facts, cutlass, cusparselt, monkeypatch):
     monkeypatch.setattr(trial, "failure", lambda *_: None)
-    monkeypatch.setattr("sparsekit.backends.cusparselt._home", [])
+    monkeypatch.setattr("sparsekit.backends.cuda.cusparselt._home", [])
     found = refusals(CARDS[card], **facts)
     for reason, expected in [
         (found.pop("cutlass"), cutlass),

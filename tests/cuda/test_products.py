@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsekit as sk
-from sparsekit import devices, matrix, structure
-from sparsekit.backends import trial
+from sparsekit.backends.cuda import trial
 from sparsekit.backends.registry import unavailable
-from sparsekit.matrix import DenseMatrix, dtype_name
-from sparsekit.synthetic import pruned
+from sparsekit.host import devices
+from sparsekit.weights import matrix, structure
+from sparsekit.weights.matrix import DenseMatrix, dtype_name
+from sparsekit.weights.synthetic import pruned
 
 from ..backends.test_properties import LEADING, PLACES, masks, placed
 from ..helpers import DTYPES, GPU_ONLY, assert_product, pruned_linear, small_integers

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import sparsekit as sk
 from sparsekit.files.compact import Writer
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 from .test_market import TEXT
 from .test_matrices import SMTX

@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 
 import sparsekit as sk
 from sparsekit.files import folders
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 WEIGHT = pruned((6, 12), 0.5, "2:4")
 STATE = {"a.weight": WEIGHT, "a.bias": torch.arange(6.0), "b.weight": pruned((3, 6), 0.5)}

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 import sparsekit as sk
-from sparsekit.backends import numba_base
+from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.registry import unavailable
-from sparsekit.kernels import memory, product
-from sparsekit.kernels.runtime import Runtime
-from sparsekit.matrix import from_raw_bits, raw_bits
+from sparsekit.kernels.frame import memory, product
+from sparsekit.kernels.jit.runtime import Runtime
+from sparsekit.weights.matrix import from_raw_bits, raw_bits
 
 from ..helpers import DTYPES, NUMBA, assert_product, weight_for
 

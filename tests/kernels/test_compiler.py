@@ -4,10 +4,16 @@ import llvmlite.binding as llvm
 import pytest
 from numba.core import codegen
 
-from sparsekit.kernels import compiler, expand, interleave, lookup, march, pick, walk
-from sparsekit.kernels.csr import compress_rows
-from sparsekit.kernels.simd import Simd
-from sparsekit.kernels.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.bitmask import few_rows as expand
+from sparsekit.kernels.bitmask import many_rows as walk
+from sparsekit.kernels.csr.layout import compress_rows
+from sparsekit.kernels.jit import compiler
+from sparsekit.kernels.jit.simd import Simd
+from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.lists import few_rows as lookup
+from sparsekit.kernels.lists import many_rows as interleave
+from sparsekit.kernels.pairs import few_rows as pick
+from sparsekit.kernels.pairs import many_rows as march
 
 from ..helpers import run_python
 
@@ -76,7 +82,7 @@ def test_the_cache_can_be_turned_off(compilations, monkeypatch, tmp_path):
 def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk
-        from sparsekit.kernels import compiler
+        from sparsekit.kernels.jit import compiler
         packed = sk.prepare(torch.eye(40), backend="numba_interleave_64")
         sk.linear(torch.ones(1, 40), packed)
         loaded = len(compiler._loaded)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import sparsekit as sk
-from sparsekit.backends import numba_base
+from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.source import runtime
-from sparsekit.kernels.threads import Threads
+from sparsekit.kernels.jit.threads import Threads
 
 from ..helpers import NUMBA, run_python, small_integers, threads, weight_for
 
@@ -40,7 +40,7 @@ def test_many_callers_share_one_weight():
 
 PREAMBLE = """
         import os, numpy, torch, sparsekit as sk
-        from sparsekit.synthetic import pruned
+        from sparsekit.weights.synthetic import pruned
         torch.set_num_threads(3)
         packed, x = sk.prepare(pruned((900, 300), 0.8), backend="numba"), torch.randn(100, 300)
         y = sk.linear(x, packed).numpy()

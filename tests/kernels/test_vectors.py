@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from sparsekit.kernels.job import reader, record
-from sparsekit.kernels.runtime import Runtime
-from sparsekit.kernels.simd import Simd
-from sparsekit.kernels.target import PRECISIONS, Target, host_target
-from sparsekit.kernels.threads import Threads
-from sparsekit.kernels.trace import span, tile
-from sparsekit.matrix import from_raw_bits, raw_bits
+from sparsekit.kernels.jit.job import reader, record
+from sparsekit.kernels.jit.runtime import Runtime
+from sparsekit.kernels.jit.simd import Simd
+from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.jit.threads import Threads
+from sparsekit.kernels.jit.tracer import span, tile
+from sparsekit.weights.matrix import from_raw_bits, raw_bits
 
 HOST = host_target()
 LESSER = {

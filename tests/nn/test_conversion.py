@@ -12,10 +12,10 @@ from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit import machine
 from sparsekit.errors import SparsekitWarning
-from sparsekit.kernels import compiler
-from sparsekit.synthetic import pruned
+from sparsekit.host import machine
+from sparsekit.kernels.jit import compiler
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, converted_names, mlp, pruned_linear, reasons, run_python
 
@@ -266,7 +266,7 @@ def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
     model, alive = mlp(), []
     weights = [weakref.ref(layer.weight) for layer in model[::2]]
     count = lambda: alive.append(sum(weight() is not None for weight in weights))  # noqa: E731
-    monkeypatch.setattr("sparsekit.machine.release_freed_memory", count)
+    monkeypatch.setattr("sparsekit.host.machine.release_freed_memory", count)
     gc.disable()
     try:
         sk.convert(model)
@@ -278,7 +278,8 @@ def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
 def test_nbytes_is_the_memory_that_the_process_really_holds():
     run_python("""
         import re, sys, torch, sparsekit as sk
-        from sparsekit import machine, synthetic
+        from sparsekit.host import machine
+        from sparsekit.weights import synthetic
         if sys.platform != "linux":
             sys.exit()
         def memory(field):

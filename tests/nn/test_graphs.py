@@ -9,9 +9,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsekit as sk
-from sparsekit import calling
-from sparsekit.nn.vault import Vault
-from sparsekit.synthetic import pruned
+from sparsekit import dispatch
+from sparsekit.nn.storage import Vault
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, mlp, pruned_linear, run_python
 
@@ -28,13 +28,13 @@ def fresh_compiler(monkeypatch, tmp_path):
 @pytest.fixture
 def products(monkeypatch):
     """The backend of each product that runs."""
-    backends, multiply = [], calling.multiply
+    backends, multiply = [], dispatch.multiply
 
     def spy(x, packed, bias):
         backends.append(packed.plan(x.shape[:-1].numel()).backend)
         return multiply(x, packed, bias)
 
-    monkeypatch.setattr(calling, "multiply", spy)
+    monkeypatch.setattr(dispatch, "multiply", spy)
     return backends
 
 

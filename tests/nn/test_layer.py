@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import sparsekit as sk
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import DTYPES, assert_product, pruned_linear
 

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import sparsekit as sk
 from sparsekit.nn import aliases
-from sparsekit.synthetic import pruned
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import pruned_linear, run_python
 

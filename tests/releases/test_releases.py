@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit.cost import store
+from sparsekit.planning import store
 
 from ..helpers import run_python
 from . import subjects, surface

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit import measuring
-from sparsekit.cost.model import Model
-from sparsekit.cost.pricing import Pricing, price
-from sparsekit.planner import Estimator
+from sparsekit.host.timing import Timer, Timing
+from sparsekit.planning import measuring
+from sparsekit.planning.cost_model import Model
+from sparsekit.planning.planner import Estimator
+from sparsekit.planning.prices import Pricing, price
 from sparsekit.report import crossover, text
-from sparsekit.synthetic import pruned
-from sparsekit.timing import Timer, Timing
+from sparsekit.weights.synthetic import pruned
 
 from ..helpers import problem, pruned_linear
 

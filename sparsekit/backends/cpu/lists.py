@@ -1,0 +1,163 @@
+"""The numba kernels on the lists layout, at three depths.
+
+Shallow steps keep x in L1 or in registers, and deep ones spend less on each step's bookkeeping.
+Each depth is a backend of its own, so the calibrated prices choose between them.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...host import machine
+from ...kernels.frame.product import Tiling
+from ...kernels.frame.slabs import GROUP, ceil_div
+from ...kernels.lists import few_rows, many_rows
+from ...kernels.lists import layout as lists
+from ...weights.matrix import from_raw_bits
+from ...weights.structure import Structure
+from ..contract import Layout, Problem, Work, per_problem
+from ..counting import beyond
+from ..source import Source, runtime
+from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+
+ENTRIES_PER_DEEP_STEP = 12  # in a row, on average: enough to pay for entering its loop
+
+
+class _Lists(Arrays):
+    def to_tensor(self) -> torch.Tensor:
+        rows, columns, values = lists.entries(self.fields)
+        indices, shape = torch.from_numpy(np.stack([rows, columns])), self.fields[:2]
+        values_ = from_raw_bits(values, self.dtype)
+        return torch.sparse_coo_tensor(
+            indices, values_, shape, device="cpu", check_invariants=False
+        )
+
+
+class Extent(NamedTuple):
+    """What packing would give, estimated from the structure alone."""
+
+    depth: int
+    slots: float  # entries and padding
+    row_steps: float  # pairs of a row and a step that have entries
+    tiles: int
+
+
+class ListsLayout(Layout):
+    def __init__(self, depth: int | None) -> None:
+        """With no `depth`, steps grow with the sparsity, and the size follows the entries alone."""
+        self._depth = depth
+        self.label = str(depth or "deep")
+        self.name = f"lists_{self.label}"
+
+    def depth(self, structure: Structure) -> int:
+        if self._depth is not None:
+            return self._depth
+        n_out, n_in = structure.shape
+        wanted = ENTRIES_PER_DEEP_STEP * n_out * n_in // max(structure.nnz, 1)
+        steps = max(1, round(n_in / max(wanted, 240)))
+        return max(ceil_div(n_in, steps), 1)
+
+    @per_problem
+    def extent(self, problem: Problem) -> Extent:
+        structure = problem.structure
+        (n_out, n_in), nnz, depth = structure.shape, structure.nnz, self.depth(structure)
+        steps = ceil_div(n_in, depth)
+        tiles, cells = (
+            ceil_div(n_out, lists.TALLEST) * steps,
+            (n_out - structure.empty_rows) * steps,
+        )
+        if nnz == 0:
+            return Extent(depth, 0.0, 0.0, tiles)
+        row_steps = cells * -math.expm1(-nnz / cells)
+        # A tile's padding is half of GROUP times the gap between its longest and shortest row.
+        gap = min(5 * math.sqrt(nnz / row_steps * structure.sparsity), depth)
+        return Extent(depth, nnz + tiles * gap * GROUP / 2, row_steps, tiles)
+
+    @per_problem
+    def nbytes(self, problem: Problem) -> int:
+        depth, slots, row_steps, tiles = self.extent(problem)
+        index = lists.index_size(depth)
+        return int(slots * (problem.dtype.itemsize + index) + row_steps * (1 + index) + tiles * 16)
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
+        packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
+        return _Lists(packed, problem.dtype, lists.unpack)
+
+
+SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
+
+
+class _OnLists(NumbaBackend):
+    layout: ListsLayout
+    family: str
+
+    def __init__(self, layout: ListsLayout) -> None:
+        self.layout, self.name = layout, f"numba_{self.family}_{layout.label}"
+
+    def refusal(self, problem: Problem) -> str | None:
+        return super().refusal(problem) or (None if self.layout is DEEP else too_empty(problem))
+
+
+class Lookup(_OnLists):
+    family = "lookup"
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        return few_rows.tiling(self.layout.depth(problem.structure), self.layout is not DEEP)
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        depth, slots, row_steps, _ = self.layout.extent(problem)
+        slots /= 2  # a lookup is about half the work of a panel's product
+        if rows > 1 and few_rows.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP):
+            return {
+                "shared_entries": slots * batches,
+                "shared_products": slots * rows,
+                "shared_row_steps": row_steps * batches,
+            }
+        misses = beyond(depth * 4, machine.caches().l1)
+        return {
+            "entries": slots * rows,
+            "entries_from_l2": slots * rows * misses,
+            "row_steps": row_steps * rows,
+        }
+
+
+class Interleave(_OnLists):
+    family = "interleave"
+    bundle = 1
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        structure = problem.structure
+        depth = self.layout.depth(structure)
+        return many_rows.tiling(simd_for(problem.dtype), structure.shape[1], depth, self.bundle)
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        operations = panel_operations(problem, rows, batches, *self.layout.extent(problem)[:3])
+        simd = simd_for(problem.dtype)
+        if many_rows.is_thin(simd.target) and rows <= simd.lanes // 2:
+            operations["thin_products"] = operations.pop("products")
+        return operations
+
+    @per_problem
+    def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
+        is_quick = few_rows.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP)
+        return (Lookup(self.layout), 1) if is_quick else None
+
+
+class Block(Interleave):
+    """Rows with the same columns share each load of x. The stable sort keeps them side by side."""
+
+    family = "block"
+    bundle = many_rows.BUNDLE
+
+    def refusal(self, problem: Problem) -> str | None:
+        structure = problem.structure
+        (n_out, n_in), block = structure.shape, structure.block_shape
+        rectangle = (n_out - structure.empty_rows) * (n_in - structure.empty_columns)
+        if (block is None or block[0] % self.bundle) and structure.nnz != rectangle:
+            blocks = f"blocks a multiple of {self.bundle} rows high"
+            return f"needs {blocks}, or only whole rows and columns pruned"
+        return super().refusal(problem)

@@ -1,0 +1,172 @@
+"""What the numba backends share: storage, the call from torch, and the count of a panel's work."""
+
+import functools
+import math
+import mmap
+import sys
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...host import machine
+from ...host.torch_private import allocator
+from ...kernels.frame import product
+from ...kernels.frame.product import Tiling
+from ...kernels.frame.slabs import GROUP, ceil_div
+from ...kernels.jit import compiler
+from ...kernels.jit.runtime import Runtime
+from ...kernels.jit.simd import Simd
+from ...kernels.jit.target import PRECISIONS
+from ...weights.matrix import dtype_name, raw_bits
+from ..contract import Backend, Problem, Run, Stored, Work, cpu_only
+from ..counting import beyond, traffic
+from ..source import WIDEST, runtime
+
+THREAD_WORTH = 20_000  # instructions: with less to do, waking a thread costs more than it saves
+HUGE_WEIGHT, EMPTIEST = 1 << 28, 1000  # elements, and elements for each non-zero
+HUGE_PAGE = 2 << 20
+
+
+@dataclass(frozen=True)
+class Arrays(Stored):
+    """One of the layouts in `kernels`."""
+
+    fields: Any
+    dtype: torch.dtype
+    unpack: Callable[[Any, np.ndarray, Runtime], None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields if isinstance(field, np.ndarray))
+
+    def to_dense(self) -> torch.Tensor:
+        dense = torch.empty(self.fields.n_out, self.fields.n_in, dtype=self.dtype, device="cpu")
+        ask_for_huge_pages(dense)
+        if dense.numel():
+            self.unpack(self.fields, raw_bits(dense.zero_()), runtime())
+        return dense
+
+
+@functools.cache
+def simd_for(dtype: torch.dtype) -> Simd:
+    return Simd(runtime().target, PRECISIONS[dtype_name(dtype)])
+
+
+class NumbaBackend(Backend):
+    @abstractmethod
+    def tiling(self, problem: Problem) -> Tiling: ...
+
+    @abstractmethod
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        """Work for all threads together, in units of a few instructions each."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.structure.shape[1] > WIDEST:
+            return f"its 32-bit indices stop at {WIDEST:,} columns"
+        return cpu_only(problem)
+
+    def tail(self, problem: Problem) -> tuple["NumbaBackend", int] | None:
+        """A few-row kernel on the same layout, and how many rows it does faster than this one does
+        a further vector of them. It takes the 129th row, say, which would otherwise cost 16."""
+        return None
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        (_, body), *tails = self._pieces(problem, rows)
+        batches = self.tiling(problem).batches(body)
+        operations = self.operations(problem, body, batches)
+        parts = _parts(problem, operations, batches)
+        work = {kind: count / parts for kind, count in operations.items()}
+        for backend, count in tails:
+            # Too rare in calibration for a price of its own. A unit takes about two products.
+            work["products"] += 2 * sum(backend.operations(problem, count, 1).values()) / parts
+        # Each thread copies the batches that it has a share in.
+        loaded = body / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
+        work["inputs"] = loaded * problem.structure.shape[1]
+        work["outputs"] = rows * problem.structure.shape[0] / parts
+        work["call"], work["launch"] = 1.0, (parts > 1) + len(tails)
+        return work | traffic(problem, self.layout.nbytes(problem), parts, batches + len(tails))
+
+    def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
+        rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
+        pieces = self._pieces(problem, rows)
+        body, *tails = (backend._product(stored, problem, count) for backend, count in pieces)
+        x_skip, y_skip = (pieces[0][1] * width * problem.dtype.itemsize for width in (n_in, n_out))
+        empty = allocator((*leading, n_out), problem.dtype)
+        is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
+
+        def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            y = empty()
+            if is_large:
+                ask_for_huge_pages(y)
+            x_at, y_at, bias_at = x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr()
+            body(x_at, y_at, bias_at)
+            for last_rows in tails:
+                last_rows(x_at + x_skip, y_at + y_skip, bias_at)
+            return y
+
+        return run
+
+    def load(self, problem: Problem) -> None:
+        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings)
+        if tail := self.tail(problem):
+            tail[0].load(problem)
+
+    def _pieces(self, problem: Problem, rows: int) -> list[tuple["NumbaBackend", int]]:
+        odd = rows % simd_for(problem.dtype).lanes
+        if 0 < odd < rows and (tail := self.tail(problem)) and odd <= tail[1]:
+            return [(self, rows - odd), (tail[0], odd)]
+        return [(self, rows)]
+
+    def _product(
+        self, stored: Arrays, problem: Problem, rows: int
+    ) -> Callable[[int, int, int], None]:
+        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        batches = tiling.batches(rows)
+        parts = _parts(problem, self.operations(problem, rows, batches), batches)
+        return product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
+
+
+def _parts(problem: Problem, operations: Work, batches: int) -> int:
+    units = batches * ceil_div(problem.structure.shape[0], GROUP)
+    return max(1, min(problem.threads, units, int(3 * sum(operations.values()) / THREAD_WORTH)))
+
+
+def too_empty(problem: Problem) -> str | None:
+    """For layouts that spend something on every weight: keep a huge, nearly empty matrix out."""
+    if problem.weights > max(HUGE_WEIGHT, problem.structure.nnz * EMPTIEST):
+        return "its tables grow with the shape, and this weight is huge and nearly empty"
+    return None
+
+
+def panel_operations(
+    problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
+) -> Work:
+    """`row_steps` counts the pairs of a weight row and a step that the kernel visits."""
+    simd, caches = simd_for(problem.dtype), machine.caches()
+    vectors = ceil_div(rows, simd.lanes)
+    line = vectors / panels * simd.target.vector_bytes
+    n_out, n_in = problem.structure.shape
+    return {
+        "entries": entries * panels,
+        "products": entries * vectors,
+        "products_from_l2": entries * vectors * beyond(min(depth, n_in) * line, caches.l1),
+        "products_from_l3": entries * vectors * beyond(min(depth, n_in) * line, caches.l2),
+        "row_steps": row_steps * panels,
+        "sums": row_steps * vectors,
+        "lines": n_in * vectors * ceil_div(n_out, 256),
+        "lines_from_l3": n_in * vectors * ceil_div(n_out, 256) * beyond(n_in * line, caches.l2),
+        "transposes": (n_in + n_out) * vectors,
+    }
+
+
+def ask_for_huge_pages(fresh: torch.Tensor) -> None:
+    """Filling a large new tensor otherwise costs a page fault for every 4 KB."""
+    if sys.platform == "linux":
+        start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+        machine.advise(start, size, mmap.MADV_HUGEPAGE)

@@ -1,0 +1,83 @@
+"""oneDNN's matmul, on a weight that is reordered once beforehand."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ...weights.matrix import DenseMatrix, dtype_name
+from ..contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
+from ..counting import library_work
+from ..source import Source
+
+
+@dataclass(frozen=True)
+class Reordered(Stored):
+    tensor: torch.Tensor  # opaque
+
+    @property
+    def nbytes(self) -> int:
+        return int(torch.ops.mkldnn._nbytes(self.tensor))
+
+    def to_dense(self) -> torch.Tensor:
+        return self.tensor.to_dense()
+
+
+class OneDnnLayout(Layout):
+    name = "onednn"
+    is_dense = True
+
+    def nbytes(self, problem: Problem) -> int:
+        return problem.dense_bytes
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Reordered:
+        matrix = source.matrix
+        dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
+        return Reordered(torch.ops.mkldnn._reorder_linear_weight(row_major(dense), max(rows)))
+
+
+class DensePacked(Backend):
+    name = "dense_packed"
+    layout = OneDnnLayout()
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.weights == 0:
+            return "oneDNN cannot reorder a weight with no elements"
+        return cpu_only(problem) or _missing(problem.dtype)
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        return library_work(problem, rows, problem.weights, problem.dense_bytes)
+
+    def bind(self, stored: Reordered, problem: Problem, leading: tuple[int, ...]) -> Run:
+        weight, multiply = stored.tensor, torch.ops.mkldnn._linear_pointwise.default
+        n_out, n_in = problem.structure.shape
+
+        rows = math.prod(leading)
+
+        def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            if x.stride() == (n_in, 1) and len(leading) == 1:
+                return multiply(x, weight, bias, "none", [], "")
+            flat = x.view(-1).view(rows, n_in)
+            return multiply(flat, weight, bias, "none", [], "").view(*leading, n_out)
+
+        return run
+
+
+def row_major(matrix: torch.Tensor) -> torch.Tensor:
+    """Contiguous, with the usual stride even in a dimension of size 1, which oneDNN reads too."""
+    return matrix.contiguous().view(-1).view(matrix.shape)
+
+
+@functools.cache
+def _missing(dtype: torch.dtype) -> str | None:
+    """Support differs by build and CPU, and the operators are private, so find out by running."""
+    try:
+        ones = torch.ones(2, 2, dtype=dtype, device="cpu")
+        reordered = Reordered(torch.ops.mkldnn._reorder_linear_weight(ones, 2))
+        product = torch.ops.mkldnn._linear_pointwise(ones, reordered.tensor, None, "none", [], "")
+        if product.tolist() == [[2, 2], [2, 2]] and reordered.nbytes > 0:
+            return None
+    except (AttributeError, RuntimeError):
+        pass
+    return f"oneDNN has no {dtype_name(dtype)} matmul on this CPU and build of torch"

@@ -1,0 +1,65 @@
+"""The numba kernels for 2:4 weights."""
+
+from ...kernels.frame.product import Tiling
+from ...kernels.frame.slabs import GROUP, ceil_div, round_up
+from ...kernels.pairs import few_rows, many_rows
+from ...kernels.pairs import layout as pairs
+from ..contract import Layout, Problem, Work, per_problem
+from ..source import Source, runtime
+from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+
+
+def _row_steps(problem: Problem) -> int:
+    n_out, n_in = problem.structure.shape
+    return round_up(n_out, GROUP) * ceil_div(n_in, pairs.DEPTH)
+
+
+class PairsLayout(Layout):
+    name = "pairs"
+
+    @per_problem
+    def nbytes(self, problem: Problem) -> int:
+        return problem.dense_bytes // 2 + problem.weights // 8
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
+        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs.unpack)
+
+
+class _OnPairs(NumbaBackend):
+    layout = PairsLayout()
+
+    def refusal(self, problem: Problem) -> str | None:
+        if not problem.structure.is_2_4:
+            return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
+        if problem.dtype.itemsize == 8:
+            return "has no float64 form"
+        return super().refusal(problem) or too_empty(problem)
+
+
+class Pick(_OnPairs):
+    name = "numba_pick"
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        return few_rows.tiling()
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        vectors = _row_steps(problem) * (pairs.DEPTH // 2) / simd_for(problem.dtype).lanes
+        return {"vectors": vectors * batches, "products": vectors * rows}
+
+
+class March(_OnPairs):
+    name = "numba_march"
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        return many_rows.tiling(simd_for(problem.dtype), problem.structure.shape[1])
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        row_steps = _row_steps(problem)
+        entries = row_steps * (pairs.DEPTH // 2)
+        return panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
+
+    @per_problem
+    def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
+        return Pick(), simd_for(problem.dtype).lanes // 2

@@ -1,0 +1,34 @@
+"""2:4 weights on CUTLASS's sparse tensor-core kernels."""
+
+from typing import Any
+
+import torch
+
+from ...host.devices import Gpu
+from .semi_structured import HalvedLayout, SemiStructured
+
+
+class CutlassLayout(HalvedLayout):
+    name = "cutlass"
+    multiples = 32, 64
+
+    def compress(self, padded: torch.Tensor) -> Any:
+        return torch.sparse.SparseSemiStructuredTensorCUTLASS.from_dense(padded)
+
+    def expand(self, tensor: Any) -> torch.Tensor:
+        return tensor.to_dense()
+
+
+class Cutlass(SemiStructured):
+    name = "cutlass"
+    layout = CutlassLayout()
+
+    def unsupported(self, gpu: Gpu) -> str | None:
+        if gpu.is_rocm or gpu.system == "win32":
+            return f"torch is built without it {'for ROCm' if gpu.is_rocm else 'on Windows'}"
+        if gpu.capability[0] != 8:
+            instead = "; use cusparselt" if gpu.capability[0] > 8 else ""
+            return "needs compute capability 8.x, and {} has {}.{}{}".format(
+                gpu.name, *gpu.capability, instead
+            )
+        return None

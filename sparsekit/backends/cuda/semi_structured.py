@@ -1,0 +1,148 @@
+"""What CUTLASS and cuSPARSELt share: torch's 2:4 tensors, and the care that they need.
+
+torch checks neither that a weight is 2:4 nor that an input has the right width, pads no weight,
+and takes any input that is not contiguous for a plain transpose.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from ...host import devices
+from ...host.devices import Gpu
+from ...kernels.frame.slabs import round_up
+from ...weights.matrix import DenseMatrix, dtype_name
+from ..contract import Backend, Layout, Problem, Run, Stored, Work
+from ..counting import gpu_work
+from ..source import Source
+from . import trial
+
+ROW_MULTIPLE = 8  # of x
+ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Halved(Stored):
+    tensor: Any  # a SparseSemiStructuredTensor of the padded weight
+    shape: tuple[int, int]  # before padding
+    layout: "HalvedLayout"
+    kept_rows: tuple[Tensor, Tensor] | None = None  # indices and values that unpacking would spoil
+    tuned: Mapping[int, Any] = field(default_factory=dict)  # the same memory, by padded row count
+
+    @property
+    def nbytes(self) -> int:
+        parts = [self.tensor.packed, self.tensor.meta, *(self.kept_rows or ())]
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def to_dense(self) -> Tensor:
+        with devices.current(self.tensor.device), torch._C._DisableAutocast():
+            padded = self.layout.expand(self.tensor)
+        dense = padded[: self.shape[0], : self.shape[1]].contiguous()
+        if self.kept_rows is not None:
+            dense.index_copy_(0, *self.kept_rows)
+        return dense
+
+
+class HalvedLayout(Layout):
+    multiples: tuple[int, int]  # to which (out, in) are padded
+
+    @abstractmethod
+    def compress(self, padded: Tensor) -> Any: ...
+
+    @abstractmethod
+    def expand(self, tensor: Any) -> Tensor: ...
+
+    def tune(self, tensor: Any, problem: Problem, rows: int, may_time: bool) -> Any:
+        """The tensor to use for this many rows."""
+        return tensor
+
+    def padded_shape(self, problem: Problem) -> tuple[int, int]:
+        (n_out, n_in), (down, across) = problem.structure.shape, self.multiples
+        return round_up(n_out, down), round_up(n_in, across)
+
+    def nbytes(self, problem: Problem) -> int:
+        return problem.dense_bytes // 2 + problem.weights // 8
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Halved:
+        matrix = source.matrix
+        dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
+        with devices.current(problem.device), torch._C._DisableAutocast():
+            tensor = self.compress(padded(dense, self.padded_shape(problem)))
+            kept_rows = self._check(Halved(tensor, matrix.shape, self).to_dense(), dense)
+            counts = {round_up(count, ROW_MULTIPLE) for count in rows}
+            tuned = {n: self.tune(tensor, problem, n, source.may_time) for n in counts}
+        return Halved(tensor, matrix.shape, self, kept_rows, tuned)
+
+    def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Unpacking by a product may spread an Inf or a NaN along its row, and flush subnormals.
+        Any other change is a value that the library has lost."""
+        differs = (unpacked != dense).any(1).nonzero()[:, 0]
+        if len(differs) == 0:
+            return None
+        rows, found = dense[differs], unpacked[differs]
+        is_tiny = rows.abs() < torch.finfo(rows.dtype).smallest_normal
+        is_intact = ((found == rows) | (is_tiny & (found == 0))).all(1)
+        if not (is_intact | ~rows.isfinite().all(1)).all():
+            why = "the library changed this weight in packing it"
+            message = f"{self.name}: {why}. Use backend='dense', and report this."
+            raise UnsupportedError(message, {self.name: why})
+        return differs, rows
+
+
+def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Contiguous, aligned, and filled out with zeros. It is copied only if it has to be."""
+    if tensor.shape == shape and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    result = tensor.new_zeros(shape)
+    result[tuple(map(slice, tensor.shape))] = tensor
+    return result
+
+
+class SemiStructured(Backend):
+    layout: HalvedLayout
+
+    @abstractmethod
+    def unsupported(self, gpu: Gpu) -> str | None:
+        """Why it cannot run on this GPU and build of torch, whatever the weight."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.gpu is None:
+            return f"needs a CUDA GPU, and {devices.absence() or f'this is {problem.device}'}"
+        if reason := self.unsupported(problem.gpu):
+            return reason
+        if problem.dtype.itemsize != 2:
+            aside = " (CUTLASS's float32 pattern is 1:2, not 2:4)" * (self.name == "cutlass")
+            return f"needs float16 or bfloat16, not {dtype_name(problem.dtype)}{aside}"
+        if not problem.structure.is_2_4 or problem.weights == 0:
+            return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
+        return self.trial_failure(problem)
+
+    def trial_failure(self, problem: Problem) -> str | None:
+        return trial.failure(self, problem)
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        shape, count = self.layout.padded_shape(problem), round_up(rows, ROW_MULTIPLE)
+        work = gpu_work(problem, count, math.prod(shape) // 2, self.layout.nbytes(problem))
+        return work | {"host_padding": float(count != rows or shape != problem.structure.shape)}
+
+    def bind(self, stored: Halved, problem: Problem, leading: tuple[int, ...]) -> Run:
+        rows, (n_out, n_in), device = math.prod(leading), stored.shape, problem.device
+        count, (height, width) = round_up(rows, ROW_MULTIPLE), stored.tensor.shape
+        weight = stored.tuned.get(count, stored.tensor)
+
+        def run(x: Tensor, bias: Tensor | None) -> Tensor:
+            with devices.current(device):
+                flat = padded(x.detach().view(rows, n_in), (count, width))
+                y = F.linear(
+                    flat, weight, bias if bias is None else padded(bias.detach(), (height,))
+                )
+                return y[:rows, :n_out].contiguous().view(*leading, n_out)
+
+        return run

@@ -1,0 +1,1 @@
+"""The bitmask layout and its kernels."""

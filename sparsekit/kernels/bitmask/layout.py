@@ -1,0 +1,122 @@
+"""The bitmask layout: one bit for each weight, and the non-zero values.
+
+A slab is GROUP rows. A tile holds `depth` bits for each of its rows in turn, and their values in
+the same order. So a few input rows stream through the layout once, and many find each tile in one
+piece.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import types
+
+from ..csr.layout import CURSORS, Csr, Cursors, Dense, csr_record
+from ..frame import memory
+from ..frame.slabs import GROUP, SLACK, ceil_div
+from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+MASK_SLACK = 8  # a row's mask is read as 64 bits, whatever the depth
+
+
+class Bitmask(NamedTuple):
+    n_out: Count
+    n_in: Count
+    depth: Count  # 32, 48 or 64
+    slabs: Count
+    steps: Count
+    first_rows: Buffer
+    starts: Buffer
+    masks: Buffer  # uint8, little bit order
+    values: Buffer
+
+
+def mask_row(weight: Bitmask, tile: Count, row: Count, depth: int) -> Buffer:
+    """In a traced function, where one row's mask starts."""
+    return weight.masks + (tile * GROUP + row) * (depth // 8)
+
+
+def bitmask_record(values: np.dtype) -> types.Type:
+    tables = dict.fromkeys(["first_rows", "starts"], np.int64)
+    return record(Bitmask, **tables, masks=np.uint8, values=values)
+
+
+def pack(csr: Csr, depth: int, runtime: Runtime) -> Bitmask:
+    slabs, steps = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, depth)
+    first_rows = np.arange(slabs + 1, dtype=np.int64) * GROUP
+    nnz = csr.offsets[-1]
+    packed = Bitmask(
+        csr.n_out,
+        csr.n_in,
+        depth,
+        slabs,
+        steps,
+        first_rows,
+        starts=np.full(slabs * steps + 1, nnz, np.int64),
+        masks=memory.zeros(slabs * steps * GROUP * depth // 8 + MASK_SLACK, np.uint8),
+        values=memory.zeros(nnz + SLACK, csr.values.dtype),
+    )
+    runtime.run(pack_bitmask, [csr.values.dtype], csr, Cursors(csr.offsets.copy()), packed)
+    return packed
+
+
+def unpack(packed: Bitmask, dense: np.ndarray, runtime: Runtime) -> None:
+    """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
+    runtime.run(unpack_bitmask, [dense.dtype], packed, Dense(dense))
+
+
+def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(csr_record(bits), CURSORS, bitmask_record(bits))
+
+    def kernel(job: Any) -> None:
+        team, csr, cursors, packed = arguments(job)
+        mask_bytes = packed.depth // 8
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            top = slab * GROUP
+            slot = csr.offsets[top]
+            for step in range(packed.steps):
+                tile, left = slab * packed.steps + step, step * packed.depth
+                packed.starts[tile] = slot
+                for row in range(top, min(top + GROUP, csr.n_out)):
+                    entry, end, mask = cursors.entries[row], csr.offsets[row + 1], 0
+                    while entry < end and csr.columns[entry] < left + packed.depth:
+                        mask |= 1 << (csr.columns[entry] - left & 63)
+                        packed.values[slot] = csr.values[entry]
+                        slot, entry = slot + 1, entry + 1
+                    cursors.entries[row] = entry
+                    for byte in range(mask_bytes):
+                        packed.masks[(tile * GROUP + row - top) * mask_bytes + byte] = (
+                            mask >> 8 * byte
+                        )
+
+    return kernel
+
+
+def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(bitmask_record(bits), record(Dense, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, dense = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            top = slab * GROUP
+            for step in range(packed.steps):
+                tile, left = slab * packed.steps + step, step * packed.depth
+                slot = packed.starts[tile]
+                for row in range(top, min(top + GROUP, packed.n_out)):
+                    mask = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
+                    target = at(dense.values, row * packed.n_in + left)
+                    for column in range(min(packed.depth, packed.n_in - left)):
+                        present = mask[column >> 3] >> (column & 7) & 1
+                        target[column] = packed.values[slot] * bits.type(present)
+                        slot += present
+
+    return kernel

@@ -1,0 +1,76 @@
+"""Compressed rows: the one form that every layout is packed from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import types
+
+from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+
+class Csr(NamedTuple):
+    """Columns ascend within each row, and no value is zero. Values are raw bits."""
+
+    n_out: Count
+    n_in: Count
+    offsets: Buffer  # int64, n_out + 1
+    columns: Buffer  # int32
+    values: Buffer
+
+
+class Dense(NamedTuple):
+    """A C-contiguous matrix of raw bits."""
+
+    values: Buffer
+
+
+class Cursors(NamedTuple):
+    """For each row, the next entry of a `Csr` to read."""
+
+    entries: Buffer
+
+
+CURSORS = record(Cursors, entries=np.int64)
+
+
+def csr_record(bits: np.dtype) -> types.Type:
+    return record(Csr, offsets=np.int64, columns=np.int32, values=bits)
+
+
+def compress(dense: np.ndarray, row_counts: np.ndarray, runtime: Runtime) -> Csr:
+    """The non-zeros of a matrix of raw bits, given how many each row has."""
+    offsets = np.concatenate([[0], row_counts.cumsum(dtype=np.int64)])
+    # Zeroed, so that the columns stay in range even if another thread writes to `dense` meanwhile.
+    columns, values = np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], dense.dtype)
+    csr = Csr(len(dense), dense.shape[1], offsets, columns, values)
+    runtime.run(compress_rows, [dense.dtype], Dense(np.ascontiguousarray(dense)), csr)
+    return csr
+
+
+def compress_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(record(Dense, values=bits), csr_record(bits))
+    all_but_sign = bits.type(np.iinfo(bits).max >> 1)
+
+    def kernel(job: Any) -> None:
+        team, dense, csr = arguments(job)
+        while True:
+            row = next_unit(team, csr.n_out)
+            if row < 0:
+                return
+            source, entry, end = (
+                at(dense.values, row * csr.n_in),
+                csr.offsets[row],
+                csr.offsets[row + 1],
+            )
+            for column in range(csr.n_in):
+                if entry == end:
+                    break
+                value = source[column]
+                csr.values[entry], csr.columns[entry] = value, column
+                entry += (value & all_but_sign) != 0  # a zero is overwritten: nothing to mispredict
+
+    return kernel

@@ -1,0 +1,1 @@
+"""The loops, panels and operands that all products share."""

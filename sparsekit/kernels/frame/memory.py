@@ -1,0 +1,32 @@
+"""Aligned buffers, and the scratch space that kernels work in."""
+
+import threading
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..jit.tracer import CACHE_LINE
+
+KEPT_SCRATCH = 64 << 20  # a calling thread keeps this much at most; more is freed after the call
+
+_local = threading.local()
+
+
+def zeros(count: int, dtype: DTypeLike) -> np.ndarray:
+    """A zeroed array that starts on a cache line."""
+    size = count * np.dtype(dtype).itemsize
+    buffer = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    return buffer[start : start + size].view(dtype)
+
+
+def scratch(size: int) -> tuple[int, np.ndarray]:
+    """The address of `size` bytes for this thread's next kernel, and the array that owns them."""
+    kept: tuple[int, np.ndarray] | None = getattr(_local, "scratch", None)
+    if kept is not None and len(kept[1]) >= size:
+        return kept
+    buffer = zeros(size, np.uint8)
+    fresh = buffer.ctypes.data, buffer
+    if size <= KEPT_SCRATCH:
+        _local.scratch = fresh
+    return fresh

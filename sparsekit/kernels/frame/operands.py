@@ -1,0 +1,103 @@
+"""The operands of one product, and the pieces of code that read inputs and write outputs."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from numba.core import types
+
+from ..jit.job import Buffer, Count, record
+from ..jit.simd import Simd
+from ..jit.target import Precision
+from ..jit.tracer import Pointer, Value, Variable, least, span, when
+
+
+class Call(NamedTuple):
+    """y = x · weightᵀ + bias. All are contiguous."""
+
+    x: Buffer
+    y: Buffer
+    bias: Buffer  # or null
+    scratch: Buffer
+
+
+class Split(NamedTuple):
+    """How a product is cut into units: a batch of input rows times a block of slabs."""
+
+    rows: Count
+    batches: Count
+    blocks: Count
+    line: Count  # scratch for one row of x: its columns, padded to whole steps and a little more
+    sums_at: Count  # a thread's scratch holds a batch of x, then sums, then spare room
+    spare_at: Count
+    scratch_stride: Count
+
+
+class Unit(NamedTuple):
+    """One thread's present piece of work."""
+
+    first_row: Count
+    rows: Count
+    first_slab: Count
+    end_slab: Count
+    line: Count
+    inputs: Buffer
+    sums: Buffer
+    spare: Buffer
+
+
+def call_record(precision: Precision) -> types.Type:
+    stored = precision.stored
+    return record(Call, x=stored, y=stored, bias=stored, scratch=precision.summed)
+
+
+def clear(simd: Simd, target: Pointer, count: Value | int) -> None:
+    """Zero `count` sums, a whole number of vectors."""
+    for i in span(0, count, simd.lanes):
+        simd.store(target + i, simd.zero)
+
+
+def copy(simd: Simd, source: Pointer, target: Pointer, count: Value) -> None:
+    """Copy exactly `count` stored numbers into the summed format."""
+    for i, lanes in _pieces(simd, count):
+        simd.store(target + i, simd.load(source + i, lanes))
+
+
+def _pieces(simd: Simd, count: Value) -> Iterator[tuple[Value, int]]:
+    """A loop over whole vectors, then one over the numbers that are left."""
+    whole = count & -simd.lanes
+    yield from ((i, simd.lanes) for i in span(0, whole, simd.lanes))
+    yield from ((i, 1) for i in span(whole, count))
+
+
+def widened(simd: Simd, values: Pointer, count: Value | int, spare: Pointer) -> Pointer:
+    """Values that can be broadcast straight from memory: 16-bit ones are converted into `spare`."""
+    if simd.precision.itemsize > 2:
+        return values
+    for i in span(0, count, simd.lanes):
+        simd.store(spare + i, simd.load(values + i))
+    return spare
+
+
+def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
+    """Copy a batch of x, one row to each `unit.line`, with zeros to the end of the last step."""
+    whole = weight.n_in & -simd.lanes
+    for row in span(0, unit.rows):
+        target = unit.inputs + row * unit.line
+        clear(simd, target + whole, weight.steps * weight.depth - whole)
+        copy(simd, call.x + (unit.first_row + row) * weight.n_in, target, weight.n_in)
+
+
+def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:
+    """Add the bias to one slab's sums for one row of x, and store them in y."""
+    top = weight.first_rows[slab]
+    count = least(weight.first_rows[slab + 1], weight.n_out) - top
+    y = call.y + row * weight.n_out + top
+    for i, lanes in _pieces(simd, count):
+        simd.store(y + i, simd.load(sums + i, lanes) + load_bias(simd, call, top + i, lanes))
+
+
+def load_bias(simd: Simd, call: Call, output: Value, lanes: int) -> Value:
+    bias = Variable(simd.zero if lanes == simd.lanes else simd.lane(simd.zero, 0))
+    with when(call.bias.exists):
+        bias.set(simd.load(call.bias + output, lanes))
+    return bias

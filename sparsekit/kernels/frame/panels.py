@@ -1,0 +1,182 @@
+"""The blocking loops for many rows.
+
+A *panel* is a few vectors' worth of input rows, transposed, so that each column of x is one line.
+A non-zero weight is broadcast and multiplied by the line of its column. One step's lines stay in
+L1 while every slab of a block uses them, and the block's sums stay in L2.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numba.core import types
+
+from ...host import machine
+from ..jit.simd import Simd
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
+from .operands import Call, Unit, clear, load_bias
+from .product import product_kernel
+
+LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
+
+
+class Step(NamedTuple):
+    """One tile's worth of work."""
+
+    simd: Simd
+    tile: Value
+    columns: Value  # fewer than the layout's depth at the right edge
+    vectors: int  # in a line
+    lines: Pointer  # this step's part of the panel
+    sums: Pointer  # one line for each row of the slab
+    spare: Pointer
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.simd.lanes
+
+    @property
+    def line_bytes(self) -> int:
+        return self.vectors * self.simd.target.vector_bytes
+
+    def line(self, offset: Value) -> list[Value]:
+        """The line that starts `offset` bytes into this step: its column times `line_bytes`."""
+        start = self.lines.moved(offset)
+        start = opaque(start) if self.vectors > 1 else start
+        return [self.simd.load(start + v * self.simd.lanes) for v in range(self.vectors)]
+
+
+class Totals:
+    """One weight row's sums over a panel, in registers."""
+
+    def __init__(self, step: Step) -> None:
+        self._simd = step.simd
+        self.vectors = [Variable(step.simd.zero) for _ in range(step.vectors)]
+
+    def add(self, weight: Value, line: Sequence[Value]) -> None:
+        for total, inputs in zip(self.vectors, line, strict=True):
+            total += weight * inputs
+
+    def load(self, sums: Pointer) -> "Totals":
+        for v, total in enumerate(self.vectors):
+            total.set(self._simd.load(sums + v * self._simd.lanes))
+        return self
+
+    def store(self, sums: Pointer) -> None:
+        for v, total in enumerate(self.vectors):
+            self._simd.store(sums + v * self._simd.lanes, total)
+
+    def add_to(self, sums: Pointer) -> None:
+        for v, total in enumerate(self.vectors):
+            total += self._simd.load(sums + v * self._simd.lanes)
+        self.store(sums)
+
+
+def rows_together(step: Step) -> int:
+    """How many weight rows to sum at once: a power of two that leaves registers for operands."""
+    most = min(16, step.simd.target.registers * 3 // 4 // step.vectors)
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
+    return max(1, min(vectors, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
+
+
+def block_slabs(simd: Simd, vectors: int, height: int) -> int:
+    """How many slabs of `height` rows have sums that fill an eighth of L2, from 128 to 512 rows."""
+    rows = machine.caches().l2 // 8 // (vectors * simd.target.vector_bytes)
+    return min(max(rows, 128), 512) // height
+
+
+def panel_kernel(
+    simd: Simd,
+    layout: types.Type,
+    widest: int,
+    sweep: Callable[[Any, Step], None],
+    thin: bool = False,
+) -> Callable[[Any], None]:
+    """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
+
+    If `thin`, a batch that fits half a vector uses half vectors, which load faster.
+    """
+
+    def widths(unit: Unit) -> Iterator[tuple[Simd, int]]:
+        if not thin:
+            yield simd, widest
+            return
+        half = simd.halved()
+        with when(unit.rows > half.lanes):
+            yield simd, widest
+        with when(unit.rows < half.lanes + 1):
+            yield half, 1
+
+    def load(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
+        for used, _most in widths(unit):
+            _load_panel(used, call, weight, unit)
+
+    def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
+        for used, most in widths(unit):
+            _sum_block(used, weight, unit, most, sweep)
+            _store_block(used, call, weight, unit)
+
+    return product_kernel(simd, layout, simd.lanes, load, multiply)
+
+
+def _sum_block(
+    simd: Simd, weight: Any, unit: Unit, widest: int, sweep: Callable[[Any, Step], None]
+) -> None:
+    top, width = weight.first_rows[unit.first_slab], _width(simd, unit)
+    clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
+    for vectors in cases(width // simd.lanes, widest):
+        for step in span(0, weight.steps):
+            left = step * weight.depth
+            columns = least(weight.n_in - left, weight.depth)
+            lines = unit.inputs + left * (vectors * simd.lanes)
+            for slab in span(unit.first_slab, unit.end_slab):
+                sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
+                tile = slab * weight.steps + step
+                sweep(weight, Step(simd, tile, columns, vectors, lines, sums, unit.spare))
+
+
+def _width(simd: Simd, unit: Unit) -> Value:
+    return (unit.rows + (simd.lanes - 1)) & -simd.lanes
+
+
+def _row(unit: Unit, lane: Value) -> Value:
+    """Lanes past the end repeat the last row, so that no load or store needs a mask."""
+    return unit.first_row + least(lane, unit.rows - 1)
+
+
+def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
+    lanes, width = simd.lanes, _width(simd, unit)
+    whole = weight.n_in & -lanes
+    for first in span(0, width, lanes):
+        lines = unit.inputs + first
+        rows = [call.x + _row(unit, first + i) * weight.n_in for i in range(lanes)]
+        for column in span(0, whole, lanes):
+            for i, line in enumerate(simd.transpose([simd.load(row + column) for row in rows])):
+                simd.store(lines + (column + i) * width, line)
+        for column in span(whole, weight.n_in):
+            for lane in span(0, lanes):
+                source = call.x + _row(unit, first + lane) * weight.n_in + column
+                simd.store(lines + column * width + lane, simd.load(source, 1))
+
+
+def _store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
+    lanes, width = simd.lanes, _width(simd, unit)
+    top = weight.first_rows[unit.first_slab]
+    count = least(weight.first_rows[unit.end_slab], weight.n_out) - top
+    whole, y = count & -lanes, call.y + top
+    for first in span(0, width, lanes):
+        lines = unit.sums + first
+        rows = [y + _row(unit, first + i) * weight.n_out for i in range(lanes)]
+        for output in span(0, whole, lanes):
+            bias = load_bias(simd, call, top + output, lanes)
+            square = [simd.load(lines + (output + i) * width) for i in range(lanes)]
+            for row, results in zip(rows, simd.transpose(square), strict=True):
+                (row + output).prefetch(CACHE_LINE)  # the hardware follows too few rows at once
+                simd.store(row + output, results + bias)
+        for output in span(whole, count):
+            bias = load_bias(simd, call, top + output, 1)
+            for i in span(0, least(unit.rows - first, lanes)):
+                result = simd.load(lines + output * width + i, 1) + bias
+                simd.store(y + _row(unit, first + i) * weight.n_out + output, result)

@@ -1,0 +1,104 @@
+"""The outer loop of every product, and the launch that Python makes into it."""
+
+import struct
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from numba.core import types
+
+from ..jit import compiler
+from ..jit.job import at, reader, record, words
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.simd import Simd
+from ..jit.target import Precision
+from ..jit.tracer import tile
+from . import memory
+from .operands import Call, Split, Unit, call_record
+from .slabs import GROUP, ceil_div, round_up
+
+Stage = Callable[[Simd, Call, Any, Unit], None]
+
+UNITS_PER_THREAD = 8  # enough for a thread that finishes early to find some left
+LINE_PADDING = 16  # keeps rows of a power-of-two length out of each other's cache sets
+
+_call = struct.Struct(f"{len(Call._fields)}q").pack
+
+
+def product_kernel(
+    simd: Simd, layout: types.Type, grain: int, load: Stage, multiply: Stage
+) -> Callable[[Any], None]:
+    """Take units until none is left. Batches are cut at multiples of `grain` rows."""
+    arguments = reader(call_record(simd.precision), record(Split), layout)
+    load_batch = tile(lambda *operands: load(simd, *operands))
+    multiply_block = tile(lambda *operands: multiply(simd, *operands))
+
+    def kernel(job: Any) -> None:
+        team, call, split, weight = arguments(job)
+        inputs = at(call.scratch, team.part * split.scratch_stride)
+        sums, spare = at(inputs, split.sums_at), at(inputs, split.spare_at)
+        grains, loaded = (split.rows + grain - 1) // grain, -1
+        while True:
+            number = next_unit(team, split.batches * split.blocks)
+            if number < 0:
+                return
+            batch, block = number // split.blocks, number % split.blocks
+            first_row = grains * batch // split.batches * grain
+            rows = min(grains * (batch + 1) // split.batches * grain, split.rows) - first_row
+            first_slab = weight.slabs * block // split.blocks
+            end_slab = weight.slabs * (block + 1) // split.blocks
+            unit = Unit(first_row, rows, first_slab, end_slab, split.line, inputs, sums, spare)
+            if batch != loaded:
+                load_batch(call, weight, unit)
+                loaded = batch
+            multiply_block(call, weight, unit)
+
+    return kernel
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A kernel, and the limits within which a product must be cut for it."""
+
+    recipe: compiler.Recipe
+    settings: tuple[Hashable, ...]  # after the target and the precision
+    grain: int  # rows are taken in multiples of this
+    batch: int  # grains in a batch, ideally
+    overflow: int  # how many more it may have, to save a thin last batch
+    slabs: int | None  # in a block at most; None for any number
+    sums: int  # scratch for each row of a batch
+    spare: int  # further scratch
+
+    def batches(self, rows: int) -> int:
+        return max(1, ceil_div(ceil_div(rows, self.grain) - self.overflow, self.batch))
+
+
+def bind(
+    runtime: Runtime, precision: Precision, tiling: Tiling, weight: Any, rows: int, parts: int
+) -> Callable[[int, int, int], None]:
+    """The product for one packed weight and row count, on `parts` threads at most.
+
+    It takes the addresses of x, y and the bias: the caller has checked their shapes, and keeps
+    them alive.
+    """
+    batches = tiling.batches(rows)
+    wanted = ceil_div(parts * UNITS_PER_THREAD, batches) if parts > 1 else 1
+    blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
+    widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
+    line = round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
+    sums_at = widest * line
+    spare_at = sums_at + widest * tiling.sums
+    stride = spare_at + round_up(tiling.spare, GROUP)
+    split = Split(rows, batches, blocks, line, sums_at, spare_at, stride)
+
+    parts = min(parts, batches * blocks)
+    size = parts * stride * precision.summed.itemsize
+    kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
+    launch = runtime.threads.launcher(kernel, words(*split, *weight), parts, runtime.thread_count())
+
+    def product(x: int, y: int, bias: int, _keeps_alive: Any = weight) -> None:
+        scratch, _owner = memory.scratch(size)
+        launch(_call(x, y, bias, scratch))
+
+    return product

@@ -1,0 +1,147 @@
+"""Compile a kernel on first use, keep its machine code on disk, and load it.
+
+numba's own cache misses on closures, does not notice an edited helper and raises on a damaged
+file, so the object code is stored here instead: named by all that it depends on, and checksummed.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+
+from ...host import disk
+from .job import JOB
+from .target import Target
+
+Recipe = Callable[..., Callable[[Any], None]]
+"""Takes a target and further settings, and returns the Python source function of a kernel."""
+
+ENTRY = "sparsekit_kernel"
+
+_log = logging.getLogger("sparsekit")
+_lock = threading.Lock()
+_loaded: dict[Hashable, "Kernel"] = {}
+_load_times: list[float] = []
+_announced = False
+
+
+class Kernel:
+    """Machine code in memory. `run(job)` does one part of a job, without the GIL."""
+
+    def __init__(self, code: bytes, target: Target) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self.run = ctypes.CFUNCTYPE(None)(self.address)  # takes bytes; declaring that is slower
+
+
+def load(recipe: Recipe, target: Target, *settings: Hashable) -> Kernel:
+    """The kernel `recipe(target, *settings)`: from memory, else from disk, else compiled now."""
+    key = (recipe, target, settings)
+    if key not in _loaded:
+        with _lock:
+            if key not in _loaded:
+                start = time.perf_counter()
+                _loaded[key] = Kernel(_object_code(recipe, target, settings), target)
+                _load_times.append(time.perf_counter() - start)
+    return _loaded[key]
+
+
+def seconds_loading() -> float:
+    """How long this process has spent compiling and loading, for timers to leave out."""
+    return sum(_load_times)
+
+
+def assembly(recipe: Recipe, target: Target, *settings: Hashable) -> str:
+    """The kernel's assembly, for reading."""
+    return _machine(target).emit_assembly(_module(recipe, target, settings))
+
+
+def _object_code(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> bytes:
+    identity = repr((_toolchain(), recipe.__module__, recipe.__name__, target, settings)).encode()
+    name = f"{recipe.__name__}-{hashlib.sha256(identity).hexdigest()[:24]}.kernel"
+    folder = disk.cache_folder()
+    if folder is not None:
+        with contextlib.suppress(OSError):
+            content = disk.read_trusted(folder / "kernels" / name)
+            if content == _sealed(identity, code := content[hashlib.sha256().digest_size :]):
+                return code
+    _announce(folder)
+    code = _machine(target).emit_object(_module(recipe, target, settings))
+    if folder is not None:
+        with contextlib.suppress(OSError):  # nowhere to write costs only time
+            disk.write_atomically(folder / "kernels" / name, _sealed(identity, code))
+    return code
+
+
+def _sealed(identity: bytes, code: bytes) -> bytes:
+    return hashlib.sha256(identity + code).digest() + code
+
+
+def _announce(folder: Path | None) -> None:
+    global _announced
+    if not _announced:
+        _announced = True
+        kept = "the cache is off" if folder is None else f"they are kept in {folder}"
+        _log.warning("sparsekit: compiling kernels for this CPU, a few seconds each; %s", kept)
+
+
+def _module(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> llvm.ModuleRef:
+    """numba's optimised code for the kernel, reduced to one entry point."""
+    options = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
+    compiled = numba.cfunc(numba.void(JOB), **options)(recipe(target, *settings))
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for symbol in [*module.functions, *module.global_variables]:
+        if symbol.name == compiled.native_name:
+            symbol.name = ENTRY
+        elif not symbol.is_declaration:
+            symbol.linkage = "internal"
+    machine = _machine(target)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()  # no kernel raises, so numba's error path and its imports go
+    passes.add_simplify_cfg_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    # LLVM would clear a register before each popcnt; the expand kernel is 5% faster without.
+    tuning = "-false-deps-popcnt" if target.name != "portable" else ""
+    features = ",".join(filter(None, [target.features, tuning]))
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, features, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+@functools.cache
+def _toolchain() -> str:
+    sources = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        sources.update(path.read_bytes())
+    return f"{sources.hexdigest()} {numba.__version__} {llvmlite.__version__} {numba.config.OPT}"
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_lock)

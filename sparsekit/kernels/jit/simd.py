@@ -1,0 +1,235 @@
+"""The vector layer: all that differs between AVX-512, AVX2 and portable 128-bit code."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from llvmlite import ir
+
+from . import sixteen_bits
+from .target import Precision, Target, lanes_of
+from .tracer import (
+    CACHE_LINE,
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    builder,
+    call,
+    choose,
+    constant,
+    count_ones,
+    hidden,
+)
+
+ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm alike
+
+
+class Simd:
+    """Vectors of sums for one target and precision. 16-bit data widens as it is loaded."""
+
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self.target, self.precision = target, precision
+        self.lanes = lanes_of(target, precision)
+        self.scalar = ir.DoubleType() if precision.itemsize == 8 else ir.FloatType()
+        self.vector = ir.VectorType(self.scalar, self.lanes)
+        self.zero = Value(constant(self.vector, 0.0))
+
+    def halved(self) -> "Simd":
+        """AVX-512's vectors at half their width."""
+        return Simd(dataclasses.replace(self.target, features="+avx2,+fma,+f16c"), self.precision)
+
+    def load(self, pointer: Pointer, count: int | None = None) -> Value:
+        """A whole vector, or a shorter one of `count` lanes."""
+        return self._widen(pointer.read(ir.VectorType(pointer.element, count or self.lanes)))
+
+    def store(self, pointer: Pointer, vector: Value) -> None:
+        is_half = pointer.element == I16
+        pointer.write(
+            sixteen_bits.narrow(vector, self.precision, self.target) if is_half else vector
+        )
+
+    def splat(self, pointer: Pointer) -> Value:
+        """One number in every lane."""
+        return _shuffle(self.load(pointer, 1), None, [0] * self.lanes)
+
+    def splats(self, pointer: Pointer, count: int) -> Iterator[Value]:
+        """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them."""
+        if count % 4 or self.lanes < 8 or self.precision.itemsize == 8:
+            yield from (self.splat(pointer + i) for i in range(count))
+            return
+        for first in range(0, count, 4):
+            # Hidden, or LLVM would turn the shuffles back into loads, which are the bottleneck.
+            four = hidden(self.splat_four(pointer + first), "v" if self.lanes == 16 else "x")
+            for i in range(4):
+                yield _shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
+
+    def lane(self, vector: Value, index: int, count: int = 1) -> Value:
+        """`count` lanes from `index` on, as a shorter vector."""
+        return _shuffle(vector, None, range(index, index + count))
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """Transpose n vectors as squares of n by n: one square, if n is `lanes`."""
+        vectors, distance = list(rows), len(rows) // 2
+        while distance:
+            for low in range(len(rows)):
+                if not low & distance:
+                    high = low + distance
+                    vectors[low], vectors[high] = self._swap(vectors[low], vectors[high], distance)
+            distance //= 2
+        return vectors
+
+    def totals(self, rows: Sequence[Value]) -> Value:
+        """A vector whose lane i is the sum of the lanes of `rows[i]`."""
+        vectors = list(rows)
+        while half := len(vectors) // 2:
+            pairs = [self._swap(vectors[i], vectors[i + half], half) for i in range(half)]
+            vectors = [left + right for left, right in pairs]
+        return vectors[0]
+
+    def lookup(self, table: Pointer, size: int | None) -> Callable[[Pointer], Value]:
+        """A function that loads a vector of indices and gives `table[index]` in each lane.
+
+        AVX-512 permutes a small float32 table in registers, which reads all `size` entries.
+        Otherwise lanes are loaded one by one: gather instructions measured slower than that.
+        """
+        if size is None or self.lanes != 16:
+            return lambda indices: self._load_lanes(table, indices)
+        pairs = [(self.load(table + i), self.load(table + i + 16)) for i in range(0, size, 32)]
+
+        def find(indices: Pointer) -> Value:
+            wanted = _extend(indices.read(ir.VectorType(indices.element, 16)))
+            name, bit = "llvm.x86.avx512.vpermi2var.ps.512", 32
+            found = [
+                call(name, self.vector, low.llvm, wanted.llvm, high.llvm) for low, high in pairs
+            ]
+            while len(found) > 1:
+                is_low = (wanted & bit).equals(0)
+                found = [choose(is_low, *found[i : i + 2]) for i in range(0, len(found), 2)]
+                bit *= 2
+            return found[0]
+
+        return find
+
+    def load_words(self, pointer: Pointer) -> Value:
+        """A vector of 32-bit integers."""
+        return pointer.read(ir.VectorType(I32, self.lanes))
+
+    def splat_four(self, pointer: Pointer) -> Value:
+        """Four numbers, repeated across the vector."""
+        return _shuffle(self.load(pointer, 4), None, [i % 4 for i in range(self.lanes)])
+
+    def select(self, four: Value, words: Value) -> Value:
+        """In each lane, the one of `splat_four`'s numbers that the word's low two bits name."""
+        if self.target.name == "portable":
+            octets = ir.VectorType(I8, 16)
+            order = (words & 3) * 0x04040404 + 0x03020100
+            return self._shuffle_bytes(four.view(octets), order.view(octets)).view(self.vector)
+        name = "avx512.vpermilvar.ps.512" if self.lanes == 16 else "avx.vpermilvar.ps.256"
+        return call(f"llvm.x86.{name}", self.vector, four.llvm, words.llvm)
+
+    def expand(self, values: Pointer, mask: Value) -> Value:
+        """Spread consecutive values over the lanes whose bits are set in `mask`; zero the rest.
+
+        Reads a whole vector of values, however few are used.
+        """
+        if self.target.name == "avx512":
+            bits = Value(builder().trunc(mask.llvm, ir.IntType(self.lanes)))
+            name = f"llvm.x86.avx512.mask.expand.{self._suffix}"
+            wanted = bits.view(ir.VectorType(I1, self.lanes))
+            return call(name, self.vector, self.load(values).llvm, self.zero.llvm, wanted.llvm)
+        if self.target.name == "avx2" and self.precision.name != "float16":
+            return self._expand_halves(values, mask)
+        return self._expand_bytes(values, mask)
+
+    @property
+    def _suffix(self) -> str:
+        return f"v{self.lanes}{self.scalar.intrinsic_name}"
+
+    def _widen(self, vector: Value) -> Value:
+        is_half = vector.llvm.type.element == I16
+        return sixteen_bits.widen(vector, self.precision, self.target) if is_half else vector
+
+    def _swap(self, left: Value, right: Value, distance: int) -> tuple[Value, Value]:
+        """Exchange the odd runs of `distance` lanes in `left` with the even runs in `right`."""
+        lanes = range(self.lanes)
+        evens = [self.lanes + i - distance if i & distance else i for i in lanes]
+        return _shuffle(left, right, evens), _shuffle(left, right, [i + distance for i in evens])
+
+    def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
+        vector = self.zero.llvm
+        for lane, index in enumerate(indices.several(self.lanes)):
+            vector = builder().insert_element(vector, table[index].llvm, I32(lane))
+        return Value(vector)
+
+    def _expand_halves(self, values: Pointer, mask: Value) -> Value:
+        """AVX2: one byte shuffle, within each half of the vector, also zeroes and widens.
+
+        Each half loads its own values. On Zen 3 that is 1.4 times as fast as permuting across them.
+        """
+        half = ir.VectorType(I8, 16)
+        run = min(self.lanes, 16 // self.precision.itemsize)  # the lanes that one load can fill
+        low = high = values.read(half)
+        if run < self.lanes:
+            high = (values + count_ones(mask & (1 << run) - 1)).read(half)
+        order = self._orders(mask, 32 // self.lanes, run)
+        both = _shuffle(low, high, range(32))
+        return call("llvm.x86.avx2.pshuf.b", both.llvm.type, both.llvm, order.llvm).view(
+            self.vector
+        )
+
+    def _expand_bytes(self, values: Pointer, mask: Value) -> Value:
+        """Shuffle at most 16 bytes by a table."""
+        order = self._orders(mask, self.precision.itemsize, self.lanes)
+        spread = self._shuffle_bytes(values.read(order.llvm.type), order)
+        return self._widen(spread.view(ir.VectorType(values.element, self.lanes)))
+
+    def _orders(self, mask: Value, lane_bytes: int, run: int) -> Value:
+        """Where each byte comes from, looked up by mask in a constant table.
+
+        Each `run` of lanes counts from its own first value. A value fills the top of its lane.
+        """
+        module, name = builder().module, f"expand_{self.lanes}_{lane_bytes}_{run}"
+        size, width = self.precision.itemsize, self.lanes * lane_bytes
+        if name not in module.globals:
+            entries = bytearray(
+                ((bits & (1 << lane) - 1) >> lane // run * run).bit_count() * size + byte
+                if bits >> lane & 1 and byte >= 0
+                else ZERO_BYTE
+                for bits in range(1 << self.lanes)
+                for lane in range(self.lanes)
+                for byte in range(size - lane_bytes, size)
+            )
+            table = ir.GlobalVariable(module, ir.ArrayType(I8, len(entries)), name)
+            table.initializer = ir.Constant(table.value_type, entries)
+            table.linkage, table.global_constant, table.align = "internal", True, CACHE_LINE
+        start = Pointer(builder().bitcast(module.globals[name], I8.as_pointer()), I8)
+        return (start + mask * width).read(ir.VectorType(I8, width))
+
+    def _shuffle_bytes(self, source: Value, order: Value) -> Value:
+        emit, count = builder(), order.llvm.type.count
+        if self.target.is_arm or self.target.has("ssse3") or self.target.name == "avx2":
+            name = "aarch64.neon.tbl1.v16i8" if self.target.is_arm else "x86.ssse3.pshuf.b.128"
+            whole = [
+                _shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)
+            ]
+            spread = call(f"llvm.{name}", whole[0].llvm.type, *(w.llvm for w in whole))
+            return _shuffle(spread, None, range(count))
+        result, wrapped = source.llvm, order & (count - 1)
+        for i in range(count):
+            index = emit.zext(emit.extract_element(wrapped.llvm, I32(i)), I64)
+            result = emit.insert_element(result, emit.extract_element(source.llvm, index), I32(i))
+        return choose(order > -1, Value(result), 0)
+
+
+def _extend(integers: Value) -> Value:
+    return Value(builder().zext(integers.llvm, ir.VectorType(I32, integers.llvm.type.count)))
+
+
+def _shuffle(left: Value, right: Value | None, lanes: Sequence[int]) -> Value:
+    order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    return Value(
+        builder().shuffle_vector(left.llvm, (left if right is None else right).llvm, order)
+    )

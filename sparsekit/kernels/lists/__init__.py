@@ -1,0 +1,1 @@
+"""The lists layout and its kernels."""

@@ -1,0 +1,95 @@
+"""A few rows on the lists layout: each lane sums one weight row, and looks its inputs up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..frame.operands import Call, Unit, clear, load_rows, store_slab
+from ..frame.product import Tiling, product_kernel
+from ..frame.slabs import GROUP
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import Pointer, Value, Variable, cases, span
+from .layout import TALLEST, Lists, index_type, lists_record
+
+BATCH = 4
+AHEAD = 1024  # slots to prefetch ahead
+
+
+def tiling(depth: int, in_registers: bool) -> Tiling:
+    """A step of x can be kept `in_registers` at a depth of 32, 64 or 128."""
+    settings = (index_type(depth), depth if in_registers else None)
+    return Tiling(lookup, settings, 1, BATCH, 0, None, BATCH * TALLEST, TALLEST)
+
+
+def shares_decoding(simd: Simd, in_registers: bool) -> bool:
+    """Whether a batch of rows takes one pass. Otherwise later rows find the slab in cache."""
+    return in_registers and simd.lanes == GROUP
+
+
+def lookup(
+    target: Target, precision: Precision, index: np.dtype, window: int | None
+) -> Callable[[Any], None]:
+    simd = Simd(target, precision)
+    lanes = simd.lanes
+
+    def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
+        finders, slot = [simd.lookup(x, window) for x in xs], Variable(weight.starts[tile])
+        for group in span(weight.groups[tile], weight.groups[tile + 1]):
+            rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
+            rows.prefetch(AHEAD // 2)
+            counts.prefetch(AHEAD // 2)
+            totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in xs]
+            end = slot + counts[0] * GROUP
+            for i in span(slot, end, GROUP):
+                values, columns = weight.values + i, weight.columns + i
+                (values + AHEAD).prefetch(size=GROUP * precision.itemsize)
+                (columns + AHEAD).prefetch()
+                for find, own in zip(finders, totals, strict=True):
+                    for v, total in enumerate(own):
+                        total += simd.load(values + v * lanes) * find(columns + v * lanes)
+            slot.set(end)
+            add_by_row(totals, rows, sums)
+
+    def add_by_row(totals: list[list[Variable]], rows: Pointer, sums: Pointer) -> None:
+        """Undo the group's order. A weight row's sums lie side by side, and are added at once."""
+        width = _width(len(totals))
+        for v in range(GROUP // lanes):
+            padding = [simd.zero] * (width - len(totals))
+            squares = simd.transpose([*(own[v] for own in totals), *padding])
+            for r in range(lanes):
+                target = sums + rows[v * lanes + r] * width
+                new = simd.lane(squares[r % width], r // width * width, width)
+                simd.store(target, simd.load(target, width) + new)
+
+    def sum_slab(
+        call: Call, weight: Lists, unit: Unit, slab: Value, row: Value | int, count: int
+    ) -> None:
+        """For `count` rows of the batch, from `row` on."""
+        height, width = weight.first_rows[slab + 1] - weight.first_rows[slab], _width(count)
+        clear(simd, unit.sums, height * width)
+        for step in span(0, weight.steps):
+            x = unit.inputs + unit.line * row + step * weight.depth
+            xs = [x + unit.line * i for i in range(count)]
+            sum_tile(weight, slab * weight.steps + step, xs, unit.sums)
+        for i in span(0, count):
+            for r in span(0, height) if count > 1 else ():
+                simd.store(unit.spare + r, simd.load(unit.sums + r * width + i, 1))
+            sums = unit.spare if count > 1 else unit.sums
+            store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
+
+    def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
+        for slab in span(unit.first_slab, unit.end_slab):
+            if shares_decoding(simd, window is not None):
+                for count in cases(unit.rows, BATCH):
+                    sum_slab(call, weight, unit, slab, 0, count)
+            else:
+                for row in span(0, unit.rows):
+                    sum_slab(call, weight, unit, slab, row, 1)
+
+    return product_kernel(simd, lists_record(precision.stored, index), 1, load_rows, multiply)
+
+
+def _width(rows: int) -> int:
+    return 1 << (rows - 1).bit_length()

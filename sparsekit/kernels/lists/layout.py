@@ -1,0 +1,203 @@
+"""The lists layout: each non-zero with its column, in memory proportional to the entries.
+
+In each tile the rows are sorted by their number of entries and taken GROUP at a time. A group's
+rows are interleaved (entry i of row r is in slot `i * GROUP + r`) and padded with zeros to the
+longest, so that they share one loop; sorting keeps that padding to a few percent. Groups with no
+entries are left out, and columns are counted from the start of their step.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import types
+
+from ..csr.layout import CURSORS, Csr, Cursors, Dense, csr_record
+from ..frame import memory
+from ..frame.slabs import GROUP, SLACK, ceil_div, round_up
+from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+TALLEST = 256  # a row within its slab fits a byte
+ROW_LOAD = 8  # writing a row's output costs about as much as this many entries
+
+
+class Lists(NamedTuple):
+    n_out: Count
+    n_in: Count
+    depth: Count
+    slabs: Count
+    steps: Count
+    first_rows: Buffer
+    starts: Buffer
+    groups: Buffer  # int64, tiles + 1: where each tile's groups start
+    rows: Buffer  # uint8, GROUP for each group: which rows of the slab
+    counts: Buffer  # beside `rows`, in descending order: how many entries each has
+    columns: Buffer  # beside `values`
+    values: Buffer
+
+
+class Table(NamedTuple):
+    """One number for each row of the weight and each step."""
+
+    depth: Count
+    steps: Count
+    cells: Buffer
+
+
+def index_size(depth: int) -> int:
+    return 1 if depth < 1 << 8 else 2 if depth < 1 << 16 else 4
+
+
+def index_type(depth: int) -> np.dtype:
+    """The type of `counts` and `columns`."""
+    return np.dtype(f"u{index_size(depth)}")
+
+
+def lists_record(values: np.dtype, index: np.dtype) -> types.Type:
+    tables = dict.fromkeys(["first_rows", "starts", "groups"], np.int64)
+    return record(Lists, **tables, rows=np.uint8, counts=index, columns=index, values=values)
+
+
+def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
+    steps, bits, index = ceil_div(max(csr.n_in, 1), depth), csr.values.dtype, index_type(depth)
+    first_rows = _slab_bounds(csr.offsets, runtime.thread_count())
+    heights = np.diff(first_rows)
+    slabs, tallest = len(heights), int(heights.max())
+
+    counts = np.zeros((first_rows[-1] + 1, steps), index)  # the last row stands for "no row"
+    runtime.run(count_entries, [bits, index], csr, Table(depth, steps, counts))
+    within = np.arange(tallest)
+    members = np.where(within < heights[:, None], first_rows[:-1, None] + within, first_rows[-1])
+    by_tile = counts[members].transpose(0, 2, 1).reshape(-1, tallest)
+    order = np.argsort(~by_tile, axis=1, kind="stable")
+    ranked = np.take_along_axis(by_tile, order, 1).reshape(slabs * steps, -1, GROUP)
+    lengths = ranked[:, :, 0].astype(np.int64)
+    used = lengths > 0
+
+    starts = _running_total(lengths.sum(1) * GROUP)
+    packed = Lists(
+        csr.n_out,
+        csr.n_in,
+        depth,
+        slabs,
+        steps,
+        first_rows,
+        starts=starts,
+        groups=_running_total(used.sum(1)),
+        rows=order.reshape(ranked.shape)[used].astype(np.uint8).ravel(),
+        counts=ranked[used].ravel(),
+        columns=memory.zeros(starts[-1], index),
+        values=memory.zeros(starts[-1] + SLACK, bits),
+    )
+    runtime.run(pack_lists, [bits, index], csr, Cursors(csr.offsets.copy()), packed)
+    return packed
+
+
+def unpack(packed: Lists, dense: np.ndarray, runtime: Runtime) -> None:
+    """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
+    runtime.run(unpack_lists, [dense.dtype, packed.columns.dtype], packed, Dense(dense))
+
+
+def entries(packed: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and value of each non-zero, in no particular order."""
+    slots = np.flatnonzero(packed.values)
+    ends = packed.counts[::GROUP].cumsum(dtype=np.int64) * GROUP
+    groups = np.searchsorted(ends, slots, "right")
+    slabs, steps = np.divmod(np.searchsorted(packed.starts, slots, "right") - 1, packed.steps)
+    rows = packed.first_rows[slabs] + packed.rows[groups * GROUP + slots % GROUP]
+    return rows, steps * packed.depth + packed.columns[slots], packed.values[slots]
+
+
+def _running_total(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], sizes.cumsum(dtype=np.int64)])
+
+
+def _slab_bounds(offsets: np.ndarray, threads: int) -> np.ndarray:
+    """Give each thread an equal share of the entries, in slabs as tall as they may be."""
+    n_out = len(offsets) - 1
+    edges = np.arange(0, round_up(max(n_out, 1), GROUP) + 1, GROUP, dtype=np.int64)
+    loads = offsets[np.minimum(edges, n_out)] + edges * ROW_LOAD
+    middles = (loads[:-1] + loads[1:]) / 2
+    shares = np.unique(np.searchsorted(middles, np.linspace(0, loads[-1], threads + 1)))
+    bounds = [0]
+    for first, groups in zip(shares, np.diff(shares), strict=False):
+        slabs = ceil_div(groups, TALLEST // GROUP)
+        bounds += [first + groups * (slab + 1) // slabs for slab in range(slabs)]
+    return edges[bounds]
+
+
+def count_entries(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(csr_record(bits), record(Table, cells=index))
+
+    def kernel(job: Any) -> None:
+        team, csr, table = arguments(job)
+        while True:
+            row = next_unit(team, csr.n_out)
+            if row < 0:
+                return
+            entry, end = csr.offsets[row], csr.offsets[row + 1]
+            for step in range(table.steps):
+                first = entry
+                while entry < end and csr.columns[entry] < (step + 1) * table.depth:
+                    entry += 1
+                table.cells[row * table.steps + step] = entry - first
+
+    return kernel
+
+
+def pack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(csr_record(bits), CURSORS, lists_record(bits, index))
+
+    def kernel(job: Any) -> None:
+        team, csr, cursors, packed = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            for step in range(packed.steps):
+                tile = slab * packed.steps + step
+                slot = packed.starts[tile]
+                for group in range(packed.groups[tile], packed.groups[tile + 1]):
+                    for lane in range(GROUP):
+                        count = packed.counts[group * GROUP + lane]
+                        if count == 0:
+                            break
+                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
+                        entry = cursors.entries[row]
+                        for i in range(count):
+                            column = csr.columns[entry + i] - step * packed.depth
+                            packed.columns[slot + i * GROUP + lane] = min(
+                                max(column, 0), packed.depth - 1
+                            )
+                            packed.values[slot + i * GROUP + lane] = csr.values[entry + i]
+                        cursors.entries[row] = entry + count
+                    slot += packed.counts[group * GROUP] * GROUP
+
+    return kernel
+
+
+def unpack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(lists_record(bits, index), record(Dense, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, dense = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            for step in range(packed.steps):
+                tile = slab * packed.steps + step
+                slot = packed.starts[tile]
+                for group in range(packed.groups[tile], packed.groups[tile + 1]):
+                    for lane in range(GROUP):
+                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
+                        target = at(dense.values, row * packed.n_in + step * packed.depth)
+                        for i in range(packed.counts[group * GROUP + lane]):
+                            entry = slot + i * GROUP + lane
+                            target[packed.columns[entry]] = packed.values[entry]
+                    slot += packed.counts[group * GROUP] * GROUP
+
+    return kernel

@@ -1,0 +1,81 @@
+"""Many rows on the lists layout: several weight rows share one loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..frame.operands import widened
+from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, rows_together
+from ..frame.product import Tiling
+from ..frame.slabs import GROUP
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import Pointer, Value, Variable, span
+from .layout import TALLEST, Lists, index_type, lists_record
+
+BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
+OVERFLOW = 1
+AHEAD = 512  # slots to prefetch ahead
+
+
+def _vectors(target: Target, bundle: int) -> int:
+    """Lines of 256 bytes: narrower ones spend more on indices, wider ones force shallow steps."""
+    if target.registers == 32:
+        return 4
+    return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
+
+
+def is_thin(target: Target) -> bool:
+    return target.name == "avx512"
+
+
+def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
+    vectors = _vectors(simd.target, bundle)
+    batch = fitting_vectors(simd, n_in, vectors)
+    overflow = OVERFLOW if batch == vectors else 0
+    spare = GROUP * depth if simd.precision.itemsize == 2 else 0
+    settings = (index_type(depth), bundle)
+    return Tiling(interleave, settings, simd.lanes, batch, overflow, 1, TALLEST, spare)
+
+
+def interleave(
+    target: Target, precision: Precision, index: np.dtype, bundle: int
+) -> Callable[[Any], None]:
+    """Each run of `bundle` rows in a group must have the same columns, or no entries."""
+    simd = Simd(target, precision)
+
+    def sweep(weight: Lists, step: Step) -> None:
+        together = rows_together(step)
+        slot = Variable(weight.starts[step.tile])
+        for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
+            rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
+            stored, columns = weight.values + slot, weight.columns + slot
+            size = counts[0] * GROUP
+            values = widened(simd, stored, size, step.spare)
+            for lane in span(0, GROUP, together):
+                totals = [Totals(step) for _ in range(together)]
+                for i in span(lane, counts[lane] * GROUP, GROUP):
+                    if step.vectors <= 2:  # wider panels leave the hardware time to keep ahead
+                        (stored + i + AHEAD).prefetch()
+                        (columns + i + AHEAD).prefetch()
+                    add_entries(step, totals, values + i, columns + i)
+                # Added afterwards, so that the loop does not start by waiting for L2.
+                for r, own in enumerate(totals):
+                    own.add_to(step.sums + rows[lane + r] * step.width)
+            slot += size
+
+    def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
+        line: list[Value] = []
+        entries = zip(
+            columns.several(len(totals), step.line_bytes),
+            step.simd.splats(values, len(totals)),
+            strict=True,
+        )
+        for r, (offset, value) in enumerate(entries):
+            if r % bundle == 0:
+                line = step.line(offset)
+            totals[r].add(value, line)
+
+    widest = _vectors(target, bundle) + OVERFLOW
+    return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep, is_thin(target))

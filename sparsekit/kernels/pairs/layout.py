@@ -1,0 +1,105 @@
+"""The pairs layout, for 2:4 weights: two values of every four columns, and two bits for each.
+
+A slab is GROUP rows and a step is DEPTH columns, so a row has 16 values in each tile. The rows are
+interleaved: value i of row r is in slot `i * GROUP + r`. Bits 2i and 2i + 1 of the row's selector
+say which of its four columns that value belongs to. Under-full groups are padded with zeros, so
+every loop over this layout has a fixed length.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import types
+
+from ..csr.layout import Csr, Dense, csr_record
+from ..frame import memory
+from ..frame.slabs import GROUP, ceil_div
+from ..jit.job import Buffer, Count, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+DEPTH = 32
+TILE = GROUP * DEPTH // 2  # values in a tile
+
+
+class Pairs(NamedTuple):
+    n_out: Count
+    n_in: Count
+    depth: Count
+    slabs: Count
+    steps: Count
+    first_rows: Buffer
+    selectors: Buffer  # uint32, GROUP for each tile
+    values: Buffer
+
+
+def pairs_record(values: np.dtype) -> types.Type:
+    return record(Pairs, first_rows=np.int64, selectors=np.uint32, values=values)
+
+
+def pack(csr: Csr, runtime: Runtime) -> Pairs:
+    """`csr` must be 2:4."""
+    slabs, steps = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, DEPTH)
+    packed = Pairs(
+        csr.n_out,
+        csr.n_in,
+        DEPTH,
+        slabs,
+        steps,
+        first_rows=np.arange(slabs + 1, dtype=np.int64) * GROUP,
+        selectors=memory.zeros(slabs * steps * GROUP, np.uint32),
+        values=memory.zeros(slabs * steps * TILE, csr.values.dtype),
+    )
+    runtime.run(pack_pairs, [csr.values.dtype], csr, packed)
+    return packed
+
+
+def unpack(packed: Pairs, dense: np.ndarray, runtime: Runtime) -> None:
+    """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
+    runtime.run(unpack_pairs, [dense.dtype], packed, Dense(dense))
+
+
+def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(csr_record(bits), pairs_record(bits))
+
+    def kernel(job: Any) -> None:
+        team, csr, packed = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            for lane in range(min(GROUP, csr.n_out - slab * GROUP)):
+                row, previous = slab * GROUP + lane, -1
+                for entry in range(csr.offsets[row], csr.offsets[row + 1]):
+                    column = csr.columns[entry]
+                    tile, four = slab * packed.steps + column // DEPTH, column >> 2
+                    i = four % (DEPTH // 4) * 2 + (four == previous)
+                    packed.values[tile * TILE + i * GROUP + lane] = csr.values[entry]
+                    packed.selectors[tile * GROUP + lane] |= (column & 3) << 2 * i
+                    previous = four
+
+    return kernel
+
+
+def unpack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(pairs_record(bits), record(Dense, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, dense = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            for step in range(packed.steps):
+                tile = slab * packed.steps + step
+                for lane in range(GROUP):
+                    left = (slab * GROUP + lane) * packed.n_in + step * DEPTH
+                    for i in range(DEPTH // 2):
+                        value = packed.values[tile * TILE + i * GROUP + lane]
+                        if value != 0:
+                            choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
+                            dense.values[left + i // 2 * 4 + choice] = value
+
+    return kernel

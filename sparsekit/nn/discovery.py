@@ -1,0 +1,187 @@
+"""Find a model's linear layers, and tell which of them can safely be converted."""
+
+import fnmatch
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .. import dispatch
+from ..errors import InvalidTypeError, SparsekitWarning
+from ..weights.matrix import FLOATS, dtype_name
+from . import stock
+from .layers import SparseLayer
+from .weight import SparseWeight
+
+Globs = str | Iterable[str] | None
+
+
+@dataclass
+class Site:
+    """One weight, and the layers that use it, by every name that they have in the model."""
+
+    layers: dict[str, nn.Module] = field(default_factory=dict)
+    obstacle: str | None = None
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.layers))
+
+    @property
+    def layer(self) -> Any:
+        return self.layers[self.name]
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list(dict.fromkeys(self.layers.values()))
+
+    @property
+    def obstacle_now(self) -> str | None:
+        """With the values that it has, and not those that a file will bring."""
+        if self.obstacle is None and stock.source(self.layer, "weight").is_meta:
+            return "its weight is on the meta device"
+        return self.obstacle
+
+
+def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
+    if globs is None:
+        return None
+    listed = (
+        tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    )
+    if not all(isinstance(glob, str) for glob in listed):
+        raise InvalidTypeError(f"{option} is {globs!r}; give a glob such as '*.mlp.*', or a list")
+    return listed
+
+
+def find(
+    model: nn.Module, include: tuple[str, ...] | None = None, exclude: tuple[str, ...] | None = None
+) -> list[Site]:
+    """In the model's own order. Only a parametrised weight's values are read."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    sites: dict[int, Site] = defaultdict(Site)
+    for name, module in modules.items():
+        if stock.is_linear(module):
+            sites[id(stock.source(module, "weight"))].layers[name] = module
+    names = [name for site in sites.values() for name in site.layers]
+    warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
+    sharers = _sharers(model)
+    for key, site in sites.items():
+        obstacles = itertools.chain(
+            by_choice(site.layers, include, exclude),
+            *(_in_parent(name, modules) for name in site.layers),
+            *map(_in_layer, site.modules),
+            _by_sharing(site, sharers[key]),
+        )
+        site.obstacle = next(obstacles, None)
+    return list(sites.values())
+
+
+def is_chosen(name: str, globs: Iterable[str]) -> bool:
+    """A glob chooses the modules whose whole name it matches, and all that is inside them."""
+    lineage = [name, *_ancestors(name)[1:]]
+    return any(fnmatch.fnmatchcase(each, glob) for glob in globs for each in lineage)
+
+
+def _ancestors(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
+    for glob in globs:
+        if names and not any(is_chosen(name, [glob]) for name in names):
+            warnings.warn(
+                f"{glob!r} matches no linear layer. A glob is matched against whole names, such "
+                f"as {names[0]!r}; start it with * to match their ends.",
+                SparsekitWarning,
+                stacklevel=4,
+            )
+
+
+def by_choice(
+    names: Iterable[str], include: tuple[str, ...] | None, exclude: tuple[str, ...] | None
+) -> Iterator[str]:
+    if include is not None and not any(is_chosen(name, include) for name in names):
+        yield "it is not in `include`"
+    if any(is_chosen(name, exclude or ()) for name in names):
+        yield "it is in `exclude`"
+
+
+def _in_parent(name: str, modules: dict[str, nn.Module]) -> Iterator[str]:
+    ancestors = [modules[each] for each in _ancestors(name)]
+    if ancestors and isinstance(ancestors[-1], nn.MultiheadAttention):
+        yield "MultiheadAttention reads its weight and never calls it"
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in ancestors):
+        yield "DistributedDataParallel holds its parameters; convert the model before wrapping it"
+    if any(isinstance(each, parametrize.ParametrizationList) for each in ancestors):
+        yield "it is part of a parametrisation"
+
+
+def _in_layer(layer: nn.Module) -> Iterator[str]:
+    if stock.has_own_forward(layer, also=SparseLayer):
+        yield f"{type(layer).__name__} has a forward of its own"
+    if "forward" in vars(layer) or layer._compiled_call_impl is not None:
+        yield "its forward has been wrapped, as offloading and Module.compile do"
+    if nn.parameter.is_lazy(weight := stock.source(layer, "weight")):
+        yield "it is not initialised yet"
+    if not stock.is_only_masked(layer):
+        yield "it is parametrised by more than a pruning mask, which folding in would change"
+    if not isinstance(weight, nn.Parameter):
+        yield "its weight is not a Parameter"
+    if not (isinstance(weight, SparseWeight) or dispatch.is_plain(weight)):
+        yield f"its weight is a {type(weight).__name__} of layout {weight.layout}, not a plain one"
+    if weight.ndim != 2:
+        yield f"its weight has {weight.ndim} dimensions"
+    if weight.dtype not in FLOATS:
+        yield f"its weight is {dtype_name(weight.dtype)}"
+
+
+def _by_sharing(site: Site, sharers: list[tuple[str, nn.Module, Tensor]]) -> Iterator[str]:
+    weight, modules = stock.source(site.layer, "weight"), site.modules
+    owners = {stock.owner(module, "weight") for module in modules}
+    for name, owner, tensor in sharers:
+        if tensor is not weight or owner not in owners:
+            yield f"its weight is tied to {name}, which needs it dense"
+    if len(modules) > 1 and any(map(stock.is_masked, modules)):
+        yield "its weight is tied to another layer's, and only their masks part them"
+    if len({stock.is_transposed(module) for module in modules}) > 1:
+        yield "its weight is tied to a layer that uses it transposed"
+
+
+def _sharers(model: nn.Module) -> dict[int, list[tuple[str, nn.Module, Tensor]]]:
+    """For the id of each of a model's tensors: every place that holds it, or any of its memory."""
+    places = defaultdict(list)
+    for prefix, module in model.named_modules():
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None:
+                places[id(tensor)].append((f"{prefix}.{name}".lstrip("."), module, tensor))
+    found = defaultdict(list, {key: list(own) for key, own in places.items()})
+    spans = sorted((*span, key) for key, own in places.items() if (span := _span(own[0][2])))
+    for i, (device, _, end, key) in enumerate(spans):
+        for other_device, start, _, other in itertools.islice(spans, i + 1, None):
+            if other_device != device or start >= end:
+                break
+            found[key] += places[other]
+            found[other] += places[key]
+    return found
+
+
+def _span(tensor: Tensor) -> tuple[str, int, int] | None:
+    """By address: the tensors of a mapped file share one storage, and are not tied for that."""
+    if not dispatch.is_plain(tensor) or tensor.is_meta or tensor.numel() == 0:
+        return None
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return str(tensor.device), start, start + (last + 1) * tensor.element_size()
+
+
+def dense_bytes(parameters: Iterable[Tensor], least_dimensions: int = 0) -> int:
+    """Whether they are packed or not."""
+    real = [each for each in parameters if not nn.parameter.is_lazy(each)]
+    return sum(t.numel() * t.element_size() for t in real if t.ndim >= least_dimensions)

@@ -1,0 +1,243 @@
+"""The drop-in `nn.Linear`."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import dispatch
+from ..dispatch import Use
+from ..errors import InvalidTypeError, UnsupportedError
+from ..options import Options, checked_flag, checked_options
+from ..packed import PackedWeight, check_dtype, pack, unanalysed
+from ..planning.planner import Plan
+from ..weights.matrix import DenseMatrix, as_matrix
+from . import (
+    aliases,
+    graphs,
+    registrations,  # noqa: F401
+)
+from .stock import current_parameter, has_own_forward, warn_of_hooks
+from .weight import SparseWeight, attributes, can_wrap, parameter
+
+
+class SparseLayer(nn.Module):
+    """What is mixed into a stock linear layer's class to make it run on a packed weight."""
+
+    weight: Tensor
+    bias: Any
+    _stock: type[nn.Module]  # that class
+    _options: Options
+    _use: Use
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters = self._parameters  # `self.weight` takes a microsecond
+        weight = parameters.get("weight")
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if type(weight) is not SparseWeight:
+            return dispatch.stock(input, self.weight, bias, self._use)
+        if torch.compiler.is_compiling():
+            return graphs.linear(input, weight, bias, self._use)
+        if weight.use != self._use:  # it was assigned from a layer that uses it otherwise
+            return dispatch.stock(input, weight, bias, self._use)
+        return weight.linear(input, bias)
+
+    def plan(self, rows: int) -> Plan:
+        """How a call with this many rows would run now."""
+        packed, obstacle = self._running()
+        plan = packed.plan(rows)
+        return plan if obstacle is None else dataclasses.replace(plan, reason=obstacle)
+
+    @property
+    def nbytes(self) -> int:
+        """All the weight storage that it holds now."""
+        # Pruning hooks and parametrisations keep further tensors from which it is made.
+        named = [*self.named_parameters(), *self.named_buffers()]
+        held = {self.weight, *(tensor for name, tensor in named if "weight" in name)}
+        return sum(t.vault.nbytes if isinstance(t, SparseWeight) else t.nbytes for t in held)
+
+    def to_linear(self) -> nn.Linear:
+        """A stock layer with a copy of the parameters."""
+        weight, bias = (current_parameter(self, name) for name in ("weight", "bias"))
+        linear = nn.Linear(1, 1, device="meta")
+        linear.weight, linear.bias = _copy(weight, self._use), _copy(bias)
+        linear.out_features, linear.in_features = linear.weight.shape
+        return linear.train(self.training)
+
+    def _running(self) -> tuple[PackedWeight, str | None]:
+        """What a call would run on, and what keeps it from the planned layouts, if anything."""
+        weight = current_parameter(self, "weight")
+        if not isinstance(weight, SparseWeight) or weight.use != self._use:
+            obstacle = "the weight is a plain tensor, which sparsekit.convert would pack"
+            return unanalysed(self._use.orient(weight.data), self._options), obstacle
+        packed = weight.vault.settle()
+        obstacle = "the weight's memory is also held elsewhere, where it could be written to"
+        return packed, None if packed is weight.vault.packed else obstacle
+
+    def _adopt(self, plain: Tensor) -> None:
+        """Take over a parameter's very memory, to be packed at the first call."""
+        weight = parameter(plain, self._options, self._use, aliases.is_foreign(plain))
+        vars(weight).update(attributes(plain))
+        self.weight = weight.requires_grad_(plain.requires_grad)
+        weight.grad = plain.grad
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLayer":
+        """`.to()` and its kin. torch would swap a packed weight with a new one, which fails while
+        a graph refers to it; and it makes a plain parameter when the device changes."""
+        before = dict(self._parameters)
+        packed: dict[str, Any] = {
+            name: each for name, each in before.items() if isinstance(each, SparseWeight)
+        }
+        self._parameters.update(dict.fromkeys(packed))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(packed)
+        moved = []
+        for name, weight in packed.items():
+            with torch.no_grad():
+                values, grad = fn(weight), weight.grad if weight.grad is None else fn(weight.grad)
+            if values is weight or can_wrap(values):
+                if values.device != weight.device and weight.vault.packed is not None:
+                    moved.append(weight)
+                weight.grad, weight.data = None, values
+            else:
+                self._parameters[name] = nn.Parameter(values, weight.requires_grad)
+            getattr(self, name).grad = grad
+            del values
+        for weight in moved:  # now, so that the dense model need not fit, nor a call wait
+            with contextlib.suppress(UnsupportedError):  # a forced backend: the next call says so
+                weight.vault.pack(owned=True)
+        after = self._parameters.get("weight")
+        if after is not None and after is not before["weight"] and can_wrap(after):
+            self._adopt(after)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._parameters.items():
+            if isinstance(weight, SparseWeight) and not keep_vars:
+                # A view, and not `.data`: autograd must learn of writes through it.
+                destination[prefix + name] = weight.detach().view(weight.shape).detach()
+
+
+class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
+    """An `nn.Linear` that runs on whichever backend is fastest for its weight and row count.
+
+    Its weight reads and writes as a dense one does, and the next call uses the new values. The
+    options are those of `prepare`, and `keep_pattern=True` masks the weight's gradient, so that
+    pruned weights stay zero in training.
+    """
+
+    _stock = nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        rows: int | Iterable[int] | None = None,
+        backend: str | None = None,
+        memory_budget: float = 1.0,
+        working_set: int | None = None,
+        measure: bool = False,
+        keep_pattern: bool = False,
+    ) -> None:
+        options = checked_options(rows, backend, memory_budget, working_set, measure)
+        check_dtype(dtype or torch.get_default_dtype())
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._options, self._use = options, Use(checked_flag("keep_pattern", keep_pattern))
+        if can_wrap(self.weight):
+            self._adopt(self.weight)
+            # A fresh weight is about to be overwritten, so it is packed only if it must be checked.
+            if backend is not None or measure:
+                self.weight.vault.pack(owned=False)  # type: ignore[attr-defined]
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        *,
+        rows: int | Iterable[int] | None = None,
+        backend: str | None = None,
+        memory_budget: float = 1.0,
+        working_set: int | None = None,
+        measure: bool = False,
+        keep_pattern: bool = False,
+    ) -> "SparseLinear":
+        """A layer with a copy of `linear`'s parameters. `linear` is left untouched.
+
+        Pruning masks and parametrisations are folded in. Given no options, a copy of a
+        SparseLinear keeps that layer's own.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise InvalidTypeError(f"from_linear got a {type(linear).__name__}; pass an nn.Linear")
+        if has_own_forward(linear, also=SparseLayer):
+            raise InvalidTypeError(
+                f"{type(linear).__name__} has a forward of its own, which a SparseLinear would "
+                "not run; pass a plain nn.Linear that holds its parameters"
+            )
+        warn_of_hooks(linear)
+        weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
+        layer = cls(
+            1,
+            1,
+            device="meta",
+            dtype=weight.dtype,
+            rows=rows,
+            backend=backend,
+            memory_budget=memory_budget,
+            working_set=working_set,
+            measure=measure,
+            keep_pattern=keep_pattern,
+        )
+        if isinstance(linear, SparseLayer) and layer._options == Options() and not keep_pattern:
+            layer._options, layer._use = linear._options, linear._use
+        layer.out_features, layer.in_features = weight.shape
+        layer.bias = _copy(bias)
+        if weight.is_meta:
+            layer.weight = _copy(weight)
+        else:
+            with dispatch.unwatched():
+                matrix = as_matrix(weight)
+                if not isinstance(matrix, DenseMatrix):
+                    matrix = DenseMatrix(matrix.to_dense(), owned=True)
+                packed = pack(matrix, layer._options)
+            layer.weight = parameter(packed, layer._options, layer._use)
+            layer.weight.requires_grad_(weight.requires_grad)
+        return layer.train(linear.training)
+
+
+@functools.cache
+def sparse_class(stock: type[nn.Module]) -> type[SparseLayer]:
+    """A subclass of `stock`, so that code which tells layers by their class still knows it."""
+    if stock is nn.Linear:
+        return SparseLinear
+
+    def reduce(layer: SparseLayer, _: Any) -> tuple[Any, ...]:
+        return _blank, (stock,), layer.__getstate__()
+
+    members = {"_stock": stock, "__reduce_ex__": reduce, "__module__": __name__}
+    if "__repr__" in vars(stock):  # Conv1D's names its class outright
+        members["__repr__"] = lambda layer: f"Sparse{stock.__repr__(layer)}"
+    return SparseLinear.register(type(f"Sparse{stock.__name__}", (SparseLayer, stock), members))
+
+
+def _blank(stock: Any) -> SparseLayer:
+    return object.__new__(sparse_class(stock))
+
+
+def _copy(tensor: Tensor | None, use: Use = dispatch.AS_USUAL) -> Any:
+    if tensor is None:
+        return None
+    with torch.inference_mode(False):
+        values = use.orient(tensor.detach().clone()).contiguous()
+        return nn.Parameter(values, tensor.requires_grad)

@@ -1,0 +1,1 @@
+"""Prices for counted work, the profiles that hold them, and the decision."""

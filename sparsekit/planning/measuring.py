@@ -1,0 +1,145 @@
+"""Time backends on a real weight."""
+
+import dataclasses
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+
+from ..backends.contract import Backend, Problem, Stored
+from ..backends.registry import BACKENDS, DENSE
+from ..backends.source import Source
+from ..errors import InvalidValueError
+from ..host import machine
+from ..host.timing import Cold, Timer, Timing
+from ..options import Options
+from .planner import Estimate, Estimator, candidates
+from .prices import UNKNOWN
+
+CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
+LARGEST_EVICTION = 512 << 20
+LARGEST_PRIMED = 32 << 20  # bytes of dense weight: beyond this, cold code adds nothing to speak of
+MOST_COPIES = 512  # a weight that needs more is so small that the host sets its time
+LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
+
+
+def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A random x and bias. torch's global generator is left alone."""
+    n_out, n_in = problem.structure.shape
+    generator = torch.Generator().manual_seed(rows)
+    x, bias = (
+        torch.rand(shape, generator=generator, device="cpu") for shape in [(rows, n_in), (n_out,)]
+    )
+    return (x - 0.5).to(problem.device, problem.dtype), bias.to(problem.device, problem.dtype)
+
+
+def eviction(problem: Problem) -> Callable[[], object] | None:
+    """A stand-in for the rest of a model's weights, if they would push this one out of cache."""
+    caches = machine.caches()
+    others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
+    if others < caches.l2 * problem.threads or problem.hardware != "cpu":
+        return None
+    return torch.ones(others // 4, dtype=torch.float32, device="cpu").sum
+
+
+def copies(problem: Problem, backend: Backend) -> int:
+    """How many to take in turn, so that a GPU reads each from memory and not from L2."""
+    if problem.gpu is None:
+        return 1
+    return min(1 + 2 * problem.gpu.l2 // max(backend.layout.nbytes(problem), 1), MOST_COPIES)
+
+
+def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
+    turns = itertools.cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
+
+
+def check_room(shape: tuple[int, ...], rows: int, for_each_weight: int = 64) -> None:
+    """A benchmark holds every layout at once, beside a float64 copy for checking."""
+    n_out, n_in = shape
+    needed = for_each_weight * n_out * n_in + 48 * rows * (n_out + n_in)
+    if needed > (available := machine.memory_bytes() or needed):
+        raise InvalidValueError(
+            f"timing {n_out}x{n_in} at {rows:,} rows beside dense takes about {needed / 1e9:,.0f} "
+            f"GB, and this machine has {available / 1e9:.0f}; try a smaller case"
+        )
+
+
+class Contest:
+    """One weight in each layout that is asked for, ready to be timed."""
+
+    def __init__(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> None:
+        self.source, self.problem, self.rows = source, problem, rows
+        self._stored: dict[object, list[Stored]] = {}
+        self.evict = eviction(problem)
+
+    def stored(self, backend: Backend, shared: bool = False) -> list[Stored]:
+        # From a cold cache, each needs a copy of its own, or one would warm it for the next.
+        key = backend.layout if shared or self.evict is None else backend
+        if key not in self._stored:
+            self._stored[key] = [
+                backend.layout.pack(self.source, self.problem, self.rows)
+                for _ in range(copies(self.problem, backend))
+            ]
+        return self._stored[key]
+
+    def calls(
+        self, backends: Iterable[Backend], rows: int, shared: bool = False
+    ) -> dict[str, Callable[[], object]]:
+        x, bias = operands(self.problem, rows)
+
+        def call(backend: Backend, stored: Stored) -> Callable[[], object]:
+            return functools.partial(backend.bind(stored, self.problem, (rows,)), x, bias)
+
+        return {b.name: in_turn([call(b, s) for s in self.stored(b, shared)]) for b in backends}
+
+    def cold(self, names: Iterable[str], rows: int) -> Cold | None:
+        if self.evict is None:
+            return None
+        is_small = self.problem.dense_bytes <= LARGEST_PRIMED
+        backends = [BACKENDS[name] for name in names if name in BACKENDS and is_small]
+        return Cold(self.evict, self.calls(backends, rows, shared=True))
+
+    def race(
+        self, calls: Mapping[str, Callable[[], object]], rows: int, timer: Timer
+    ) -> dict[str, Timing]:
+        with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
+            return timer.on(self.problem.device).race(calls, self.cold(calls, rows))
+
+
+def measured(source: Source, estimate: Estimator, options: Options) -> Estimator:
+    """The estimator, with timings in place of the predictions that are close to the best."""
+    problem = estimate.problem
+    able = candidates(problem, options.backend)
+    if options.backend is None:
+        budget = options.memory_budget * problem.dense_bytes
+        able = [each for each in able if each.layout.nbytes(problem) <= budget]
+    if len(able) < 2 or problem.weights == 0:
+        return estimate
+    check_room(problem.structure.shape, max(options.rows), for_each_weight=0)
+    contest, known = Contest(source, problem, options.rows), {}
+    for rows in options.rows:
+        predicted = {each: estimate(each, rows) for each in dict.fromkeys([*able, DENSE])}
+        sure = [predicted[each].seconds for each in able if predicted[each].basis != UNKNOWN]
+        best = min(sure, default=0)
+        close = [
+            b
+            for b in able
+            if predicted[b].basis == UNKNOWN
+            or predicted[b].seconds <= best * max(CLOSE, 1 + 4 * predicted[b].error)
+        ]
+        if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
+            close.append(DENSE)
+        timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
+        scale = statistics.median(timings[b.name].seconds / predicted[b].seconds for b in close)
+        fastest = min(timing.seconds for timing in timings.values())
+        for each, guess in predicted.items():
+            if timing := timings.get(each.name):
+                known[each.name, rows] = Estimate(timing.seconds, timing.spread, "measured")
+            else:  # put on the timings' scale, and never ahead of them
+                known[each.name, rows] = guess._replace(
+                    seconds=max(guess.seconds * scale, fastest * CLOSE)
+                )
+    return dataclasses.replace(estimate, known=known)

@@ -1,0 +1,230 @@
+"""The decision: which layouts to hold, and which backend to run. Pure: no clock and no weights."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..backends.contract import Backend, Layout, Problem
+from ..backends.registry import DENSE, requested
+from ..errors import UnsupportedError
+from ..options import Options
+from ..weights.matrix import dtype_name
+from .prices import UNKNOWN, Pricing
+
+TIE = 1.03  # closer than this, the smaller wins, and then dense
+WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
+LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
+MOST_LAYOUTS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one row count runs."""
+
+    backend: str
+    seconds: float  # NaN on a GPU that has not been calibrated
+    reason: str
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    error: float  # relative
+    basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A problem's times: measured where they were, and otherwise predicted."""
+
+    problem: Problem
+    pricing: Pricing
+    known: Mapping[tuple[str, int], Estimate] = field(default_factory=dict)
+
+    def __call__(self, backend: Backend, rows: int) -> Estimate:
+        if known := self.known.get((backend.name, rows)):
+            return known
+        model = self.pricing.models[backend.name]
+        seconds = model.seconds(backend.work(self.problem, max(rows, 1)))
+        return Estimate(seconds, model.error, self.pricing.bases[backend.name])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The layouts to hold, and the backends that may run on them."""
+
+    layouts: tuple[Layout, ...]
+    backends: tuple[Backend, ...]
+    nbytes: int  # tile padding aside
+    over_budget: bool = False
+
+    @classmethod
+    def only(cls, backend: Backend) -> "Selection":
+        """For a choice that is already made, where no budget applies."""
+        return cls((backend.layout,), (backend,), 0)
+
+
+def candidates(problem: Problem, backend: str | None) -> list[Backend]:
+    """The requested backends that can take the weight; an error with the reasons if none can."""
+    reasons = {each: each.refusal(problem) for each in requested(backend)}
+    if able := [each for each, reason in reasons.items() if reason is None]:
+        return able
+    named = {each.name: reason for each, reason in reasons.items() if reason}
+    why = "; ".join(dict.fromkeys(named.values()))
+    raise UnsupportedError(
+        f"the backend {backend!r} cannot take this weight: {why}. "
+        "Leave `backend` out to have one chosen.",
+        named,
+    )
+
+
+def select(estimate: Estimator, options: Options) -> Selection:
+    """Of the layouts that fit the budget, those with the least geometric mean of time."""
+    problem = estimate.problem
+    able = candidates(problem, options.backend)
+    if options.backend is None and options.memory_budget >= 1:  # nothing is chosen on a guess
+        able = [b for b in able if b is DENSE or estimate(b, options.rows[0]).basis != UNKNOWN]
+    costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
+    doubts: dict[Layout, float] = {}
+    for backend in able:
+        times = [estimate(backend, rows) for rows in options.rows]
+        own = [math.log(time.seconds) for time in times]
+        doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
+        costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
+    sizes = {layout: layout.nbytes(problem) for layout in costs}
+    budget = options.memory_budget * max(problem.dense_bytes, 1)
+
+    def selection(layouts: Sequence[Layout], over_budget: bool = False) -> Selection:
+        backends = tuple(backend for backend in able if backend.layout in layouts)
+        return Selection(
+            tuple(layouts), backends, sum(sizes[each] for each in layouts), over_budget
+        )
+
+    # Forcing a backend waives the budget for one layout, not for a second copy of the weight.
+    singles = [each for each in costs if sizes[each] <= budget or options.backend is not None]
+    if not singles:
+        return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
+    offers = list(_offers(singles, costs, sizes, budget))
+    if DENSE.layout in singles:
+        offers = [
+            o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, costs, doubts)
+        ]
+    enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(options.rows)
+    tied = [offer for offer in offers if sum(offer.costs) <= enough]
+    return selection(
+        min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
+    )
+
+
+class _Offer(NamedTuple):
+    layouts: tuple[Layout, ...]
+    size: int
+    costs: list[float]
+
+
+def _offers(
+    layouts: Sequence[Layout],
+    costs: Mapping[Layout, list[float]],
+    sizes: Mapping[Layout, int],
+    budget: float,
+) -> Iterable[_Offer]:
+    """Each layout alone, then the sets within the budget in which every member adds something."""
+    offers = [_Offer((layout,), sizes[layout], costs[layout]) for layout in layouts]
+    newest = list(enumerate(offers))
+    for _ in range(MOST_LAYOUTS - 1):
+        grown = []
+        for last, offer in newest:
+            for i, layout in itertools.islice(enumerate(layouts), last + 1, None):
+                if (size := offer.size + sizes[layout]) <= budget:
+                    best = list(map(min, offer.costs, costs[layout]))
+                    if best != offer.costs and best != costs[layout]:
+                        grown.append((i, _Offer((*offer.layouts, layout), size, best)))
+        offers += [offer for _, offer in grown]
+        newest = grown
+    return offers
+
+
+def _doubt(time: Estimate) -> float:
+    """Packaged prices are made cautious instead."""
+    return time.error if time.basis in ("measured", "calibrated") else 0.0
+
+
+def _beats_stock(
+    offer: _Offer, costs: Mapping[Layout, list[float]], doubts: Mapping[Layout, float]
+) -> bool:
+    """The less sure the times are, the less of a loss at any one row count may be expected."""
+    doubt = math.hypot(doubts[DENSE.layout], max(doubts[layout] for layout in offer.layouts))
+    margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
+    losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
+    # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
+    least = math.log(1 + 2 * doubt) * all(layout.is_dense for layout in offer.layouts)
+    return sum(losses) < -least * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
+
+
+def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
+    """The fastest backend on the layouts that are held."""
+    problem = estimate.problem
+    times = {backend: estimate(backend, rows) for backend in selection.backends}
+    if not (known := {b: time for b, time in times.items() if time.basis != UNKNOWN}):
+        return _blind_plan(problem, selection, options)
+    times = known
+    enough = min(time.seconds for time in times.values()) * TIE
+    tied = [backend for backend, time in times.items() if time.seconds <= enough]
+    winner = tied[0]
+    if len(tied) > 1:
+        winner = min(
+            tied, key=lambda b: (b.layout.nbytes(problem), b is not DENSE, times[b].seconds)
+        )
+    stock = estimate(DENSE, rows)
+    gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
+    reason = _reason(problem, selection, options, winner, gain)
+    return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
+
+
+def _blind_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
+    winner = DENSE if DENSE in selection.backends else selection.backends[0]
+    if options.backend is not None:
+        cause = f"backend={options.backend!r} was asked for; its time is unknown"
+    elif winner is DENSE:
+        cause = "it runs dense"
+    else:
+        cause = "no other layout is held; its time is unknown"
+    return Plan(winner.name, math.nan, f"{cause} {until_calibrated(problem)}")
+
+
+def until_calibrated(problem: Problem) -> str:
+    if problem.gpu is None:
+        return f"on {problem.device.type}, where sparsekit has no kernels"
+    dtype = dtype_name(problem.dtype)
+    return f"until `sparsekit calibrate --device {problem.device} --dtype {dtype}` has been run"
+
+
+_BASES = {
+    "measured": "measured",
+    "calibrated": "calibrated",
+    "estimated": "estimated from another dtype or thread count",
+    "default": "default prices, not calibrated",
+}
+
+
+def _reason(
+    problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
+) -> str:
+    structure = problem.structure
+    speed = (
+        "" if winner is DENSE or math.isnan(gain) else f"{gain:.2f}x the speed of F.linear expected"
+    )
+    if options.backend is not None:
+        cause = f"backend={options.backend!r} was asked for"
+    elif selection.over_budget:
+        cause = "nothing fits the memory budget, and this layout is the smallest"
+    elif not winner.layout.is_dense:
+        cause = f"{structure.sparsity:.1%} zeros"
+        if gain < 1:
+            cause += ", and the memory budget leaves no room for a layout that is faster here"
+    elif structure.nnz == problem.weights:
+        cause = "the weight has no zeros"
+    else:
+        cause = f"at {structure.sparsity:.1%} zeros, no sparse layout is worth holding for this"
+    return f"{cause}; {speed}" if speed else cause

@@ -1,0 +1,122 @@
+"""Find, read and write this machine's profile."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import warnings
+from pathlib import Path
+
+from ..errors import InvalidValueError, SparsekitWarning
+from ..host import disk
+from .prices import Pricing, outdated, price
+from .profiles import Profile, decode, encode, this_machine
+
+_REMEDY = "Run `sparsekit calibrate`"
+_LARGEST = 16 << 20  # bytes; a real profile has a few hundred KB at most
+_Stamp = tuple[Path, bool, tuple[int, ...] | None]
+
+
+def location() -> Path | None:
+    """Where the profile in use is, or would be."""
+    if named := os.environ.get("SPARSEKIT_PROFILE"):
+        return Path(named).expanduser()
+    folder = disk.cache_folder()
+    return None if folder is None else folder / "profiles" / _file_name()
+
+
+def is_named() -> bool:
+    return bool(os.environ.get("SPARSEKIT_PROFILE"))
+
+
+def current() -> Profile | None:
+    """The profile in use, or None for the packaged defaults."""
+    return _load(_stamp())
+
+
+def current_pricing(device: str, dtype: str, threads: int) -> Pricing:
+    return _pricing(_stamp(), device, dtype, threads)
+
+
+def save(profile: Profile, path: Path) -> Profile:
+    """Store the sections, keeping this machine's others that the file already has."""
+    disk.make_folder(path.parent)
+    with disk.alone_in(path.parent):
+        sections = {}
+        with contextlib.suppress(InvalidValueError):
+            sections = {section.key: section for section in read(path).sections}
+        sections |= {section.key: section for section in profile.sections}
+        merged = dataclasses.replace(profile, sections=tuple(sections.values()), path=path)
+        disk.write_atomically(path, encode(merged))
+    return merged
+
+
+def read(path: Path) -> Profile:
+    """A profile that was made for this kind of machine."""
+    profile = read_any(path)
+    for fact, value in this_machine().items():
+        if profile.machine.get(fact) != value:
+            theirs = profile.machine.get(fact)
+            raise InvalidValueError(
+                f"it was made where {fact} is {theirs!r}, and here it is {value!r}"
+            )
+    return profile
+
+
+def read_any(path: Path) -> Profile:
+    try:
+        with path.open("rb") as file:
+            return decode(file.read(_LARGEST), path)
+    except OSError as error:
+        raise InvalidValueError(f"it cannot be read ({error.strerror})") from None
+
+
+@functools.cache
+def _file_name() -> str:
+    return (
+        hashlib.sha256(json.dumps(this_machine(), sort_keys=True).encode()).hexdigest()[:16]
+        + ".json"
+    )
+
+
+def _stamp() -> _Stamp | None:
+    """Changes whenever the profile in use does."""
+    path = location()
+    if path is None:
+        return None
+    try:
+        status = path.stat()
+    except OSError:
+        return (path, True, None) if is_named() else None
+    return path, is_named(), (status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(8)
+def _load(stamp: _Stamp | None) -> Profile | None:
+    if stamp is None:
+        return None
+    path, was_named, _ = stamp
+    try:
+        profile = read(path)
+    except InvalidValueError as error:
+        if was_named:
+            raise InvalidValueError(
+                f"SPARSEKIT_PROFILE names {path}, but {error}. {_REMEDY}, or unset the variable."
+            ) from None
+        _warn(f"the profile {path} is not used: {error}. {_REMEDY} to replace it.")
+        return None
+    if stale := sorted({name for section in profile.sections for name in outdated(section)}):
+        names = ", ".join(stale)
+        _warn(f"{path} has no current prices for {names}, so defaults stand in. {_REMEDY}.")
+    return profile
+
+
+@functools.lru_cache(64)
+def _pricing(stamp: _Stamp | None, device: str, dtype: str, threads: int) -> Pricing:
+    return price(_load(stamp), device, dtype, threads)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SparsekitWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""A weight's values and structure, however it arrived."""

@@ -1,0 +1,184 @@
+"""One checked view of a weight, however it arrived."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from ..errors import InvalidTypeError, InvalidValueError, OperandError
+from . import sparse_input
+
+Weight: TypeAlias = torch.Tensor | np.ndarray | scipy.sparse.sparray | scipy.sparse.spmatrix
+
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 1 << 17  # weights scanned at a time, so that the temporaries stay in cache
+_DEVICE_CHUNK = 1 << 23  # on a GPU, so that they stay small beside a layer
+
+
+class Matrix(ABC):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+    layout: str
+
+    @property
+    @abstractmethod
+    def row_counts(self) -> np.ndarray:
+        """How many non-zeros each row has."""
+
+    @abstractmethod
+    def to_dense(self) -> torch.Tensor:
+        """A tensor that is safe to keep."""
+
+
+class DenseMatrix(Matrix):
+    """`tensor` is the caller's own memory, unless it is `owned`."""
+
+    def __init__(self, tensor: torch.Tensor, owned: bool = False) -> None:
+        self.tensor, self.owned = tensor, owned
+        self.shape = tensor.shape[0], tensor.shape[1]
+        self.dtype, self.device, self.layout = tensor.dtype, tensor.device, "strided"
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        """A bit for each weight that is not zero, in little bit order; rows are padded to bytes."""
+        n_out, n_in = self.shape
+        mask = np.empty((n_out, (n_in + 7) // 8), np.uint8)
+        height = max(1, _CHUNK // max(n_in, 1))
+        if self.tensor.is_cpu and self.dtype in FLOATS:
+            # By bits, as the packers do: a comparison would miss subnormals under flush-to-zero.
+            source = raw_bits(self.tensor)
+            kept = source.dtype.type(np.iinfo(source.dtype).max >> 1)
+        else:
+            source, kept = (self.tensor != 0).numpy(force=True), np.True_
+        for top in range(0, n_out, height):
+            present = (source[top : top + height] & kept) != 0
+            mask[top : top + height] = np.packbits(present, axis=1, bitorder="little")
+        return mask
+
+    @functools.cached_property
+    def row_counts(self) -> np.ndarray:
+        if self.tensor.is_cpu:
+            return np.bitwise_count(self.mask).sum(1, dtype=np.int64)
+        counts = [part.sum(1) for part in self.presence()]
+        return torch.cat(counts).numpy(force=True) if counts else np.zeros(0, np.int64)
+
+    def presence(self, overlap: int = 0) -> Iterator[torch.Tensor]:
+        """Where it is not zero, on its own device: some rows at a time, and `overlap` more."""
+        height = max(1, _DEVICE_CHUNK // max(self.shape[1], 1))
+        for top in range(0, self.shape[0], height):
+            yield self.tensor[top : top + height + overlap] != 0
+
+    def to_dense(self) -> torch.Tensor:
+        if self.owned:
+            return self.tensor
+        return self.tensor.clone(memory_format=torch.contiguous_format)
+
+
+class SparseMatrix(Matrix):
+    """A private copy on the host: columns ascend within each row, and no value is zero."""
+
+    def __init__(self, weight: Any) -> None:
+        csr = sparse_input.canonical(weight)
+        self.shape = int(csr.shape[0]), int(csr.shape[1])
+        if torch.is_tensor(weight):
+            self.dtype, self.device = weight.dtype, weight.device
+            self.layout = str(weight.layout).removeprefix("torch.sparse_")
+        else:
+            self.dtype, self.device = (
+                as_tensor(np.empty(0, weight.dtype)).dtype,
+                torch.device("cpu"),
+            )
+            self.layout = weight.format
+        self.offsets, self.columns = csr.indptr.astype(np.int64), csr.indices
+        self.values = as_tensor(csr.data).to(self.dtype)
+
+    @functools.cached_property
+    def row_counts(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.shape[0]), self.row_counts)
+
+    def to_dense(self) -> torch.Tensor:
+        dense = self.values.new_zeros(self.shape)
+        dense[torch.from_numpy(self.rows), torch.from_numpy(self.columns)] = self.values
+        return dense.to(self.device)
+
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def as_matrix(weight: Weight) -> Matrix:
+    is_scipy = scipy.sparse.issparse(weight)
+    if not (is_scipy or isinstance(weight, torch.Tensor | np.ndarray)):
+        raise InvalidTypeError(
+            f"the weight is a {type(weight).__name__}; pass a torch tensor, an ndarray or a scipy "
+            "sparse array"
+        )
+    if getattr(weight, "is_nested", False) or weight.ndim != 2:
+        raise OperandError(
+            f"the weight has {weight.ndim} dimensions; pass a matrix of shape (out, in)"
+        )
+    if is_scipy:
+        as_tensor(np.empty(0, weight.dtype))  # refuses the dtypes that torch lacks
+        matrix: Matrix = SparseMatrix(weight)
+    else:
+        matrix = _from_tensor(as_tensor(weight) if isinstance(weight, np.ndarray) else weight)
+    if matrix.dtype.is_complex:
+        raise InvalidTypeError(
+            f"the weight is {dtype_name(matrix.dtype)}; pass its real and imaginary parts apart"
+        )
+    return matrix
+
+
+def _from_tensor(tensor: torch.Tensor) -> Matrix:
+    if tensor.is_meta:
+        raise InvalidValueError("the weight is on the meta device and has no values; load it first")
+    if tensor.is_quantized:
+        raise InvalidTypeError(f"the weight is quantised ({tensor.dtype}); call dequantize() first")
+    if tensor.is_mkldnn:
+        return DenseMatrix(tensor.detach().to_dense(), owned=True)
+    if tensor.layout != torch.strided:
+        return SparseMatrix(tensor)
+    plain = tensor.detach()
+    if type(plain) is not torch.Tensor:  # a wrapper, such as a SparseLinear's weight
+        plain = torch.empty(plain.shape, dtype=plain.dtype, device=plain.device).copy_(plain)
+        return DenseMatrix(plain, owned=True)
+    return DenseMatrix(plain.resolve_neg())
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """The array's memory as a tensor, or a copy where torch cannot share it."""
+    if isinstance(array, np.ma.MaskedArray):
+        raise InvalidTypeError("got a masked array, whose hidden values would count; use filled(0)")
+    odd_strides = any(stride < 0 or stride % max(array.itemsize, 1) for stride in array.strides)
+    if odd_strides or not (array.flags.writeable and array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.from_numpy(np.asarray(array))
+    except TypeError:
+        raise InvalidTypeError(
+            f"got an array of {array.dtype}; convert it with astype() to float32 or float64"
+        ) from None
+
+
+def raw_bits(tensor: torch.Tensor) -> np.ndarray:
+    """A CPU tensor's memory as unsigned integers. NumPy has no bfloat16."""
+    size = tensor.element_size()
+    # Through DLPack, since numpy() would forbid the caller ever to resize this storage.
+    return np.from_dlpack(tensor.view(_SIGNED[size])).view(f"u{size}")
+
+
+def from_raw_bits(bits: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(bits.view(f"i{bits.itemsize}")).view(dtype)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,102 @@
+"""Read the entries of a scipy or torch sparse matrix, trusting none of its indices."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from ..errors import InvalidValueError
+
+_REMEDY = "Rebuild the sparse matrix with valid indices."
+
+
+def canonical(weight: Any) -> scipy.sparse.csr_array:
+    """A new CSR array with duplicates summed, columns sorted and zeros dropped, as scipy would.
+
+    scipy has no 16-bit floats, so those come back as float32.
+    """
+    rows, columns, values = _from_torch(weight) if torch.is_tensor(weight) else _from_scipy(weight)
+    if not rows.shape == columns.shape == values.shape:
+        sizes = f"{rows.size} row indices, {columns.size} column indices and {values.size} values"
+        raise InvalidValueError(f"the sparse weight has {sizes}; they must be equal. {_REMEDY}")
+    _check_range(rows, weight.shape[0], "row index")
+    _check_range(columns, weight.shape[1], "column index")
+    if values.dtype == np.float16:
+        values = values.astype(np.float32)
+    result = scipy.sparse.coo_array((values, (rows, columns)), tuple(weight.shape)).tocsr()
+    result.sum_duplicates()
+    result.eliminate_zeros()
+    return result
+
+
+_Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _from_scipy(weight: Any) -> _Triples:
+    if weight.format in ("csr", "csc", "bsr"):
+        arrays = weight.indptr, weight.indices, weight.data
+        return _from_compressed(weight.shape, *arrays, by_column=weight.format == "csc")
+    try:
+        coo = weight.tocoo()
+    except ValueError as error:
+        raise InvalidValueError(f"the sparse weight is malformed: {error}. {_REMEDY}") from error
+    return coo.row, coo.col, coo.data
+
+
+def _from_torch(weight: torch.Tensor) -> _Triples:
+    weight = weight.detach()
+    if weight.layout == torch.sparse_coo:
+        indices, values = _array(weight._indices()), _array(weight._values())
+        if len(indices) == 2:
+            return indices[0], indices[1], values
+        found = np.nonzero(values)  # a hybrid tensor stores whole rows, or the whole matrix
+        rows = indices[0, found[0]] if len(indices) else found[1]
+        return rows, found[-1], values[found]
+    if weight.layout in (torch.sparse_csc, torch.sparse_bsc):
+        by_column, parts = True, (weight.ccol_indices(), weight.row_indices(), weight.values())
+    else:
+        by_column, parts = False, (weight.crow_indices(), weight.col_indices(), weight.values())
+    offsets, indices, values = map(_array, parts)
+    return _from_compressed(weight.shape, offsets, indices, values, by_column=by_column)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _from_compressed(
+    shape: tuple[int, ...],
+    offsets: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    by_column: bool,
+) -> _Triples:
+    height, width = values.shape[1:] if values.ndim == 3 else (1, 1)
+    lines = shape[1] // width if by_column else shape[0] // height
+    stored = min(len(indices), len(values))
+    if offsets.shape != (lines + 1,):
+        found = f"{offsets.size} offsets where its shape {tuple(shape)} needs {lines + 1}"
+        raise InvalidValueError(f"the sparse weight has {found}. {_REMEDY}")
+    if offsets[0] != 0 or offsets[-1] > stored or (offsets[1:] < offsets[:-1]).any():
+        found = np.array2string(offsets, threshold=8, separator=", ")
+        needed = f"start at 0, never fall, and end within its {stored} entries"
+        raise InvalidValueError(f"the sparse weight's offsets {found} must {needed}. {_REMEDY}")
+    major = np.repeat(np.arange(lines, dtype=offsets.dtype), np.diff(offsets))
+    minor, values = indices[: len(major)], values[: len(major)]
+    rows, columns = (minor, major) if by_column else (major, minor)
+    if values.ndim == 1:
+        return rows, columns, values
+    _check_range(rows, shape[0] // height, "block row index")  # before scaling can overflow
+    _check_range(columns, shape[1] // width, "block column index")
+    block, down, across = np.nonzero(values)
+    rows, columns = rows.astype(np.int64)[block], columns.astype(np.int64)[block]
+    return rows * height + down, columns * width + across, values[block, down, across]
+
+
+def _check_range(indices: np.ndarray, size: int, what: str) -> None:
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not 0 <= index < size:
+            raise InvalidValueError(
+                f"the sparse weight has the {what} {index}, outside 0 to {size - 1}. {_REMEDY}"
+            )

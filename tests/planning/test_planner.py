@@ -1,0 +1,99 @@
+"""Decisions from invented times. No clock is involved."""
+
+import pytest
+
+from sparsekit.backends.registry import BACKENDS
+from sparsekit.options import Options
+from sparsekit.planning import planner
+from sparsekit.planning.cost_model import Model
+from sparsekit.planning.planner import Estimate, Estimator
+from sparsekit.planning.prices import Pricing
+
+from ..helpers import problem
+
+ROWS = (1, 100)
+SLOW = Pricing(
+    dict.fromkeys(BACKENDS, Model({"call": 1000.0}, 0.1)), dict.fromkeys(BACKENDS, "default")
+)
+
+
+def decide(times, sparsity=0.5, error=0.05, **options):
+    """At 50% the bitmask is 0.53 of dense and lists 0.65; at 90%, 0.13 and 0.14."""
+    known = {
+        (name, rows): Estimate(seconds, error, "calibrated")
+        for name, both in ({"dense": (1, 1)} | times).items()
+        for rows, seconds in zip(ROWS, both, strict=True)
+    }
+    estimate, options = Estimator(problem(sparsity=sparsity), SLOW, known), Options(ROWS, **options)
+    selection = planner.select(estimate, options)
+    return [planner.plan(estimate, selection, options, rows) for rows in ROWS]
+
+
+EXPAND, WALK, LOOKUP, LISTS = (
+    "numba_expand",
+    "numba_walk",
+    "numba_lookup_128",
+    "numba_interleave_128",
+)
+BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "expected"),
+    [
+        pytest.param({}, {}, ["dense"] * 2, id="nothing is faster"),
+        pytest.param(
+            {EXPAND: (0.5, 9), WALK: (9, 0.8)}, {}, [EXPAND, WALK], id="one layout, two kernels"
+        ),
+        pytest.param(BOTH, {}, [EXPAND, WALK], id="the budget allows one layout"),
+        pytest.param(BOTH, {"memory_budget": 2}, [EXPAND, LISTS], id="a larger budget allows two"),
+        pytest.param(BOTH, {"sparsity": 0.9}, [EXPAND, LISTS], id="so does a sparser weight"),
+        pytest.param({EXPAND: (0.2, 1.08)}, {}, [EXPAND] * 2, id="a loss of 8% is borne"),
+        pytest.param(
+            {EXPAND: (0.2, 1.11)}, {}, ["dense"] * 2, id="one that could be over 20% is not"
+        ),
+        pytest.param(
+            {EXPAND: (0.2, 1.04)}, {"error": 0.15}, ["dense"] * 2, id="nor 4% on a noisy machine"
+        ),
+        pytest.param({EXPAND: (0.2, 0.99)}, {"error": 0.5}, [EXPAND] * 2, id="a gain always is"),
+        pytest.param(
+            {EXPAND: (0.2, 3)}, {"memory_budget": 2}, [EXPAND, "dense"], id="dense beside sparse"
+        ),
+        pytest.param(
+            {EXPAND: (2, 3)}, {"memory_budget": 0.6}, [EXPAND] * 2, id="the budget outranks speed"
+        ),
+        pytest.param({EXPAND: (1.01, 1.01)}, {}, ["dense"] * 2, id="a plan must win overall"),
+        pytest.param(
+            {EXPAND: (0.51, 0.51), LISTS: (0.5, 0.5)},
+            {},
+            [EXPAND] * 2,
+            id="a tie goes to the smaller",
+        ),
+        pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
+        pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
+        pytest.param({"dense_packed": (0.95, 0.95)}, {}, ["dense"] * 2, id="or a doubtful gain"),
+        pytest.param(
+            {"dense_packed": (1.05, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
+        ),
+        pytest.param(
+            {},
+            {"backend": LISTS, "memory_budget": 0.1},
+            [LISTS] * 2,
+            id="forcing waives the budget",
+        ),
+        pytest.param(
+            {WALK: (5, 5)}, {"backend": "numba"}, [WALK] * 2, id="the best of ours, though slower"
+        ),
+    ],
+)
+def test_decision(times, options, expected):
+    assert [plan.backend for plan in decide(times, **options)] == expected
+
+
+def test_a_plan_gives_its_time_and_reason():
+    (one, many) = decide({EXPAND: (0.5, 1.05)})
+    assert (one.seconds, many.seconds) == (0.5, 1.05)
+    assert "50.0% zeros" in one.reason
+    assert "2.00x" in one.reason
+    assert "budget" in many.reason
+    assert "no zeros" in decide({}, sparsity=0)[0].reason
