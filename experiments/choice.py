@@ -24,7 +24,7 @@ import sparsekit as sk
 from sparsekit.calibration.sampling import working_clock
 from sparsekit.files.matrices import read_matrix
 from sparsekit.options import Options
-from sparsekit.packed import problem_of
+from sparsekit.planned import problem_of
 from sparsekit.planning import planner
 from sparsekit.planning.prices import price
 from sparsekit.report import calibration
@@ -73,12 +73,12 @@ def score(profile, cases):
     choices, regrets, errors = [], [], []
     for problem, rows, rough, times in cases:
         pricing = price(profile, "cpu", dtype_name(problem.dtype), problem.threads)
-        estimate, options = (
+        estimator, options = (
             planner.Estimator(problem, pricing),
             Options((rows,), None, float("inf")),
         )
-        chosen = planner.plan(estimate, planner.select(estimate, options), options, rows).backend
-        predicted = {b.name: estimate(b, rows).seconds for b in planner.candidates(problem, None)}
+        chosen = planner.plan(estimator, planner.select(estimator, options), options, rows).backend
+        predicted = {b.name: estimator(b, rows).seconds for b in planner.candidates(problem, None)}
         choices.append((rough | times)[chosen])
         regrets.append(max(1.0, choices[-1] / min(times.values())))
         ratios = {name: predicted[name] / seconds for name, seconds in times.items()}

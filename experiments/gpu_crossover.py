@@ -26,7 +26,7 @@ import sparsekit as sk
 from sparsekit.backends.registry import DENSE
 from sparsekit.host import devices
 from sparsekit.host.timing import Timer
-from sparsekit.packed import problem_of
+from sparsekit.planned import problem_of
 from sparsekit.planning import measuring, planner
 from sparsekit.weights.matrix import as_matrix, dtype_name
 from sparsekit.weights.numerics import Reference

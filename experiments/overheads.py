@@ -44,7 +44,9 @@ def planning():
     timed = {
         "planning a repeated row count": lambda: packed.plan(16),
         "planning a new row count": lambda: packed.plan(next(fresh)),
-        "choosing a weight's layouts": lambda: planner.select(packed._estimate, packed._options),
+        "choosing a weight's layouts": lambda: planner.select(
+            packed._planned.estimator, packed._planned.options
+        ),
     }
     yield from common.race(timed).items()
     yield from common.race(

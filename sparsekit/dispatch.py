@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .errors import InvalidTypeError, OperandError
 from .host.torch_private import likeness
-from .packed import PackedWeight, remember
+from .planned import PlannedWeight, remember
 from .weights.matrix import dtype_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,7 +57,7 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
     """The product of plain tensors, without autograd or autocast."""
     shape, (n_out, n_in) = x.shape, packed.shape
     if not shape or shape[-1] != n_in:
@@ -67,7 +67,7 @@ def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
         )
     if x.dtype is not packed.dtype or x.device != packed.device:
         raise mismatch("x", x, packed)
-    run, x = packed._run(shape[:-1]), x.resolve_neg().contiguous()
+    run, x = packed.run_for(shape[:-1]), x.resolve_neg().contiguous()
     if bias is None:
         return run(x, None)
     if bias.dtype is not packed.dtype or bias.device != packed.device:
@@ -87,7 +87,7 @@ def multiply(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> Tensor:
     return run(x, bias.resolve_neg().expand(n_out).clone(memory_format=torch.contiguous_format))
 
 
-def mismatch(name: str, tensor: Tensor, packed: PackedWeight) -> OperandError:
+def mismatch(name: str, tensor: Tensor, packed: PlannedWeight) -> OperandError:
     if tensor.device != packed.device:
         found, needed = f"on {tensor.device}", f"on {packed.device}"
         remedy = f".to({str(packed.device)!r})"
@@ -102,7 +102,7 @@ def mismatch(name: str, tensor: Tensor, packed: PackedWeight) -> OperandError:
 
 def apply(
     x: Tensor,
-    packed: PackedWeight,
+    packed: PlannedWeight,
     bias: Tensor | None,
     weight: Tensor | None = None,
     use: Use = AS_USUAL,
@@ -112,7 +112,7 @@ def apply(
     if not recording and forward_ad._current_level < 0:
         # The hot path: operands like some that were checked before go straight to their backend.
         try:
-            is_like, run = packed._routes[x.shape, bias is None, torch.get_num_threads()]
+            is_like, run = packed.routes[x.shape, bias is None, torch.get_num_threads()]
         except (KeyError, AttributeError, RuntimeError, TypeError):
             pass
         else:
@@ -136,13 +136,13 @@ def apply(
     return y
 
 
-def _remember_route(x: Tensor, packed: PackedWeight, bias: Tensor | None) -> None:
+def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> None:
     """These operands have passed the checks. Unless they had to be copied, their like will too."""
     operands = [x] if bias is None else [x, bias]
     fits = all(map(_is_ready, operands)) and (bias is None or bias.shape == packed.shape[:1])
     if fits and (is_like := likeness(*operands)):
         key = x.shape, bias is None, torch.get_num_threads()
-        remember(packed._routes, key, (is_like, packed._run(x.shape[:-1])))
+        remember(packed.routes, key, (is_like, packed.run_for(x.shape[:-1])))
 
 
 def _is_ready(tensor: Tensor) -> bool:
@@ -170,10 +170,10 @@ def check_tensors(x: Any, bias: Any) -> None:
             )
 
 
-def dense(packed: PackedWeight) -> Tensor:
+def dense(packed: PlannedWeight) -> Tensor:
     """The dense weight, for reading."""
     with unwatched():
-        return packed._readable()
+        return packed.readable()
 
 
 @contextlib.contextmanager
@@ -215,7 +215,7 @@ class _Linear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        packed: PackedWeight,
+        packed: PlannedWeight,
         use: Use,
     ) -> Tensor:
         save_for_gradients(ctx, x, weight, bias, use)
@@ -236,7 +236,7 @@ def save_for_gradients(
 
 
 def gradients(
-    ctx: Any, grad: Tensor, packed: PackedWeight | None = None
+    ctx: Any, grad: Tensor, packed: PlannedWeight | None = None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """For x, the weight and the bias. `packed` stands in where no weight was saved."""
     x, weight = ctx.saved_tensors
@@ -257,13 +257,13 @@ def gradients(
     return grad_x, grad_weight, grad.sum_to_size(ctx.bias_shape) if for_bias else None
 
 
-def autocast_dtype(weight: PackedWeight | Tensor) -> torch.dtype | None:
+def autocast_dtype(weight: PlannedWeight | Tensor) -> torch.dtype | None:
     kind = weight.device.type
     applies = torch.is_autocast_enabled(kind) and weight.dtype is not torch.float64
     return torch.get_autocast_dtype(kind) if applies else None
 
 
-def autocast(tensor: Tensor, weight: PackedWeight | Tensor) -> Tensor:
+def autocast(tensor: Tensor, weight: PlannedWeight | Tensor) -> Tensor:
     """Under autocast the product runs in the weight's own dtype, and only the result is rounded."""
     is_cast = tensor.is_floating_point() and tensor.dtype is not torch.float64
     return tensor.to(weight.dtype) if is_cast else tensor

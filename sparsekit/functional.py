@@ -15,7 +15,8 @@ from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .errors import InvalidTypeError, OperandError
 from .options import Options
-from .packed import PackedWeight, check_dtype, estimator, problem_of, unanalysed
+from .packed import PackedWeight, planned_of
+from .planned import PlannedWeight, check_dtype, estimator_for, problem_of, unanalysed
 from .planning import planner
 from .planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from .planning.planner import Selection
@@ -33,7 +34,7 @@ def linear(x: Tensor, weight: Weight | PackedWeight, bias: Tensor | None = None)
     if torch.compiler.is_compiling():
         return _uncompiled_linear(x, weight, bias)
     if isinstance(weight, PackedWeight):
-        return dispatch.apply(x, weight, bias)
+        return dispatch.apply(x, planned_of(weight), bias)
     dispatch.check_tensors(x, bias)
     if isinstance(weight, Tensor) and _needs_torch(x, weight):
         if weight.layout is not torch.strided:
@@ -98,33 +99,35 @@ def _needs_torch(x: Tensor, weight: Tensor) -> bool:
     return wants_gradient or is_special or dispatch.is_watched()
 
 
-def _pack_for_one_call(matrix: Matrix, rows: int) -> PackedWeight:
+def _pack_for_one_call(matrix: Matrix, rows: int) -> PlannedWeight:
     check_dtype(matrix.dtype)
     options, is_dense = Options(rows=(rows,)), isinstance(matrix, DenseMatrix)
     if isinstance(matrix, DenseMatrix):
         as_it_is = unanalysed(matrix.tensor, options)
-        estimate = as_it_is._estimate
-        if estimate.problem.hardware != "cpu":  # analysis would wait for the device
+        estimator = as_it_is.estimator
+        if estimator.problem.hardware != "cpu":  # analysis would wait for the device
             return as_it_is
-        analysis = estimate.pricing.models[ANALYSIS].seconds(setup_work(estimate.problem.weights))
-        if analysis > GAMBLE * estimate(DENSE, rows).seconds:
+        analysis = estimator.pricing.models[ANALYSIS].seconds(setup_work(estimator.problem.weights))
+        if analysis > GAMBLE * estimator(DENSE, rows).seconds:
             return as_it_is
         matrix = DenseMatrix(matrix.tensor, owned=True)  # only read, and only during this call
-    estimate = estimator(problem_of(matrix))
-    backend = _cheapest(estimate, rows, is_dense)
-    return PackedWeight(Source(matrix, may_time=False), estimate, Selection.only(backend), options)
+    estimator = estimator_for(problem_of(matrix))
+    backend = _cheapest(estimator, rows, is_dense)
+    return PlannedWeight(
+        Source(matrix, may_time=False), estimator, Selection.only(backend), options
+    )
 
 
-def _cheapest(estimate: planner.Estimator, rows: int, is_dense: bool) -> Backend:
-    if estimate.problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
-        return DENSE if BACKENDS["torch_csr"].refusal(estimate.problem) else BACKENDS["torch_csr"]
+def _cheapest(estimator: planner.Estimator, rows: int, is_dense: bool) -> Backend:
+    if estimator.problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
+        return DENSE if BACKENDS["torch_csr"].refusal(estimator.problem) else BACKENDS["torch_csr"]
 
     def seconds(backend: Backend) -> float:
         if is_dense and backend is DENSE:
-            return estimate(backend, rows).seconds
-        work = packing_work(estimate.problem, is_dense or backend.layout.is_dense)
-        models = estimate.pricing.models
+            return estimator(backend, rows).seconds
+        work = packing_work(estimator.problem, is_dense or backend.layout.is_dense)
+        models = estimator.pricing.models
         model = models.get(packing(backend.layout.name), models[packing("bitmask")])
-        return model.seconds(work) + estimate(backend, rows).seconds
+        return model.seconds(work) + estimator(backend, rows).seconds
 
-    return min(planner.candidates(estimate.problem, None), key=seconds)
+    return min(planner.candidates(estimator.problem, None), key=seconds)

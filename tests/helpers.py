@@ -10,7 +10,7 @@ from torch import nn
 import sparsekit as sk
 from sparsekit.backends.contract import Problem
 from sparsekit.weights.numerics import Reference
-from sparsekit.weights.structure import Structure
+from sparsekit.weights.structure import imagined
 from sparsekit.weights.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -31,7 +31,7 @@ def weight_for(backend, shape, sparsity=0.7):
 
 def problem(shape=(1024, 1024), sparsity=0.9, dtype=torch.float32, device="cpu", threads=2, **more):
     working_set = more.pop("working_set", 0)
-    structure = Structure._imagined(shape, sparsity, **more)
+    structure = imagined(shape, sparsity, **more)
     return Problem(structure, dtype, torch.device(device), threads, working_set)
 
 

@@ -17,6 +17,7 @@ ORDER = [
     "backends",
     "options",
     "planning",
+    "planned",
     "packed",
     "dispatch",
     "functional",

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sparsekit as sk
 from sparsekit import functional
 from sparsekit.host import torch_private
-from sparsekit.packed import REMEMBERED
+from sparsekit.planned import REMEMBERED
 from sparsekit.weights.matrix import as_matrix
 from sparsekit.weights.synthetic import pruned
 
@@ -160,14 +160,17 @@ def test_operands_of_one_shape_may_differ_in_every_other_way(with_shortcuts, mon
         for odd_bias in (bias[::2], torch._neg_view(bias[:20]), bias[:1], None):
             sk.linear(x, packed, bias[:20])
             assert_product(sk.linear(odd_x, packed, odd_bias), odd_x, WEIGHT, odd_bias)
-    assert bool(packed._routes) == with_shortcuts
+    assert bool(packed._planned.routes) == with_shortcuts
 
 
 def test_ever_new_row_counts_are_not_remembered_for_ever():
     packed = sk.prepare(WEIGHT, backend="numba")
     for rows in range(1, 3 * REMEMBERED):
         sk.linear(torch.ones(rows, 24), packed)
-    assert max(map(len, (packed._plans, packed._runs, packed._routes))) <= REMEMBERED
+    assert (
+        max(map(len, (packed._planned._plans, packed._planned._runs, packed._planned.routes)))
+        <= REMEMBERED
+    )
 
 
 def test_an_impossible_budget_warns_and_holds_the_smallest():

@@ -5,7 +5,7 @@ import difflib
 import torch
 
 from ..errors import InvalidValueError
-from ..weights.structure import Structure
+from ..weights.structure import imagined
 from .contract import Backend, Problem
 from .cpu.bitmask import Expand, Walk
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
@@ -44,7 +44,7 @@ def backend_names() -> list[str]:
 
 def unavailable(name: str, dtype: torch.dtype, device: torch.device = CPU) -> str | None:
     """Why a backend cannot run this dtype on a device, even on a weight that suits it."""
-    suiting = Structure._imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
+    suiting = imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
     return BACKENDS[name].refusal(Problem.here(suiting, dtype, device))
 
 

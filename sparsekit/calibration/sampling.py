@@ -15,7 +15,7 @@ from ..kernels.jit import compiler
 from ..nn.layers import SparseLinear
 from ..nn.weight import parameter
 from ..options import Options
-from ..packed import PackedWeight, problem_of
+from ..planned import PlannedWeight, problem_of
 from ..planning import planner
 from ..planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from ..planning.measuring import Contest, eviction
@@ -60,10 +60,10 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
     # Built from its parts, since planning would read the very profile that is being replaced.
     source = Source(DenseMatrix(x))
     problem = problem_of(source.matrix, working_set)
-    estimate = planner.Estimator(problem, price(None, "cpu", "float32", 1))
+    estimator = planner.Estimator(problem, price(None, "cpu", "float32", 1))
 
     def calls() -> dict[str, Callable[[], object]]:
-        packed = PackedWeight(source, estimate, planner.Selection.only(DENSE), Options())
+        packed = PlannedWeight(source, estimator, planner.Selection.only(DENSE), Options())
         layer = SparseLinear(4, 4, bias=False, device="meta")
         layer.weight = parameter(packed, Options(), Use())
         return {"bare": lambda: torch.nn.functional.linear(x, x), "layer": lambda: layer(x)}
@@ -119,8 +119,8 @@ def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backen
         return [backend for backend in able if backend.name != "torch_csr"]
     if guide is None:
         return able
-    estimate = planner.Estimator(problem, guide)
-    times = {backend: estimate(backend, rows).seconds for backend in able}
+    estimator = planner.Estimator(problem, guide)
+    times = {backend: estimator(backend, rows).seconds for backend in able}
     limit = max(HOPELESS * min(times.values()), BRIEF)
     return [
         b

@@ -23,7 +23,7 @@ class Linear(NamedTuple):
     name: str
     uses: int = 1
     transposed: bool = False
-    obstacle: str | None = None
+    refusal: str | None = None
 
 
 def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
@@ -44,10 +44,10 @@ def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
             left_out[kind] += items[key].nbytes
         if users:
             holder = next((each for each in tied if each not in users), None)
-            obstacle = _tied_to(holder) if holder else _in_attention(archive, key)
+            refusal = _tied_to(holder) if holder else _in_attention(archive, key)
             is_transposed = transposes and bool(_CONV1D.search(key))
             name = users[0].removesuffix(".weight")
-            linears.append(Linear(key, name, len(users), is_transposed, obstacle))
+            linears.append(Linear(key, name, len(users), is_transposed, refusal))
     return linears + _unsaved_head(archive), dict(left_out)
 
 
@@ -110,5 +110,5 @@ def _unsaved_head(archive: Archive) -> list[Linear]:
     """Hugging Face does not save an output layer that is tied, but it runs, and takes time."""
     table, kinds = lacks_a_head(archive), str(archive.config.get("architectures"))
     if table and archive.config.get("tie_word_embeddings", True) and _WRITES_WORDS.search(kinds):
-        return [Linear(table, "lm_head", obstacle=_tied_to(table))]
+        return [Linear(table, "lm_head", refusal=_tied_to(table))]
     return []

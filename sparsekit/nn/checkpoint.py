@@ -44,7 +44,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             if tensor in first_names:
                 writer.tie(name, first_names[tensor], optional)
             else:
-                values = tensor.vault.read() if isinstance(tensor, SparseWeight) else tensor
+                values = tensor.backing.read() if isinstance(tensor, SparseWeight) else tensor
                 writer.add(first_names.setdefault(tensor, name), values, optional)
     writer.write(path)
 
@@ -133,8 +133,8 @@ def _stage(
 
 def _packed(site: Site, values: Tensor, plan: tuple[Options, Use], tally: Tally) -> Tensor:
     """`values` itself, if the layer is to be left."""
-    if site.obstacle:
-        tally.leave(site, site.obstacle)
+    if site.refusal:
+        tally.leave(site, site.refusal)
     elif stock.is_masked(site.layer):
         tally.leave(site, "it has a pruning mask, which convert would fold in")
     elif tally.weigh(site, verdict := judge(site, values, *plan)):

@@ -14,7 +14,8 @@ from ..errors import InvalidValueError, SparsekitWarning
 from ..host import machine
 from ..host.progress import progress
 from ..options import checked_options
-from ..packed import PackedWeight
+from ..packed import PackedWeight, planned_of
+from ..planned import PlannedWeight
 from . import aliases, discovery, stock, swap
 from .discovery import Globs, Site
 from .layers import SparseLayer, sparse_class
@@ -80,11 +81,11 @@ class Tally:
         """Whether to convert it."""
         if verdict.selection.over_budget:
             self.over_budget.append(site.name)
-        if verdict.why_not is None:
+        if verdict.refusal is None:
             self.converted += 1
         else:
-            self.leave(site, verdict.why_not)
-        return verdict.why_not is None
+            self.leave(site, verdict.refusal)
+        return verdict.refusal is None
 
     def warn(self) -> None:
         if self.over_budget:
@@ -101,8 +102,8 @@ class Tally:
 
 def _convert(model: Any, site: Site, request: Request, working_set: int, tally: Tally) -> Any:
     options, use = request.for_layer(site.layer, working_set)
-    if obstacle := site.obstacle_now:
-        tally.leave(site, obstacle)
+    if refusal := site.refusal_now:
+        tally.leave(site, refusal)
     elif is_settled(site, options, use):
         _repack(site.layer.weight)
         tally.converted += 1
@@ -115,10 +116,10 @@ def _convert(model: Any, site: Site, request: Request, working_set: int, tally: 
 
 def _repack(weight: SparseWeight) -> None:
     """Unless it is lent out: what borrowed it may still write."""
-    vault = weight.vault
-    with vault.lock:
-        if vault.packed is None and not vault.is_borrowed:
-            vault.pack(owned=False)
+    storage = weight.backing
+    with storage.lock:
+        if storage.packed is None and not storage.is_borrowed:
+            storage.pack(owned=False)
 
 
 def install(model: Any, site: Site, weight: SparseWeight) -> Any:
@@ -145,7 +146,7 @@ def install(model: Any, site: Site, weight: SparseWeight) -> Any:
                 model = layer = swap.successor(layer)
         layer.__class__ = kind
         swap.fold_masks(layer, {"weight": weight, "bias": bias})
-        vars(layer).update(_options=weight.vault.options, _use=weight.use)
+        vars(layer).update(_options=weight.backing.options, _use=weight.use)
     return model
 
 
@@ -191,7 +192,7 @@ def _make_stock(layer: Any) -> None:
 def warm_up(model: nn.Module | PackedWeight) -> None:
     """Pack every weight and compile every kernel now, so that no request does."""
     if isinstance(model, PackedWeight):
-        return _warm_up(model)
+        return _warm_up(planned_of(model))
     check_model("warm_up", model)
     layers = [(name, each) for name, each in model.named_modules() if isinstance(each, SparseLayer)]
     for name, layer in progress(layers, "warming up"):
@@ -200,7 +201,7 @@ def warm_up(model: nn.Module | PackedWeight) -> None:
         _warm_up(layer._running()[0])
 
 
-def _warm_up(packed: PackedWeight) -> None:
+def _warm_up(packed: PlannedWeight) -> None:
     x = torch.zeros(1, packed.shape[1], dtype=packed.dtype, device=packed.device)
     with dispatch.unwatched(), torch._C._DisableAutocast():
         dispatch.apply(x, packed, None)  # a weight's first call loads all that any row count needs

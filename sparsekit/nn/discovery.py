@@ -26,7 +26,7 @@ class Site:
     """One weight, and the layers that use it, by every name that they have in the model."""
 
     layers: dict[str, nn.Module] = field(default_factory=dict)
-    obstacle: str | None = None
+    refusal: str | None = None
 
     @property
     def name(self) -> str:
@@ -41,11 +41,11 @@ class Site:
         return list(dict.fromkeys(self.layers.values()))
 
     @property
-    def obstacle_now(self) -> str | None:
+    def refusal_now(self) -> str | None:
         """With the values that it has, and not those that a file will bring."""
-        if self.obstacle is None and stock.source(self.layer, "weight").is_meta:
+        if self.refusal is None and stock.source(self.layer, "weight").is_meta:
             return "its weight is on the meta device"
-        return self.obstacle
+        return self.refusal
 
 
 def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
@@ -72,13 +72,13 @@ def find(
     warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():
-        obstacles = itertools.chain(
+        refusals = itertools.chain(
             by_choice(site.layers, include, exclude),
             *(_in_parent(name, modules) for name in site.layers),
             *map(_in_layer, site.modules),
             _by_sharing(site, sharers[key]),
         )
-        site.obstacle = next(obstacles, None)
+        site.refusal = next(refusals, None)
     return list(sites.values())
 
 

@@ -1,6 +1,6 @@
 """The operators that stand for a packed weight in a compiled graph.
 
-A graph sees only the weight's *handle*: a tensor of one integer, which finds the vault when the
+A graph sees only the weight's *handle*: a tensor of one integer, which finds the storage when the
 graph runs. So a write to the weight changes nothing that was compiled, whatever it does to the
 pattern, and is still seen by the next call.
 """
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from .. import dispatch
 from ..dispatch import Use
-from .storage import Vault
+from .storage import WeightStorage
 
 _library = torch.library.Library("sparsekit", "DEF")
 _library.define(
@@ -67,18 +67,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -> Tensor:
-    vault = Vault.behind(handle)
+    storage = WeightStorage.behind(handle)
     with torch._C._DisableAutocast():
-        packed = vault.packed
+        packed = storage.packed
         if packed is not None:
             return dispatch.multiply(x, packed, bias)
-        with vault.lock:
-            return dispatch.multiply(x, vault.settle(), bias)
+        with storage.lock:
+            return dispatch.multiply(x, storage.settle(), bias)
 
 
 def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A copy, since a graph may reuse the memory of a result."""
-    return Vault.behind(handle).read().clone(memory_format=torch.contiguous_format)
+    return WeightStorage.behind(handle).read().clone(memory_format=torch.contiguous_format)
 
 
 for _name, _kernel in [("linear", _linear), ("packed_linear", _packed_linear), ("unpack", _unpack)]:

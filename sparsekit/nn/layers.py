@@ -14,7 +14,7 @@ from .. import dispatch
 from ..dispatch import Use
 from ..errors import InvalidTypeError, UnsupportedError
 from ..options import Options, checked_flag, checked_options
-from ..packed import PackedWeight, check_dtype, pack, unanalysed
+from ..planned import PlannedWeight, check_dtype, pack, unanalysed
 from ..planning.planner import Plan
 from ..weights.matrix import DenseMatrix, as_matrix
 from . import (
@@ -49,9 +49,9 @@ class SparseLayer(nn.Module):
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""
-        packed, obstacle = self._running()
+        packed, refusal = self._running()
         plan = packed.plan(rows)
-        return plan if obstacle is None else dataclasses.replace(plan, reason=obstacle)
+        return plan if refusal is None else dataclasses.replace(plan, reason=refusal)
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +59,7 @@ class SparseLayer(nn.Module):
         # Pruning hooks and parametrisations keep further tensors from which it is made.
         named = [*self.named_parameters(), *self.named_buffers()]
         held = {self.weight, *(tensor for name, tensor in named if "weight" in name)}
-        return sum(t.vault.nbytes if isinstance(t, SparseWeight) else t.nbytes for t in held)
+        return sum(t.backing.nbytes if isinstance(t, SparseWeight) else t.nbytes for t in held)
 
     def to_linear(self) -> nn.Linear:
         """A stock layer with a copy of the parameters."""
@@ -69,15 +69,15 @@ class SparseLayer(nn.Module):
         linear.out_features, linear.in_features = linear.weight.shape
         return linear.train(self.training)
 
-    def _running(self) -> tuple[PackedWeight, str | None]:
+    def _running(self) -> tuple[PlannedWeight, str | None]:
         """What a call would run on, and what keeps it from the planned layouts, if anything."""
         weight = current_parameter(self, "weight")
         if not isinstance(weight, SparseWeight) or weight.use != self._use:
-            obstacle = "the weight is a plain tensor, which sparsekit.convert would pack"
-            return unanalysed(self._use.orient(weight.data), self._options), obstacle
-        packed = weight.vault.settle()
-        obstacle = "the weight's memory is also held elsewhere, where it could be written to"
-        return packed, None if packed is weight.vault.packed else obstacle
+            refusal = "the weight is a plain tensor, which sparsekit.convert would pack"
+            return unanalysed(self._use.orient(weight.data), self._options), refusal
+        packed = weight.backing.settle()
+        refusal = "the weight's memory is also held elsewhere, where it could be written to"
+        return packed, None if packed is weight.backing.packed else refusal
 
     def _adopt(self, plain: Tensor) -> None:
         """Take over a parameter's very memory, to be packed at the first call."""
@@ -103,7 +103,7 @@ class SparseLayer(nn.Module):
             with torch.no_grad():
                 values, grad = fn(weight), weight.grad if weight.grad is None else fn(weight.grad)
             if values is weight or can_wrap(values):
-                if values.device != weight.device and weight.vault.packed is not None:
+                if values.device != weight.device and weight.backing.packed is not None:
                     moved.append(weight)
                 weight.grad, weight.data = None, values
             else:
@@ -112,7 +112,7 @@ class SparseLayer(nn.Module):
             del values
         for weight in moved:  # now, so that the dense model need not fit, nor a call wait
             with contextlib.suppress(UnsupportedError):  # a forced backend: the next call says so
-                weight.vault.pack(owned=True)
+                weight.backing.pack(owned=True)
         after = self._parameters.get("weight")
         if after is not None and after is not before["weight"] and can_wrap(after):
             self._adopt(after)
@@ -159,7 +159,7 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
             self._adopt(self.weight)
             # A fresh weight is about to be overwritten, so it is packed only if it must be checked.
             if backend is not None or measure:
-                self.weight.vault.pack(owned=False)  # type: ignore[attr-defined]
+                self.weight.backing.pack(owned=False)  # type: ignore[attr-defined]
 
     @classmethod
     def from_linear(

@@ -16,7 +16,7 @@ def _send(weight: SparseWeight) -> tuple[Any, ...]:
     """To another process. torch would put the values in shared memory, where they could never be
     packed again, and which lasts only as long as the tensor that was unpacked for this."""
     rebuild, (values, *rest) = weight.__reduce_ex__(0)
-    if weight.vault.packed is None:
+    if weight.backing.packed is None:
         return rebuild, (values, *rest)
     return _receive, (raw_bits(values.cpu()), values.dtype, values.device, *rest)
 

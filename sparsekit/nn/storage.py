@@ -18,44 +18,44 @@ from ..dispatch import Use
 from ..errors import OperandError
 from ..host import devices
 from ..options import Options
-from ..packed import PackedWeight, pack, unanalysed
+from ..planned import PlannedWeight, pack, unanalysed
 from ..weights.matrix import DenseMatrix
 from . import aliases
 
-_vaults: "weakref.WeakValueDictionary[int, Vault]" = weakref.WeakValueDictionary()
+_storages: "weakref.WeakValueDictionary[int, WeightStorage]" = weakref.WeakValueDictionary()
 
 
-class Vault:
+class WeightStorage:
     """Holds either `packed`, which is (out, in), or a dense buffer in the layer's own order."""
 
     def __init__(
-        self, held: Tensor | PackedWeight, options: Options, use: Use, foreign: bool = False
+        self, held: Tensor | PlannedWeight, options: Options, use: Use, foreign: bool = False
     ) -> None:
         """Adopts the memory of a tensor. A `foreign` one is never known to be unshared."""
         self.options, self.use = options, use
         self.lock = threading.RLock()
-        self.packed: PackedWeight | None = None
+        self.packed: PlannedWeight | None = None
         self._buffer: Tensor | None = None
-        self._on_buffer: PackedWeight | None = None
+        self._on_buffer: PlannedWeight | None = None
         self._foreign = foreign
-        if isinstance(held, PackedWeight):
+        if isinstance(held, PlannedWeight):
             self.packed = held
         else:
             self.adopt(held)
         key = secrets.randbits(63)  # so that one from another process finds nothing
-        _vaults[key] = self
+        _storages[key] = self
         with dispatch.unwatched():
             self.handle = torch.tensor([key], device="cpu")  # stands for it in compiled graphs
 
     @staticmethod
-    def behind(handle: Tensor) -> "Vault":
-        vault = _vaults.get(int(handle))
-        if vault is None:
+    def behind(handle: Tensor) -> "WeightStorage":
+        storage = _storages.get(int(handle))
+        if storage is None:
             raise OperandError(
                 "this graph was traced from a packed weight that no longer exists; trace the model "
                 "again, after sparsekit.restore(model) if the graph is for another process"
             )
-        return vault
+        return storage
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +69,7 @@ class Vault:
         """The values, for an operation that neither writes to them nor keeps them."""
         with self.lock, dispatch.unwatched():
             if self.packed is not None:
-                return self.use.orient(self.packed._readable()).contiguous().detach()
+                return self.use.orient(self.packed.readable()).contiguous().detach()
             assert self._buffer is not None
             return self._buffer.detach()
 
@@ -89,16 +89,16 @@ class Vault:
             self._buffer, self._on_buffer, self.packed = buffer.data, None, None
 
     @dispatch.uncompiled
-    def successor(self, buffer: Tensor) -> "Vault":
-        """A vault for `weight.data = buffer`. `weight.data += delta` assigns our own buffer."""
+    def successor(self, buffer: Tensor) -> "WeightStorage":
+        """A storage for `weight.data = buffer`. `weight.data += delta` assigns our own buffer."""
         with self.lock:
             is_ours = self._buffer is not None and aliases.share_memory(buffer, self._buffer)
             foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
             foreign = foreign or (0 in buffer.stride() and buffer.numel() > 1)  # it aliases itself
-        return Vault(buffer, self.options, self.use, foreign)
+        return WeightStorage(buffer, self.options, self.use, foreign)
 
     @dispatch.uncompiled
-    def settle(self) -> PackedWeight:
+    def settle(self) -> PlannedWeight:
         """What to run now. Unless that is `packed`, hold the lock while running it: two calls at
         once would take each other's temporary views for borrowers."""
         with self.lock:
@@ -115,7 +115,7 @@ class Vault:
                     return self._on_buffer
                 return self.pack(owned=True, may_time=False)  # this may be a forward call
 
-    def pack(self, owned: bool, may_time: bool = True) -> PackedWeight:
+    def pack(self, owned: bool, may_time: bool = True) -> PlannedWeight:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
         assert self._buffer is not None
         with self.lock, dispatch.unwatched():
@@ -124,8 +124,8 @@ class Vault:
             self._foreign = False
             return self.packed
 
-    def refill(self, other: "Vault") -> None:
-        """Take the values and the plan of a vault with the same shape, dtype and device."""
+    def refill(self, other: "WeightStorage") -> None:
+        """Take the values and the plan of a storage with the same shape, dtype and device."""
         with self.lock, dispatch.unwatched():
             self.options, self.use = other.options, other.use
             if self.is_borrowed:
@@ -154,8 +154,8 @@ def matrix_for(values: Tensor, use: Use, owned: bool = False) -> DenseMatrix:
 
 
 def _replace_locks() -> None:
-    for vault in _vaults.values():
-        vault.lock = threading.RLock()
+    for storage in _storages.values():
+        storage.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

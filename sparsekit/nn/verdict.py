@@ -13,7 +13,7 @@ from ..backends.source import Source
 from ..dispatch import Use
 from ..errors import InvalidTypeError, UnsupportedError
 from ..options import Options, checked_flag
-from ..packed import PackedWeight, decide
+from ..planned import PlannedWeight, decide
 from ..planning.planner import Estimator, Selection, until_calibrated
 from ..planning.prices import UNKNOWN
 from . import discovery, stock
@@ -67,25 +67,25 @@ last_request: "weakref.WeakKeyDictionary[nn.Module, Request]" = weakref.WeakKeyD
 @dataclass(frozen=True)
 class Verdict:
     source: Source
-    estimate: Estimator
+    estimator: Estimator
     selection: Selection
     options: Options
     use: Use
-    why_not: str | None  # None if it is to be converted
+    refusal: str | None  # None if it is to be converted
 
     def packed_parameter(self) -> SparseWeight:
         with dispatch.unwatched():
-            packed = PackedWeight(self.source, self.estimate, self.selection, self.options)
+            packed = PlannedWeight(self.source, self.estimator, self.selection, self.options)
         return parameter(packed, self.options, self.use)
 
 
 def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
     """`values` is the weight, with any mask applied. It is only read."""
     with dispatch.unwatched():
-        plain = values.vault.read() if isinstance(values, SparseWeight) else values.detach()
+        plain = values.backing.read() if isinstance(values, SparseWeight) else values.detach()
         source = Source(matrix_for(plain.resolve_neg(), use))
         try:
-            estimate, selection = decide(source, options)
+            estimator, selection = decide(source, options)
         except UnsupportedError as error:
             raise UnsupportedError(f"{site.name or 'the layer'}: {error}", error.reasons) from None
     is_due = (
@@ -93,21 +93,21 @@ def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
         or isinstance(site.layer, SparseLayer)
         or stock.is_masked(site.layer)  # folding a mask in saves its memory and a product
     )
-    why_not = None if is_due else why_it_stays(estimate, selection, options, use.keep_pattern)
-    return Verdict(source, estimate, selection, options, use, why_not)
+    refusal = None if is_due else refusal_by_plan(estimator, selection, options, use.keep_pattern)
+    return Verdict(source, estimator, selection, options, use, refusal)
 
 
-def why_it_stays(
-    estimate: Estimator, selection: Selection, options: Options, keep_pattern: bool
+def refusal_by_plan(
+    estimator: Estimator, selection: Selection, options: Options, keep_pattern: bool
 ) -> str | None:
     """For a plain layer with this plan. None if it does not."""
-    problem = estimate.problem
+    problem = estimator.problem
     if keep_pattern and problem.structure.nnz == 0:
         return "it is all zeros, as a new adapter is, and keep_pattern would never let it train"
     has_pattern = keep_pattern and problem.structure.nnz < problem.weights
     if selection.layouts != (DENSE.layout,) or options.backend is not None or has_pattern:
         return None
-    if estimate(DENSE, options.rows[0]).basis == UNKNOWN:
+    if estimator(DENSE, options.rows[0]).basis == UNKNOWN:
         return f"it would run dense {until_calibrated(problem)}"
     return "it would gain neither speed nor memory"
 
@@ -118,7 +118,7 @@ def is_settled(site: Site, options: Options, use: Use) -> bool:
     return (
         all(isinstance(each, SparseLayer) and not stock.is_masked(each) for each in site.modules)
         and isinstance(weight, SparseWeight)
-        and (weight.vault.options, weight.use, site.layer._use) == (options, use, use)
+        and (weight.backing.options, weight.use, site.layer._use) == (options, use, use)
     )
 
 

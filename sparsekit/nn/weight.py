@@ -18,10 +18,10 @@ from .. import dispatch
 from ..dispatch import Use
 from ..errors import OperandError
 from ..options import Options
-from ..packed import PackedWeight
+from ..planned import PlannedWeight
 from ..weights.matrix import FLOATS
 from . import aliases, graphs
-from .storage import Vault
+from .storage import WeightStorage
 
 aten = torch.ops.aten
 _LINEAR = (F.linear, aten.linear.default)
@@ -31,10 +31,10 @@ _ONLY_READ = (*_LINEAR, torch.matmul, operator.matmul, "matmul", torch.einsum)  
 class SparseWeight(Tensor):
     """Behaves as a dense tensor. Its metadata is free, reads unpack it, and views borrow it.
 
-    While torch.compile traces it, it has a `handle` and no `vault`.
+    While torch.compile traces it, it has a `handle` and no `backing`.
     """
 
-    vault: Vault
+    backing: WeightStorage
     handle: Tensor
     use: Use
 
@@ -51,11 +51,11 @@ class SparseWeight(Tensor):
         return weight
 
     @classmethod
-    def over(cls, vault: Vault, like: Tensor) -> "SparseWeight":
-        return cls.blank(like.shape, like.dtype, like.device)._attach(vault)
+    def over(cls, storage: WeightStorage, like: Tensor) -> "SparseWeight":
+        return cls.blank(like.shape, like.dtype, like.device)._attach(storage)
 
-    def _attach(self, vault: Vault) -> "SparseWeight":
-        self.vault, self.handle, self.use = vault, vault.handle, vault.use
+    def _attach(self, storage: WeightStorage) -> "SparseWeight":
+        self.backing, self.handle, self.use = storage, storage.handle, storage.use
         return self
 
     def refill(self, other: "SparseWeight") -> None:
@@ -63,19 +63,19 @@ class SparseWeight(Tensor):
         if other.dtype != self.dtype:
             self.grad, self.data = None, other
             return
-        self.vault.refill(other.vault)
-        self._attach(self.vault)
+        self.backing.refill(other.backing)
+        self._attach(self.backing)
         torch.autograd.graph.increment_version(self)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        vault = self.vault
-        packed = vault.packed
+        storage = self.backing
+        packed = storage.packed
         if packed is None:
-            with vault.lock:
-                packed = vault.settle()
-                if packed is not vault.packed:
-                    return dispatch.apply(x, packed, bias, self, vault.use)
-        return dispatch.apply(x, packed, bias, self, vault.use)
+            with storage.lock:
+                packed = storage.settle()
+                if packed is not storage.packed:
+                    return dispatch.apply(x, packed, bias, self, storage.use)
+        return dispatch.apply(x, packed, bias, self, storage.use)
 
     @classmethod
     def __torch_function__(
@@ -113,14 +113,14 @@ class SparseWeight(Tensor):
         if (
             torch.Tag.inplace_view in func.tags
             and isinstance(args[0], cls)
-            and "vault" in vars(args[0])
+            and "backing" in vars(args[0])
         ):
             raise OperandError(
                 f"{func.overloadpacket.__name__} cannot change the shape or storage of a packed "
                 "weight in place; assign a new tensor to `weight.data` instead"
             )
         weights = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        is_traced = any("vault" not in vars(weight) for weight in weights)
+        is_traced = any("backing" not in vars(weight) for weight in weights)
         return (_trace if is_traced else _run)(func, args, kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -139,20 +139,20 @@ class SparseWeight(Tensor):
         dtype, device, *use = facts
         weight, handle = SparseWeight.blank(shape, dtype, device), inner["handle"]
         if type(handle) is Tensor and not handle.is_meta and not is_fake(handle):
-            return weight._attach(Vault.behind(handle))
+            return weight._attach(WeightStorage.behind(handle))
         weight.handle, weight.use = handle, Use(*use)
         return weight
 
     @property
     def _dense(self) -> Tensor:
-        return self.vault.read().clone()
+        return self.backing.read().clone()
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self.shape, self.dtype, self.device, self.requires_grad, self.use))
 
     @property
     def data(self) -> Tensor:
-        return self.vault.lend().data
+        return self.backing.lend().data
 
     @data.setter
     @dispatch.uncompiled
@@ -160,9 +160,9 @@ class SparseWeight(Tensor):
         if tensor is self:
             return
         if isinstance(tensor, SparseWeight):
-            vault = tensor.vault
+            storage = tensor.backing
         elif can_wrap(tensor):
-            vault = self.vault.successor(tensor)
+            storage = self.backing.successor(tensor)
         else:
             found = (
                 f"{tuple(tensor.shape)}, {tensor.dtype}"
@@ -174,8 +174,8 @@ class SparseWeight(Tensor):
                 "assign a new Parameter to `weight` instead"
             )
         with torch._C.DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self, SparseWeight.over(vault, tensor))  # type: ignore[attr-defined]
-        self._attach(vault)
+            Tensor.data.__set__(self, SparseWeight.over(storage, tensor))  # type: ignore[attr-defined]
+        self._attach(storage)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.data.requires_grad_(self.requires_grad).numpy(force=force)
@@ -187,22 +187,22 @@ class SparseWeight(Tensor):
         return self.data.requires_grad_(self.requires_grad).__dlpack__(**kwargs)
 
     def tolist(self) -> Any:
-        return self.vault.read().tolist()
+        return self.backing.read().tolist()
 
     def share_memory_(self) -> "SparseWeight":
-        self.vault.lend().share_memory_()
+        self.backing.lend().share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return self.vault.packed is None and self.vault.read().is_shared()
+        return self.backing.packed is None and self.backing.read().is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if "vault" not in vars(self):
+        if "backing" not in vars(self):
             return f"SparseWeight({self._stable_hash_for_caching()})"
-        return repr(self.vault.read().requires_grad_(self.requires_grad))
+        return repr(self.backing.read().requires_grad_(self.requires_grad))
 
     def __copy__(self) -> "SparseWeight":
-        twin = SparseWeight.over(self.vault, self).requires_grad_(self.requires_grad)
+        twin = SparseWeight.over(self.backing, self).requires_grad_(self.requires_grad)
         vars(twin).update(attributes(self))
         return cast(SparseWeight, twin)
 
@@ -210,21 +210,21 @@ class SparseWeight(Tensor):
         rebuild, (values, *rest) = self.__reduce_ex__(0)
         with dispatch.unwatched():
             twin = memo[id(self)] = rebuild(values.clone(), *rest)
-        if self.vault.packed is not None:
-            twin.vault.settle()
+        if self.backing.packed is not None:
+            twin.backing.settle()
         if not isinstance(self, torch.nn.Parameter):  # a Parameter's copy has no gradient
             twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if "vault" not in vars(self):  # Inductor pickles a graph's inputs for its cache's key
+        if "backing" not in vars(self):  # Inductor pickles a graph's inputs for its cache's key
             return str, (self._stable_hash_for_caching(),)
-        vault = self.vault
-        settings = dataclasses.asdict(vault.options), tuple(vault.use)
-        return rebuilt, (vault.read(), *settings, self.requires_grad, attributes(self))
+        storage = self.backing
+        settings = dataclasses.asdict(storage.options), tuple(storage.use)
+        return rebuilt, (storage.read(), *settings, self.requires_grad, attributes(self))
 
 
-_OWN = {"vault", "handle", "use"}
+_OWN = {"backing", "handle", "use"}
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
@@ -233,15 +233,15 @@ def attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def parameter(
-    held: Tensor | PackedWeight, options: Options, use: Use, foreign: bool = False
+    held: Tensor | PlannedWeight, options: Options, use: Use, foreign: bool = False
 ) -> Any:
     """A SparseWeight that is a Parameter, over a packed weight or a tensor's very memory."""
-    shape = held.shape[::-1] if use.transposed and isinstance(held, PackedWeight) else held.shape
+    shape = held.shape[::-1] if use.transposed and isinstance(held, PlannedWeight) else held.shape
     weight: Any = SparseWeight.blank(shape, held.dtype, held.device)
     # What `nn.Parameter` does for a subclass, without the dispatch that makes torch spend over a
     # second on importing its distributed tensors.
     weight._is_param = True
-    return weight._attach(Vault(held, options, use, foreign))
+    return weight._attach(WeightStorage(held, options, use, foreign))
 
 
 def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
@@ -249,21 +249,21 @@ def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    lent = [weight.vault for weight in _aliased(func, args, kwargs)]
-    opened = {vault: vault.lend() for vault in lent}
+    lent = [weight.backing for weight in _aliased(func, args, kwargs)]
+    opened = {storage: storage.lend() for storage in lent}
 
     def unwrap(weight: SparseWeight) -> Tensor:
-        if weight.vault not in opened:
-            opened[weight.vault] = weight.vault.read()
-        return opened[weight.vault]
+        if weight.backing not in opened:
+            opened[weight.backing] = weight.backing.read()
+        return opened[weight.backing]
 
     plain_args, plain_kwargs = pytree.tree_map_only(SparseWeight, unwrap, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     outputs = [leaf for leaf in pytree.tree_leaves(result) if dispatch.is_plain(leaf)]
     # Some operations, such as unsafe_split, make views without saying so.
-    for vault, buffer in opened.items():
+    for storage, buffer in opened.items():
         if any(aliases.share_memory(output, buffer) for output in outputs):
-            vault.lend(buffer)
+            storage.lend(buffer)
     return result
 
 
@@ -308,7 +308,7 @@ def rebuilt(
     requires_grad: bool,
     others: dict[str, Any],
 ) -> SparseWeight:
-    weight = SparseWeight.over(Vault(values, Options(**options), Use(*use)), values)
+    weight = SparseWeight.over(WeightStorage(values, Options(**options), Use(*use)), values)
     vars(weight).update(others)
     weight.requires_grad_(requires_grad)
     return weight

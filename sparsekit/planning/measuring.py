@@ -109,19 +109,19 @@ class Contest:
             return timer.on(self.problem.device).race(calls, self.cold(calls, rows))
 
 
-def measured(source: Source, estimate: Estimator, options: Options) -> Estimator:
+def measured(source: Source, estimator: Estimator, options: Options) -> Estimator:
     """The estimator, with timings in place of the predictions that are close to the best."""
-    problem = estimate.problem
+    problem = estimator.problem
     able = candidates(problem, options.backend)
     if options.backend is None:
         budget = options.memory_budget * problem.dense_bytes
         able = [each for each in able if each.layout.nbytes(problem) <= budget]
     if len(able) < 2 or problem.weights == 0:
-        return estimate
+        return estimator
     check_room(problem.structure.shape, max(options.rows), for_each_weight=0)
     contest, known = Contest(source, problem, options.rows), {}
     for rows in options.rows:
-        predicted = {each: estimate(each, rows) for each in dict.fromkeys([*able, DENSE])}
+        predicted = {each: estimator(each, rows) for each in dict.fromkeys([*able, DENSE])}
         sure = [predicted[each].seconds for each in able if predicted[each].basis != UNKNOWN]
         best = min(sure, default=0)
         close = [
@@ -142,4 +142,4 @@ def measured(source: Source, estimate: Estimator, options: Options) -> Estimator
                 known[each.name, rows] = guess._replace(
                     seconds=max(guess.seconds * scale, fastest * CLOSE)
                 )
-    return dataclasses.replace(estimate, known=known)
+    return dataclasses.replace(estimator, known=known)

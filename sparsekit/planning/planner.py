@@ -79,16 +79,16 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
     )
 
 
-def select(estimate: Estimator, options: Options) -> Selection:
+def select(estimator: Estimator, options: Options) -> Selection:
     """Of the layouts that fit the budget, those with the least geometric mean of time."""
-    problem = estimate.problem
+    problem = estimator.problem
     able = candidates(problem, options.backend)
     if options.backend is None and options.memory_budget >= 1:  # nothing is chosen on a guess
-        able = [b for b in able if b is DENSE or estimate(b, options.rows[0]).basis != UNKNOWN]
+        able = [b for b in able if b is DENSE or estimator(b, options.rows[0]).basis != UNKNOWN]
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
-        times = [estimate(backend, rows) for rows in options.rows]
+        times = [estimator(backend, rows) for rows in options.rows]
         own = [math.log(time.seconds) for time in times]
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
@@ -162,10 +162,10 @@ def _beats_stock(
     return sum(losses) < -least * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
 
 
-def plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
+def plan(estimator: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
     """The fastest backend on the layouts that are held."""
-    problem = estimate.problem
-    times = {backend: estimate(backend, rows) for backend in selection.backends}
+    problem = estimator.problem
+    times = {backend: estimator(backend, rows) for backend in selection.backends}
     if not (known := {b: time for b, time in times.items() if time.basis != UNKNOWN}):
         return _blind_plan(problem, selection, options)
     times = known
@@ -176,7 +176,7 @@ def plan(estimate: Estimator, selection: Selection, options: Options, rows: int)
         winner = min(
             tied, key=lambda b: (b.layout.nbytes(problem), b is not DENSE, times[b].seconds)
         )
-    stock = estimate(DENSE, rows)
+    stock = estimator(DENSE, rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain)
     return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")

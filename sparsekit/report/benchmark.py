@@ -14,7 +14,8 @@ from ..backends.source import Source
 from ..functional import linear
 from ..host.timing import Cold, Timer, Timing
 from ..options import Options
-from ..packed import PackedWeight, decide, pack
+from ..packed import PackedWeight
+from ..planned import PlannedWeight, decide, pack
 from ..planning import planner
 from ..planning.measuring import Contest, copies, in_turn, operands
 from ..planning.planner import Selection
@@ -34,15 +35,16 @@ def benchmark(
 ) -> dict[str, Any]:
     """Each figure is for the whole public call, `linear(x, prepared, bias)`."""
     source = Source(matrix)
-    estimate, selection = decide(source, options)
-    problem, dense = estimate.problem, matrix.to_dense()
+    estimator, selection = decide(source, options)
+    problem, dense = estimator.problem, matrix.to_dense()
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     prepared = {}
     for backend in planner.candidates(problem, None):
         progress(f"packing for {backend.name}")
         alone = Selection.only(backend)
         prepared[backend.name] = [
-            PackedWeight(source, estimate, alone, options) for _ in range(copies(problem, backend))
+            PlannedWeight(source, estimator, alone, options)
+            for _ in range(copies(problem, backend))
         ]
     widened, contest = (
         _widened(dense, options) if problem.hardware == "cpu" else None,
@@ -54,10 +56,12 @@ def benchmark(
         x, bias = operands(problem, rows)
         reference = Reference(x, dense, bias)
         calls = {
-            name: in_turn([functools.partial(linear, x, each, bias) for each in packed])
+            name: in_turn(
+                [functools.partial(linear, x, PackedWeight(each), bias) for each in packed]
+            )
             for name, packed in prepared.items()
         }
-        plain = [each._readable() for each in prepared[DENSE.name]]
+        plain = [each.readable() for each in prepared[DENSE.name]]
         calls[DENSE.name] = in_turn([functools.partial(F.linear, x, each, bias) for each in plain])
         correct = {}
         for name, call in calls.items():
@@ -66,7 +70,7 @@ def benchmark(
         if widened is not None:
             calls[WIDENED] = functools.partial(_in_float32, x, widened, bias.float())
         progress(f"timing {text.plural(rows, 'row')}")
-        plan = planner.plan(estimate, selection, options, rows)
+        plan = planner.plan(estimator, selection, options, rows)
         timings = _race(calls, plan.backend, contest.cold(calls, rows), problem.device)
         best_dense, baseline = min((timings[b].seconds, b) for b in _BASELINES & timings.keys())
         timings.pop(WIDENED, None)
@@ -82,7 +86,7 @@ def benchmark(
             }
             for name, timing in sorted(timings.items(), key=lambda item: item[1].seconds)
         ]
-        basis = estimate(BACKENDS[plan.backend], rows).basis
+        basis = estimator(BACKENDS[plan.backend], rows).basis
         busy = timings[DENSE.name].busy
         results.append(
             {
@@ -110,7 +114,7 @@ def _widened(dense: torch.Tensor, options: Options) -> PackedWeight | None:
     if dense.element_size() != 2:
         return None
     name = DENSE.name if unavailable("dense_packed", torch.float32) else "dense_packed"
-    return pack(DenseMatrix(dense.float(), owned=True), Options(options.rows, name))
+    return PackedWeight(pack(DenseMatrix(dense.float(), owned=True), Options(options.rows, name)))
 
 
 def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> torch.Tensor:

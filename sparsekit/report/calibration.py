@@ -14,7 +14,7 @@ from ..backends.registry import BACKENDS, CPU
 from ..host import devices
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section
-from ..weights.structure import Structure
+from ..weights.structure import imagined
 from . import crossover, text
 
 SHAPE = (3072, 768)  # the feed-forward layer of a base-sized transformer
@@ -43,7 +43,7 @@ def _present(profile: Profile) -> list[Section]:
 
 def _setting(profile: Profile, section: Section) -> tuple[Problem, Pricing]:
     dtype, device = getattr(torch, section.dtype), _devices()[section.device]
-    problem = Problem.here(Structure._imagined(SHAPE, 0), dtype, device)
+    problem = Problem.here(imagined(SHAPE, 0), dtype, device)
     return dataclasses.replace(problem, threads=section.threads), price(profile, *section.key)
 
 
@@ -121,8 +121,8 @@ def plot(profile: Profile, path: Path) -> None:
         figure.subplots(1, len(sections), squeeze=False)[0], sections, strict=True
     ):
         problem, pricing = _setting(profile, section)
-        estimates = [crossover.imagine(problem, pricing, 1 - d, "unstructured") for d in densities]
-        grid = [[(estimate, int(count)) for count in rows] for estimate in estimates]
+        estimators = [crossover.imagine(problem, pricing, 1 - d, "unstructured") for d in densities]
+        grid = [[(estimator, int(count)) for count in rows] for estimator in estimators]
         winners = [
             [names.index((crossover.fastest(e, backends, r) or (0, ""))[1]) for e, r in line]
             for line in grid

@@ -19,15 +19,15 @@ from ..files.roles import Linear
 from ..host import machine
 from ..host.progress import progress
 from ..nn import discovery
-from ..nn.verdict import Request, why_it_stays
+from ..nn.verdict import Request, refusal_by_plan
 from ..options import Options
-from ..packed import estimator
+from ..planned import estimator_for
 from ..planning import planner
 from ..planning.measuring import measured
 from ..planning.planner import Estimator, Selection
 from ..weights import synthetic
 from ..weights.matrix import FLOATS, Matrix, as_matrix
-from ..weights.structure import Structure, survey
+from ..weights.structure import imagined, survey
 from . import layers
 from .mistakes import Mistakes
 
@@ -92,42 +92,40 @@ class _Reading:
         shape: Any = item.shape[::-1] if linear.transposed else item.shape
         dtype = self.dtype(item.dtype)
         chosen = discovery.by_choice([linear.name], request.include, request.exclude)
-        obstacle, matrix = next(chosen, linear.obstacle), None
-        if obstacle:  # its zeros would change nothing, and it is often the largest of all
-            structure = Structure._imagined(shape, 0)
+        refusal, matrix = next(chosen, linear.refusal), None
+        if refusal:  # its zeros would change nothing, and it is often the largest of all
+            structure = imagined(shape, 0)
         elif self.supposing.sparsity is not None:
-            structure = Structure._imagined(shape, *self._pruning(shape))
+            structure = imagined(shape, *self._pruning(shape))
         else:
             weight = item.read().to(dtype)
             matrix = as_matrix(weight.t() if linear.transposed else weight)
             structure = survey(matrix)
             self.mistakes.look_at(linear.key, weight, matrix, structure)
         problem = Problem.here(structure, dtype, self.supposing.device, options.working_set or 0)
-        estimate = estimator(problem)
-        if obstacle:
+        estimator = estimator_for(problem)
+        if refusal:
             options, selection = (
                 Options(options.rows),
                 Selection((DENSE.layout,), (DENSE,), problem.dense_bytes),
             )
         else:
             try:
-                estimate = self._measured(estimate, matrix) if options.measure else estimate
-                selection = planner.select(estimate, options)
+                estimator = self._measured(estimator, matrix) if options.measure else estimator
+                selection = planner.select(estimator, options)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{linear.name}: {error}", error.reasons) from None
-            obstacle = why_it_stays(estimate, selection, options, request.keep_pattern)
-        named = layers.Layer(
-            linear.name, linear.uses, "left" if obstacle else "to convert", obstacle
-        )
-        return named.planned(estimate, selection, options, options.rows)
+            refusal = refusal_by_plan(estimator, selection, options, request.keep_pattern)
+        named = layers.Layer(linear.name, linear.uses, "left" if refusal else "to convert", refusal)
+        return named.planned(estimator, selection, options, options.rows)
 
     def _pruning(self, shape: tuple[int, int]) -> tuple[float, bool]:
         """The share of zeros, and whether they are 2:4, which the width must allow."""
         sparsity = self.supposing.sparsity
         return (sparsity, False) if isinstance(sparsity, float) else (0.5, shape[1] % 4 == 0)
 
-    def _measured(self, estimate: Estimator, matrix: Matrix | None) -> Estimator:
-        problem = estimate.problem
+    def _measured(self, estimator: Estimator, matrix: Matrix | None) -> Estimator:
+        problem = estimator.problem
         structure = problem.structure
         able = tuple(planner.candidates(problem, self.options.backend))
         key = structure.shape, problem.dtype, round(math.log(structure.nnz + 1) * 20), able
@@ -138,5 +136,5 @@ class _Reading:
                 matrix = as_matrix(made.to(problem.dtype))
             if problem.device != CPU:
                 matrix = as_matrix(matrix.to_dense().to(problem.device))
-            self.timings[key] = measured(Source(matrix), estimate, self.options).known
-        return dataclasses.replace(estimate, known=self.timings[key])
+            self.timings[key] = measured(Source(matrix), estimator, self.options).known
+        return dataclasses.replace(estimator, known=self.timings[key])

@@ -11,7 +11,7 @@ from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE
 from ..planning.planner import Estimator
 from ..planning.prices import UNKNOWN, Pricing
-from ..weights.structure import Structure
+from ..weights.structure import imagined
 
 SPARSITIES = (*(percent / 100 for percent in range(100)), 0.995, 0.999)
 DENSE_BACKENDS = [backend for backend in BACKENDS.values() if backend.layout.is_dense]
@@ -23,32 +23,32 @@ def imagine(
 ) -> Estimator:
     """The same problem, pruned otherwise: "unstructured", "block" (4×4) or "2:4"."""
     block = (4, 4) if pattern == "block" else None
-    structure = Structure._imagined(problem.structure.shape, sparsity, pattern == "2:4", block)
+    structure = imagined(problem.structure.shape, sparsity, pattern == "2:4", block)
     return Estimator(dataclasses.replace(problem, structure=structure), pricing)
 
 
 def fastest(
-    estimate: Estimator, backends: Sequence[Backend], rows: int
+    estimator: Estimator, backends: Sequence[Backend], rows: int
 ) -> tuple[float, str] | None:
-    times = {b.name: estimate(b, rows) for b in backends if b.refusal(estimate.problem) is None}
+    times = {b.name: estimator(b, rows) for b in backends if b.refusal(estimator.problem) is None}
     return min(((t.seconds, name) for name, t in times.items() if t.basis != UNKNOWN), default=None)
 
 
-def best_dense(estimate: Estimator, rows: int) -> float:
+def best_dense(estimator: Estimator, rows: int) -> float:
     """Its seconds. A 16-bit weight's float32 copy counts: on many CPUs that is far faster."""
-    estimates = [estimate]
-    if widened := estimate.pricing.widened:
-        problem = dataclasses.replace(estimate.problem, dtype=torch.float32)
-        estimates.append(Estimator(problem, widened))
-    found = [best[0] for each in estimates if (best := fastest(each, DENSE_BACKENDS, rows))]
-    return min(found, default=estimate(DENSE, rows).seconds)  # measured, on an uncalibrated GPU
+    estimators = [estimator]
+    if widened := estimator.pricing.widened:
+        problem = dataclasses.replace(estimator.problem, dtype=torch.float32)
+        estimators.append(Estimator(problem, widened))
+    found = [best[0] for each in estimators if (best := fastest(each, DENSE_BACKENDS, rows))]
+    return min(found, default=estimator(DENSE, rows).seconds)  # measured, on an uncalibrated GPU
 
 
-def unpruned(estimate: Estimator, rows: int) -> float:
+def unpruned(estimator: Estimator, rows: int) -> float:
     """The seconds of the best kernel, ours included, if the weight had no zeros. What is gained
     beyond that is sparsity's."""
-    full = imagine(estimate.problem, estimate.pricing, 0).problem
-    return min(best_dense(estimate, rows), _ours_on(full, estimate.pricing, rows))
+    full = imagine(estimator.problem, estimator.pricing, 0).problem
+    return min(best_dense(estimator, rows), _ours_on(full, estimator.pricing, rows))
 
 
 @functools.lru_cache(256)  # a model has many layers, and few shapes
@@ -57,10 +57,10 @@ def _ours_on(problem: Problem, pricing: Pricing, rows: int) -> float:
     return best[0] if best else math.inf
 
 
-def gain(estimate: Estimator, backends: Sequence[Backend], rows: int) -> float | None:
+def gain(estimator: Estimator, backends: Sequence[Backend], rows: int) -> float | None:
     """The speed-up of the best of `backends` over the best dense."""
-    best = fastest(estimate, backends, rows)
-    return best_dense(estimate, rows) / best[0] if best else None
+    best = fastest(estimator, backends, rows)
+    return best_dense(estimator, rows) / best[0] if best else None
 
 
 def break_even(

@@ -25,29 +25,29 @@ class Layer:
     uses: int  # how many places in the model run it
     status: str  # "converted", "dense for now", "to convert" or "left"
     reason: str | None  # why it is left
-    estimate: Estimator | None = None  # None if its weight cannot be read
+    estimator: Estimator | None = None  # None if its weight cannot be read
     nbytes: int = 0
     plans: Sequence[dict[str, Any]] = ()
 
     def planned(
         self,
-        estimate: Estimator,
+        estimator: Estimator,
         selection: Selection,
         options: Options,
         rows: Sequence[int],
         nbytes: int | None = None,
     ) -> "Layer":
-        times = [estimate(b, count) for b in (DENSE, *selection.backends) for count in rows]
+        times = [estimator(b, count) for b in (DENSE, *selection.backends) for count in rows]
         is_known = all(time.basis != UNKNOWN for time in times)
-        plans = [_plan(estimate, selection, options, count) for count in rows if is_known]
+        plans = [_plan(estimator, selection, options, count) for count in rows if is_known]
         held = selection.nbytes if nbytes is None else nbytes
-        return dataclasses.replace(self, estimate=estimate, nbytes=held, plans=plans)
+        return dataclasses.replace(self, estimator=estimator, nbytes=held, plans=plans)
 
     def to_dict(self) -> dict[str, Any]:
         facts = {name: getattr(self, name) for name in ("name", "uses", "status", "reason")}
-        if self.estimate is None:
+        if self.estimator is None:
             return facts | {"plans": []}
-        problem = self.estimate.problem
+        problem = self.estimator.problem
         return facts | {
             "shape": list(problem.structure.shape),
             "dtype": dtype_name(problem.dtype),
@@ -60,15 +60,17 @@ class Layer:
         }
 
 
-def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> dict[str, Any]:
-    plan, stock = planner.plan(estimate, selection, options, rows), estimate(DENSE, rows).seconds
+def _plan(
+    estimator: Estimator, selection: Selection, options: Options, rows: int
+) -> dict[str, Any]:
+    plan, stock = planner.plan(estimator, selection, options, rows), estimator(DENSE, rows).seconds
     backend = BACKENDS[plan.backend]
-    best = plan.seconds if backend is DENSE else crossover.best_dense(estimate, rows)
-    unpruned = plan.seconds if backend.layout.is_dense else crossover.unpruned(estimate, rows)
+    best = plan.seconds if backend is DENSE else crossover.best_dense(estimator, rows)
+    unpruned = plan.seconds if backend.layout.is_dense else crossover.unpruned(estimator, rows)
     return {
         "rows": rows,
         **dataclasses.asdict(plan),
-        "basis": estimate(backend, rows).basis,
+        "basis": estimator(backend, rows).basis,
         "stock_seconds": stock,
         "best_dense_seconds": best,
         "unpruned_seconds": unpruned,
@@ -117,9 +119,9 @@ def _break_even(layers: Sequence[Layer], i: int) -> float | None:
     times: Counter[Any] = Counter()
     examples = {}
     for layer in layers:
-        if layer.estimate is not None and layer.plans:
-            key = layer.estimate.problem.structure.shape
+        if layer.estimator is not None and layer.plans:
+            key = layer.estimator.problem.structure.shape
             times[key] += layer.plans[i]["stock_seconds"] * layer.uses
-            examples[key] = layer.estimate, layer.plans[i]["rows"]
-    estimate, rows = examples[times.most_common(1)[0][0]]
-    return crossover.break_even(estimate.problem, estimate.pricing, rows, margin=NOTICEABLE)
+            examples[key] = layer.estimator, layer.plans[i]["rows"]
+    estimator, rows = examples[times.most_common(1)[0][0]]
+    return crossover.break_even(estimator.problem, estimator.pricing, rows, margin=NOTICEABLE)

@@ -42,23 +42,23 @@ def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any
 def _layer(
     site: Site, request: Request, working_set: int, rows: tuple[int, ...], as_it_is: bool
 ) -> layers.Layer:
-    layer, obstacle = site.layer, site.obstacle_now
+    layer, refusal = site.layer, site.refusal_now
     options, use = request.for_layer(layer, working_set)
-    named = layers.Layer(site.name, len(site.layers), "left", obstacle)
+    named = layers.Layer(site.name, len(site.layers), "left", refusal)
     if not _is_readable(stock.source(layer, "weight")):
         return named
-    if isinstance(layer, SparseLayer) and (as_it_is or obstacle or is_settled(site, options, use)):
-        estimate, selection, options, hindrance = in_force(layer)
-        status = "converted" if hindrance is None else "dense for now"
-        named = dataclasses.replace(named, status=status, reason=hindrance)
-        return named.planned(estimate, selection, options, rows, layer.nbytes)
-    if obstacle:  # it is still analysed, for its share of the time
+    if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options, use)):
+        estimator, selection, options, refusal = in_force(layer)
+        status = "converted" if refusal is None else "dense for now"
+        named = dataclasses.replace(named, status=status, reason=refusal)
+        return named.planned(estimator, selection, options, rows, layer.nbytes)
+    if refusal:  # it is still analysed, for its share of the time
         options = Options(rows, "dense", working_set=options.working_set)
     verdict = judge(site, stock.current_parameter(layer, "weight"), options, use)
-    if not obstacle:
-        status = "left" if verdict.why_not else "to convert"
-        named = dataclasses.replace(named, status=status, reason=verdict.why_not)
-    return named.planned(verdict.estimate, verdict.selection, options, rows)
+    if not refusal:
+        status = "left" if verdict.refusal else "to convert"
+        named = dataclasses.replace(named, status=status, reason=verdict.refusal)
+    return named.planned(verdict.estimator, verdict.selection, options, rows)
 
 
 def _is_readable(weight: Any) -> bool:

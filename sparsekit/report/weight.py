@@ -12,11 +12,12 @@ from ..dispatch import Use
 from ..nn import stock
 from ..nn.layers import SparseLayer
 from ..options import Options
-from ..packed import PackedWeight, decide, estimator, matrix_of, problem_of
+from ..packed import PackedWeight, matrix_of, planned_of
+from ..planned import decide, estimator_for, problem_of
 from ..planning import planner
 from ..planning.planner import Estimator, Selection
 from ..planning.prices import UNKNOWN
-from ..weights.matrix import dtype_name
+from ..weights.matrix import as_matrix, dtype_name
 from . import crossover, text
 
 
@@ -73,40 +74,44 @@ def _break_even(sparsity: float | None) -> str:
 def facts(subject: Any, options: Options, rows_given: bool) -> dict[str, Any]:
     """`subject` is a weight, prepared or not, or a linear layer."""
     if isinstance(subject, SparseLayer | PackedWeight) and options == Options(options.rows):
-        estimate, selection, own, hindrance = in_force(subject)
+        estimator, selection, own, refusal = in_force(subject)
         rows = options.rows if rows_given else own.rows
-        notes = [f"It runs dense for now: {hindrance}."] if hindrance else []
-        return _facts(estimate, selection, own, rows, subject.nbytes, notes)
+        notes = [f"It runs dense for now: {refusal}."] if refusal else []
+        return _facts(estimator, selection, own, rows, subject.nbytes, notes)
     if isinstance(subject, nn.Module):
         use, subject = (
             Use(False, stock.is_transposed(subject)),
             stock.current_parameter(subject, "weight"),
         )
         subject = use.orient(subject.detach().clone()) if use.transposed else subject
-    estimate, selection = decide(Source(matrix_of(subject)), options)
-    return _facts(estimate, selection, options, options.rows, selection.nbytes, [])
+    estimator, selection = decide(Source(matrix_of(subject)), options)
+    return _facts(estimator, selection, options, options.rows, selection.nbytes, [])
 
 
 def in_force(
     subject: SparseLayer | PackedWeight,
 ) -> tuple[Estimator, Selection, Options, str | None]:
     """The plan that a call would follow now, and what keeps it from the intended one."""
-    packed, hindrance = subject._running() if isinstance(subject, SparseLayer) else (subject, None)
-    estimate = packed._estimator()
-    if hindrance is not None:  # it runs on values that were not analysed
-        estimate = estimator(problem_of(matrix_of(packed), packed._options.working_set))
-    return estimate, packed._selection, packed._options, hindrance
+    packed, refusal = (
+        subject._running() if isinstance(subject, SparseLayer) else (planned_of(subject), None)
+    )
+    estimator = packed.current_estimator()
+    if refusal is not None:  # it runs on values that were not analysed
+        estimator = estimator_for(
+            problem_of(as_matrix(packed.to_tensor()), packed.options.working_set)
+        )
+    return estimator, packed.selection, packed.options, refusal
 
 
 def _facts(
-    estimate: Estimator,
+    estimator: Estimator,
     selection: Selection,
     options: Options,
     rows: tuple[int, ...],
     nbytes: int,
     notes: list[str],
 ) -> dict[str, Any]:
-    problem = estimate.problem
+    problem = estimator.problem
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     if selection.over_budget:
         notes = [
@@ -123,14 +128,16 @@ def _facts(
         "nbytes": nbytes,
         "dense_nbytes": problem.dense_bytes,
         "notes": notes,
-        "plans": [_plan(estimate, selection, options, count) for count in rows],
+        "plans": [_plan(estimator, selection, options, count) for count in rows],
         "refusals": {name: reason for name, reason in reasons.items() if reason},
     }
 
 
-def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int) -> dict[str, Any]:
-    problem, plan = estimate.problem, planner.plan(estimate, selection, options, rows)
-    times = {backend: estimate(backend, rows) for backend in planner.candidates(problem, None)}
+def _plan(
+    estimator: Estimator, selection: Selection, options: Options, rows: int
+) -> dict[str, Any]:
+    problem, plan = estimator.problem, planner.plan(estimator, selection, options, rows)
+    times = {backend: estimator(backend, rows) for backend in planner.candidates(problem, None)}
     times = {backend: time for backend, time in times.items() if time.basis != UNKNOWN}
     if not {DENSE, BACKENDS[plan.backend]} <= times.keys():
         blank: dict[str, Any] = {"seconds": None, "basis": UNKNOWN, "candidates": []}
@@ -140,8 +147,8 @@ def _plan(estimate: Estimator, selection: Selection, options: Options, rows: int
         **dataclasses.asdict(plan),
         "basis": times[BACKENDS[plan.backend]].basis,
         "speedup": times[DENSE].seconds / plan.seconds,
-        "speedup_over_best_dense": crossover.best_dense(estimate, rows) / plan.seconds,
-        "break_even_sparsity": crossover.break_even(problem, estimate.pricing, rows),
+        "speedup_over_best_dense": crossover.best_dense(estimator, rows) / plan.seconds,
+        "break_even_sparsity": crossover.break_even(problem, estimator.pricing, rows),
         "candidates": [
             {
                 "backend": backend.name,

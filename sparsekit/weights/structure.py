@@ -26,18 +26,6 @@ class Structure:
     row_imbalance: float
     """The fullest row's non-zeros over the mean row's."""
 
-    @classmethod
-    def _imagined(
-        cls,
-        shape: tuple[int, int],
-        sparsity: float,
-        is_2_4: bool = False,
-        block: tuple[int, int] | None = None,
-    ) -> "Structure":
-        """A weight whose zeros are evenly spread, for asking the cost model "what if"."""
-        nnz = round(shape[0] * shape[1] * (1 - sparsity))
-        return cls(shape, nnz, "strided", is_2_4, block, 0, 0, 1.0)
-
     @property
     def density(self) -> float:
         size = self.shape[0] * self.shape[1]
@@ -61,6 +49,17 @@ class Structure:
     def to_dict(self) -> dict[str, Any]:
         derived = {"density": self.density, "sparsity": self.sparsity, "pattern": self.pattern}
         return asdict(self) | derived
+
+
+def imagined(
+    shape: tuple[int, int],
+    sparsity: float,
+    is_2_4: bool = False,
+    block: tuple[int, int] | None = None,
+) -> Structure:
+    """The structure of a weight whose zeros are evenly spread, for predicting without a weight."""
+    nnz = round(shape[0] * shape[1] * (1 - sparsity))
+    return Structure(shape, nnz, "strided", is_2_4, block, 0, 0, 1.0)
 
 
 def analyze(weight: Weight) -> Structure:

@@ -213,5 +213,5 @@ def test_a_sparse_source_packs_as_the_dense_one_does(backend):
 @pytest.mark.parametrize("sparsity", [0.5, 0.9, 0.99])
 def test_the_predicted_size_is_close(backend, sparsity):
     packed = sk.prepare(weight_for(backend, (1024, 768), sparsity), backend=backend)
-    predicted = BACKENDS[backend].layout.nbytes(packed._estimate.problem)
+    predicted = BACKENDS[backend].layout.nbytes(packed._planned.estimator.problem)
     assert packed.nbytes == pytest.approx(predicted, rel=0.25 if "block" in backend else 0.1)

@@ -146,7 +146,7 @@ def test_moving_a_layer_plans_it_again(cuda):
     weight, expected = layer.weight, stock(x)
     for place in [*devices.gpus(), torch.device("cpu")]:
         assert layer.to(place).weight is weight
-        assert weight.vault.packed.device == place
+        assert weight.backing.packed.device == place
         assert layer.plan(4).backend.startswith("numba" if place.type == "cpu" else "dense")
         torch.testing.assert_close(copy.deepcopy(layer)(x.to(place)).cpu(), expected)
 

@@ -67,7 +67,7 @@ def test_the_file_does_not_depend_on_the_backend_and_saving_unpacks_nothing(path
         sk.save(model if backend is None else sk.convert(model, backend=backend), path)
         contents.add(path.read_bytes())
     assert len(contents) == 1
-    assert all(layer.weight.vault.packed for layer in model[::2])
+    assert all(layer.weight.backing.packed for layer in model[::2])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])

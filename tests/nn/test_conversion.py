@@ -225,7 +225,7 @@ def test_hooks_attributes_and_gradients_are_kept_and_handles_still_work():
 
 def test_converting_again_repacks_what_fell_back_and_touches_nothing_else():
     model = sk.convert(mlp(), backend="numba_walk")
-    layers, kept = list(model), model[4].weight.vault.packed
+    layers, kept = list(model), model[4].weight.backing.packed
     model[0].weight = nn.Parameter(pruned((256, 256), 0.9))
     model[2].weight.data = torch.from_numpy(pruned((256, 256), 0.9).numpy())
     assert [model[i].plan(1).backend for i in (0, 2)] == ["dense"] * 2
@@ -234,7 +234,7 @@ def test_converting_again_repacks_what_fell_back_and_touches_nothing_else():
     expected = model(X)
     assert list(sk.convert(model)) == layers
     assert {model[i].plan(1).backend for i in (0, 2, 4)} == {"numba_walk"}
-    assert model[4].weight.vault.packed is kept
+    assert model[4].weight.backing.packed is kept
     torch.testing.assert_close(model(X), expected)
 
 
@@ -343,7 +343,7 @@ def test_after_warming_up_no_call_packs_or_loads_a_kernel(monkeypatch):
     monkeypatch.setattr(compiler, "_loaded", {})
     sk.warm_up(model), sk.warm_up(packed)
     loaded = set(compiler._loaded)
-    assert all(layer.weight.vault.packed for layer in model[::2])
+    assert all(layer.weight.backing.packed for layer in model[::2])
     for rows in (1, 3, 17, 129, 2000):
         sk.linear(model(torch.ones(rows, 256)), packed)
     assert set(compiler._loaded) == loaded

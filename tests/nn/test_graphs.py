@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsekit as sk
 from sparsekit import dispatch
-from sparsekit.nn.storage import Vault
+from sparsekit.nn.storage import WeightStorage
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, mlp, pruned_linear, run_python
@@ -172,4 +172,4 @@ def test_a_lowered_program_needs_no_sparsekit(tmp_path):
 def test_a_handle_whose_weight_is_gone_raises():
     handle = twins()[1][0].weight.handle
     with pytest.raises(RuntimeError, match="no longer exists"):
-        Vault.behind(handle)
+        WeightStorage.behind(handle)

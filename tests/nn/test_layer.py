@@ -153,7 +153,7 @@ def test_a_layer_made_on_the_meta_device_can_be_filled():
 
 def test_metadata_and_plain_reads_leave_it_packed():
     linear, layer = twins()
-    weight, packed = layer.weight, layer.weight.vault.packed
+    weight, packed = layer.weight, layer.weight.backing.packed
     assert (weight.shape, weight.dtype, weight.device) == (
         (20, 24),
         torch.float32,
@@ -162,7 +162,7 @@ def test_metadata_and_plain_reads_leave_it_packed():
     assert (weight == 0).sum() == (linear.weight == 0).sum()
     assert weight.tolist() == linear.weight.tolist()
     assert repr(weight) in repr(linear.weight)
-    assert weight.vault.packed is packed
+    assert weight.backing.packed is packed
 
 
 def saved_and_loaded(layer):
@@ -259,7 +259,7 @@ def test_many_threads_may_make_the_call_that_repacks():
     with ThreadPoolExecutor(8) as pool:
         for x, y in zip(inputs, pool.map(layer, inputs), strict=True):
             assert_product(y, x, linear.weight, linear.bias)
-    assert layer.weight.vault.packed is not None
+    assert layer.weight.backing.packed is not None
 
 
 @pytest.mark.filterwarnings("ignore")

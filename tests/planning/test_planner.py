@@ -24,9 +24,12 @@ def decide(times, sparsity=0.5, error=0.05, **options):
         for name, both in ({"dense": (1, 1)} | times).items()
         for rows, seconds in zip(ROWS, both, strict=True)
     }
-    estimate, options = Estimator(problem(sparsity=sparsity), SLOW, known), Options(ROWS, **options)
-    selection = planner.select(estimate, options)
-    return [planner.plan(estimate, selection, options, rows) for rows in ROWS]
+    estimator, options = (
+        Estimator(problem(sparsity=sparsity), SLOW, known),
+        Options(ROWS, **options),
+    )
+    selection = planner.select(estimator, options)
+    return [planner.plan(estimator, selection, options, rows) for rows in ROWS]
 
 
 EXPAND, WALK, LOOKUP, LISTS = (

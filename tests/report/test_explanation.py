@@ -86,8 +86,8 @@ def test_the_best_dense_of_a_16_bit_weight_may_be_its_float32_copy():
 
     half = problem(dtype=torch.bfloat16)
     for in_float32, best in [(1.0, 1.0), (9.0, 4.0)]:
-        estimate = Estimator(half, pricing(4.0, pricing(in_float32)))
-        assert crossover.best_dense(estimate, 8) == best
+        estimator = Estimator(half, pricing(4.0, pricing(in_float32)))
+        assert crossover.best_dense(estimator, 8) == best
     assert (
         price(None, "cpu", "bfloat16", 2).widened.models == price(None, "cpu", "float32", 2).models
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...host.devices import Gpu
 from ...host.timing import Timer
 from ..contract import Problem
-from .semi_structured import HalvedLayout, SemiStructured
+from .semi_structured import SemiStructured, SemiStructuredLayout
 
 COLUMNS_AT_ONCE = 1024  # in unpacking, which multiplies by an identity matrix
 
@@ -19,7 +19,7 @@ _home: list[torch.device] = []  # torch keeps one handle for each thread, whatev
 _algorithms: dict[Hashable, int] = {}  # so that a model's like layers share one search
 
 
-class CusparseltLayout(HalvedLayout):
+class CusparseltLayout(SemiStructuredLayout):
     name = "cusparselt"
     multiples = 64, 64  # torch asks for 16; whole tiles of the library's cost little more
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ...host.devices import Gpu
-from .semi_structured import HalvedLayout, SemiStructured
+from .semi_structured import SemiStructured, SemiStructuredLayout
 
 
-class CutlassLayout(HalvedLayout):
+class CutlassLayout(SemiStructuredLayout):
     name = "cutlass"
     multiples = 32, 64
 

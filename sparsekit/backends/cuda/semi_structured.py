@@ -29,10 +29,10 @@ ALIGNMENT = 16  # bytes
 
 
 @dataclass(frozen=True)
-class Halved(Stored):
+class SemiStructuredWeight(Stored):
     tensor: Any  # a SparseSemiStructuredTensor of the padded weight
     shape: tuple[int, int]  # before padding
-    layout: "HalvedLayout"
+    layout: "SemiStructuredLayout"
     kept_rows: tuple[Tensor, Tensor] | None = None  # indices and values that unpacking would spoil
     tuned: Mapping[int, Any] = field(default_factory=dict)  # the same memory, by padded row count
 
@@ -50,7 +50,7 @@ class Halved(Stored):
         return dense
 
 
-class HalvedLayout(Layout):
+class SemiStructuredLayout(Layout):
     multiples: tuple[int, int]  # to which (out, in) are padded
 
     @abstractmethod
@@ -70,15 +70,17 @@ class HalvedLayout(Layout):
     def nbytes(self, problem: Problem) -> int:
         return problem.dense_bytes // 2 + problem.weights // 8
 
-    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Halved:
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> SemiStructuredWeight:
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
         with devices.current(problem.device), torch._C._DisableAutocast():
             tensor = self.compress(padded(dense, self.padded_shape(problem)))
-            kept_rows = self._check(Halved(tensor, matrix.shape, self).to_dense(), dense)
+            kept_rows = self._check(
+                SemiStructuredWeight(tensor, matrix.shape, self).to_dense(), dense
+            )
             counts = {round_up(count, ROW_MULTIPLE) for count in rows}
             tuned = {n: self.tune(tensor, problem, n, source.may_time) for n in counts}
-        return Halved(tensor, matrix.shape, self, kept_rows, tuned)
+        return SemiStructuredWeight(tensor, matrix.shape, self, kept_rows, tuned)
 
     def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, Tensor] | None:
         """Unpacking by a product may spread an Inf or a NaN along its row, and flush subnormals.
@@ -106,7 +108,7 @@ def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 class SemiStructured(Backend):
-    layout: HalvedLayout
+    layout: SemiStructuredLayout
 
     @abstractmethod
     def unsupported(self, gpu: Gpu) -> str | None:
@@ -132,7 +134,7 @@ class SemiStructured(Backend):
         work = gpu_work(problem, count, math.prod(shape) // 2, self.layout.nbytes(problem))
         return work | {"host_padding": float(count != rows or shape != problem.structure.shape)}
 
-    def bind(self, stored: Halved, problem: Problem, leading: tuple[int, ...]) -> Run:
+    def bind(self, stored: SemiStructuredWeight, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in), device = math.prod(leading), stored.shape, problem.device
         count, (height, width) = round_up(rows, ROW_MULTIPLE), stored.tensor.shape
         weight = stored.tuned.get(count, stored.tensor)

@@ -103,7 +103,7 @@ def panel_kernel(
         if not thin:
             yield simd, widest
             return
-        half = simd.halved()
+        half = simd.at_half_width()
         with when(unit.rows > half.lanes):
             yield simd, widest
         with when(unit.rows < half.lanes + 1):

@@ -37,7 +37,7 @@ class Simd:
         self.vector = ir.VectorType(self.scalar, self.lanes)
         self.zero = Value(constant(self.vector, 0.0))
 
-    def halved(self) -> "Simd":
+    def at_half_width(self) -> "Simd":
         """AVX-512's vectors at half their width."""
         return Simd(dataclasses.replace(self.target, features="+avx2,+fma,+f16c"), self.precision)
 
