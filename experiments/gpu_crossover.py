@@ -1,8 +1,8 @@
 """The GPU crossover table: each backend's speed-up over `F.linear`, and how good the choice is.
 
-    python experiments/gpu_crossover.py [--device cuda:N]
+    python experiments/gpu_crossover.py [--device cuda:N] [--seconds S]
 
-It calibrates into a folder of its own, needs no network, and starts no timing after 7 minutes.
+It calibrates the GPU if that has not been done, and needs no network.
 Sparse results are checked against float64. Times are synchronised wall times of whole layer calls,
 on copies of the weight that take turns so that none stays in L2.
 """
@@ -10,9 +10,7 @@ on copies of the weight that take turns so that none stays in L2.
 import argparse
 import functools
 import itertools
-import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import geometric_mean
@@ -31,7 +29,7 @@ from sparsekit.planning import measuring, planner
 from sparsekit.weights.matrix import as_matrix, dtype_name
 from sparsekit.weights.numerics import Reference
 
-SHAPES = [(4096, 4096), (3072, 10240), (1000, 3000)]
+SHAPES = [(4096, 4096), (3072, 10240), (1000, 3000), (28672, 8192)]
 WEIGHTS = [
     (torch.float16, "2:4"),
     (torch.bfloat16, "2:4"),
@@ -41,7 +39,6 @@ WEIGHTS = [
 ]
 ROWS = [1, 16, 100, 512, 3072, 8192]
 SPARSE = ["cutlass", "cusparselt", "torch_csr"]
-SECONDS = 420
 
 
 def crossovers(weight, end):
@@ -52,6 +49,7 @@ def crossovers(weight, end):
             for _ in range(measuring.copies(problem, b))
         ]
         for b in planner.candidates(problem, None)
+        if not (b.name == "torch_csr" and problem.structure.is_2_4)  # far too slow to be chosen
     }
     layers[DENSE.name] = [common.stock_layer(weight) for _ in layers[DENSE.name]]
     timer = Timer(7, 0.005, 0).on(weight.device)
@@ -80,24 +78,23 @@ def crossovers(weight, end):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--seconds", type=float, default=420, help="after which no timing starts")
+    arguments = parser.parse_args()
     try:
-        device = devices.checked(parser.parse_args().device)
+        device = devices.checked(arguments.device)
     except sk.SparsekitError as error:
         raise SystemExit(error) from None
-    end, results = time.monotonic() + SECONDS, []
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["SPARSEKIT_CACHE_DIR"] = folder
-        os.environ.pop("SPARSEKIT_PROFILE", None)
-        sk.calibrate(device=device)
-        for shape, (dtype, sparsity) in itertools.product(SHAPES, WEIGHTS):
-            if time.monotonic() > end:
-                print("out of time: the table is incomplete", file=sys.stderr)
-                break
-            case = {"shape": "{}x{}".format(*shape), "dtype": dtype_name(dtype), "zeros": sparsity}
-            weight = common.pruned(shape, sparsity, dtype).to(device)
-            for result in crossovers(weight, end):
-                results.append({"gpu": devices.gpu(device).label} | case | result)
-                print(*results[-1].values(), file=sys.stderr, flush=True)
+    common.calibrate_if_needed(device)
+    end, results = time.monotonic() + arguments.seconds, []
+    for shape, (dtype, sparsity) in itertools.product(SHAPES, WEIGHTS):
+        if time.monotonic() > end:
+            print("out of time: the table is incomplete", file=sys.stderr)
+            break
+        case = {"shape": "{}x{}".format(*shape), "dtype": dtype_name(dtype), "zeros": sparsity}
+        weight = common.pruned(shape, sparsity, dtype).to(device)
+        for result in crossovers(weight, end):
+            results.append({"gpu": devices.gpu(device).label} | case | result)
+            print(*results[-1].values(), file=sys.stderr, flush=True)
     if not results:
         raise SystemExit("there was no time for any case")
     common.publish("gpu_crossover", results, on_the_cpu=False)

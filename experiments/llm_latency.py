@@ -2,9 +2,11 @@
 
     python experiments/llm_latency.py --prune wanda --dtype float32 bfloat16
     python experiments/llm_latency.py --blocks 2 --prune magnitude --dtype bfloat16 --prompt 32
+    python experiments/llm_latency.py --blocks 32 --prune magnitude --sparsity 2:4 --device cuda
 
 The variants take turns at `generate`. All are in memory at once. Wanda reads the first half of the
-text, and perplexity is measured on the second.
+text, and perplexity is measured on the second. On a GPU, the variants are stock, converted, and
+converted with the 2:4 backend forced.
 """
 
 import copy
@@ -20,6 +22,8 @@ import pruning
 import torch
 import transformers
 
+import sparsekit as sk
+from sparsekit.backends.registry import unavailable
 from sparsekit.host.timing import summarise
 
 PASSAGE = 256  # tokens
@@ -78,7 +82,9 @@ def load(arguments):
     """The model, and tokens of text."""
     if arguments.blocks:
         config = transformers.LlamaConfig(num_hidden_layers=arguments.blocks, vocab_size=256)
-        return transformers.LlamaForCausalLM(config), torch.randint(256, (2 * PASSAGE,))
+        with arguments.device:
+            model = transformers.LlamaForCausalLM(config)
+        return model, torch.randint(256, (2 * max(PASSAGE, arguments.prompt),))
     text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     # Pruned in float32 on a CPU, where 16-bit products can take ten times as long.
@@ -87,11 +93,25 @@ def load(arguments):
     return model, tokenizer(text, return_tensors="pt").input_ids[0]
 
 
+def gpu_options(model, arguments):
+    options = {"rows": [1, arguments.prompt], "memory_budget": arguments.memory_budget}
+    ways = {models.CONVERTED: options}
+    for backend in ("cutlass", "cusparselt"):
+        is_2_4 = "2:4" in (arguments.prune, arguments.sparsity)
+        if is_2_4 and not unavailable(backend, model.dtype, model.device):
+            ways[f"{backend} forced"] = options | {"backend": backend, "exclude": "lm_head"}
+    return ways
+
+
 def measure(model, text, arguments):
-    variants = models.variants(model, arguments.memory_budget)
+    if model.device.type == "cuda":
+        variants, memory = models.gpu_variants(model, gpu_options(model, arguments))
+    else:
+        variants = models.variants(model, arguments.memory_budget)
+        memory = models.memory(model, variants, arguments.memory_budget, 1)
     prompt = text[None, : arguments.prompt]
     first, later = race(variants, prompt, arguments.tokens, arguments.rounds)
-    memory = models.memory(model, variants, arguments.memory_budget, 1)
+    expected = model(prompt).logits.double()
     for name, variant in variants.items():
         score = None if arguments.blocks else perplexity(variant, passages(text, FOR_PERPLEXITY))
         yield {
@@ -102,6 +122,8 @@ def measure(model, text, arguments):
             "tokens per second": 1 / later[name],
             **models.gains(later, name, "decode"),
             **memory[name],
+            "layers converted": sum(isinstance(m, sk.SparseLinear) for m in variant.modules()),
+            "logit error": float((variant(prompt).logits - expected).norm() / expected.norm()),
             "perplexity": score and f"{score:.4f}",
         }
 
@@ -114,6 +136,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128, help="tokens to read")
     parser.add_argument("--tokens", type=int, default=24, help="tokens to write")
     arguments = parser.parse_args()
+    common.calibrate_if_needed(arguments.device)
     model, text = load(arguments)
     model, halves = model.eval().to(arguments.device), text.to(arguments.device).chunk(2)
     sparsity = "2:4" if arguments.prune == "2:4" else arguments.sparsity
@@ -124,7 +147,7 @@ def main() -> None:
     results = []
     for dtype in arguments.dtype:
         results += measure(copy.deepcopy(model).to(getattr(torch, dtype)), halves[1], arguments)
-    common.publish(arguments.publish, results)
+    common.publish(arguments.publish, results, on_the_cpu=arguments.device.type == "cpu")
 
 
 if __name__ == "__main__":

@@ -105,6 +105,22 @@ def _resident(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) * 1024.0
 
 
+def gpu_variants(model: nn.Module, ways: dict[str, dict]) -> tuple[dict, dict[str, dict]]:
+    """The model, a copy converted with each set of options, and the GPU memory that each takes."""
+    size = sum(each.nbytes for each in [*model.parameters(), *model.buffers()]) / 1e6
+    made, sizes = {STOCK: model}, {STOCK: {"peak MB": size, "held MB": size}}
+    for name, options in ways.items():
+        torch.cuda.reset_peak_memory_stats(model.device)
+        start = torch.cuda.memory_allocated(model.device)
+        made[name] = sk.convert(copy.deepcopy(model), **options)
+        sk.warm_up(made[name])
+        sizes[name] = {
+            "peak MB": (torch.cuda.max_memory_allocated(model.device) - start) / 1e6,
+            "held MB": (torch.cuda.memory_allocated(model.device) - start) / 1e6,
+        }
+    return made, sizes
+
+
 def gains(seconds: dict[str, float], name: str, what: str) -> dict[str, float | None]:
     return {
         f"{what} over {other}": seconds[other] / seconds[name] if other in seconds else None

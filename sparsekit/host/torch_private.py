@@ -75,3 +75,16 @@ def _allocation_works() -> bool:
         return (y.shape, y.stride(), y.dtype, y.is_cpu) == ((2, 3), (3, 1), torch.bfloat16, True)
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+def cusparselt_product(
+    packed: Tensor, x: Tensor, bias: Tensor | None, algorithm: tuple[Any, ...]
+) -> Tensor:
+    """`F.linear` with a weight that cuSPARSELt compressed. The result is contiguous."""
+    return torch._cslt_sparse_mm(packed, x.T, bias, None, None, True, *algorithm)
+
+
+def cusparselt_search(packed: Tensor, x: Tensor) -> tuple[int, ...]:
+    """The `algorithm` that the library finds fastest for that product. It may spoil `packed`."""
+    search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
+    return tuple(search(packed, x.T, None, None, None, True)[:3])

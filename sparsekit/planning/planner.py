@@ -49,6 +49,12 @@ class Estimator:
         seconds = model.seconds(backend.work(self.problem, max(rows, 1)))
         return Estimate(seconds, model.error, self.pricing.bases[backend.name])
 
+    def knows(self, backend: Backend, rows: int) -> bool:
+        """Whether the backend has been timed at this row count, or has prices."""
+        if known := self.known.get((backend.name, rows)):
+            return known.basis != UNKNOWN
+        return self.pricing.bases[backend.name] != UNKNOWN
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -82,9 +88,7 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
 def select(estimator: Estimator, options: Options) -> Selection:
     """Of the layouts that fit the budget, those with the least geometric mean of time."""
     problem = estimator.problem
-    able = candidates(problem, options.backend)
-    if options.backend is None and options.memory_budget >= 1:  # nothing is chosen on a guess
-        able = [b for b in able if b is DENSE or estimator(b, options.rows[0]).basis != UNKNOWN]
+    able = _worth_considering(estimator, options)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
@@ -115,6 +119,25 @@ def select(estimator: Estimator, options: Options) -> Selection:
     return selection(
         min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
     )
+
+
+def _worth_considering(estimator: Estimator, options: Options) -> list[Backend]:
+    """The candidates that have a price. One that has none is chosen only if nothing else will do.
+
+    Prices are looked at first, since on a GPU a backend answers `refusal` by running a trial.
+    """
+    problem = estimator.problem
+    budget = options.memory_budget * max(problem.dense_bytes, 1)
+    priced = [
+        backend
+        for backend in requested(options.backend)
+        if (backend is DENSE or estimator.knows(backend, options.rows[0]))
+        and backend.refusal(problem) is None
+    ]
+    is_dense_too_large = options.backend is None and problem.dense_bytes > budget
+    if not priced or (priced == [DENSE] and is_dense_too_large):
+        return candidates(problem, options.backend)
+    return priced
 
 
 class _Offer(NamedTuple):

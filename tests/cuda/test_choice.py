@@ -117,7 +117,9 @@ def refusals_of(name, card):
 @pytest.mark.parametrize("faster", [0, BEST_ALGORITHM])
 def test_algorithms_are_searched_once_and_never_in_a_call(libraries, monkeypatch, faster):
     def race(self, calls):
-        return {algorithm: Timing(2.0 - (algorithm == faster), 0.0) for algorithm in calls}
+        return {
+            algorithm: Timing(2.0 - (bool(algorithm) == bool(faster)), 0.0) for algorithm in calls
+        }
 
     monkeypatch.setattr(Timer, "race", race)
     flags = dict(vars(SparseSemiStructuredTensor))
@@ -132,6 +134,27 @@ def test_algorithms_are_searched_once_and_never_in_a_call(libraries, monkeypatch
         assert libraries.calls[-1] == f"cusparselt {algorithm}"
     assert libraries.searches == [(128, 256, 16)]
     assert all(vars(SparseSemiStructuredTensor)[k] == v for k, v in flags.items() if "_F" in k)
+
+
+def test_a_searched_algorithm_that_is_wrong_in_the_last_columns_is_not_used(libraries, monkeypatch):
+    def product(name, weight, dense, bias):
+        if name == f"cusparselt {BEST_ALGORITHM}":
+            weight[:, -4:] = 0
+        return right(name, weight, dense, bias)
+
+    right = libraries.product
+    monkeypatch.setattr(libraries, "product", product)
+    monkeypatch.setattr(
+        Timer, "race", lambda _, calls: {a: Timing(1 / (1 + len(a)), 0) for a in calls}
+    )
+    x = torch.randn(8, 256).half()
+    assert_product(sk.linear(x, sk.prepare(WEIGHT, backend="cusparselt", rows=8)), x, WEIGHT)
+    assert libraries.searches
+
+
+def test_a_gpu_that_is_not_calibrated_is_not_tied_to_cusparselt(libraries):
+    assert sk.prepare(WEIGHT).plan(8).backend == "dense"
+    assert libraries.calls == []
 
 
 def section(card, **prices):

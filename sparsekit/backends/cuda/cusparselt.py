@@ -1,22 +1,31 @@
-"""2:4 weights on NVIDIA's cuSPARSELt, or on hipSPARSELt where torch is built with that."""
+"""2:4 weights on NVIDIA's cuSPARSELt, or on hipSPARSELt where torch is built with that.
+
+The operator is called directly. torch's tensor subclass would add its own dispatch to each call,
+and cannot pass on all the settings that a search finds.
+"""
 
 import contextlib
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ...host import torch_private
 from ...host.devices import Gpu
 from ...host.timing import Timer
-from ..contract import Problem
+from ...weights.numerics import Reference
+from ..contract import Problem, Run
 from .semi_structured import SemiStructured, SemiStructuredLayout
 
 COLUMNS_AT_ONCE = 1024  # in unpacking, which multiplies by an identity matrix
+CHECKED_ROWS = 16  # of a searched algorithm's result, spread from the first to the last
+
+Algorithm = tuple[int, ...]  # its number, and how it splits the sums; empty for the default
 
 _home: list[torch.device] = []  # torch keeps one handle for each thread, whatever the device
-_algorithms: dict[Hashable, int] = {}  # so that a model's like layers share one search
+_algorithms: dict[Hashable, Algorithm] = {}  # so that a model's like layers share one search
 
 
 class CusparseltLayout(SemiStructuredLayout):
@@ -27,48 +36,46 @@ class CusparseltLayout(SemiStructuredLayout):
         return torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(padded)
 
     def expand(self, tensor: Any) -> Tensor:
-        width = tensor.shape[1]
-        dense = tensor.packed.new_empty(tensor.shape)
+        width, dense = tensor.shape[1], tensor.packed.new_empty(tensor.shape)
         for left in range(0, width, COLUMNS_AT_ONCE):
-            count = min(COLUMNS_AT_ONCE, width - left)
-            dense[:, left : left + count] = F.linear(_picker(tensor, count, left), tensor).T
+            picker = dense.new_zeros(min(COLUMNS_AT_ONCE, width - left), width)
+            picker.diagonal(left).fill_(1)
+            dense[:, left : left + len(picker)] = self.product(tensor)(picker, None).T
         return dense
 
-    def tune(self, tensor: Any, problem: Problem, rows: int, may_time: bool) -> Any:
-        """An algorithm is known to be valid only for the shapes that it was found for."""
-        key = problem.device, tensor.dtype, tuple(tensor.shape), rows
+    def product(self, tensor: Any) -> Run:
+        return functools.partial(_multiply, tensor.packed, ())
+
+    def tuned_product(self, tensor: Any, padded: Tensor, rows: int, may_time: bool) -> Run:
+        """Use the fastest algorithm, which is known to be valid only for the shapes searched."""
+        key = padded.device, padded.dtype, tuple(padded.shape), rows
         if may_time and key not in _algorithms:
-            _algorithms[key] = _search(tensor, rows)
-        return _using(tensor, _algorithms.get(key, 0))
+            _algorithms[key] = _search(tensor.packed, padded, rows)
+        return functools.partial(_multiply, tensor.packed, _algorithms.get(key, ()))
 
 
-def _picker(tensor: Any, rows: int, left: int = 0) -> Tensor:
-    """An input whose product is the weight's own columns, from `left` on, and so is exact."""
-    x = tensor.packed.new_zeros(rows, tensor.shape[1])
-    x.diagonal(left).fill_(1)
-    return x
+def _multiply(packed: Tensor, algorithm: Algorithm, x: Tensor, bias: Tensor | None) -> Tensor:
+    return torch_private.cusparselt_product(packed, x, bias, algorithm)
 
 
-def _using(tensor: Any, algorithm: int) -> Any:
-    twin = tensor.detach()
-    twin.alg_id_cusparselt = algorithm
-    return twin
-
-
-def _search(tensor: Any, rows: int) -> int:
-    """The fastest algorithm, if torch can look for it and it gives the usual one's answers."""
-    x, ones = _picker(tensor, rows), tensor.packed.new_ones(tensor.shape[0])
-    transposes = torch.__version__ >= "2.13"  # as torch's own call does
+def _search(packed: Tensor, dense: Tensor, rows: int) -> Algorithm:
+    """The algorithm that the library finds, if it is right and faster; otherwise the default."""
+    generator = torch.Generator(dense.device).manual_seed(0)
+    x, bias = (
+        dense.new_empty(shape).uniform_(-1, 1, generator=generator)
+        for shape in [(rows, dense.shape[1]), (len(dense),)]
+    )
+    checked = torch.linspace(0, rows - 1, CHECKED_ROWS, device=dense.device).long()
     with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-        search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-        found = search(tensor.packed.clone(), x.T, None, None, None, transposes)[0]
-        twin = _using(tensor, found)
-        if all(torch.equal(F.linear(x, twin, b), F.linear(x, tensor, b)) for b in (None, ones)):
-            calls = {0: lambda: F.linear(x, tensor), found: lambda: F.linear(x, twin)}
-            # The search may have counted on settings that torch's tensors cannot pass on.
-            timings = Timer(5, 0.001, 0).on(tensor.device).race(calls)
+        found = torch_private.cusparselt_search(packed.clone(), x)
+        if all(
+            Reference(x[checked], dense, each).accepts(_multiply(packed, found, x, each)[checked])
+            for each in (None, bias)
+        ):
+            calls = {a: functools.partial(_multiply, packed, a, x, None) for a in [(), found]}
+            timings = Timer(rounds=5, slot=0.001, retries=0).on(dense.device).race(calls)
             return min(timings, key=lambda algorithm: timings[algorithm].seconds)
-    return 0
+    return ()
 
 
 class Cusparselt(SemiStructured):
@@ -85,7 +92,6 @@ class Cusparselt(SemiStructured):
         if not gpu.has_cusparselt:
             return "this build of torch has no cuSPARSELt"
         if gpu.capability < (8, 0) and not gpu.is_rocm:
-            return "needs compute capability 8.0, and {} has {}.{}".format(
-                gpu.name, *gpu.capability
-            )
+            major, minor = gpu.capability
+            return f"needs compute capability 8.0, and {gpu.name} has {major}.{minor}"
         return None

@@ -34,7 +34,7 @@ class SemiStructuredWeight(Stored):
     shape: tuple[int, int]  # before padding
     layout: "SemiStructuredLayout"
     kept_rows: tuple[Tensor, Tensor] | None = None  # indices and values that unpacking would spoil
-    tuned: Mapping[int, Any] = field(default_factory=dict)  # the same memory, by padded row count
+    tuned: Mapping[int, Run] = field(default_factory=dict)  # products, by padded row count
 
     @property
     def nbytes(self) -> int:
@@ -59,9 +59,13 @@ class SemiStructuredLayout(Layout):
     @abstractmethod
     def expand(self, tensor: Any) -> Tensor: ...
 
-    def tune(self, tensor: Any, problem: Problem, rows: int, may_time: bool) -> Any:
-        """The tensor to use for this many rows."""
-        return tensor
+    def product(self, tensor: Any) -> Run:
+        """The product with a padded x and bias."""
+        return lambda x, bias: F.linear(x, tensor, bias)
+
+    def tuned_product(self, tensor: Any, padded: Tensor, rows: int, may_time: bool) -> Run:
+        """The fastest product for exactly this many rows. `padded` is the dense weight."""
+        return self.product(tensor)
 
     def padded_shape(self, problem: Problem) -> tuple[int, int]:
         (n_out, n_in), (down, across) = problem.structure.shape, self.multiples
@@ -74,12 +78,13 @@ class SemiStructuredLayout(Layout):
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
         with devices.current(problem.device), torch._C._DisableAutocast():
-            tensor = self.compress(padded(dense, self.padded_shape(problem)))
+            whole = padded(dense, self.padded_shape(problem))
+            tensor = self.compress(whole)
             kept_rows = self._check(
                 SemiStructuredWeight(tensor, matrix.shape, self).to_dense(), dense
             )
             counts = {round_up(count, ROW_MULTIPLE) for count in rows}
-            tuned = {n: self.tune(tensor, problem, n, source.may_time) for n in counts}
+            tuned = {n: self.tuned_product(tensor, whole, n, source.may_time) for n in counts}
         return SemiStructuredWeight(tensor, matrix.shape, self, kept_rows, tuned)
 
     def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -137,14 +142,16 @@ class SemiStructured(Backend):
     def bind(self, stored: SemiStructuredWeight, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in), device = math.prod(leading), stored.shape, problem.device
         count, (height, width) = round_up(rows, ROW_MULTIPLE), stored.tensor.shape
-        weight = stored.tuned.get(count, stored.tensor)
+        multiply = stored.tuned.get(count) or self.layout.product(stored.tensor)
+        is_padded = (count, height) != (rows, n_out)
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:
             with devices.current(device):
-                flat = padded(x.detach().view(rows, n_in), (count, width))
-                y = F.linear(
-                    flat, weight, bias if bias is None else padded(bias.detach(), (height,))
-                )
-                return y[:rows, :n_out].contiguous().view(*leading, n_out)
+                if bias is not None:
+                    bias = padded(bias.detach(), (height,))
+                y = multiply(padded(x.detach().view(rows, n_in), (count, width)), bias)
+                if is_padded:
+                    y = y[:rows, :n_out]
+                return y.contiguous().view(*leading, n_out)
 
         return run
