@@ -1,32 +1,54 @@
-"""Regenerate the packaged default prices for the vector target in use.
+"""Measure the packaged prices, on any one host, with nothing else running.
 
-    python experiments/default_prices.py
-    experiments/on avx2 python experiments/default_prices.py
-    experiments/on portable python experiments/default_prices.py
+    python experiments/default_prices.py --backend NAME ...    a new or changed backend
+    python experiments/default_prices.py                       this kind of CPU's whole file
+    experiments/on avx2 python experiments/default_prices.py   likewise, for narrower vectors
 
-Run it after changing a kernel or a backend's counted work, with nothing else running.
+Only this kind of CPU's file is written. A named backend is timed beside the others, and put on the
+scale of the machine that the file came from. Other kinds of CPU take it from there.
 """
 
 import argparse
+import dataclasses
 
 import torch
 
+from sparsekit.backends.registry import BACKENDS
 from sparsekit.calibration.run import measure_section
-from sparsekit.planning.prices import default_file
-from sparsekit.planning.profiles import Profile, encode, this_machine
+from sparsekit.planning import packaged
+from sparsekit.planning.cost_model import packing
+from sparsekit.planning.profiles import Profile, decode, encode, this_machine
+from sparsekit.weights.formats import FLOAT_FORMATS
 
-SHARES = {torch.float32: 0.4, torch.bfloat16: 0.3, torch.float16: 0.2, torch.float64: 0.1}
+
+def with_backends(profile, measured, backends):
+    """The packaged profile, with these backends' models taken from the measured sections."""
+    names = {*backends, *(packing(BACKENDS[name].layout.name) for name in backends)}
+    sections = {section.dtype: section for section in profile.sections}
+    for new in measured:
+        old = sections.get(new.dtype, new)
+        carried = {n: m for n, m in packaged.carried_over(new, old).items() if n in names}
+        sections[new.dtype] = dataclasses.replace(old, models={**old.models, **carried})
+    return dataclasses.replace(profile, sections=tuple(sections.values()))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--backend", nargs="+", choices=BACKENDS, metavar="NAME")
     parser.add_argument("--seconds", type=float, default=300, help="of timing, in all")
-    seconds = parser.parse_args().seconds
-    sections = []
-    for dtype, share in SHARES.items():
-        sections.append(measure_section(dtype, seconds * share, guide=None))
-        print(f"{dtype}: held-out error {sections[-1].held_out_error:.0%}", flush=True)
-    default_file().write_bytes(encode(Profile(this_machine(), tuple(sections))))
+    arguments = parser.parse_args()
+    measured, file = [], packaged.own_file()
+    for each in FLOAT_FORMATS:
+        seconds = arguments.seconds / len(FLOAT_FORMATS)
+        measured.append(measure_section(getattr(torch, each.name), seconds, guide=None))
+        print(f"{each.name}: held-out error {measured[-1].held_out_error:.0%}", flush=True)
+    if arguments.backend:
+        profile = with_backends(decode(file.read_bytes()), measured, arguments.backend)
+    else:
+        profile = Profile(this_machine(), tuple(measured))
+    file.write_bytes(encode(profile))
 
 
 if __name__ == "__main__":

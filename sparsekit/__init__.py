@@ -5,7 +5,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from . import moved
-from .errors import SparsekitError, UnsupportedError
+from .errors import SparsekitError, SparsekitWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from .backends.registry import backend_names
@@ -32,6 +32,7 @@ __all__ = [
     "Report",
     "SparseLinear",
     "SparsekitError",
+    "SparsekitWarning",
     "Structure",
     "UnsupportedError",
     "analyze",

@@ -1,103 +1,26 @@
-"""Call a packed weight from torch: check the operands, then take the direct route if it is safe."""
+"""Call a planned weight from torch: check the operands, and choose the route to the product.
 
-import contextlib
-import functools
+There are three routes. Operands like earlier ones go straight to their backend. Others are checked
+first, and recorded for autograd if need be. What no kernel can take goes to `F.linear`.
+"""
+
 import math
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
+from . import gradients
 from .errors import InvalidTypeError, OperandError
-from .host.torch_private import likeness
-from .planned import PlannedWeight, remember
+from .host import torch_private
+from .host.modes import is_watched, unwatched
+from .host.torch_private import is_instrumented
+from .options import AS_USUAL, Use
+from .planned import PlannedWeight, Route, remember
 from .weights.matrix import dtype_name
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-class Use(NamedTuple):
-    """How a layer uses its weight."""
-
-    keep_pattern: bool = False  # its gradient is masked
-    transposed: bool = False  # it is stored as (in, out)
-
-    def orient(self, matrix: Tensor) -> Tensor:
-        """From the stored order to (out, in), or back."""
-        return matrix.T if self.transposed else matrix
-
-
-AS_USUAL = Use()
-
-
-def is_watched() -> bool:
-    """Whether torch is tracing or transforming operations, and so would miss a kernel's work."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
-
-
-def is_direct(x: Any, bias: Any) -> bool:
-    """Whether a backend may be handed these operands."""
-    return is_plain(x) and (bias is None or is_plain(bias)) and not is_watched()
-
-
-def is_plain(tensor: Any) -> bool:
-    """Whether its data pointer and strides say all about it."""
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def multiply(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
-    """The product of plain tensors, without autograd or autocast."""
-    shape, (n_out, n_in) = x.shape, packed.shape
-    if not shape or shape[-1] != n_in:
-        raise OperandError(
-            f"x has shape {tuple(shape)}, and the weight ({n_out}, {n_in}); the last dimension "
-            f"of x must be {n_in}"
-        )
-    if x.dtype is not packed.dtype or x.device != packed.device:
-        raise mismatch("x", x, packed)
-    run, x = packed.run_for(shape[:-1]), x.resolve_neg().contiguous()
-    if bias is None:
-        return run(x, None)
-    if bias.dtype is not packed.dtype or bias.device != packed.device:
-        raise mismatch("the bias", bias, packed)
-    if _is_ready(bias) and bias.shape == (n_out,):
-        return run(x, bias)
-    result = (*shape[:-1], n_out)
-    if bias.ndim > len(result) or any(
-        b not in (1, y) for b, y in zip(bias.shape[::-1], result[::-1], strict=False)
-    ):
-        raise OperandError(
-            f"the bias has shape {tuple(bias.shape)}, and the result {result}; "
-            f"give a bias of shape ({n_out},)"
-        )
-    if bias.ndim > 1:
-        return run(x, None).add_(bias)
-    return run(x, bias.resolve_neg().expand(n_out).clone(memory_format=torch.contiguous_format))
-
-
-def mismatch(name: str, tensor: Tensor, packed: PlannedWeight) -> OperandError:
-    if tensor.device != packed.device:
-        found, needed = f"on {tensor.device}", f"on {packed.device}"
-        remedy = f".to({str(packed.device)!r})"
-    else:
-        found, needed, remedy = (
-            dtype_name(tensor.dtype),
-            dtype_name(packed.dtype),
-            f".to({packed.dtype})",
-        )
-    return OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
+from .weights.memory import check_memory, is_plain
 
 
 def apply(
@@ -109,25 +32,31 @@ def apply(
 ) -> Tensor:
     """`F.linear` with a packed weight. `weight` is the tensor that gets its gradient, if any."""
     recording = torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
-    if not recording and forward_ad._current_level < 0:
-        # The hot path: operands like some that were checked before go straight to their backend.
+    if not (recording or is_instrumented()):
         try:
-            is_like, run = packed.routes[x.shape, bias is None, torch.get_num_threads()]
+            key = x.shape, bias is None, torch.get_num_threads()
+            is_like, run, x_bytes, bias_bytes, itemsize = packed.routes[key]
         except (KeyError, AttributeError, RuntimeError, TypeError):
             pass
-        else:
-            if is_like(x) if bias is None else is_like(x, bias):
+        else:  # `check_memory` is written out, since a small layer would notice the call
+            if bias is None:
+                is_ready = is_like(x)
+            else:
+                is_ready = is_like(x, bias) and (
+                    bias.untyped_storage().nbytes() >= bias.storage_offset() * itemsize + bias_bytes
+                )
+            if is_ready and x.untyped_storage().nbytes() >= x.storage_offset() * itemsize + x_bytes:
                 return run(x, bias)
-    if not is_direct(x, bias):
-        if weight is not None and torch._C._is_tracing():
+    if not takes(x, weight, bias):
+        if weight is not None and torch_private.is_jit_tracing():
             raise OperandError(
                 "torch.jit.trace would keep a packed weight, which it cannot save; trace the "
                 "layer's to_linear() instead"
             )
-        return stock(x, dense(packed) if weight is None else weight, bias, use)
-    if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
+        return stock(x, _dense(packed) if weight is None else weight, bias, use)
+    if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
-            x, bias = autocast(x, packed), bias if bias is None else autocast(bias, packed)
+            x, bias = autocast_operands(x, bias, packed)
             return apply(x, packed, bias, weight, use).to(dtype)
     if recording:
         return _Linear.apply(x, weight, bias, packed, use)
@@ -136,22 +65,106 @@ def apply(
     return y
 
 
+def takes(x: Any, weight: Any, bias: Any) -> bool:
+    """Whether `apply` does this product itself, and does not hand it to `F.linear`.
+
+    While autograd records, the answer must not depend on a dispatch mode or a forward-AD level.
+    Checkpointing runs the forward pass again, perhaps outside them, and needs the same tensors
+    to be saved both times.
+    """
+    if not (is_plain(x) and (bias is None or is_plain(bias))):
+        return False
+    if torch_private.are_transforms_active() or torch_private.is_jit_tracing():
+        return False
+    if torch_private.is_forward_ad_active() and any(map(_has_tangent, (x, weight, bias))):
+        return False
+    if torch_private.count_dispatch_modes() == 0:
+        return True
+    return torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
+
+
+def multiply(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
+    """Check plain tensors, and return their product, without autograd or autocast."""
+    shape, (n_out, n_in) = x.shape, packed.shape
+    if not shape or shape[-1] != n_in:
+        raise OperandError(
+            f"x has shape {tuple(shape)}, and the weight ({n_out}, {n_in}); the last dimension "
+            f"of x must be {n_in}"
+        )
+    x = _checked("x", x, packed)
+    if bias is not None:
+        bias = _checked("the bias", bias, packed)
+    if not torch_private.is_profiling():
+        return _product(x, packed, bias)
+    with torch.profiler.record_function(f"sparsekit::{packed.plan(math.prod(shape[:-1])).backend}"):
+        return _product(x, packed, bias)
+
+
+def _checked(name: str, tensor: Tensor, packed: PlannedWeight) -> Tensor:
+    """The operand, once it is known to suit the weight and to have memory behind it."""
+    if tensor.dtype is not packed.dtype or tensor.device != packed.device:
+        raise _mismatch(name, tensor, packed)
+    if torch_private.is_zero_tensor(tensor):  # a compiled graph can pass one on
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    check_memory(name, tensor)
+    return tensor
+
+
+def _product(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
+    """Bring the operands into the form that a backend takes, and run it."""
+    leading, n_out = x.shape[:-1], packed.shape[0]
+    run, x = packed.run_for(leading), x.resolve_neg().contiguous()
+    if bias is None or (_is_ready(bias) and bias.shape == (n_out,)):
+        return run(x, bias)
+    result = (*leading, n_out)
+    sizes = zip(bias.shape[::-1], result[::-1], strict=False)
+    if bias.ndim > len(result) or any(own not in (1, needed) for own, needed in sizes):
+        raise OperandError(
+            f"the bias has shape {tuple(bias.shape)}, and the result {result}; "
+            f"give a bias of shape ({n_out},)"
+        )
+    if bias.ndim > 1:
+        return run(x, None).add_(bias)
+    return run(x, bias.resolve_neg().expand(n_out).clone(memory_format=torch.contiguous_format))
+
+
+def _mismatch(name: str, tensor: Tensor, packed: PlannedWeight) -> OperandError:
+    if tensor.device != packed.device:
+        found, needed = f"on {tensor.device}", f"on {packed.device}"
+        remedy = f".to({str(packed.device)!r})"
+    else:
+        found, needed = dtype_name(tensor.dtype), dtype_name(packed.dtype)
+        remedy = f".to({packed.dtype})"
+    return OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
+
+
 def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> None:
-    """These operands have passed the checks. Unless they had to be copied, their like will too."""
+    """Let operands like these, which have passed the checks, skip them from now on."""
     operands = [x] if bias is None else [x, bias]
     fits = all(map(_is_ready, operands)) and (bias is None or bias.shape == packed.shape[:1])
-    if fits and (is_like := likeness(*operands)):
-        key = x.shape, bias is None, torch.get_num_threads()
-        remember(packed.routes, key, (is_like, packed.run_for(x.shape[:-1])))
+    if fits and (is_like := torch_private.likeness(*operands)):
+        route = Route(
+            is_like=is_like,
+            run=packed.run_for(x.shape[:-1]),
+            x_bytes=x.nbytes,
+            bias_bytes=0 if bias is None else bias.nbytes,
+            itemsize=x.itemsize,
+        )
+        remember(packed.routes, (x.shape, bias is None, torch.get_num_threads()), route)
 
 
 def _is_ready(tensor: Tensor) -> bool:
+    """Whether a backend can read it without a copy."""
     return tensor.is_contiguous() and not tensor.is_neg()
 
 
 def _any_requires_grad(*operands: Any) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_private.without_subclass_functions():
         return any(getattr(operand, "requires_grad", False) for operand in operands)
+
+
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def stock(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -> Tensor:
@@ -163,49 +176,18 @@ def stock(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -
 
 
 def check_tensors(x: Any, bias: Any) -> None:
-    for name, operand in [("x", x)] + ([] if bias is None else [("the bias", bias)]):
+    operands = {"x": x} if bias is None else {"x": x, "the bias": bias}
+    for name, operand in operands.items():
         if not isinstance(operand, Tensor):
             raise InvalidTypeError(
                 f"{name} is of type {type(operand).__name__}; pass a tensor (matmul takes arrays)"
             )
 
 
-def dense(packed: PlannedWeight) -> Tensor:
+def _dense(packed: PlannedWeight) -> Tensor:
     """The dense weight, for reading."""
     with unwatched():
         return packed.readable()
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Packing and unpacking need real, ordinary tensors, whatever mode the caller is in."""
-    tracing = torch._C._get_tracing_state()
-    if tracing is not None:
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    has_modes = torch._C._len_torch_dispatch_stack() > 0  # not dispatch itself: 2:4 tensors need it
-    modes_off = _disable_current_modes() if has_modes else contextlib.nullcontext()
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch._C._DisableFuncTorch(),
-            modes_off,
-        ):
-            yield
-    finally:
-        if tracing is not None:
-            torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
-
-
-def uncompiled(function: Function) -> Function:
-    """After a graph break, torch.compile would go on to compile every function that this calls."""
-    disabled = torch._disable_dynamo(function)  # whose first call imports the compiler
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return cast(Function, call)
 
 
 class _Linear(torch.autograd.Function):
@@ -218,52 +200,34 @@ class _Linear(torch.autograd.Function):
         packed: PlannedWeight,
         use: Use,
     ) -> Tensor:
-        save_for_gradients(ctx, x, weight, bias, use)
+        gradients.save(ctx, x, weight, bias, use)
         ctx.packed = packed if weight is None else None
-        # Detached, since autograd forbids in-place operations on a view that is made in here.
-        return multiply(x, packed, bias).detach()
+        if is_watched():  # a dispatch mode must see the product
+            y = stock(x, _dense(packed) if weight is None else weight, bias, use)
+        else:
+            y = multiply(x, packed, bias)
+        return y.detach()  # autograd forbids in-place operations on a view that is made in here
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx, grad, ctx.packed), None, None
-
-
-def save_for_gradients(
-    ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, use: Use
-) -> None:
-    ctx.save_for_backward(x if weight is not None and weight.requires_grad else None, weight)
-    ctx.use, ctx.bias_shape = use, None if bias is None else bias.shape
-
-
-def gradients(
-    ctx: Any, grad: Tensor, packed: PlannedWeight | None = None
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """For x, the weight and the bias. `packed` stands in where no weight was saved."""
-    x, weight = ctx.saved_tensors
-    for_x, for_weight = ctx.needs_input_grad[:2]
-    for_bias = ctx.bias_shape is not None and ctx.needs_input_grad[2]
-    rows = math.prod(grad.shape[:-1])
-    flat, grad_x, grad_weight = grad.reshape(rows, grad.shape[-1]), None, None
-    if for_x:
-        values = weight if packed is None else dense(packed)
-        # A view of a packed weight would borrow it, so the other operand is transposed.
-        grad_x = values.mm(flat.T).T if ctx.use.transposed else flat.mm(values)
-        grad_x = grad_x.reshape(*grad.shape[:-1], grad_x.shape[-1])
-    if for_weight:
-        inputs = x.reshape(rows, x.shape[-1])
-        grad_weight = inputs.T.mm(flat) if ctx.use.transposed else flat.T.mm(inputs)
-        if ctx.use.keep_pattern:
-            grad_weight = grad_weight.masked_fill(weight == 0, 0)
-    return grad_x, grad_weight, grad.sum_to_size(ctx.bias_shape) if for_bias else None
+        is_needed = ctx.packed is not None and ctx.needs_input_grad[0]
+        return *gradients.backward(ctx, grad, _dense(ctx.packed) if is_needed else None), None, None
 
 
 def autocast_dtype(weight: PlannedWeight | Tensor) -> torch.dtype | None:
+    """The dtype that autocast wants a product with this weight to have, if it wants any."""
     kind = weight.device.type
     applies = torch.is_autocast_enabled(kind) and weight.dtype is not torch.float64
     return torch.get_autocast_dtype(kind) if applies else None
 
 
-def autocast(tensor: Tensor, weight: PlannedWeight | Tensor) -> Tensor:
-    """Under autocast the product runs in the weight's own dtype, and only the result is rounded."""
-    is_cast = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return tensor.to(weight.dtype) if is_cast else tensor
+def autocast_operands(
+    x: Tensor, bias: Tensor | None, weight: PlannedWeight | Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """x and the bias in the weight's dtype. Under autocast, only the result is rounded."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        is_cast = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return tensor.to(weight.dtype) if is_cast else tensor
+
+    return cast(x), None if bias is None else cast(bias)

@@ -31,5 +31,9 @@ class DtypeError(InvalidTypeError, OperandError):
     """A weight's dtype cannot be used: a RuntimeError to torch, and a TypeError to NumPy."""
 
 
+class KernelError(SparsekitError, RuntimeError):
+    """A kernel could not be compiled. Products and packing catch it, and run dense instead."""
+
+
 class SparsekitWarning(UserWarning):
-    """Results are right, but slower or larger than asked for."""
+    """Results are right, but something is slower, larger or less sparse than was asked for."""

@@ -14,9 +14,11 @@ from .backends.contract import Backend
 from .backends.registry import BACKENDS, DENSE
 from .backends.source import Source
 from .errors import InvalidTypeError, OperandError
+from .host import torch_private
+from .host.modes import is_watched, uncompiled, unwatched
 from .options import Options
 from .packed import PackedWeight, planned_of
-from .planned import PlannedWeight, check_dtype, estimator_for, problem_of, unanalysed
+from .planned import PlannedWeight, estimator_for, problem_of, unanalysed
 from .planning import planner
 from .planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from .planning.planner import Selection
@@ -36,16 +38,19 @@ def linear(x: Tensor, weight: Weight | PackedWeight, bias: Tensor | None = None)
     if isinstance(weight, PackedWeight):
         return dispatch.apply(x, planned_of(weight), bias)
     dispatch.check_tensors(x, bias)
-    if isinstance(weight, Tensor) and _needs_torch(x, weight):
+    if isinstance(weight, Tensor) and _needs_torch(x, weight, bias):
         if weight.layout is not torch.strided:
             as_matrix(weight)  # torch's own conversion trusts the indices
             weight = weight.to_dense()
         return F.linear(x, weight, bias)
     rows = 1 if x.is_nested else math.prod(x.shape[:-1])
-    return dispatch.apply(x, _pack_for_one_call(as_matrix(weight), max(rows, 1)), bias)
+    is_kept = torch.is_grad_enabled() and x.requires_grad
+    with unwatched():
+        packed = _pack_for_one_call(as_matrix(weight), max(rows, 1), is_kept)
+    return dispatch.apply(x, packed, bias)
 
 
-_uncompiled_linear = dispatch.uncompiled(linear)
+_uncompiled_linear = uncompiled(linear)
 
 
 def matmul(a: Weight | PackedWeight, b: Tensor | np.ndarray) -> Any:
@@ -90,44 +95,57 @@ def _matmul(a: Weight | PackedWeight, b: Tensor) -> Tensor:
     return linear(b, a) if b.ndim < 2 else linear(b.mT, a).mT.contiguous()
 
 
-def _needs_torch(x: Tensor, weight: Tensor) -> bool:
-    """Whether only torch's own operation will do: for the weight's gradient, say."""
+def _needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether only torch's own operation will do for a raw tensor."""
     if weight.ndim != 2:
         return False
-    wants_gradient = weight.requires_grad and torch.is_grad_enabled()
-    is_special = type(weight) not in (Tensor, torch.nn.Parameter) or (weight.is_meta and x.is_meta)
-    return wants_gradient or is_special or dispatch.is_watched()
+    if type(weight) not in (Tensor, torch.nn.Parameter) or (weight.is_meta and x.is_meta):
+        return True
+    if torch.is_grad_enabled() and weight.requires_grad:
+        return True
+    if weight.layout is not torch.strided:  # a sparse one is copied, and so needs no watching
+        return not dispatch.takes(x, None, bias)
+    # A backward pass reads the weight again, so autograd must be able to notice a write to it.
+    is_recorded = x.requires_grad or (bias is not None and bias.requires_grad)
+    if torch.is_grad_enabled() and is_recorded:
+        return True
+    return is_watched() or torch_private.is_forward_ad_active()
 
 
-def _pack_for_one_call(matrix: Matrix, rows: int) -> PlannedWeight:
-    check_dtype(matrix.dtype)
+def _pack_for_one_call(matrix: Matrix, rows: int, is_kept: bool) -> PlannedWeight:
+    """The plan with the least time in all. One that `is_kept` for a backward pass is a copy."""
     options, is_dense = Options(rows=(rows,)), isinstance(matrix, DenseMatrix)
     if isinstance(matrix, DenseMatrix):
-        as_it_is = unanalysed(matrix.tensor, options)
-        estimator = as_it_is.estimator
-        if estimator.problem.hardware != "cpu":  # analysis would wait for the device
+        tensor = matrix.to_dense() if is_kept else matrix.tensor
+        as_it_is = unanalysed(tensor, options)
+        if not _is_worth_analysing(as_it_is.estimator, rows):
             return as_it_is
-        analysis = estimator.pricing.models[ANALYSIS].seconds(setup_work(estimator.problem.weights))
-        if analysis > GAMBLE * estimator(DENSE, rows).seconds:
-            return as_it_is
-        matrix = DenseMatrix(matrix.tensor, owned=True)  # only read, and only during this call
+        matrix = DenseMatrix(tensor, owned=True)  # it is only read
     estimator = estimator_for(problem_of(matrix))
-    backend = _cheapest(estimator, rows, is_dense)
-    return PlannedWeight(
-        Source(matrix, may_time=False), estimator, Selection.only(backend), options
-    )
+    selection = Selection.only(_cheapest(estimator, rows, is_dense))
+    return PlannedWeight(Source(matrix, may_time=False), estimator, selection, options)
+
+
+def _is_worth_analysing(estimator: planner.Estimator, rows: int) -> bool:
+    if estimator.problem.hardware != "cpu":  # analysis would wait for the device
+        return False
+    analysis = estimator.pricing.models[ANALYSIS].seconds(setup_work(estimator.problem.weights))
+    return analysis <= GAMBLE * estimator(DENSE, rows).seconds
 
 
 def _cheapest(estimator: planner.Estimator, rows: int, is_dense: bool) -> Backend:
-    if estimator.problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
-        return DENSE if BACKENDS["torch_csr"].refusal(estimator.problem) else BACKENDS["torch_csr"]
+    """The backend with the least time for packing and one product."""
+    problem, models = estimator.problem, estimator.pricing.models
+    if problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
+        return DENSE if BACKENDS["torch_csr"].refusal(problem) else BACKENDS["torch_csr"]
 
     def seconds(backend: Backend) -> float:
         if is_dense and backend is DENSE:
             return estimator(backend, rows).seconds
-        work = packing_work(estimator.problem, is_dense or backend.layout.is_dense)
-        models = estimator.pricing.models
-        model = models.get(packing(backend.layout.name), models[packing("bitmask")])
+        model = models.get(packing(backend.layout.name))
+        if model is None or not estimator.knows(backend, rows):
+            return math.inf
+        work = packing_work(problem, is_dense or backend.layout.is_dense)
         return model.seconds(work) + estimator(backend, rows).seconds
 
-    return min(planner.candidates(estimator.problem, None), key=seconds)
+    return min(planner.candidates(problem, None), key=seconds)

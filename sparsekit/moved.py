@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _NEW_HOMES: dict[str, dict[str, str]] = {
-    "calling": {"Use": "dispatch"},
+    "calling": {"Use": "options"},
     "cost": {},
     "cost.model": {"Model": "planning.cost_model"},
     "cost.profile": {"Profile": "planning.profiles", "Section": "planning.profiles"},

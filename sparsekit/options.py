@@ -1,54 +1,55 @@
-"""The planning options, which mean the same wherever they are taken."""
+"""The options, which mean the same wherever they are taken.
 
+An option is a field of `Options` and a key of one of the `Arguments` types. Public functions take
+them as `**options`, so one that was not given is simply absent, and `Options.updated` leaves it be.
+"""
+
+import dataclasses
+import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable
+import textwrap
+import typing
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from .backends.registry import requested
 from .errors import InvalidTypeError, InvalidValueError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+Given: TypeAlias = Mapping[str, Any]
+"""The options that a caller gave, with checked values."""
+
 DEFAULT_ROWS = (1, 16, 128, 1024)
 
 
-@dataclass(frozen=True)
-class Options:
-    rows: tuple[int, ...] = DEFAULT_ROWS
-    backend: str | None = None
-    memory_budget: float = 1.0
-    working_set: int | None = None
-    measure: bool = False
+class WeightArguments(TypedDict, total=False):
+    """The options of a weight, as callers give them."""
+
+    rows: int | Iterable[int] | None
+    backend: str | None
+    memory_budget: float
+    working_set: int | None
+    measure: bool
 
 
-def checked_options(
-    rows: int | Iterable[int] | None,
-    backend: str | None,
-    memory_budget: float,
-    working_set: int | None,
-    measure: bool,
-) -> Options:
+class LayerArguments(WeightArguments, total=False):
+    """The options of a layer or a model."""
+
+    keep_pattern: bool
+
+
+def _row_counts(name: str, rows: Any) -> tuple[int, ...]:
     if rows is None:
-        rows = DEFAULT_ROWS
-    elif hasattr(rows, "tolist"):  # an array or a tensor, perhaps with no dimensions
+        return DEFAULT_ROWS
+    if hasattr(rows, "tolist"):  # an array or a tensor, perhaps with no dimensions
         rows = rows.tolist()
-    counts = [checked_rows(count, 1) for count in (rows if isinstance(rows, Iterable) else [rows])]
+    counts = {checked_rows(count, 1) for count in (rows if isinstance(rows, Iterable) else [rows])}
     if not counts:
-        raise InvalidValueError("rows is empty; give at least one row count, or leave it out")
-    requested(backend)
-    if not _number("memory_budget", memory_budget) > 0:
-        raise InvalidValueError(
-            f"memory_budget is {memory_budget}; give a positive multiple of the dense bytes"
-        )
-    if working_set is not None and not 0 <= _number("working_set", working_set) < math.inf:
-        raise InvalidValueError(f"working_set is {working_set}; give a number of bytes, 0 or more")
-    return Options(
-        tuple(sorted(set(counts))),
-        backend,
-        float(memory_budget),
-        None if working_set is None else int(working_set),
-        checked_flag("measure", measure),
-    )
+        raise InvalidValueError(f"{name} is empty; give at least one row count, or leave it out")
+    return tuple(sorted(counts))
 
 
 def checked_rows(rows: Any, least: int) -> int:
@@ -59,7 +60,26 @@ def checked_rows(rows: Any, least: int) -> int:
     return int(rows)
 
 
-def checked_flag(name: str, value: Any) -> bool:
+def _backend_name(_: str, backend: Any) -> str | None:
+    requested(backend)
+    return backend
+
+
+def _multiple(name: str, value: Any) -> float:
+    if not _number(name, value) > 0:
+        raise InvalidValueError(f"{name} is {value}; give a positive multiple of the dense bytes")
+    return float(value)
+
+
+def _byte_count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not 0 <= _number(name, value) < math.inf:
+        raise InvalidValueError(f"{name} is {value}; give a number of bytes, 0 or more")
+    return int(value)
+
+
+def _flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise InvalidTypeError(f"{name} is {value!r}; give True or False")
     return bool(value)
@@ -69,3 +89,81 @@ def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{name} is {value!r}; give a number")
     return float(value)
+
+
+def _option(default: Any, check: Callable[[str, Any], Any], meaning: str) -> Any:
+    """A field of `Options`. `default` is as signatures show it, before `check` has seen it."""
+    facts = {"default": default, "check": check, "meaning": meaning}
+    return dataclasses.field(default=check("", default), metadata=facts)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The value of every option. Released pickles hold it, so each field needs a default."""
+
+    rows: tuple[int, ...] = _option(
+        None, _row_counts, "The row count or counts to plan for; by default 1, 16, 128 and 1,024."
+    )
+    backend: str | None = _option(
+        None, _backend_name, 'Force one of `backend_names()`, or "numba" for the best of our own.'
+    )
+    memory_budget: float = _option(
+        1.0, _multiple, "The most storage to hold, as a multiple of the dense weight's bytes."
+    )
+    working_set: int | None = _option(
+        None,
+        _byte_count,
+        "Bytes of weights used between two calls; by default, all that are given.",
+    )
+    measure: bool = _option(False, _flag, "Time the close candidates now, and keep the winner.")
+    keep_pattern: bool = _option(False, _flag, "Keep the weight's zeros through training.")
+
+    def updated(self, given: Given) -> "Options":
+        """These options, with each one that was given in place of its own."""
+        return dataclasses.replace(self, **given)
+
+
+_FIELDS = {field.name: field.metadata for field in dataclasses.fields(Options)}
+
+
+def checked(arguments: Mapping[str, Any], allowed: type = LayerArguments) -> Given:
+    """Check the options that a caller gave, against the keys of `allowed`."""
+    names = list(allowed.__annotations__)
+    for name in arguments.keys() - set(names):
+        near = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(name, names, 1))
+        raise InvalidTypeError(
+            f"unexpected keyword argument {name!r}.{near} The options are: {', '.join(names)}"
+        )
+    return {n: _FIELDS[n]["check"](n, arguments[n]) for n in names if n in arguments}
+
+
+def takes_options(function: Function) -> Function:
+    """Spell a function's `**options` out in its signature and its docstring."""
+    signature = inspect.signature(function)
+    *own, options = signature.parameters.values()
+    (allowed,) = typing.get_args(options.annotation)
+    spelled = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=_FIELDS[name]["default"], annotation=kind
+        )
+        for name, kind in allowed.__annotations__.items()
+    ]
+    function.__signature__ = signature.replace(parameters=[*own, *spelled])  # type: ignore[attr-defined]
+    meanings = "\n".join(f"{each.name}: {_FIELDS[each.name]['meaning']}" for each in spelled)
+    text = inspect.cleandoc(function.__doc__ or "")
+    function.__doc__ = f"{text}\n\nOptions:\n{textwrap.indent(meanings, '    ')}\n"
+    return function
+
+
+class Use(NamedTuple):
+    """How a layer uses its weight: all that a compiled graph needs to know of the options."""
+
+    keep_pattern: bool = False  # its gradient is masked
+    transposed: bool = False  # it is stored as (in, out)
+
+    def orient(self, matrix: Any) -> Any:
+        """A view of a tensor, from the stored order to (out, in), or back."""
+        return matrix.T if self.transposed else matrix
+
+
+AS_USUAL = Use()

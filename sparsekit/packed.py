@@ -1,12 +1,12 @@
 """`prepare`, and the public face of the weight that it returns."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
-from .options import checked_options
+from .host.modes import unwatched
+from .options import Options, WeightArguments, checked, takes_options
 from .planned import PlannedWeight, pack
 from .planning.planner import Plan
 from .weights.matrix import Matrix, Weight, as_matrix, dtype_name
@@ -54,28 +54,19 @@ class PackedWeight:
         return _unpickle, (self._planned.to_tensor(), dataclasses.asdict(self._planned.options))
 
 
-def prepare(
-    weight: Weight | PackedWeight,
-    *,
-    rows: int | Iterable[int] | None = None,
-    backend: str | None = None,
-    memory_budget: float = 1.0,
-    working_set: int | None = None,
-    measure: bool = False,
-) -> PackedWeight:
+@takes_options
+def prepare(weight: Weight | PackedWeight, **options: Unpack[WeightArguments]) -> PackedWeight:
     """Analyse, plan and pack a weight of shape (out, in), for `linear` and `matmul`.
 
     Args:
         weight: A dense or sparse torch tensor, an ndarray, or a scipy sparse array. It is copied:
-            later writes to it are not seen, and it gets no gradient.
-        rows: The row count or counts to plan for; by default 1, 16, 128 and 1,024.
-        backend: Force one of `backend_names()`, or "numba" for the best of our own kernels.
-        memory_budget: The most storage to hold, as a multiple of the dense weight's bytes.
-        working_set: Bytes of weights used between two calls with this one; by default its own.
-        measure: Time the close candidates now, and keep the winner.
+            later writes to it are not seen, and it gets no gradient. A weight that is already
+            prepared keeps each of its options that is not given.
     """
-    options = checked_options(rows, backend, memory_budget, working_set, measure)
-    return PackedWeight(pack(matrix_of(weight), options))
+    given = checked(options, WeightArguments)
+    own = planned_of(weight).options if isinstance(weight, PackedWeight) else Options()
+    with unwatched():
+        return PackedWeight(pack(matrix_of(weight), own.updated(given)))
 
 
 def planned_of(packed: PackedWeight) -> PlannedWeight:
@@ -90,4 +81,6 @@ def matrix_of(weight: Weight | PackedWeight) -> Matrix:
 
 
 def _unpickle(weight: torch.Tensor, options: dict[str, Any]) -> PackedWeight:
-    return prepare(weight, **options)
+    """Released pickles call this."""
+    with unwatched():
+        return PackedWeight(pack(as_matrix(weight), Options(**options)))

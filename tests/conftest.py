@@ -13,6 +13,9 @@ from sparsekit.host import disk
 from sparsekit.host.timing import Timer
 from sparsekit.planning import measuring, store
 
+from .fixed_profile import THREADS, fixed_profile
+from .helpers import threads
+
 settings.register_profile(
     "sparsekit",
     deadline=None,
@@ -51,6 +54,19 @@ def own_profile():
     path.parent.mkdir(exist_ok=True)
     yield path
     path.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def fixed_profile_file(tmp_path_factory):
+    return store.save(fixed_profile(), tmp_path_factory.mktemp("fixed") / "profile.json").path
+
+
+@pytest.fixture
+def fixed_prices(fixed_profile_file, monkeypatch):
+    """For tests of what is done with a choice, which must not depend on this host's speed."""
+    monkeypatch.setenv("SPARSEKIT_PROFILE", str(fixed_profile_file))
+    with threads(THREADS):
+        yield
 
 
 @pytest.fixture

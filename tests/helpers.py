@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.backends.contract import Problem
+from sparsekit.backends.contract import Problem, host_cpu
+from sparsekit.weights.matrix import format_of
 from sparsekit.weights.numerics import Reference
 from sparsekit.weights.structure import imagined
 from sparsekit.weights.synthetic import pruned
@@ -30,9 +31,12 @@ def weight_for(backend, shape, sparsity=0.7):
 
 
 def problem(shape=(1024, 1024), sparsity=0.9, dtype=torch.float32, device="cpu", threads=2, **more):
-    working_set = more.pop("working_set", 0)
+    working_set, cpu = more.pop("working_set", 0), more.pop("cpu", None)
     structure = imagined(shape, sparsity, **more)
-    return Problem(structure, dtype, torch.device(device), threads, working_set)
+    cpu = cpu or host_cpu()
+    return Problem(
+        structure, format_of(dtype), dtype, torch.device(device), threads, cpu, working_set
+    )
 
 
 def pruned_linear(n_in=24, n_out=20, bias=True, sparsity=0.7, dtype=torch.float32):

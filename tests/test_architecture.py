@@ -19,6 +19,7 @@ ORDER = [
     "planning",
     "planned",
     "packed",
+    "gradients",
     "dispatch",
     "functional",
     "files",

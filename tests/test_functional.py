@@ -7,11 +7,15 @@ import pytest
 import scipy.sparse
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsekit as sk
 from sparsekit import functional
+from sparsekit.backends import torch_csr
+from sparsekit.backends.cpu import onednn
+from sparsekit.backends.registry import unavailable
 from sparsekit.host import torch_private
 from sparsekit.planned import REMEMBERED
 from sparsekit.weights.matrix import as_matrix
@@ -73,6 +77,7 @@ def test_matmul_names_both_shapes(weight):
         sk.matmul(weight, torch.ones(7, 24))
 
 
+@pytest.mark.slow
 def test_a_huge_matrix_runs_in_memory_proportional_to_its_entries():
     random, side = np.random.default_rng(0), 100_000
     a = scipy.sparse.csr_array(
@@ -111,7 +116,8 @@ def test_a_raw_weight_is_never_cached_and_pays_for_its_packing():
     assert not sk.linear(x, weight).any()
     matrix = as_matrix(pruned((1024, 1024), 0.95))
     chosen = [
-        functional._pack_for_one_call(matrix, rows).plan(rows).backend for rows in (1, 100_000)
+        functional._pack_for_one_call(matrix, rows, False).plan(rows).backend
+        for rows in (1, 100_000)
     ]
     assert chosen[0] == "dense"
     assert chosen[1].startswith("numba")
@@ -153,8 +159,7 @@ def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
 @pytest.mark.parametrize("with_shortcuts", [True, False])
 def test_operands_of_one_shape_may_differ_in_every_other_way(with_shortcuts, monkeypatch):
     if not with_shortcuts:
-        monkeypatch.setattr(torch_private, "_guards_work", lambda: False)
-        monkeypatch.setattr(torch_private, "_allocation_works", lambda: False)
+        monkeypatch.setattr(torch_private, "_outcomes", {"guards": False, "allocation": False})
     packed, x, bias = sk.prepare(WEIGHT, backend="numba"), torch.randn(24, 24), torch.randn(40)
     for odd_x in (x.T, torch._neg_view(x), x[:1].expand(24, 24), x.clone()):
         for odd_bias in (bias[::2], torch._neg_view(bias[:20]), bias[:1], None):
@@ -188,6 +193,7 @@ def test_a_weight_prepared_in_inference_mode_works_outside_it(backend):
     assert x.grad.tolist() == packed.to_dense().sum(0).tolist() == [2] * 8
 
 
+@pytest.mark.slow
 def test_nothing_leaks_into_torch_or_the_terminal():
     done = run_python("""
         import logging, warnings, torch, sparsekit as sk
@@ -203,3 +209,14 @@ def test_nothing_leaks_into_torch_or_the_terminal():
         assert torch.get_num_threads() == 3
     """)
     assert done.stdout == done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "mode", [lambda: torch.autocast("cpu"), torch.inference_mode, FakeTensorMode]
+)
+def test_no_mode_makes_a_library_look_absent(mode):
+    for name, module in [("torch_csr", torch_csr), ("dense_packed", onednn)]:
+        usual = unavailable(name, torch.float32)
+        module._missing.cache_clear()
+        with mode():
+            assert unavailable(name, torch.float32) == usual

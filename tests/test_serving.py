@@ -13,6 +13,7 @@ from sparsekit.kernels.frame import memory
 
 from .helpers import NUMBA, run_python, weight_for
 
+pytestmark = pytest.mark.slow
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or forks")
 
 LAYER = """

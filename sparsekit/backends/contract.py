@@ -8,8 +8,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..host import devices
+from ..host import devices, machine
+from ..host.concurrency import cached_property
 from ..host.devices import Gpu
+from ..host.machine import Caches
+from ..kernels.jit.target import Target, host_target
+from ..weights.formats import FLOAT_FORMATS, Format
+from ..weights.matrix import format_of
 from ..weights.structure import Structure
 from .source import Source
 
@@ -26,45 +31,77 @@ and that the bias is a vector to match. Both are contiguous.
 """
 
 
+@dataclass(frozen=True, eq=False)
+class Cpu:
+    """The facts about a CPU that counted work depends on."""
+
+    target: Target
+    caches: Caches
+
+
+@functools.cache
+def host_cpu() -> Cpu:
+    return Cpu(host_target(), machine.caches())
+
+
 @dataclass(frozen=True)
 class Problem:
-    """All that a decision depends on, but the row count."""
+    """All that a decision depends on, except the row count."""
 
     structure: Structure
-    dtype: torch.dtype
+    format: Format  # of the weight's values
+    dtype: torch.dtype  # of x, y and the weight when it is dense
     device: torch.device
     threads: int
+    cpu: Cpu
     working_set: int = 0
     gpu: Gpu | None = None
 
     @classmethod
     def here(
-        cls, structure: Structure, dtype: torch.dtype, device: torch.device, working_set: int = 0
+        cls,
+        structure: Structure,
+        dtype: torch.dtype,
+        device: torch.device,
+        working_set: int = 0,
+        format: Format | None = None,
     ) -> "Problem":
-        """At torch's present thread count."""
-        threads = torch.get_num_threads()
-        return cls(structure, dtype, device, threads, working_set, devices.gpu(device))
+        """The problem on this machine, at torch's present thread count.
+
+        Unless `format` is given, the weight is stored in `dtype`.
+        """
+        return cls(
+            structure=structure,
+            format=format or format_of(dtype),
+            dtype=dtype,
+            device=device,
+            threads=torch.get_num_threads(),
+            cpu=host_cpu(),
+            working_set=working_set,
+            gpu=devices.gpu(device),
+        )
 
     @property
     def hardware(self) -> str:
-        """What a profile files its prices under."""
+        """The device's name in a profile: "cpu", or a GPU's model and runtime."""
         return self.gpu.label if self.gpu else self.device.type
 
-    @functools.cached_property
+    @cached_property
     def weights(self) -> int:
+        """How many elements the weight has, zeros included."""
         return self.structure.shape[0] * self.structure.shape[1]
 
-    @functools.cached_property
+    @cached_property
     def dense_bytes(self) -> int:
         return self.weights * self.dtype.itemsize
 
-    @functools.cached_property
+    @cached_property
     def _facts(self) -> dict[tuple[object, object], Any]:
         return {}
 
 
 def per_problem(method: Method) -> Method:
-    """Work a fact out once for each problem: planning asks for it at every row count."""
+    """Cache a method's result on the problem, since planning asks for it at every row count."""
 
     @functools.wraps(method)
     def remembering(self: object, problem: Problem) -> Any:
@@ -88,7 +125,7 @@ class Stored(ABC):
         """A new tensor, equal to the weight that was packed."""
 
     def to_tensor(self) -> torch.Tensor:
-        """The same, but sparse if this layout can hold a weight that is too large to be dense."""
+        """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
         return self.to_dense()
 
 
@@ -100,33 +137,41 @@ class Layout(ABC):
 
     @abstractmethod
     def nbytes(self, problem: Problem) -> int:
-        """Its size, tile padding aside."""
+        """The bytes that the problem's weight would take, without the padding of its tiles."""
 
     @abstractmethod
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Stored: ...
 
 
 class Backend(ABC):
+    """One way to multiply by a weight in one layout."""
+
     name: str
     layout: Layout
+    formats: tuple[Format, ...] = FLOAT_FORMATS
     revision = 1  # raise it when `work` or the speed changes, so that old prices are not used
 
-    @abstractmethod
     def refusal(self, problem: Problem) -> str | None:
-        """Why it cannot take this weight, if it cannot."""
+        """Why it cannot take this weight, or None if it can. Subclasses add their own reasons."""
+        return None if problem.format in self.formats else f"has no {problem.format.name} form"
 
     @abstractmethod
-    def work(self, problem: Problem, rows: int) -> Work: ...
+    def work(self, problem: Problem, rows: int) -> Work:
+        """Count what a product with this many rows does. It may depend on nothing else."""
 
     @abstractmethod
     def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
-        """`stored` is what this backend's layout packed; `leading` is x's shape, less its width."""
+        """Return the product for one shape of x.
+
+        `stored` is what this backend's layout packed, and `leading` is x's shape, less its width.
+        """
 
     def load(self, problem: Problem) -> None:  # noqa: B027
         """Compile or load all that any row count could need."""
 
 
 def cpu_only(problem: Problem) -> str | None:
+    """The refusal of a backend that needs the weight to be on the CPU."""
     if problem.hardware == "cpu":
         return None
     return f"runs on the CPU only, and the weight is on {problem.device}"

@@ -3,7 +3,6 @@
 import bisect
 import math
 
-from ..host import machine
 from .contract import Problem, Work
 
 KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same
@@ -14,7 +13,7 @@ RAMP = 1 << 19  # multiply-adds below which a library does not yet use its threa
 
 def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> Work:
     """Where `size` bytes of weights are read from. Later passes find what fits still in cache."""
-    caches = machine.caches()
+    caches = problem.cpu.caches
     near, far = caches.l2 * threads, caches.l2 * threads + caches.l3
     footprint = max(size, problem.working_set)
     past_l2 = beyond(footprint, near) + (passes - 1) * beyond(size, near)

@@ -38,7 +38,7 @@ class Dense(Backend):
     layout = DenseLayout()
 
     def refusal(self, problem: Problem) -> str | None:
-        return None
+        return None  # a weight of any format has dense values
 
     def work(self, problem: Problem, rows: int) -> Work:
         return library_work(problem, rows, problem.weights, problem.dense_bytes)

@@ -1,10 +1,14 @@
 """A weight on its way into one or more layouts."""
 
 import functools
+import warnings
 
 import numpy as np
 import torch
 
+from ..errors import KernelError, SparsekitWarning
+from ..host import torch_private
+from ..host.concurrency import cached_property
 from ..kernels.csr.layout import Csr, compress
 from ..kernels.jit.runtime import Runtime
 from ..kernels.jit.target import host_target
@@ -17,15 +21,26 @@ WIDEST = 2**31 - 1  # `Csr` holds columns as int32
 @functools.cache
 def runtime() -> Runtime:
     """Kernels run on torch's own threads, as many as it is set to use."""
-    return Runtime(host_target(), Threads(torch._C.__file__), torch.get_num_threads)
+    return Runtime(host_target(), Threads(torch_private.library_path()), torch.get_num_threads)
+
+
+def warn_of_failure(error: KernelError) -> None:
+    """Its text and place are the same for every layer, so that Python shows it once."""
+    warnings.warn(
+        f"{error}, so what needed it runs dense. Check that numba works here, and report this "
+        "with the output of `sparsekit info`.",
+        SparsekitWarning,
+        stacklevel=1,
+    )
 
 
 class Source:
+    """A weight to pack. If `may_time` is false, as in a forward call, packing may time nothing."""
+
     def __init__(self, matrix: Matrix, may_time: bool = True) -> None:
-        """Packing may time a library's algorithms, but never inside a forward call."""
         self.matrix, self.may_time = matrix, may_time
 
-    @functools.cached_property
+    @cached_property
     def csr(self) -> Csr:
         matrix = self.matrix
         if isinstance(matrix, DenseMatrix):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..host.concurrency import in_new_thread
 from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
 from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
 from .counting import library_work
@@ -24,7 +25,7 @@ class Compressed(Stored):
         return csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
 
     def to_dense(self) -> torch.Tensor:
-        """By assignment: torch's own way adds, which on a GPU flushes subnormals."""
+        """Assign the values into zeros. torch's own way adds, which on a GPU flushes subnormals."""
         csr, values = self.tensor, self.tensor.values()
         rows = torch.repeat_interleave(csr.crow_indices().diff(), output_size=len(values))
         return values.new_zeros(csr.shape).index_put_(
@@ -40,7 +41,7 @@ class CsrLayout(Layout):
 
     def nbytes(self, problem: Problem) -> int:
         structure = problem.structure
-        return structure.nnz * (problem.dtype.itemsize + 4) + (structure.shape[0] + 1) * 4
+        return structure.nnz * (problem.format.value_bytes + 4) + (structure.shape[0] + 1) * 4
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Compressed:
         matrix = source.matrix
@@ -60,6 +61,8 @@ class TorchCsr(Backend):
     layout = CsrLayout()
 
     def refusal(self, problem: Problem) -> str | None:
+        if refusal := super().refusal(problem):
+            return refusal
         if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
             return f"its 32-bit indices stop at {WIDEST:,} rows, columns and non-zeros"
         if problem.gpu is None:
@@ -94,7 +97,7 @@ def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 def _csr_tensor(
     offsets: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
 ) -> torch.Tensor:
-    """`Csr` is valid by construction."""
+    """Make a CSR tensor without checking its indices, which `Csr` keeps valid."""
     with torch.inference_mode(False):  # or its parts could not be read outside that mode
         offsets, columns, values = (
             each.clone() if each.is_inference() else each for each in (offsets, columns, values)
@@ -106,15 +109,18 @@ def _csr_tensor(
 
 @functools.cache
 def _missing(dtype: torch.dtype) -> str | None:
-    """Builds without MKL differ, so find out by running.
+    """Why this build of torch cannot multiply CSR in a dtype. Builds without MKL differ."""
+    if in_new_thread(lambda: _multiplies(dtype)):  # where no mode of the caller's can spoil it
+        return None
+    return f"this build of torch has no {dtype_name(dtype)} CSR matmul"
 
-    This also uses up torch's once-only notices that CSR is in beta.
-    """
+
+def _multiplies(dtype: torch.dtype) -> bool:
+    """Try a small product. This also uses up torch's once-only notices that CSR is in beta."""
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
         warnings.simplefilter("ignore")
         indices = torch.arange(3, dtype=torch.int32, device="cpu")
         x = torch.tensor([[1, 2], [3, 4]], dtype=dtype, device="cpu")
         weight = _csr_tensor(indices, indices[:2], x.new_ones(2), (2, 2))
-        if all(torch.equal(_multiply(weight, part), part) for part in (x, x[:1])):
-            return None
-    return f"this build of torch has no {dtype_name(dtype)} CSR matmul"
+        return all(torch.equal(_multiply(weight, part), part) for part in (x, x[:1]))
+    return False

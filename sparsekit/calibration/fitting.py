@@ -19,7 +19,7 @@ def control_seconds(weights: Sequence[Sequence[Race]]) -> float:
 
 
 def fit_models(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> dict[str, Model]:
-    """`weights` holds the races on each weight."""
+    """Fit a model for each name that was timed. `weights` holds the races on each weight."""
     usual = control_seconds(weights)
     timings: dict[str, list[tuple[Work, float]]] = defaultdict(list)
     for races in weights:

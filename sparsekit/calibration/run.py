@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..backends.registry import BACKENDS, CPU, unavailable
 from ..errors import InvalidValueError, SparsekitWarning
 from ..host import devices
+from ..host.progress import Bar
 from ..host.timing import Timer
 from ..planning import store
 from ..planning.cost_model import Model
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section, this_machine
+from ..weights.formats import FORMATS
 from ..weights.matrix import FLOATS, dtype_name
 from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
@@ -27,7 +28,7 @@ from .sampling import Race, layer_overhead, sample, working_clock
 
 SECONDS = {"quick": 10, "default": 65, "thorough": 400}  # of timing in all, compilation aside
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
-DEFAULT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DEFAULT_DTYPES = tuple(name for name, each in FORMATS.items() if each.is_calibrated_by_default)
 MOST_THREADS = 1024
 
 
@@ -58,7 +59,7 @@ def calibrate(
     path = _destination(output)
     sections = []
     shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
+    with Bar(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
         for dtype, count in jobs:
             bar.set_description_str(
                 f"{dtype_name(dtype)}, {gpu.name if gpu else f'{count} threads'}"
@@ -91,7 +92,10 @@ def measure_section(
     bar: Any = None,
     share: float = 1.0,
 ) -> Section:
-    """With no `guide`, every backend is timed and the fit starts from nothing."""
+    """Time the backends for about `seconds`, and fit their models.
+
+    With no `guide`, every backend is timed, and the fit starts from nothing.
+    """
     gpu = devices.gpu(device)
     timer = Timer(rounds=4, slot=0.002 if gpu else 0.0004)
     weights: list[list[Race]] = []
@@ -121,7 +125,7 @@ def measure_section(
 def _completed(
     models: dict[str, Model], priors: Mapping[str, Model], dtype: torch.dtype
 ) -> dict[str, Model]:
-    """A backend that was too slow to time in every case keeps its prior."""
+    """The models, and the prior of each backend that was too slow to time in any case."""
     untimed = [name for name in BACKENDS if name in priors and unavailable(name, dtype) is None]
     return {name: priors[name] for name in untimed} | models
 
@@ -149,7 +153,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def _destination(output: str | os.PathLike[str] | None) -> Path | None:
-    """Checked first, so that a minute's work is not lost at the end."""
+    """The file to write. It is checked first, so that a minute's work is not lost at the end."""
     path = store.location() if output is None else Path(output).expanduser()
     if path is None:
         return None

@@ -9,7 +9,6 @@ import torch
 from ..backends.contract import Backend, Problem, Work
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..dispatch import Use
 from ..host.timing import Cold, Timer
 from ..kernels.jit import compiler
 from ..nn.layers import SparseLinear
@@ -65,7 +64,7 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
     def calls() -> dict[str, Callable[[], object]]:
         packed = PlannedWeight(source, estimator, planner.Selection.only(DENSE), Options())
         layer = SparseLinear(4, 4, bias=False, device="meta")
-        layer.weight = parameter(packed, Options(), Use())
+        layer.weight = parameter(packed, Options())
         return {"bare": lambda: torch.nn.functional.linear(x, x), "layer": lambda: layer(x)}
 
     evict = eviction(problem)
@@ -82,7 +81,10 @@ def sample(
     timer: Timer,
     overhead: float = 0.0,
 ) -> Iterator[Race]:
-    """`guide` tells which backends are too slow here to be worth timing."""
+    """Time the preparing of one weight, and then a race at each of its row counts.
+
+    `guide` tells which backends are too slow here to be worth timing.
+    """
     weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device, dtype)
     start = working_clock()
     source = Source(DenseMatrix(weight), may_time=False)  # most row counts are never tuned for
@@ -120,12 +122,12 @@ def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backen
     if guide is None:
         return able
     estimator = planner.Estimator(problem, guide)
-    times = {backend: estimator(backend, rows).seconds for backend in able}
-    limit = max(HOPELESS * min(times.values()), BRIEF)
+    times = {b: estimator(b, rows).seconds for b in able if estimator.knows(b, rows)}
+    limit = max(HOPELESS * min(times.values(), default=0), BRIEF)
     return [
         b
         for b in able
-        if times[b] <= (max(limit, SLOWEST_BASELINE) if b.layout.is_dense else limit)
+        if times.get(b, 0) <= (max(limit, SLOWEST_BASELINE) if b.layout.is_dense else limit)
     ]
 
 
@@ -136,5 +138,5 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 def working_clock() -> float:
-    """Stands still while a kernel is compiled or loaded."""
+    """A clock, in seconds, that stands still while a kernel is compiled or loaded."""
     return time.perf_counter() - compiler.seconds_loading()

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
+from ..weights.formats import FLOAT_FORMATS, FORMATS
 
-DTYPES = ("float32", "bfloat16", "float16", "float64")
+DTYPES = tuple(each.name for each in FLOAT_FORMATS)
 _FILE = "a checkpoint, a Hugging Face folder or hub id, or a matrix file"
 _DEVICE = "cpu (the default), cuda or cuda:N"
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+_SHORT_DTYPES = {each.short_name: each.name for each in FORMATS.values()}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,7 +41,10 @@ def parser() -> argparse.ArgumentParser:
         help="ask before pruning: a share of zeros, such as 0.7, or 2:4",
     )
     explain.add_argument(
-        "--measure", action="store_true", help="time the close candidates in place of predicting"
+        "--measure",
+        action="store_true",
+        default=None,
+        help="time the close candidates in place of predicting",
     )
     _add_plot(explain, "each layer's speed-up", "speedups.png")
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.matrices import read_matrix
 from ..files.rewriting import rewrite
 from ..host import devices, disk
+from ..host.progress import Bar
 from ..nn.verdict import Request
-from ..options import checked_options
+from ..options import Given, LayerArguments, Options, checked
 from ..planning.measuring import check_room
 from ..report import benchmark, calibration, checkpoint, environment, overview, text
 from ..report.checkpoint import Supposing
@@ -53,13 +53,12 @@ def cache(arguments: Namespace) -> Outcome:
 
 
 def explain(arguments: Namespace) -> Outcome:
-    options = checked_options(arguments.rows, None, 1.0, None, arguments.measure)
     dtype = arguments.dtype and getattr(torch, arguments.dtype)
     supposing = Supposing(dtype, devices.checked(arguments.device), arguments.if_sparsity)
     if arguments.plot:
         _check_plot(arguments.plot)
     _set_threads(arguments.threads)
-    facts = checkpoint.facts(arguments.path, Request(options), supposing)
+    facts = checkpoint.facts(arguments.path, Request(_given(arguments)), supposing)
     if arguments.plot:
         overview.plot(facts, arguments.plot)
     return Outcome(facts, overview.describe(facts))
@@ -75,17 +74,23 @@ def compress(arguments: Namespace) -> Outcome:
     return Outcome(facts, "\n".join(map(text.paragraph, [done, *facts["notes"]])))
 
 
+def _given(arguments: Namespace) -> Given:
+    """The options whose flags were used. A flag has its option's name, and None as its default."""
+    flags = {name: getattr(arguments, name, None) for name in LayerArguments.__annotations__}
+    return checked({name: value for name, value in flags.items() if value is not None})
+
+
 def _set_threads(count: int | None) -> None:
     if count:
         torch.set_num_threads(count)
 
 
 def bench(arguments: Namespace) -> Outcome:
-    options = checked_options(arguments.rows, None, 1.0, arguments.working_set, False)
+    options = Options().updated(_given(arguments))
     _set_threads(arguments.threads)
     name, matrix = _weight(arguments, max(options.rows))
     with (
-        tqdm(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line,
+        Bar(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line,
         torch.no_grad(),
     ):
         facts: dict[str, Any] = {"name": name}

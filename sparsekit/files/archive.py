@@ -38,6 +38,8 @@ class Item(NamedTuple):
 @dataclass
 class Archive:
     items: dict[str, Item] = field(default_factory=dict)
+    buffers: dict[str, Item] = field(default_factory=dict)  # those outside the state_dict
+    metadata: dict[str, str] = field(default_factory=dict)  # a safetensors file's own
     ties: dict[str, str] = field(default_factory=dict)  # to an earlier name for the same tensor
     notes: list[str] = field(default_factory=list)  # what a reader of a report should know
     skipped: list[str] = field(default_factory=list)  # likewise, of weights that are not read

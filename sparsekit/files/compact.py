@@ -21,6 +21,8 @@ from . import encodings
 from .archive import some
 
 KEY, VERSION = "sparsekit", 1
+DTYPES = safetensors.torch._TYPES  # by their names in a file
+_STORABLE = {*DTYPES.values(), torch.float8_e8m0fnu} - {torch.float4_e2m1fn_x2}
 
 
 class Entry(NamedTuple):
@@ -35,6 +37,15 @@ class Entry(NamedTuple):
     optional: bool  # a buffer that is no part of the state_dict
 
 
+def check_storable(name: str, dtype: torch.dtype) -> None:
+    """Refuse a dtype that safetensors cannot write, or writes and cannot read back."""
+    if dtype not in _STORABLE:
+        raise InvalidValueError(
+            f"{name!r} is {dtype_name(dtype)}, which a safetensors file cannot hold; convert it, "
+            "or use torch.save"
+        )
+
+
 class Writer:
     """Takes tensors one at a time, and keeps only their encoded form."""
 
@@ -44,6 +55,7 @@ class Writer:
         self._storages: set[int] = set()
 
     def add(self, name: str, tensor: Tensor, optional: bool = False) -> None:
+        check_storable(name, tensor.dtype)
         encoding, parts = encodings.encode(tensor)
         shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
         crc32 = _checksum(encoding, tuple(shape), tensor.dtype, parts)
@@ -65,11 +77,12 @@ class Writer:
     def tie(self, name: str, to: str, optional: bool = False) -> None:
         self._manifest[name] = self._manifest[to] | {"optional": optional}
 
-    def write(self, path: Path) -> None:
-        manifest = json.dumps(
-            {"version": VERSION, "tensors": self._manifest}, separators=(",", ":")
-        )
-        write_safetensors(self._parts, path, {KEY: manifest})
+    def write(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+        """Write the file. `metadata` is that of the file that the tensors came from."""
+        manifest: dict[str, Any] = {"version": VERSION, "tensors": self._manifest}
+        if metadata:
+            manifest["metadata"] = dict(metadata)
+        write_safetensors(self._parts, path, {KEY: json.dumps(manifest, separators=(",", ":"))})
 
 
 def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
@@ -93,7 +106,8 @@ class Reader:
                 "it holds ordinary tensors, not sparsekit's compact ones; load it in the usual "
                 "way and call sparsekit.convert"
             )
-        self.entries = _entries(file.metadata()[KEY])
+        self.entries, self.metadata = _manifest(file.metadata()[KEY])
+        self.metadata |= {key: text for key, text in file.metadata().items() if key != KEY}
         expected = {
             f"{entry.stored_as}:{part}"
             for entry in self.entries.values()
@@ -125,8 +139,10 @@ def is_compact(file: Any) -> bool:
 
 @contextlib.contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
-    """Tensors are read into memory of their own: a mapped file would stay resident, and crash the
-    process if it were cut short."""
+    """Open a file whose tensors are each read into memory of their own.
+
+    A mapped file would stay resident, and would crash the process if it were cut short.
+    """
     if not path.is_file():
         raise InvalidValueError("it is a folder" if path.is_dir() else "there is no such file")
     try:
@@ -144,12 +160,14 @@ def read_tensor(file: Any, name: str) -> Tensor:
         raise InvalidValueError(f"{name!r} cannot be read ({error})") from None
 
 
-def _entries(manifest: str) -> dict[str, Entry]:
+def _manifest(manifest: str) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The entries, and the metadata that came with the tensors."""
     try:
         document = json.loads(manifest)
         version = document["version"]
         if version == VERSION:
-            return {name: _entry(**fields) for name, fields in document["tensors"].items()}
+            entries = {name: _entry(**fields) for name, fields in document["tensors"].items()}
+            return entries, {key: str(text) for key, text in document.get("metadata", {}).items()}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise InvalidValueError("it is damaged: its list of tensors cannot be read") from None
     raise InvalidValueError(

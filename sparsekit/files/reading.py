@@ -50,8 +50,11 @@ def checked_path(path: Any) -> Path:
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
-    """Errors name the file, whether they come now or when a tensor is read."""
+def opened(path: str | os.PathLike[str], keeps_compact: bool = False) -> Iterator[Archive]:
+    """Open any source. Errors name the file, whether they come now or when a tensor is read.
+
+    With `keeps_compact`, a compact file's tensors come as they are stored, with no mask folded in.
+    """
     given = place = checked_path(path)
     with contextlib.ExitStack() as stack:
         with blaming(given):
@@ -70,7 +73,8 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
                     archive.skipped.append(
                         "This is one shard; name its folder for the whole model."
                     )
-            conventions.resolve(archive)
+            if not (keeps_compact and archive.kind == "compact"):
+                conventions.resolve(archive)
         yield _naming(archive, given)
 
 
@@ -121,6 +125,8 @@ def _joined(shards: list[Path], stack: contextlib.ExitStack) -> Archive:
         if twice := sorted(part.items.keys() & whole.items.keys()):
             raise InvalidValueError(f"{some(twice)} is in {shard.name!r} and in another shard too")
         whole.items |= part.items
+        whole.buffers |= part.buffers
+        whole.metadata |= part.metadata
         whole.ties |= part.ties
     return whole
 
@@ -130,6 +136,7 @@ def _naming(archive: Archive, path: Path) -> Archive:
         with blaming(path):
             return unnamed()
 
-    for name, item in archive.items.items():
-        archive.items[name] = item._replace(read=functools.partial(read, item.read))
+    for items in (archive.items, archive.buffers):
+        for name, item in items.items():
+            items[name] = item._replace(read=functools.partial(read, item.read))
     return archive

@@ -6,44 +6,60 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..host.progress import progress
-from .archive import Archive, blaming, check_room
+from .archive import Archive, blaming, check_room, some
 from .compact import Writer, write_safetensors
 from .reading import opened
 
 
 def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[str, Any]:
+    """Write all of `source` to `target`, and return the facts. Its notes name anything left out."""
     _check_target(target, overwrite)
-    with opened(source) as archive:
-        size = sum(item.nbytes for name, item in archive.items.items() if name not in archive.ties)
-        names = progress(list(archive.items), "reading")
+    with opened(source, keeps_compact=not expand) as archive:
+        written = archive.items if expand else archive.items | archive.buffers
+        size = sum(item.nbytes for name, item in written.items() if name not in archive.ties)
         if expand:
+            _leave_buffers_out(archive, Path(source).expanduser(), target)
             with blaming(source):
                 check_room(size)
-            tensors = {name: archive.items[name].read().to_dense() for name in names}
+            names = progress(list(written), "reading")
+            tensors = {name: written[name].read().to_dense() for name in names}
         else:
-            writer = _compressed(archive, names)
+            writer = _compressed(archive)
     _check_target(target, overwrite)  # that may have taken minutes
     if expand:
-        write_safetensors(tensors, target, {"format": "pt"})
+        write_safetensors(tensors, target, archive.metadata | {"format": "pt"})
     else:
-        writer.write(target)
+        writer.write(target, archive.metadata)
     return {
         "path": str(target),
-        "tensors": len(archive.items),
+        "tensors": len(written),
         "nbytes": target.stat().st_size,
         "dense_nbytes": size,
         "notes": [*archive.skipped, *archive.notes],
     }
 
 
-def _compressed(archive: Archive, names: Any) -> Writer:
-    writer = Writer()
-    for name in names:
+def _compressed(archive: Archive) -> Writer:
+    writer, items = Writer(), archive.items | archive.buffers
+    for name in progress(list(items), "reading"):
+        optional = name in archive.buffers
         if name in archive.ties:
-            writer.tie(name, archive.ties[name])
+            writer.tie(name, archive.ties[name], optional)
         else:
-            writer.add(name, archive.items[name].read())
+            writer.add(name, items[name].read(), optional)
     return writer
+
+
+def _leave_buffers_out(archive: Archive, source: Path, target: Path) -> None:
+    """Say that buffers outside the state_dict stay behind; refuse if that would destroy them."""
+    if not archive.buffers:
+        return
+    what = f"buffers that are no part of the state_dict ({some(list(archive.buffers))})"
+    if target.exists() and source.exists() and any(map(source.samefile, (target, target.parent))):
+        raise InvalidValueError(
+            f"{target} has {what}, which plain safetensors has no place for; name another file"
+        )
+    archive.skipped.append(f"Its {what} are left out, since load_state_dict would refuse them.")
 
 
 def _check_target(target: Path, overwrite: bool) -> None:

@@ -5,37 +5,38 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
 from .archive import Archive, Item, check_room, check_sides
-from .compact import Reader, is_compact, open_safetensors, read_tensor
+from .compact import DTYPES, Reader, is_compact, open_safetensors, read_tensor
 
 
 def read_safetensors(path: Path, stack: contextlib.ExitStack) -> Archive:
     file = stack.enter_context(open_safetensors(path))
     if is_compact(file):
         return _compact(Reader(file))
-    return Archive({name: _item(file, name) for name in file.offset_keys()})
+    return Archive(
+        {name: _item(file, name) for name in file.offset_keys()}, metadata=file.metadata() or {}
+    )
 
 
 def _item(file: Any, name: str) -> Item:
     part = file.get_slice(name)
-    dtype = safetensors.torch._TYPES.get(part.get_dtype())
+    dtype = DTYPES.get(part.get_dtype())
     if dtype is None:
         raise InvalidValueError(f"{name!r} is quantised to {part.get_dtype()}")
     return Item(tuple(part.get_shape()), dtype, functools.partial(read_tensor, file, name))
 
 
 def _compact(reader: Reader) -> Archive:
-    archive = Archive(kind="compact")
-    for name, entry in reader.entries.items():
-        if not entry.optional:
-            item = Item(entry.shape, entry.dtype, functools.partial(_as_saved, reader, name))
-            archive.items[name] = item
-            if entry.stored_as != name and entry.stored_as in archive.items:
-                archive.ties[name] = entry.stored_as
+    archive = Archive(kind="compact", metadata=reader.metadata)
+    first_names: dict[str, str] = {}
+    for name, entry in sorted(reader.entries.items(), key=lambda pair: pair[1].optional):
+        item = Item(entry.shape, entry.dtype, functools.partial(_as_saved, reader, name))
+        (archive.buffers if entry.optional else archive.items)[name] = item
+        if (first := first_names.setdefault(entry.stored_as, name)) != name:
+            archive.ties[name] = first
     return archive
 
 

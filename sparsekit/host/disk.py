@@ -8,7 +8,10 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-_OWN_NAMES = {"kernels": r"\w+-[0-9a-f]{24}\.kernel", "profiles": r"[0-9a-f]{16}\.json"}
+_OWN_NAMES = {
+    "kernels": r"\w+-[0-9a-f]{24}\.kernel",
+    "profiles": r"[0-9a-f]{16}\.json(\.[0-9a-f]{8}\.old)?",
+}
 
 
 def cache_folder() -> Path | None:
@@ -99,6 +102,9 @@ def alone_in(folder: Path) -> Iterator[None]:
 
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+            stack.callback(
+                fcntl.flock, descriptor, fcntl.LOCK_UN
+            )  # a forked child may hold it open
         yield
 
 

@@ -1,25 +1,27 @@
 """`save` and `load`: a model's tensors in the compact format."""
 
 import os
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from .. import dispatch
-from ..dispatch import Use
 from ..errors import InvalidValueError, UnsupportedError
 from ..files.archive import some
-from ..files.compact import Reader, Writer, open_safetensors
+from ..files.compact import Reader, Writer, check_storable, open_safetensors
 from ..files.reading import checked_path
 from ..host import machine
+from ..host.concurrency import complete
+from ..host.modes import unwatched
 from ..host.progress import progress
-from ..options import Options, checked_options
+from ..options import LayerArguments, Options, takes_options
 from ..weights.matrix import FLOATS
-from . import discovery, stock, swap
-from .conversion import Model, Tally, install
+from ..weights.memory import check_memory, is_plain
+from . import aliases, discovery, stock, swap
+from .conversion import Model
 from .discovery import Globs, Site
+from .tally import Tally
 from .verdict import Request, check_model, judge, last_request
 from .weight import SparseWeight
 
@@ -37,66 +39,97 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     check_model("save", model)
     path, writer = checked_path(path), Writer()
     first_names: dict[Tensor, str] = {}
-    with dispatch.unwatched():
+    with unwatched():
         for name, (tensor, optional) in progress(list(_tensors(model).items()), "saving"):
             if tensor.is_meta or nn.parameter.is_lazy(tensor):
                 raise InvalidValueError(f"{name!r} has no values yet; load the model first")
             if tensor in first_names:
                 writer.tie(name, first_names[tensor], optional)
             else:
-                values = tensor.backing.read() if isinstance(tensor, SparseWeight) else tensor
-                writer.add(first_names.setdefault(tensor, name), values, optional)
+                writer.add(first_names.setdefault(tensor, name), _snapshot(name, tensor), optional)
     writer.write(path)
 
 
+def _snapshot(name: str, tensor: Tensor) -> Tensor:
+    """A private copy, so that another thread's writes cannot part the data from its checksum."""
+    values = tensor.backing.read() if isinstance(tensor, SparseWeight) else tensor.detach()
+    check_storable(name, values.dtype)
+    check_memory(repr(name), values)
+    return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+@takes_options
 def load(
     model: Model,
     path: str | os.PathLike[str],
     *,
     include: Globs = None,
     exclude: Globs = None,
-    rows: int | Iterable[int] | None = None,
-    backend: str | None = None,
-    memory_budget: float = 1.0,
-    working_set: int | None = None,
-    measure: bool = False,
-    keep_pattern: bool = False,
+    **options: Unpack[LayerArguments],
 ) -> Model:
     """Fill a model from a file that `save` wrote, and convert it as `convert` would.
 
-    The model may be on the meta device, and then comes back on the CPU. Tensors keep the file's
-    dtypes. Only one weight is dense at a time, and the model is changed only once all are read.
+    The model may be on the meta device, and then comes back on the CPU. Tensors take the file's
+    dtypes, except those in shared memory, which are updated in place. Only one weight is dense at
+    a time, and the model is changed only once all are read.
     """
     check_model("load", model)
-    options = checked_options(rows, backend, memory_budget, working_set, measure)
-    request, path = Request.checked(options, keep_pattern, include, exclude), checked_path(path)
+    request, path = Request.checked(options, include, exclude), checked_path(path)
     tally, found = Tally(), discovery.find(model, request.include, request.exclude)
     try:
-        with open_safetensors(path) as file, dispatch.unwatched():
+        with open_safetensors(path) as file, unwatched():
             staged = _stage(model, found, Reader(file), request, tally)
     except InvalidValueError as error:
         raise InvalidValueError(f"cannot load {path}: {error}") from None
-    _fill(model, {old: new for old, new in staged.items() if not isinstance(new, SparseWeight)})
-    found.reverse()
-    while found:
-        site = found.pop()
-        if isinstance(weight := staged.pop(stock.source(site.layer, "weight"), None), SparseWeight):
-            model = install(model, site, weight)
-    del staged
-    swap.finish(model)
+    del found  # each site is dropped in its turn, and the old weight with it
+    with swap.changing(model):
+        complete(staged.commit)
     machine.release_freed_memory()
-    last_request[model] = request
+    last_request[staged.model] = request
     tally.warn()
-    return model
+    return staged.model
+
+
+@dataclass
+class _Staged:
+    """All that has been read from the file, ready to go into the model."""
+
+    model: Any
+    values: dict[Tensor, Tensor] = field(default_factory=dict)  # for tensors that have memory
+    successors: dict[Tensor, Tensor] = field(default_factory=dict)  # for those that have none
+    weights: list[tuple[Site, SparseWeight]] = field(default_factory=list)
+
+    def add(self, tensor: Tensor, values: Tensor) -> None:
+        if not tensor.is_meta:
+            self.values[tensor] = values
+        elif isinstance(tensor, nn.Parameter):
+            self.successors[tensor] = swap.inherit(nn.Parameter(values, False), tensor)
+        else:
+            self.successors[tensor] = values
+
+    def commit(self) -> None:
+        """Change the model. If this is interrupted, calling it again does the rest."""
+        for tensor, values in self.values.items():
+            _fill(tensor, values)
+        self.values.clear()
+        swap.replace_tensors(self.model, self.successors)
+        for tensor in self.successors:
+            swap.retire(tensor)
+        while self.weights:
+            site, weight = self.weights[-1]
+            is_packed = weight.backing.packed is not None  # if not, it was filled in place
+            self.model = swap.install(self.model, site, weight, with_values=is_packed)
+            torch.autograd.graph.increment_version(stock.source(site.layer, "weight"))
+            self.weights.pop()
 
 
 def _tensors(model: nn.Module) -> dict[str, _Held]:
-    """Its state, and its other buffers: a model made on the meta device lacks those too."""
+    """The model's state, and its other buffers, which one made on the meta device lacks too."""
     state = model.state_dict(keep_vars=True)  # which leaves packed weights packed
     own = {*model.parameters(), *model.buffers()}
     for name, value in state.items():
         is_usual = isinstance(value, SparseWeight) or nn.parameter.is_lazy(value)
-        if not (is_usual or (dispatch.is_plain(value) and value in own and not value.is_quantized)):
+        if not (is_usual or (is_plain(value) and value in own and not value.is_quantized)):
             raise UnsupportedError(
                 f"the model's state {name!r} is not one of its dense parameters or buffers, and "
                 "the compact format holds nothing else; use its state_dict"
@@ -105,14 +138,14 @@ def _tensors(model: nn.Module) -> dict[str, _Held]:
     return {name: _Held(tensor, False) for name, tensor in state.items()} | {
         name: _Held(buffer, True)
         for name, buffer in model.named_buffers(remove_duplicate=False)
-        if buffer not in stated and dispatch.is_plain(buffer)
+        if buffer not in stated and is_plain(buffer)
     }
 
 
 def _stage(
     model: nn.Module, found: list[Site], reader: Reader, request: Request, tally: Tally
-) -> dict[Tensor, Tensor]:
-    """The new values for each of the model's tensors, packed where that pays."""
+) -> _Staged:
+    """Read the new values of each of the model's tensors, and pack them where that pays."""
     wanted = _match(_tensors(model), reader)
     by_weight = {stock.source(site.layer, "weight"): site for site in found}
     size = sum(
@@ -120,26 +153,33 @@ def _stage(
         for tensor, name in wanted.items()
         if isinstance(tensor, nn.Parameter)
     )
-    staged = {}
+    staged = _Staged(model)
     for tensor, name in progress(list(wanted.items()), "loading"):
-        staged[tensor] = reader.read(name).to_dense().to("cpu" if tensor.is_meta else tensor.device)
+        values = reader.read(name).to_dense().to("cpu" if tensor.is_meta else tensor.device)
+        is_shared, weight = aliases.is_in_shared_memory(tensor), None
+        if is_shared:
+            values = values.to(tensor.dtype)
         if site := by_weight.get(tensor):
-            staged[tensor] = _packed(
-                site, staged[tensor], request.for_layer(site.layer, size), tally
-            )
+            weight = _sparse_weight(site, values, request.for_layer(site.layer, size), tally)
+        if site and weight is not None:
+            staged.weights.append((site, weight))
+        if weight is None or is_shared:
+            staged.add(tensor, values)
+        del values
+        if site:
             machine.release_freed_memory()
     return staged
 
 
-def _packed(site: Site, values: Tensor, plan: tuple[Options, Use], tally: Tally) -> Tensor:
-    """`values` itself, if the layer is to be left."""
+def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -> Any:
+    """The weight to install, or None if the layer is to be left."""
     if site.refusal:
         tally.leave(site, site.refusal)
     elif stock.is_masked(site.layer):
         tally.leave(site, "it has a pruning mask, which convert would fold in")
-    elif tally.weigh(site, verdict := judge(site, values, *plan)):
-        return verdict.packed_parameter()
-    return values
+    elif tally.weigh(site, verdict := judge(site, values, options)):
+        return verdict.parameter(site, tally.warned)
+    return None
 
 
 def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
@@ -173,20 +213,14 @@ def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
     return wanted
 
 
-def _fill(model: nn.Module, staged: dict[Tensor, Tensor]) -> None:
-    """A tensor that has memory stays the same object, so that an optimiser goes on working."""
-    made: dict[Any, Any] = {}
-    for old, values in staged.items():
-        if old.is_meta and isinstance(old, nn.Parameter):
-            with dispatch.unwatched():
-                made[old] = swap.inherit(nn.Parameter(values, False), old)
-        elif old.is_meta:
-            made[old] = values
-        elif old.dtype == values.dtype and not old.is_inference() and 0 not in old.stride():
-            with torch.no_grad():
-                old.copy_(values)
-        else:
-            old.grad, old.data = None, values
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            table.update({name: made[each] for name, each in table.items() if each in made})
+def _fill(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor new values. It stays the same object, so that an optimiser goes on working."""
+    is_writable = not tensor.is_inference() and 0 not in tensor.stride()
+    if tensor.dtype == values.dtype and is_writable:
+        with torch.no_grad():
+            tensor.copy_(values)
+    elif aliases.is_in_shared_memory(tensor) and tensor.is_inference():
+        with torch.inference_mode():
+            tensor.copy_(values)
+    else:
+        tensor.grad, tensor.data = None, values

@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .. import dispatch
 from ..errors import InvalidTypeError, SparsekitWarning
 from ..weights.matrix import FLOATS, dtype_name
-from . import stock
+from ..weights.memory import extent, is_plain
+from . import aliases, stock
 from .layers import SparseLayer
 from .weight import SparseWeight
 
@@ -26,7 +26,7 @@ class Site:
     """One weight, and the layers that use it, by every name that they have in the model."""
 
     layers: dict[str, nn.Module] = field(default_factory=dict)
-    refusal: str | None = None
+    refusal: str | None = None  # why it cannot be converted, whatever its values
 
     @property
     def name(self) -> str:
@@ -41,8 +41,13 @@ class Site:
         return list(dict.fromkeys(self.layers.values()))
 
     @property
+    def is_in_shared_memory(self) -> bool:
+        """Whether another process may write to its weight."""
+        return aliases.is_in_shared_memory(stock.source(self.layer, "weight"))
+
+    @property
     def refusal_now(self) -> str | None:
-        """With the values that it has, and not those that a file will bring."""
+        """Why it cannot be converted with the values that it has. A file could bring others."""
         if self.refusal is None and stock.source(self.layer, "weight").is_meta:
             return "its weight is on the meta device"
         return self.refusal
@@ -62,7 +67,7 @@ def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
 def find(
     model: nn.Module, include: tuple[str, ...] | None = None, exclude: tuple[str, ...] | None = None
 ) -> list[Site]:
-    """In the model's own order. Only a parametrised weight's values are read."""
+    """The model's linear layers, in order. Only a parametrised weight's values are read."""
     modules = dict(model.named_modules(remove_duplicate=False))
     sites: dict[int, Site] = defaultdict(Site)
     for name, module in modules.items():
@@ -134,12 +139,14 @@ def _in_layer(layer: nn.Module) -> Iterator[str]:
         yield "it is parametrised by more than a pruning mask, which folding in would change"
     if not isinstance(weight, nn.Parameter):
         yield "its weight is not a Parameter"
-    if not (isinstance(weight, SparseWeight) or dispatch.is_plain(weight)):
+    if not (isinstance(weight, SparseWeight) or is_plain(weight)):
         yield f"its weight is a {type(weight).__name__} of layout {weight.layout}, not a plain one"
     if weight.ndim != 2:
         yield f"its weight has {weight.ndim} dimensions"
     if weight.dtype not in FLOATS:
         yield f"its weight is {dtype_name(weight.dtype)}"
+    if stock.is_masked(layer) and aliases.is_in_shared_memory(weight):
+        yield "it is masked and in shared memory, so folding in would hide other processes' writes"
 
 
 def _by_sharing(site: Site, sharers: list[tuple[str, nn.Module, Tensor]]) -> Iterator[str]:
@@ -173,15 +180,17 @@ def _sharers(model: nn.Module) -> dict[int, list[tuple[str, nn.Module, Tensor]]]
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int] | None:
-    """By address: the tensors of a mapped file share one storage, and are not tied for that."""
-    if not dispatch.is_plain(tensor) or tensor.is_meta or tensor.numel() == 0:
+    """The device and the addresses that a tensor covers.
+
+    Storages would not do: the tensors of a mapped file share one, and are not tied for that.
+    """
+    if not is_plain(tensor) or tensor.is_meta or tensor.numel() == 0:
         return None
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
-    return str(tensor.device), start, start + (last + 1) * tensor.element_size()
+    return str(tensor.device), start, start + extent(tensor)
 
 
 def dense_bytes(parameters: Iterable[Tensor], least_dimensions: int = 0) -> int:
-    """Whether they are packed or not."""
+    """The bytes that parameters take when they are dense, whether or not they are packed now."""
     real = [each for each in parameters if not nn.parameter.is_lazy(each)]
     return sum(t.numel() * t.element_size() for t in real if t.ndim >= least_dimensions)

@@ -1,19 +1,18 @@
 """The operators that stand for a packed weight in a compiled graph.
 
-A graph sees only the weight's *handle*: a tensor of one integer, which finds the storage when the
-graph runs. So a write to the weight changes nothing that was compiled, whatever it does to the
-pattern, and is still seen by the next call.
+A graph sees only the weight's handle (see `handles.py`). So a write to the weight changes nothing
+that was compiled, whatever it does to the pattern, and is still seen by the next call.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .. import dispatch
-from ..dispatch import Use
-from .storage import WeightStorage
+from .. import dispatch, gradients
+from ..host import torch_private
+from ..options import Use
+from .handles import storage_behind
 
 _library = torch.library.Library("sparsekit", "DEF")
 _library.define(
@@ -30,24 +29,16 @@ PACKED_LINEAR = torch.ops.sparsekit.packed_linear.default
 UNPACK = torch.ops.sparsekit.unpack.default
 
 
-def is_exporting() -> bool:
-    """Inside torch.compile, torch 2.11 takes its own function of this name for always true."""
-    return torch.compiler._is_exporting_flag
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     """`F.linear` with a packed weight, while it is being traced."""
-    if x.is_nested or is_exporting():  # an exported graph holds torch's own operator
+    if x.is_nested or torch_private.is_exporting():  # an exported graph holds torch's own operator
         return dispatch.stock(x, weight, bias, use)
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
         return dispatch.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
     dtype = dispatch.autocast_dtype(weight)
     if dtype is None:
         return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)
-    x, bias = (
-        dispatch.autocast(x, weight),
-        bias if bias is None else dispatch.autocast(bias, weight),
-    )
+    x, bias = dispatch.autocast_operands(x, bias, weight)
     return LINEAR(x, weight, bias, use.keep_pattern, use.transposed).to(dtype)
 
 
@@ -59,26 +50,26 @@ def _linear(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, *use = inputs
-    dispatch.save_for_gradients(ctx, x, weight, bias, Use(*use))
+    gradients.save(ctx, x, weight, bias, Use(*use))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *dispatch.gradients(ctx, grad), None, None
+    return *gradients.backward(ctx, grad), None, None
 
 
 def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -> Tensor:
-    storage = WeightStorage.behind(handle)
-    with torch._C._DisableAutocast():
+    storage = storage_behind(handle)
+    with torch_private.without_autocast():
         packed = storage.packed
         if packed is not None:
             return dispatch.multiply(x, packed, bias)
-        with storage.lock:
+        with storage.lock.current:
             return dispatch.multiply(x, storage.settle(), bias)
 
 
 def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A copy, since a graph may reuse the memory of a result."""
-    return WeightStorage.behind(handle).read().clone(memory_format=torch.contiguous_format)
+    """A dense copy of the weight. A graph may reuse a result's memory, so it is never an alias."""
+    return storage_behind(handle).read().clone(memory_format=torch.contiguous_format)
 
 
 for _name, _kernel in [("linear", _linear), ("packed_linear", _packed_linear), ("unpack", _unpack)]:

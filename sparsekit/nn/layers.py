@@ -4,25 +4,28 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from .. import dispatch
-from ..dispatch import Use
 from ..errors import InvalidTypeError, UnsupportedError
-from ..options import Options, checked_flag, checked_options
-from ..planned import PlannedWeight, check_dtype, pack, unanalysed
+from ..host.modes import unwatched
+from ..options import AS_USUAL, LayerArguments, Options, Use, checked, takes_options
+from ..planned import PlannedWeight, pack, unanalysed
 from ..planning.planner import Plan
-from ..weights.matrix import DenseMatrix, as_matrix
-from . import (
-    aliases,
-    graphs,
-    registrations,  # noqa: F401
+from ..weights.matrix import DenseMatrix, as_matrix, format_of
+from . import graphs, optimizers
+from .pattern import PatternWatch
+from .stock import (
+    current_parameter,
+    has_masked_weight,
+    has_own_forward,
+    is_transposed,
+    warn_of_hooks,
 )
-from .stock import current_parameter, has_own_forward, warn_of_hooks
 from .weight import SparseWeight, attributes, can_wrap, parameter
 
 
@@ -39,17 +42,23 @@ class SparseLayer(nn.Module):
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        try:
+            use = self._use
+        except AttributeError:  # another thread has restored it since this call began
+            if isinstance(self, SparseLayer):
+                raise
+            return self.forward(input)
         if type(weight) is not SparseWeight:
-            return dispatch.stock(input, self.weight, bias, self._use)
+            return dispatch.stock(input, self.weight, bias, use)
         if torch.compiler.is_compiling():
-            return graphs.linear(input, weight, bias, self._use)
-        if weight.use != self._use:  # it was assigned from a layer that uses it otherwise
-            return dispatch.stock(input, weight, bias, self._use)
+            return graphs.linear(input, weight, bias, use)
+        if weight.use != use:  # it was assigned from a layer that uses it otherwise
+            return dispatch.stock(input, weight, bias, use)
         return weight.linear(input, bias)
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""
-        packed, refusal = self._running()
+        packed, refusal = running(self)
         plan = packed.plan(rows)
         return plan if refusal is None else dataclasses.replace(plan, reason=refusal)
 
@@ -69,40 +78,56 @@ class SparseLayer(nn.Module):
         linear.out_features, linear.in_features = linear.weight.shape
         return linear.train(self.training)
 
-    def _running(self) -> tuple[PlannedWeight, str | None]:
-        """What a call would run on, and what keeps it from the planned layouts, if anything."""
-        weight = current_parameter(self, "weight")
-        if not isinstance(weight, SparseWeight) or weight.use != self._use:
-            refusal = "the weight is a plain tensor, which sparsekit.convert would pack"
-            return unanalysed(self._use.orient(weight.data), self._options), refusal
-        packed = weight.backing.settle()
-        refusal = "the weight's memory is also held elsewhere, where it could be written to"
-        return packed, None if packed is weight.backing.packed else refusal
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Release 0.1.0 kept `keep_pattern` in `_use` alone.
+        self._set_options(dataclasses.replace(self._options, keep_pattern=self._use.keep_pattern))
+
+    def _set_options(self, options: Options) -> None:
+        self._options, self._use = options, Use(options.keep_pattern, is_transposed(self))
+        optimizers.set_keep_pattern(self, options.keep_pattern)
 
     def _adopt(self, plain: Tensor) -> None:
         """Take over a parameter's very memory, to be packed at the first call."""
-        weight = parameter(plain, self._options, self._use, aliases.is_foreign(plain))
+        weight = parameter(plain, self._options, self._use.transposed)
         vars(weight).update(attributes(plain))
         self.weight = weight.requires_grad_(plain.requires_grad)
         weight.grad = plain.grad
 
+    def _apply_to_others(self, fn: Callable[[Tensor], Tensor], recurse: bool, packed: Any) -> None:
+        """Let torch apply `fn` to all but the `packed` parameters.
+
+        It works on a shallow copy that lacks them, so that a call on another thread finds them.
+        """
+        before, others = dict(vars(self)), object.__new__(type(self))
+        vars(others).update(before, _parameters=self._parameters | dict.fromkeys(packed))
+        super(SparseLayer, others)._apply(fn, recurse)
+        applied = vars(others).pop("_parameters")
+        self._parameters.update(
+            {name: each for name, each in applied.items() if name not in packed}
+        )
+        vars(self).update({k: v for k, v in vars(others).items() if v is not before.get(k, self)})
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLayer":
-        """`.to()` and its kin. torch would swap a packed weight with a new one, which fails while
-        a graph refers to it; and it makes a plain parameter when the device changes."""
+        """Do `.to()` and its kin, keeping a packed weight the same object.
+
+        torch would swap it with a new one, which fails while a graph refers to it, and would make
+        it a plain parameter when the device changes.
+        """
         before = dict(self._parameters)
         packed: dict[str, Any] = {
             name: each for name, each in before.items() if isinstance(each, SparseWeight)
         }
-        self._parameters.update(dict.fromkeys(packed))
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._parameters.update(packed)
+        self._apply_to_others(fn, recurse, packed)
         moved = []
         for name, weight in packed.items():
             with torch.no_grad():
                 values, grad = fn(weight), weight.grad if weight.grad is None else fn(weight.grad)
-            if values is weight or can_wrap(values):
+            if values is weight:
+                if grad is not None:
+                    weight.grad = grad
+                continue
+            if can_wrap(values):
                 if values.device != weight.device and weight.backing.packed is not None:
                     moved.append(weight)
                 weight.grad, weight.data = None, values
@@ -114,7 +139,7 @@ class SparseLayer(nn.Module):
             with contextlib.suppress(UnsupportedError):  # a forced backend: the next call says so
                 weight.backing.pack(owned=True)
         after = self._parameters.get("weight")
-        if after is not None and after is not before["weight"] and can_wrap(after):
+        if after is not None and after is not before.get("weight") and can_wrap(after):
             self._adopt(after)
         return self
 
@@ -129,13 +154,12 @@ class SparseLayer(nn.Module):
 class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
     """An `nn.Linear` that runs on whichever backend is fastest for its weight and row count.
 
-    Its weight reads and writes as a dense one does, and the next call uses the new values. The
-    options are those of `prepare`, and `keep_pattern=True` masks the weight's gradient, so that
-    pruned weights stay zero in training.
+    Its weight reads and writes as a dense one does, and the next call uses the new values.
     """
 
     _stock = nn.Linear
 
+    @takes_options
     def __init__(
         self,
         in_features: int,
@@ -143,40 +167,26 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
         bias: bool = True,
         device: Any = None,
         dtype: torch.dtype | None = None,
-        *,
-        rows: int | Iterable[int] | None = None,
-        backend: str | None = None,
-        memory_budget: float = 1.0,
-        working_set: int | None = None,
-        measure: bool = False,
-        keep_pattern: bool = False,
+        **options: Unpack[LayerArguments],
     ) -> None:
-        options = checked_options(rows, backend, memory_budget, working_set, measure)
-        check_dtype(dtype or torch.get_default_dtype())
+        """Initialise as `nn.Linear` does."""
+        whole = Options().updated(checked(options))
+        format_of(dtype or torch.get_default_dtype())  # which refuses any but a float
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._options, self._use = options, Use(checked_flag("keep_pattern", keep_pattern))
+        self._set_options(whole)
         if can_wrap(self.weight):
             self._adopt(self.weight)
             # A fresh weight is about to be overwritten, so it is packed only if it must be checked.
-            if backend is not None or measure:
+            if whole.backend is not None or whole.measure:
                 self.weight.backing.pack(owned=False)  # type: ignore[attr-defined]
 
     @classmethod
-    def from_linear(
-        cls,
-        linear: nn.Linear,
-        *,
-        rows: int | Iterable[int] | None = None,
-        backend: str | None = None,
-        memory_budget: float = 1.0,
-        working_set: int | None = None,
-        measure: bool = False,
-        keep_pattern: bool = False,
-    ) -> "SparseLinear":
+    @takes_options
+    def from_linear(cls, linear: nn.Linear, **options: Unpack[LayerArguments]) -> "SparseLinear":
         """A layer with a copy of `linear`'s parameters. `linear` is left untouched.
 
-        Pruning masks and parametrisations are folded in. Given no options, a copy of a
-        SparseLinear keeps that layer's own.
+        Pruning masks and parametrisations are folded in. A copy of a SparseLinear keeps each of
+        that layer's options that is not given.
         """
         if not isinstance(linear, nn.Linear):
             raise InvalidTypeError(f"from_linear got a {type(linear).__name__}; pass an nn.Linear")
@@ -187,33 +197,40 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
             )
         warn_of_hooks(linear)
         weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
-        layer = cls(
-            1,
-            1,
-            device="meta",
-            dtype=weight.dtype,
-            rows=rows,
-            backend=backend,
-            memory_budget=memory_budget,
-            working_set=working_set,
-            measure=measure,
-            keep_pattern=keep_pattern,
-        )
-        if isinstance(linear, SparseLayer) and layer._options == Options() and not keep_pattern:
-            layer._options, layer._use = linear._options, linear._use
+        whole = options_of(linear).updated(checked(options))
+        layer = cls(1, 1, device="meta", dtype=weight.dtype, **options)
+        layer._set_options(whole)
         layer.out_features, layer.in_features = weight.shape
         layer.bias = _copy(bias)
         if weight.is_meta:
             layer.weight = _copy(weight)
         else:
-            with dispatch.unwatched():
+            with unwatched():
                 matrix = as_matrix(weight)
                 if not isinstance(matrix, DenseMatrix):
                     matrix = DenseMatrix(matrix.to_dense(), owned=True)
-                packed = pack(matrix, layer._options)
-            layer.weight = parameter(packed, layer._options, layer._use)
+                packed = pack(matrix, whole)
+            watch = PatternWatch(had_mask=has_masked_weight(linear))
+            layer.weight = parameter(packed, whole, watch=watch)
             layer.weight.requires_grad_(weight.requires_grad)
         return layer.train(linear.training)
+
+
+def options_of(layer: nn.Module) -> Options:
+    """The options that a layer remembers; for a stock one, the defaults."""
+    return layer._options if isinstance(layer, SparseLayer) else Options()
+
+
+def running(layer: SparseLayer) -> tuple[PlannedWeight, str | None]:
+    """What a call would run on now, and why that is not the planned layouts, if it is not."""
+    weight = current_parameter(layer, "weight")
+    if not isinstance(weight, SparseWeight) or weight.use != layer._use:
+        refusal = "the weight is a plain tensor, which sparsekit.convert would pack"
+        return unanalysed(layer._use.orient(weight.data), layer._options), refusal
+    packed = weight.backing.settle()
+    if packed is weight.backing.packed:
+        return packed, None
+    return packed, "the weight's memory is also held elsewhere, where it could be written to"
 
 
 @functools.cache
@@ -232,10 +249,11 @@ def sparse_class(stock: type[nn.Module]) -> type[SparseLayer]:
 
 
 def _blank(stock: Any) -> SparseLayer:
+    """An empty instance, for unpickling. Released pickles call this."""
     return object.__new__(sparse_class(stock))
 
 
-def _copy(tensor: Tensor | None, use: Use = dispatch.AS_USUAL) -> Any:
+def _copy(tensor: Tensor | None, use: Use = AS_USUAL) -> Any:
     if tensor is None:
         return None
     with torch.inference_mode(False):

@@ -54,7 +54,14 @@ def pruning_hooks(layer: nn.Module) -> dict[int, BasePruningMethod]:
 
 
 def is_masked(layer: nn.Module) -> bool:
+    """Whether any of its parameters has a pruning hook or a parametrisation."""
     return bool(pruning_hooks(layer)) or parametrize.is_parametrized(layer)
+
+
+def has_masked_weight(layer: nn.Module) -> bool:
+    """Whether a pruning mask, and nothing else, is applied to its weight at every call."""
+    is_hooked = any(hook._tensor_name == "weight" for hook in pruning_hooks(layer).values())
+    return is_hooked or (parametrize.is_parametrized(layer, "weight") and is_only_masked(layer))
 
 
 def is_only_masked(layer: nn.Module) -> bool:
@@ -86,7 +93,7 @@ def _keeps_or_zeroes(layer: nn.Module, name: str) -> bool:
 
 
 def current_parameter(linear: nn.Module, name: str) -> Any:
-    """The value for the next call. torch's hooks refresh the attribute only during a call."""
+    """The value that the next call would use. The attribute itself is refreshed only by a call."""
     with torch.enable_grad():  # so that the result tells whether it is trainable
         for hook in linear._forward_pre_hooks.values():
             if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
@@ -104,7 +111,7 @@ def current_parameter(linear: nn.Module, name: str) -> Any:
 
 
 def _evaluated(linear: nn.Module, name: str) -> torch.Tensor:
-    """In training mode, a parametrisation may update its own state."""
+    """A parametrised value, read in eval mode, where a parametrisation keeps its state still."""
     modes = {module: module.training for module in linear.modules()}
     try:
         return getattr(linear.eval(), name)

@@ -5,158 +5,164 @@ whoever might write is lent a real dense buffer, and the packed copy is dropped.
 that buffer for as long as anything else can reach it, and then packs it again.
 """
 
-import os
-import secrets
-import threading
-import weakref
+import dataclasses
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from .. import dispatch
-from ..dispatch import Use
-from ..errors import OperandError
-from ..host import devices
-from ..options import Options
+from ..host import devices, torch_private
+from ..host.concurrency import Lock
+from ..host.modes import uncompiled, unwatched
+from ..options import Options, Use
 from ..planned import PlannedWeight, pack, unanalysed
-from ..weights.matrix import DenseMatrix
+from ..weights.matrix import DenseMatrix, row_major_copy
+from ..weights.memory import check_memory
 from . import aliases
+from .pattern import PatternWatch
 
-_storages: "weakref.WeakValueDictionary[int, WeightStorage]" = weakref.WeakValueDictionary()
+
+@dataclass
+class _Loan:
+    buffer: Tensor  # in the layer's own order; only aliases of it are handed out
+    is_foreign: bool  # it may have users that cannot be counted, so it is never packed unasked
+    dense: PlannedWeight | None = None  # the plan that runs on it
 
 
 class WeightStorage:
-    """Holds either `packed`, which is (out, in), or a dense buffer in the layer's own order."""
+    """Holds the values: in `packed`, which is (out, in), or else in a loan.
+
+    Each change of state takes effect with one assignment to `packed`. A fork or Ctrl-C at any
+    moment therefore leaves either the old state or the new one.
+    """
 
     def __init__(
-        self, held: Tensor | PlannedWeight, options: Options, use: Use, foreign: bool = False
+        self,
+        held: Tensor | PlannedWeight,
+        options: Options,
+        transposed: bool,
+        watch: PatternWatch,
+        is_foreign: bool = False,
     ) -> None:
-        """Adopts the memory of a tensor. A `foreign` one is never known to be unshared."""
-        self.options, self.use = options, use
-        self.lock = threading.RLock()
+        """Start out packed, or with a loan of the very memory of the tensor `held`."""
+        self.options, self.use = options, Use(options.keep_pattern, transposed)
+        self.watch, self.lock = watch, Lock()
         self.packed: PlannedWeight | None = None
-        self._buffer: Tensor | None = None
-        self._on_buffer: PlannedWeight | None = None
-        self._foreign = foreign
+        self._loan: _Loan | None = None
         if isinstance(held, PlannedWeight):
             self.packed = held
+            watch.note(held)
         else:
-            self.adopt(held)
-        key = secrets.randbits(63)  # so that one from another process finds nothing
-        _storages[key] = self
-        with dispatch.unwatched():
-            self.handle = torch.tensor([key], device="cpu")  # stands for it in compiled graphs
-
-    @staticmethod
-    def behind(handle: Tensor) -> "WeightStorage":
-        storage = _storages.get(int(handle))
-        if storage is None:
-            raise OperandError(
-                "this graph was traced from a packed weight that no longer exists; trace the model "
-                "again, after sparsekit.restore(model) if the graph is for another process"
-            )
-        return storage
+            with unwatched():
+                self._loan = _Loan(held.data, is_foreign)
 
     @property
     def nbytes(self) -> int:
-        with self.lock:
-            held = self._buffer if self.packed is None else self.packed
-            assert held is not None
-            return held.nbytes
+        with self.lock.current:
+            return (self.packed or self._lent().buffer).nbytes
 
-    @dispatch.uncompiled
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether another process, or an alias in this one, is known to reach the buffer."""
+        with self.lock.current:
+            if self.packed is not None:
+                return False
+            loan = self._lent()
+            if aliases.is_in_shared_memory(loan.buffer):
+                return True
+            return not loan.is_foreign and torch_private.has_aliases(loan.buffer) is True
+
+    @uncompiled
     def read(self) -> Tensor:
         """The values, for an operation that neither writes to them nor keeps them."""
-        with self.lock, dispatch.unwatched():
-            if self.packed is not None:
-                return self.use.orient(self.packed.readable()).contiguous().detach()
-            assert self._buffer is not None
-            return self._buffer.detach()
+        with self.lock.current, unwatched():
+            if self.packed is None:
+                return self._lent().buffer.detach()
+            values = self.use.orient(self.packed.readable())
+            return (values if values.is_contiguous() else row_major_copy(values)).detach()
 
-    @dispatch.uncompiled
+    @uncompiled
     def lend(self, unpacked: Tensor | None = None) -> Tensor:
         """An alias of the dense buffer, which may be written to at any time.
 
         `unpacked` is what `read` returned, if a view of that has already been made.
         """
-        with self.lock:
+        with self.lock.current, unwatched():
             if self.packed is not None:
-                self.adopt(self.read() if unpacked is None else unpacked)
+                buffer = self.read() if unpacked is None else unpacked
+                self._loan = _Loan(buffer.data, is_foreign=False)
+                self.packed = None
             return self.read()
 
-    def adopt(self, buffer: Tensor) -> None:
-        with self.lock, dispatch.unwatched():
-            self._buffer, self._on_buffer, self.packed = buffer.data, None, None
-
-    @dispatch.uncompiled
+    @uncompiled
     def successor(self, buffer: Tensor) -> "WeightStorage":
-        """A storage for `weight.data = buffer`. `weight.data += delta` assigns our own buffer."""
-        with self.lock:
-            is_ours = self._buffer is not None and aliases.share_memory(buffer, self._buffer)
-            foreign = self._foreign if is_ours else aliases.is_foreign(buffer)
-            foreign = foreign or (0 in buffer.stride() and buffer.numel() > 1)  # it aliases itself
-        return WeightStorage(buffer, self.options, self.use, foreign)
+        """The storage for `weight.data = buffer`."""
+        with self.lock.current:
+            is_foreign = aliases.is_foreign(buffer)
+            # `weight.data += delta` assigns our own buffer, whose users can still be counted.
+            if self.packed is None and aliases.share_storage(buffer, self._lent().buffer):
+                is_foreign = self._lent().is_foreign
+        overlaps_itself = 0 in buffer.stride() and buffer.numel() > 1
+        watch = dataclasses.replace(self.watch)
+        transposed = self.use.transposed
+        return WeightStorage(buffer, self.options, transposed, watch, is_foreign or overlaps_itself)
 
-    @dispatch.uncompiled
+    @uncompiled
     def settle(self) -> PlannedWeight:
-        """What to run now. Unless that is `packed`, hold the lock while running it: two calls at
-        once would take each other's temporary views for borrowers."""
-        with self.lock:
+        """Pack the buffer if nothing else can reach it, and return what to run now.
+
+        Unless that is `packed`, hold the lock while running it. Two calls at once would take each
+        other's temporary views for borrowers.
+        """
+        with self.lock.current:
             if self.packed is not None:
                 return self.packed
-            assert self._buffer is not None
+            loan = self._lent()
             # A CUDA graph goes on reading the buffer, so that must then never be packed away.
-            self._foreign = self._foreign or devices.is_capturing(self._buffer.device)
-            with dispatch.unwatched():
-                if self._foreign or aliases.is_shared(self._buffer):
-                    if self.use.transposed:  # not kept: its view would count as a borrower
-                        return unanalysed(self._buffer.T, self.options)
-                    self._on_buffer = self._on_buffer or unanalysed(self._buffer, self.options)
-                    return self._on_buffer
-                return self.pack(owned=True, may_time=False)  # this may be a forward call
+            loan.is_foreign = loan.is_foreign or devices.is_capturing(loan.buffer.device)
+            with unwatched():
+                check_memory("the weight", loan.buffer)
+                if not (loan.is_foreign or aliases.may_be_aliased(loan.buffer)):
+                    return self.pack(owned=True, may_time=False)  # this may be a forward call
+                if self.use.transposed:  # not kept, since its view would count as a borrower
+                    return unanalysed(loan.buffer.T, self.options)
+                loan.dense = loan.dense or unanalysed(loan.buffer, self.options)
+                return loan.dense
 
     def pack(self, owned: bool, may_time: bool = True) -> PlannedWeight:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
-        assert self._buffer is not None
-        with self.lock, dispatch.unwatched():
-            self.packed = pack(matrix_for(self._buffer, self.use, owned), self.options, may_time)
-            self._buffer = self._on_buffer = None
-            self._foreign = False
+        with self.lock.current, unwatched():
+            if self.packed is None:
+                matrix = matrix_for(self._lent().buffer, self.use.transposed, owned)
+                self.packed = pack(matrix, self.options, may_time)
+                self._loan = None
+                self.watch.compare(self.packed)
             return self.packed
 
-    def refill(self, other: "WeightStorage") -> None:
-        """Take the values and the plan of a storage with the same shape, dtype and device."""
-        with self.lock, dispatch.unwatched():
+    def take_options(self, other: "WeightStorage") -> None:
+        """Use another's options from the next packing on."""
+        with self.lock.current:
             self.options, self.use = other.options, other.use
+            if self.packed is None:
+                self._lent().dense = None
+
+    def take_values(self, other: "WeightStorage") -> None:
+        """Take the values of a packed storage that has the same shape, dtype and device."""
+        assert other.packed is not None
+        with self.lock.current, unwatched():
             if self.is_borrowed:
                 self.read().copy_(other.read())
             else:
-                self.packed, self._buffer, self._foreign = other.packed, None, False
-            self._on_buffer = None
+                self.packed = other.packed
+                self._loan = None
+            self.watch.note(other.packed)
 
-    @property
-    def is_borrowed(self) -> bool:
-        """Whether an alias of the buffer is known to be alive."""
-        with self.lock:
-            return (
-                self._buffer is not None
-                and not self._foreign
-                and aliases.can_count()
-                and aliases.is_shared(self._buffer)
-            )
+    def _lent(self) -> _Loan:
+        assert self._loan is not None
+        return self._loan
 
 
-def matrix_for(values: Tensor, use: Use, owned: bool = False) -> DenseMatrix:
+def matrix_for(values: Tensor, transposed: bool, owned: bool = False) -> DenseMatrix:
     """A layer's values as (out, in)."""
-    if use.transposed:
-        return DenseMatrix(values.T.clone(memory_format=torch.contiguous_format), owned=True)
+    if transposed:
+        return DenseMatrix(row_major_copy(values.T), owned=True)
     return DenseMatrix(values, owned)
-
-
-def _replace_locks() -> None:
-    for storage in _storages.values():
-        storage.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_replace_locks)

@@ -2,95 +2,202 @@
 
 A layer changes its class and stays the same object, since a model may also refer to it from a list,
 a closure or a hook, and would otherwise go on running the old one.
+
+All that can fail is done first. The changes are then ordered so that the layer works after each,
+for another thread or a forked child, and they can be repeated, so that `complete` can finish them
+after Ctrl-C.
 """
 
+import contextlib
 import copy
-import warnings
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import _WrappedHook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.nn.utils import parametrize
 
-from ..errors import SparsekitWarning
-from . import stock
-from .layers import SparseLayer
-from .weight import attributes
+from ..host import machine, torch_private
+from ..host.concurrency import complete
+from ..host.modes import unwatched
+from ..weights.memory import is_plain
+from . import aliases, optimizers, stock
+from .discovery import Site
+from .layers import SparseLayer, sparse_class
+from .weight import SparseWeight, attributes
 
-_replaced = WeakIdKeyDictionary()  # parameters that a model no longer uses
-_watch: list[RemovableHandle] = []
+_NESTED = "_nested_before_sparsekit"
+
+
+def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = True) -> Any:
+    """Give a site's layers a packed weight, and return the model, which is new if it is the layer.
+
+    A weight that is a SparseWeight already stays the same object, so that an optimiser that holds
+    it goes on working. It takes the new one's options, and its values too if `with_values`.
+    """
+    old = stock.source(site.layer, "weight")
+    is_kept = isinstance(old, SparseWeight) and not stock.is_masked(site.layer)
+    final = old if is_kept else inherit(weight, old)
+    changes = []
+    for layer in site.modules:
+        if layer is model and not isinstance(layer, SparseLayer):
+            model = layer = successor(layer)
+        changes.append(_Change(layer, final))
+
+    def commit() -> None:
+        if is_kept:
+            _refill(old, weight, with_values)
+        for change in changes:
+            change.make()
+        if not is_kept:
+            retire(old)
+
+    complete(commit)
+    is_mapped = is_plain(old) and old.is_cpu and old.is_contiguous() and aliases.is_foreign(old)
+    if is_mapped and weight.backing.packed is not None:
+        machine.release_mapped_pages(old.data_ptr(), old.nbytes)
+    return model
+
+
+def _refill(weight: SparseWeight, other: SparseWeight, with_values: bool) -> None:
+    storage = weight.backing
+    if with_values and other.dtype != weight.dtype:
+        weight.grad, weight.data = None, other
+    elif storage is not other.backing:
+        storage.take_options(other.backing)
+        if with_values:
+            storage.take_values(other.backing)
+        weight.attach(storage)
+
+
+class _Change:
+    """All that making one layer sparse involves, worked out before any of it is done."""
+
+    def __init__(self, layer: Any, weight: SparseWeight) -> None:
+        self.layer, self.weight = layer, weight
+        self.kind = parametrize.type_before_parametrizations(layer)
+        if not isinstance(layer, SparseLayer):
+            self.kind = sparse_class(self.kind)
+        self.hooks = {key: hook._tensor_name for key, hook in stock.pruning_hooks(layer).items()}
+        self.bias, self.old_bias = (
+            stock.current_parameter(layer, "bias"),
+            stock.source(layer, "bias"),
+        )
+        if self.bias is not self.old_bias:
+            with unwatched():
+                self.bias = inherit(nn.Parameter(self.bias.detach().clone()), self.old_bias)
+
+    def make(self) -> None:
+        layer, values = self.layer, {"weight": self.weight, "bias": self.bias}
+        own, options = vars(layer), self.weight.backing.options
+        own.update(_options=options, _use=self.weight.use)
+        for key, name in self.hooks.items():
+            own[name] = values[name]  # the hook's attribute, which is read until it is removed
+            layer._forward_pre_hooks.pop(key, None)
+        folded = {*values, *(f"{name}_orig" for name in self.hooks.values())}
+        layer._parameters = values | {n: p for n, p in layer._parameters.items() if n not in folded}
+        layer.__class__ = self.kind
+        layer._modules.pop("parametrizations", None)
+        for name in self.hooks.values():
+            own.pop(name, None)
+            layer._buffers.pop(f"{name}_mask", None)
+        optimizers.set_keep_pattern(layer, options.keep_pattern)
+        if self.bias is not self.old_bias:
+            retire(self.old_bias)
+
+
+def make_stock(layer: Any) -> None:
+    """Give a sparse layer its stock class back."""
+    kind = layer._stock
+    if parametrize.is_parametrized(layer):  # torch has put a subclass with properties on top
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
+
+    def commit() -> None:
+        optimizers.set_keep_pattern(layer, False)
+        layer.__class__ = kind
+        vars(layer).pop("_options", None)
+        vars(layer).pop("_use", None)
+
+    complete(commit)
+
+
+def make_plain(weight: SparseWeight, places: list[tuple[nn.Module, str]]) -> None:
+    """Put one ordinary Parameter in all the places that hold a packed weight."""
+    with unwatched():
+        plain = inherit(nn.Parameter(weight.data), weight)
+
+    def commit() -> None:
+        for module, name in places:
+            module._parameters[name] = plain
+        retire(weight)
+
+    complete(commit)
+
+
+def replace_tensors(model: nn.Module, successors: Mapping[Any, Any]) -> None:
+    """Put each of the model's parameters and buffers that has a successor out of its place."""
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: successors[t] for name, t in table.items() if t in successors})
 
 
 def successor(layer: nn.Module) -> Any:
-    """A stand-in for a bare layer, which is left as it was. It takes the very tables of hooks, so
-    that the handles which remove them still work, and `layer` goes on with copies."""
+    """A copy of a bare layer to change in its place, so that the layer is left as it was.
+
+    The copy takes the very tables of hooks, so that the handles which remove hooks still work.
+    """
     new = object.__new__(type(layer))
     vars(new).update(vars(layer))
     for name, table in vars(new).items():
         if name.startswith("_") and isinstance(table, dict | set):
             vars(layer)[name] = copy.copy(table)
     for key, hook in new._load_state_dict_pre_hooks.items():
-        if isinstance(hook, _WrappedHook) and hook.with_module:
-            new._load_state_dict_pre_hooks[key] = _WrappedHook(hook.hook, new)
+        if isinstance(hook, torch_private.WrappedHook) and hook.with_module:
+            new._load_state_dict_pre_hooks[key] = torch_private.WrappedHook(hook.hook, new)
     return new
 
 
-def fold_masks(layer: nn.Module, values: Mapping[str, Any]) -> None:
-    """Make `values` the layer's weight and bias, in place of whatever they were made from."""
-    for key, hook in stock.pruning_hooks(layer).items():
-        name = hook._tensor_name
-        del layer._forward_pre_hooks[key], layer._buffers[f"{name}_mask"], vars(layer)[name]
-        del layer._parameters[f"{name}_orig"]
-    layer._modules.pop("parametrizations", None)
-    others = {name: each for name, each in layer._parameters.items() if name not in values}
-    layer._parameters = {**values, **others}
-
-
 def inherit(new: Any, old: Tensor) -> Any:
-    """`new` takes over what was set on the parameter `old`, which an optimiser may still hold."""
-    vars(new).update({k: v for k, v in attributes(old).items() if k != "_is_param"})
+    """Give `new` the attributes, gradient and hooks of the parameter `old`, and return it."""
+    others = {k: v for k, v in attributes(old).items() if k != torch_private.PARAMETER_FLAG}
+    vars(new).update(others)
     new.requires_grad_(old.requires_grad)
     if old.requires_grad:
         if old.grad is not None and (old.grad.dtype, old.grad.device) == (new.dtype, new.device):
-            new.grad, old.grad = old.grad, None
+            new.grad = old.grad
         for hook in (old._backward_hooks or {}).values():
             new.register_hook(hook)
         for hook in (old._post_accumulate_grad_hooks or {}).values():
             new.register_post_accumulate_grad_hook(hook)
-    _replaced[old] = True
     return new
 
 
-def finish(model: nn.Module) -> None:
-    """After the last layer has been replaced."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            _set_nesting(module)
-    if _replaced and not _watch:
-        _watch.append(register_optimizer_step_pre_hook(_warn_of_replaced))
-    elif _watch and not _replaced:
-        _watch.pop().remove()
+def retire(old: Tensor) -> None:
+    """Note that the model no longer uses a parameter, which an optimiser may still hold."""
+    old.grad = None
+    optimizers.note_replaced(old)
 
 
-def _set_nesting(encoder: Any) -> None:
-    """A stock first layer would hand on nested tensors, which attention takes only on the fused
-    path that a packed weight turns off."""
-    if any(isinstance(module, SparseLayer) for module in encoder.modules()):
-        vars(encoder).setdefault("_nested_before_sparsekit", encoder.use_nested_tensor)
-        encoder.use_nested_tensor = False
-    elif "_nested_before_sparsekit" in vars(encoder):
-        encoder.use_nested_tensor = vars(encoder).pop("_nested_before_sparsekit")
+@contextlib.contextmanager
+def changing(model: nn.Module) -> Iterator[None]:
+    """Keep each `TransformerEncoder` from using nested tensors while it has sparse layers.
+
+    A stock first layer would hand them on, and attention takes them only on the fused path that a
+    packed weight turns off.
+    """
+    encoders = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder)]
+    try:
+        for encoder in encoders:
+            vars(encoder).setdefault(_NESTED, encoder.use_nested_tensor)
+            encoder.use_nested_tensor = False
+        yield
+    finally:
+        complete(functools.partial(_allow_nesting, encoders))
 
 
-def _warn_of_replaced(optimizer: Any, *_: Any) -> None:
-    held = (each for group in optimizer.param_groups for each in group["params"])
-    if _replaced and any(each.grad is None and each in _replaced for each in held):
-        warnings.warn(
-            "this optimiser holds weights that sparsekit has since replaced, and will not train "
-            "them; make it again from model.parameters()",
-            SparsekitWarning,
-            stacklevel=2,
-        )
+def _allow_nesting(encoders: list[nn.TransformerEncoder]) -> None:
+    for encoder in encoders:
+        is_stock = not any(isinstance(module, SparseLayer) for module in encoder.modules())
+        if is_stock and _NESTED in vars(encoder):
+            encoder.use_nested_tensor = vars(encoder)[_NESTED]
+            del vars(encoder)[_NESTED]

@@ -2,23 +2,24 @@
 
 import dataclasses
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from .. import dispatch
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..dispatch import Use
 from ..errors import InvalidTypeError, UnsupportedError
-from ..options import Options, checked_flag
+from ..host.modes import unwatched
+from ..options import Given, Options, checked
 from ..planned import PlannedWeight, decide
 from ..planning.planner import Estimator, Selection, until_calibrated
-from ..planning.prices import UNKNOWN
+from ..weights.memory import check_memory
 from . import discovery, stock
 from .discovery import Globs, Site
-from .layers import SparseLayer
+from .layers import SparseLayer, options_of
+from .pattern import PatternWatch
 from .storage import matrix_for
 from .weight import SparseWeight, parameter
 
@@ -27,37 +28,41 @@ from .weight import SparseWeight, parameter
 class Request:
     """The arguments of `convert`."""
 
-    options: Options = dataclasses.field(default_factory=Options)
-    keep_pattern: bool = False
+    given: Given = dataclasses.field(default_factory=dict)
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] | None = None
 
     @classmethod
-    def checked(
-        cls, options: Options, keep_pattern: bool, include: Globs, exclude: Globs
-    ) -> "Request":
-        globs = (
+    def checked(cls, options: Mapping[str, Any], include: Globs, exclude: Globs) -> "Request":
+        return cls(
+            checked(options),
             discovery.checked_globs("include", include),
             discovery.checked_globs("exclude", exclude),
         )
-        return cls(options, checked_flag("keep_pattern", keep_pattern), *globs)
+
+    @property
+    def options(self) -> Options:
+        """The options for a layer that has none of its own."""
+        return Options().updated(self.given)
+
+    @property
+    def is_only_rows(self) -> bool:
+        """Whether nothing was given but, perhaps, `rows`."""
+        return self.given.keys() <= {"rows"} and self.include is None and self.exclude is None
 
     def as_code(self, call: str) -> str:
-        """`call`, completed by the arguments that differ from the defaults."""
-        given, usual = (vars(each.options) | vars(each) for each in (self, Request()))
-        changed = {k: v for k, v in given.items() if v != usual[k] and k != "options"}
-        arguments = [f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in changed.items()]
+        """`call`, completed by the arguments that were given."""
+        globs = {"include": self.include, "exclude": self.exclude}
+        given = {**self.given, **{name: each for name, each in globs.items() if each is not None}}
+        arguments = [f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in given.items()]
         return ", ".join([call, *arguments]) + ")"
 
-    def for_layer(self, layer: nn.Module, working_set: int) -> tuple[Options, Use]:
-        """Given no options, a layer that is already converted keeps its own."""
-        if isinstance(layer, SparseLayer) and self.options == Options() and not self.keep_pattern:
-            options, use = layer._options, layer._use
-        else:
-            options, use = self.options, Use(self.keep_pattern, stock.is_transposed(layer))
+    def for_layer(self, layer: nn.Module, working_set: int) -> Options:
+        """The layer's own options, with those that were given in their place."""
+        options = options_of(layer).updated(self.given)
         if options.working_set is None:
-            options = dataclasses.replace(options, working_set=working_set)
-        return options, use
+            return dataclasses.replace(options, working_set=working_set)
+        return options
 
 
 last_request: "weakref.WeakKeyDictionary[nn.Module, Request]" = weakref.WeakKeyDictionary()
@@ -66,24 +71,31 @@ last_request: "weakref.WeakKeyDictionary[nn.Module, Request]" = weakref.WeakKeyD
 
 @dataclass(frozen=True)
 class Verdict:
+    """The plan for one layer, and whether it is worth converting for."""
+
     source: Source
     estimator: Estimator
     selection: Selection
     options: Options
-    use: Use
     refusal: str | None  # None if it is to be converted
 
-    def packed_parameter(self) -> SparseWeight:
-        with dispatch.unwatched():
+    def parameter(self, site: Site, warned: list[bool]) -> SparseWeight:
+        """The weight to install: packed, unless another process shares the one that is there."""
+        watch = PatternWatch(had_mask=stock.has_masked_weight(site.layer), warned=warned)
+        transposed = stock.is_transposed(site.layer)
+        with unwatched():
+            if site.is_in_shared_memory:
+                return parameter(site.layer.weight.data, self.options, transposed, watch)
             packed = PlannedWeight(self.source, self.estimator, self.selection, self.options)
-        return parameter(packed, self.options, self.use)
+        return parameter(packed, self.options, transposed, watch)
 
 
-def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
-    """`values` is the weight, with any mask applied. It is only read."""
-    with dispatch.unwatched():
+def judge(site: Site, values: Tensor, options: Options) -> Verdict:
+    """Plan a layer. `values` is its weight with any mask applied, and is only read."""
+    with unwatched():
         plain = values.backing.read() if isinstance(values, SparseWeight) else values.detach()
-        source = Source(matrix_for(plain.resolve_neg(), use))
+        check_memory(f"the weight of {site.name or 'the layer'}", plain)
+        source = Source(matrix_for(plain.resolve_neg(), stock.is_transposed(site.layer)))
         try:
             estimator, selection = decide(source, options)
         except UnsupportedError as error:
@@ -93,32 +105,31 @@ def judge(site: Site, values: Tensor, options: Options, use: Use) -> Verdict:
         or isinstance(site.layer, SparseLayer)
         or stock.is_masked(site.layer)  # folding a mask in saves its memory and a product
     )
-    refusal = None if is_due else refusal_by_plan(estimator, selection, options, use.keep_pattern)
-    return Verdict(source, estimator, selection, options, use, refusal)
+    refusal = None if is_due else refusal_by_plan(estimator, selection, options)
+    return Verdict(source, estimator, selection, options, refusal)
 
 
-def refusal_by_plan(
-    estimator: Estimator, selection: Selection, options: Options, keep_pattern: bool
-) -> str | None:
-    """For a plain layer with this plan. None if it does not."""
+def refusal_by_plan(estimator: Estimator, selection: Selection, options: Options) -> str | None:
+    """Why a stock layer with this plan is not worth converting, or None if it is."""
     problem = estimator.problem
-    if keep_pattern and problem.structure.nnz == 0:
+    if options.keep_pattern and problem.structure.nnz == 0:
         return "it is all zeros, as a new adapter is, and keep_pattern would never let it train"
-    has_pattern = keep_pattern and problem.structure.nnz < problem.weights
+    has_pattern = options.keep_pattern and problem.structure.nnz < problem.weights
     if selection.layouts != (DENSE.layout,) or options.backend is not None or has_pattern:
         return None
-    if estimator(DENSE, options.rows[0]).basis == UNKNOWN:
+    if not estimator.knows(DENSE, options.rows[0]):
         return f"it would run dense {until_calibrated(problem)}"
     return "it would gain neither speed nor memory"
 
 
-def is_settled(site: Site, options: Options, use: Use) -> bool:
-    """Whether it is converted already, to this effect."""
+def is_settled(site: Site, options: Options) -> bool:
+    """Whether a site's layers are converted already, with these options."""
     weight: Any = site.layer._parameters.get("weight")
     return (
         all(isinstance(each, SparseLayer) and not stock.is_masked(each) for each in site.modules)
         and isinstance(weight, SparseWeight)
-        and (weight.backing.options, weight.use, site.layer._use) == (options, use, use)
+        and weight.backing.options == options
+        and all(options_of(each) == options for each in site.modules)
     )
 
 

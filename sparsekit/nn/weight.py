@@ -2,30 +2,29 @@
 
 import copy
 import dataclasses
-import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
-from torch.utils import _pytree as pytree
 
 from .. import dispatch
-from ..dispatch import Use
 from ..errors import OperandError
-from ..options import Options
+from ..host import torch_private
+from ..host.concurrency import complete
+from ..host.modes import uncompiled, unwatched
+from ..options import Options, Use
 from ..planned import PlannedWeight
-from ..weights.matrix import FLOATS
-from . import aliases, graphs
+from ..weights.matrix import FLOATS, from_raw_bits, raw_bits
+from ..weights.memory import is_plain
+from . import aliases, graphs, handles, operators, registrations
+from .pattern import PatternWatch
 from .storage import WeightStorage
 
-aten = torch.ops.aten
-_LINEAR = (F.linear, aten.linear.default)
-_ONLY_READ = (*_LINEAR, torch.matmul, operator.matmul, "matmul", torch.einsum)  # if through views
+_OWN = {"backing", "handle", "use", "_alias"}  # attributes; any others were set by someone else
 
 
 class SparseWeight(Tensor):
@@ -40,38 +39,57 @@ class SparseWeight(Tensor):
 
     @staticmethod
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
-        """Libraries make a parameter's replacement by calling its class. They get a plain one."""
+        """Return a plain Parameter, for libraries that replace one by calling its class."""
         return torch.nn.Parameter(data.clone() if isinstance(data, cls) else data, requires_grad)
 
     @classmethod
     def blank(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        """An instance with metadata and no values."""
+        registrations.guard_data_assignment(cls)
         with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # there is none: raise rather than crash
+            weight = torch_private.make_wrapper(cls, shape, dtype=dtype, device=device)
+        torch_private.forbid_data_pointer(weight)  # there is none: raise rather than crash
         return weight
 
     @classmethod
     def over(cls, storage: WeightStorage, like: Tensor) -> "SparseWeight":
-        return cls.blank(like.shape, like.dtype, like.device)._attach(storage)
+        """An instance with `like`'s metadata, whose values are the storage's."""
+        return cls.blank(like.shape, like.dtype, like.device).attach(storage)
 
-    def _attach(self, storage: WeightStorage) -> "SparseWeight":
-        self.backing, self.handle, self.use = storage, storage.handle, storage.use
+    def attach(self, storage: WeightStorage) -> "SparseWeight":
+        """Take values and options from this storage from now on."""
+        own = vars(self)
+        handle = own["handle"] if "handle" in own else handles.new_handle(self)
+        if own.get("backing") is not storage:
+            handles.point(handle, storage)
+        own.update(backing=storage, handle=handle, use=storage.use, _alias=None)
         return self
 
-    def refill(self, other: "SparseWeight") -> None:
-        """Take another's values and plan, as a write that every alias sees."""
-        if other.dtype != self.dtype:
-            self.grad, self.data = None, other
-            return
-        self.backing.refill(other.backing)
-        self._attach(self.backing)
-        torch.autograd.graph.increment_version(self)
+    @property
+    def is_traced(self) -> bool:
+        return "backing" not in vars(self)
+
+    @property
+    def for_backward(self) -> Tensor:
+        """The tensor to save for a backward pass, so that autograd sees what it would with stock.
+
+        `nn.Linear` saves a view, which keeps the old values if `.data` is assigned afterwards. So
+        this is an alias too. A layer that stores (in, out) saves the weight itself.
+        """
+        own = vars(self)
+        if self.is_traced or self.use.transposed:
+            return self
+        if (alias := own["_alias"]) is None:
+            with unwatched():
+                alias = own["_alias"] = self.detach()
+        return alias
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`F.linear(x, self, bias)`, or for a weight stored as (in, out), with its transpose."""
         storage = self.backing
         packed = storage.packed
         if packed is None:
-            with storage.lock:
+            with storage.lock.current:
                 packed = storage.settle()
                 if packed is not storage.packed:
                     return dispatch.apply(x, packed, bias, self, storage.use)
@@ -86,47 +104,51 @@ class SparseWeight(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _LINEAR:
+        if func in operators.LINEAR:
             x, weight, bias = _operands(*args, **kwargs)
             if isinstance(weight, cls) and not weight.use.transposed:
                 if not torch.compiler.is_compiling():
-                    if dispatch.is_direct(x, bias):
+                    if dispatch.takes(x, weight, bias):
                         return weight.linear(x, bias)
-                elif not (x.is_nested or graphs.is_exporting()):
+                elif not (x.is_nested or torch_private.is_exporting()):
                     return graphs.linear(x, weight, bias, weight.use)
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_private.without_subclass_functions():
             return func(*args, **kwargs)
 
     @classmethod
-    @dispatch.uncompiled
+    @uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is aten.detach.default:  # `Parameter(weight)` needs the same class back
-            twin = cls.blank(args[0].shape, args[0].dtype, args[0].device)
-            vars(twin).update({name: vars(args[0])[name] for name in _OWN & vars(args[0]).keys()})
-            return twin
+        if func is torch.ops.aten.detach.default:  # `Parameter(weight)` needs the same class back
+            return args[0]._detached()
         if func is graphs.LINEAR and isinstance(args[1], cls):
             x, weight, bias, _, transposed = args
             return graphs.PACKED_LINEAR(x, weight.handle, bias, weight.shape[transposed])
-        if (
-            torch.Tag.inplace_view in func.tags
-            and isinstance(args[0], cls)
-            and "backing" in vars(args[0])
-        ):
+        is_reshaping = torch.Tag.inplace_view in func.tags
+        if is_reshaping and isinstance(args[0], cls) and not args[0].is_traced:
             raise OperandError(
                 f"{func.overloadpacket.__name__} cannot change the shape or storage of a packed "
                 "weight in place; assign a new tensor to `weight.data` instead"
             )
-        weights = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        is_traced = any("backing" not in vars(weight) for weight in weights)
-        return (_trace if is_traced else _run)(func, args, kwargs)
+        leaves = torch_private.tree_leaves((args, kwargs))
+        if any(leaf.is_traced for leaf in leaves if isinstance(leaf, cls)):
+            return operators.trace(cls, func, args, kwargs)
+        return operators.run(cls, func, args, kwargs)
+
+    def _detached(self) -> "SparseWeight":
+        """The result of `detach`, to which torch then gives this one's version counter."""
+        twin = SparseWeight.blank(self.shape, self.dtype, self.device)
+        vars(twin).update({name: vars(self)[name] for name in _OWN & vars(self).keys()})
+        if not self.is_traced:  # it must not follow when this one's `.data` is assigned
+            vars(twin).update(handle=handles.alias_of(self.handle), _alias=None)
+        return twin
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # Lowering an exported program makes the inner tensors its parameters for good. It must not
-        # depend on this process, so it gets the values. torch gives no other sign of this step.
-        if sys._getframe(1).f_globals.get("__name__", "").endswith(".subclass_parametrization"):
+        # depend on this process, so it gets the values.
+        if torch_private.is_lowering_export(sys._getframe(1)):
             return ["_dense"], None
         return ["handle"], (self.dtype, self.device, *self.use)
 
@@ -138,9 +160,10 @@ class SparseWeight(Tensor):
             return inner["_dense"]
         dtype, device, *use = facts
         weight, handle = SparseWeight.blank(shape, dtype, device), inner["handle"]
-        if type(handle) is Tensor and not handle.is_meta and not is_fake(handle):
-            return weight._attach(WeightStorage.behind(handle))
         weight.handle, weight.use = handle, Use(*use)
+        if type(handle) is Tensor and not handle.is_meta and not torch_private.is_fake(handle):
+            weight.backing = handles.storage_behind(handle)
+            weight.attach(weight.backing)
         return weight
 
     @property
@@ -155,7 +178,7 @@ class SparseWeight(Tensor):
         return self.backing.lend().data
 
     @data.setter
-    @dispatch.uncompiled
+    @uncompiled
     def data(self, tensor: Tensor) -> None:
         if tensor is self:
             return
@@ -164,18 +187,27 @@ class SparseWeight(Tensor):
         elif can_wrap(tensor):
             storage = self.backing.successor(tensor)
         else:
-            found = (
-                f"{tuple(tensor.shape)}, {tensor.dtype}"
-                if torch.is_tensor(tensor)
-                else type(tensor).__name__
-            )
+            found = type(tensor).__name__
+            if torch.is_tensor(tensor):
+                found = f"{tuple(tensor.shape)}, {tensor.dtype}"
             raise OperandError(
                 f"a packed weight's data must be a dense floating-point matrix, and got {found}; "
                 "assign a new Parameter to `weight` instead"
             )
-        with torch._C.DisableTorchFunctionSubclass():
-            Tensor.data.__set__(self, SparseWeight.over(storage, tensor))  # type: ignore[attr-defined]
-        self._attach(storage)
+        metadata = SparseWeight.blank(tensor.shape, tensor.dtype, tensor.device)
+
+        def assign() -> None:
+            with torch_private.without_subclass_functions():
+                Tensor.data.__set__(self, metadata)  # type: ignore[attr-defined]
+            self.attach(storage)
+
+        complete(assign)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The lent buffer's storage. A compiler, which wants only its size, gets the empty one."""
+        if self.is_traced or torch_private.is_building_graph():
+            return super().untyped_storage()
+        return self.backing.lend().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.data.requires_grad_(self.requires_grad).numpy(force=force)
@@ -197,19 +229,20 @@ class SparseWeight(Tensor):
         return self.backing.packed is None and self.backing.read().is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if "backing" not in vars(self):
+        if self.is_traced:
             return f"SparseWeight({self._stable_hash_for_caching()})"
         return repr(self.backing.read().requires_grad_(self.requires_grad))
 
     def __copy__(self) -> "SparseWeight":
-        twin = SparseWeight.over(self.backing, self).requires_grad_(self.requires_grad)
+        twin = SparseWeight.over(self.backing, self)
+        twin.requires_grad_(self.requires_grad)
         vars(twin).update(attributes(self))
-        return cast(SparseWeight, twin)
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
-        rebuild, (values, *rest) = self.__reduce_ex__(0)
-        with dispatch.unwatched():
-            twin = memo[id(self)] = rebuild(values.clone(), *rest)
+        rebuild, (values, *rest, watch) = self.__reduce_ex__(0)
+        with unwatched():
+            twin = memo[id(self)] = rebuild(values.clone(), *rest, copy.deepcopy(watch, memo))
         if self.backing.packed is not None:
             twin.backing.settle()
         if not isinstance(self, torch.nn.Parameter):  # a Parameter's copy has no gradient
@@ -217,98 +250,79 @@ class SparseWeight(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        if "backing" not in vars(self):  # Inductor pickles a graph's inputs for its cache's key
+        if self.is_traced:  # Inductor pickles a graph's inputs for its cache's key
             return str, (self._stable_hash_for_caching(),)
         storage = self.backing
         settings = dataclasses.asdict(storage.options), tuple(storage.use)
-        return rebuilt, (storage.read(), *settings, self.requires_grad, attributes(self))
-
-
-_OWN = {"backing", "handle", "use"}
+        others = self.requires_grad, attributes(self), dict(vars(storage.watch))
+        return rebuilt, (storage.read(), *settings, *others)
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
-    """Those that others have set on a parameter."""
+    """The attributes that others have set on a parameter."""
     return {name: value for name, value in vars(tensor).items() if name not in _OWN}
 
 
 def parameter(
-    held: Tensor | PlannedWeight, options: Options, use: Use, foreign: bool = False
+    held: Tensor | PlannedWeight,
+    options: Options,
+    transposed: bool = False,
+    watch: PatternWatch | None = None,
 ) -> Any:
     """A SparseWeight that is a Parameter, over a packed weight or a tensor's very memory."""
-    shape = held.shape[::-1] if use.transposed and isinstance(held, PlannedWeight) else held.shape
-    weight: Any = SparseWeight.blank(shape, held.dtype, held.device)
-    # What `nn.Parameter` does for a subclass, without the dispatch that makes torch spend over a
-    # second on importing its distributed tensors.
-    weight._is_param = True
-    return weight._attach(WeightStorage(held, options, use, foreign))
+    if isinstance(held, PlannedWeight):
+        shape, is_foreign = held.shape[::-1] if transposed else held.shape, False
+    else:
+        shape, is_foreign = (held.shape[0], held.shape[1]), aliases.is_foreign(held)
+    weight = SparseWeight.blank(shape, held.dtype, held.device)
+    # This is what `nn.Parameter` does for a subclass, without the dispatch that makes torch spend
+    # over a second on importing its distributed tensors.
+    setattr(weight, torch_private.PARAMETER_FLAG, True)
+    storage = WeightStorage(held, options, transposed, watch or PatternWatch(), is_foreign)
+    return weight.attach(storage)
+
+
+def can_wrap(tensor: Any) -> bool:
+    """Whether a SparseWeight can stand for this tensor."""
+    return is_plain(tensor) and tensor.ndim == 2 and tensor.dtype in FLOATS and not tensor.is_meta
 
 
 def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
     return input, weight, bias
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    lent = [weight.backing for weight in _aliased(func, args, kwargs)]
-    opened = {storage: storage.lend() for storage in lent}
-
-    def unwrap(weight: SparseWeight) -> Tensor:
-        if weight.backing not in opened:
-            opened[weight.backing] = weight.backing.read()
-        return opened[weight.backing]
-
-    plain_args, plain_kwargs = pytree.tree_map_only(SparseWeight, unwrap, (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
-    outputs = [leaf for leaf in pytree.tree_leaves(result) if dispatch.is_plain(leaf)]
-    # Some operations, such as unsafe_split, make views without saying so.
-    for storage, buffer in opened.items():
-        if any(aliases.share_memory(output, buffer) for output in outputs):
-            storage.lend(buffer)
-    return result
-
-
-def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A graph reads a copy, where a write would be lost. So what might write breaks the graph."""
-    from torch._dynamo.utils import get_current_node
-
-    # Otherwise, torch is only describing a view that was made outside the graph.
-    node = get_current_node()
-    is_recorded = node and node.target not in _ONLY_READ and not graphs.is_exporting()
-    if _aliased(func, args, kwargs) and (is_recorded or func._schema.is_mutable):
-        raise UnsupportedOperatorException(func)
-    args, kwargs = pytree.tree_map_only(
-        SparseWeight,
-        lambda weight: graphs.UNPACK(weight.handle, weight.shape, weight.dtype, weight.device),
-        (args, kwargs),
-    )
-    return func(*args, **kwargs)
-
-
-def _aliased(func: Any, args: Any, kwargs: dict[str, Any]) -> list[SparseWeight]:
-    """The weights that an operation declares that it may write to, or return a view of."""
-    declared = func._schema.arguments
-    given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
-    aliased = [given.get(argument.name) for argument in declared if argument.alias_info]
-    return [leaf for leaf in pytree.tree_leaves(aliased) if isinstance(leaf, SparseWeight)]
-
-
-def can_wrap(tensor: Any) -> bool:
-    return (
-        dispatch.is_plain(tensor)
-        and tensor.ndim == 2
-        and tensor.dtype in FLOATS
-        and not tensor.is_meta
-    )
-
-
 def rebuilt(
     values: Tensor,
     options: dict[str, Any],
-    use: tuple[bool, ...],
+    use: tuple[bool, bool],
     requires_grad: bool,
     others: dict[str, Any],
+    watch: dict[str, Any] | None = None,
 ) -> SparseWeight:
-    weight = SparseWeight.over(WeightStorage(values, Options(**options), Use(*use)), values)
+    """Unpickle a weight. Released pickles call this, and 0.1.0's have no `watch`."""
+    keep_pattern, transposed = use
+    whole = dataclasses.replace(Options(**options), keep_pattern=keep_pattern)
+    storage = WeightStorage(values, whole, transposed, PatternWatch(**watch or {}))
+    weight = SparseWeight.over(storage, values)
     vars(weight).update(others)
     weight.requires_grad_(requires_grad)
     return weight
+
+
+def _send(weight: SparseWeight) -> tuple[Any, ...]:
+    """Pickle a weight for another process, as a copy unless it is lent.
+
+    torch would put the values in shared memory, where they could never be packed again, and which
+    lasts only as long as the tensor that was unpacked for this.
+    """
+    rebuild, (values, *rest) = weight.__reduce_ex__(0)
+    if weight.backing.packed is None:
+        return rebuild, (values, *rest)
+    return _receive, (raw_bits(values.cpu()), values.dtype, values.device, *rest)
+
+
+def _receive(bits: np.ndarray, dtype: torch.dtype, device: torch.device, *rest: Any) -> Any:
+    return rebuilt(from_raw_bits(bits, dtype).to(device, copy=True), *rest)
+
+
+ForkingPickler.register(SparseWeight, _send)

@@ -7,7 +7,7 @@ longer of the two dominates, and they add up only in part. So it is with a GPU a
 queues its work.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,25 +29,43 @@ class Model:
     revision: int = 1
 
     def seconds(self, work: Work) -> float:
+        """The predicted time. A kind of work that has no price is charged the dearest like one."""
         fixed = computing = reading = host = 0.0
-        price = self.prices.get
+        prices = self.prices
         for kind, count in work.items():
+            if count == 0:
+                continue
+            cost = count * (prices[kind] if kind in prices else self._dearest_like(kind))
             if kind in FIXED:
-                fixed += count * price(kind, 0.0)
+                fixed += cost
             elif kind in READING:
-                reading += count * price(kind, 0.0)
+                reading += cost
             elif kind in HOST:
-                host += count * price(kind, 0.0)
+                host += cost
             else:
-                computing += count * price(kind, 0.0)
+                computing += cost
         return max(fixed + overlapped(computing, reading, host), 1e-9)
+
+    def _dearest_like(self, kind: str) -> float:
+        alike = [price for other, price in self.prices.items() if _part(other) == _part(kind)]
+        return max(alike, default=0.0) or max(self.prices.values())
+
+    def completed_by(self, other: "Model") -> "Model":
+        """This model, with the other's price for each kind of work that it has none for."""
+        return Model({**other.prices, **self.prices}, self.error, self.revision)
 
     def scaled(self, factor: float) -> "Model":
         prices = {kind: price * factor for kind, price in self.prices.items()}
         return Model(prices, self.error, self.revision)
 
 
+def _part(kind: str) -> Collection[str] | None:
+    """The set that a kind of work is in; None for computing."""
+    return next((part for part in (FIXED, READING, HOST) if kind in part), None)
+
+
 def overlapped(computing: Any, reading: Any, host: Any) -> Any:
+    """The time of three parts that go on at once. It takes numbers or arrays."""
     return (computing**3 + reading**3 + host**3) ** (1 / 3)
 
 
@@ -62,5 +80,5 @@ def setup_work(weights: int, nnz: int = 0) -> Work:
 
 
 def packing_work(problem: Problem, scans_all: bool) -> Work:
-    """A sparse weight that goes into a sparse layout costs only its entries."""
+    """The work of packing. Only a weight that is dense before or after `scans_all` its elements."""
     return setup_work(problem.weights if scans_all else 0, problem.structure.nnz)

@@ -37,7 +37,7 @@ def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def eviction(problem: Problem) -> Callable[[], object] | None:
     """A stand-in for the rest of a model's weights, if they would push this one out of cache."""
-    caches = machine.caches()
+    caches = problem.cpu.caches
     others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
     if others < caches.l2 * problem.threads or problem.hardware != "cpu":
         return None
@@ -57,7 +57,7 @@ def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
 
 
 def check_room(shape: tuple[int, ...], rows: int, for_each_weight: int = 64) -> None:
-    """A benchmark holds every layout at once, beside a float64 copy for checking."""
+    """Refuse a case too large to time, with every layout held at once beside a float64 copy."""
     n_out, n_in = shape
     needed = for_each_weight * n_out * n_in + 48 * rows * (n_out + n_in)
     if needed > (available := machine.memory_bytes() or needed):
@@ -133,7 +133,10 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
         if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
             close.append(DENSE)
         timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
-        scale = statistics.median(timings[b.name].seconds / predicted[b].seconds for b in close)
+        priced = [b for b in close if predicted[b].basis != UNKNOWN]
+        scale = statistics.median(
+            [timings[b.name].seconds / predicted[b].seconds for b in priced] or [1.0]
+        )
         fastest = min(timing.seconds for timing in timings.values())
         for each, guess in predicted.items():
             if timing := timings.get(each.name):

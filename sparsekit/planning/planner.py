@@ -10,7 +10,6 @@ from ..backends.contract import Backend, Layout, Problem
 from ..backends.registry import DENSE, requested
 from ..errors import UnsupportedError
 from ..options import Options
-from ..weights.matrix import dtype_name
 from .prices import UNKNOWN, Pricing
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
@@ -24,7 +23,7 @@ class Plan:
     """How one row count runs."""
 
     backend: str
-    seconds: float  # NaN on a GPU that has not been calibrated
+    seconds: float  # NaN where the backend has no prices, as on a GPU that is not calibrated
     reason: str
 
 
@@ -32,6 +31,9 @@ class Estimate(NamedTuple):
     seconds: float
     error: float  # relative
     basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
+
+
+UNPRICED = Estimate(seconds=1.0, error=1.0, basis=UNKNOWN)  # alike for all, so that size decides
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Estimator:
     def __call__(self, backend: Backend, rows: int) -> Estimate:
         if known := self.known.get((backend.name, rows)):
             return known
-        model = self.pricing.models[backend.name]
+        model = self.pricing.models.get(backend.name)
+        if model is None:
+            return UNPRICED
         seconds = model.seconds(backend.work(self.problem, max(rows, 1)))
         return Estimate(seconds, model.error, self.pricing.bases[backend.name])
 
@@ -53,7 +57,7 @@ class Estimator:
         """Whether the backend has been timed at this row count, or has prices."""
         if known := self.known.get((backend.name, rows)):
             return known.basis != UNKNOWN
-        return self.pricing.bases[backend.name] != UNKNOWN
+        return backend.name in self.pricing.models
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,11 @@ class Selection:
     backends: tuple[Backend, ...]
     nbytes: int  # tile padding aside
     over_budget: bool = False
+    is_fallback: bool = False  # dense, because a kernel could not be compiled
 
     @classmethod
     def only(cls, backend: Backend) -> "Selection":
-        """For a choice that is already made, where no budget applies."""
+        """The selection of one backend, for a choice that is already made."""
         return cls((backend.layout,), (backend,), 0)
 
 
@@ -86,7 +91,7 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
 
 
 def select(estimator: Estimator, options: Options) -> Selection:
-    """Of the layouts that fit the budget, those with the least geometric mean of time."""
+    """Choose the layouts that fit the budget and give the least geometric mean of time."""
     problem = estimator.problem
     able = _worth_considering(estimator, options)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
@@ -169,20 +174,24 @@ def _offers(
 
 
 def _doubt(time: Estimate) -> float:
-    """Packaged prices are made cautious instead."""
+    """The estimate's relative error. Zero for packaged prices, which already include a margin."""
     return time.error if time.basis in ("measured", "calibrated") else 0.0
 
 
 def _beats_stock(
     offer: _Offer, costs: Mapping[Layout, list[float]], doubts: Mapping[Layout, float]
 ) -> bool:
-    """The less sure the times are, the less of a loss at any one row count may be expected."""
+    """Whether the offer beats `F.linear` overall, and loses little to it at any one row count.
+
+    The less sure the times are, the smaller is the loss that may be predicted.
+    """
     doubt = math.hypot(doubts[DENSE.layout], max(doubts[layout] for layout in offer.layouts))
     margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
     losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
     # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
-    least = math.log(1 + 2 * doubt) * all(layout.is_dense for layout in offer.layouts)
-    return sum(losses) < -least * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
+    saves_memory = not all(layout.is_dense for layout in offer.layouts)
+    least_gain = 0.0 if saves_memory else math.log(1 + 2 * doubt)
+    return sum(losses) < -least_gain * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
 
 
 def plan(estimator: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
@@ -190,7 +199,7 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     problem = estimator.problem
     times = {backend: estimator(backend, rows) for backend in selection.backends}
     if not (known := {b: time for b, time in times.items() if time.basis != UNKNOWN}):
-        return _blind_plan(problem, selection, options)
+        return _unpriced_plan(problem, selection, options)
     times = known
     enough = min(time.seconds for time in times.values()) * TIE
     tied = [backend for backend, time in times.items() if time.seconds <= enough]
@@ -205,7 +214,8 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
 
 
-def _blind_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
+def _unpriced_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
+    """The plan when none of the backends that are held has a price."""
     winner = DENSE if DENSE in selection.backends else selection.backends[0]
     if options.backend is not None:
         cause = f"backend={options.backend!r} was asked for; its time is unknown"
@@ -217,9 +227,10 @@ def _blind_plan(problem: Problem, selection: Selection, options: Options) -> Pla
 
 
 def until_calibrated(problem: Problem) -> str:
-    if problem.gpu is None:
+    """The end of a sentence that says how a backend with no prices can get some."""
+    if problem.gpu is None and problem.hardware != "cpu":
         return f"on {problem.device.type}, where sparsekit has no kernels"
-    dtype = dtype_name(problem.dtype)
+    dtype = problem.format.name
     return f"until `sparsekit calibrate --device {problem.device} --dtype {dtype}` has been run"
 
 
@@ -238,7 +249,9 @@ def _reason(
     speed = (
         "" if winner is DENSE or math.isnan(gain) else f"{gain:.2f}x the speed of F.linear expected"
     )
-    if options.backend is not None:
+    if selection.is_fallback:
+        cause = "a kernel could not be compiled"
+    elif options.backend is not None:
         cause = f"backend={options.backend!r} was asked for"
     elif selection.over_budget:
         cause = "nothing fits the memory budget, and this layout is the smallest"

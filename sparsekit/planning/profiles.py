@@ -26,7 +26,7 @@ class Section:
     """The models from one run of the calibration."""
 
     device: str
-    dtype: str
+    dtype: str  # the name of a weight format
     threads: int
     control: float  # seconds for a fixed dense product: how fast this machine is
     models: Mapping[str, Model]

@@ -1,12 +1,12 @@
 """Find, read and write this machine's profile."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import os
 import warnings
+import zlib
 from pathlib import Path
 
 from ..errors import InvalidValueError, SparsekitWarning
@@ -36,21 +36,36 @@ def current() -> Profile | None:
     return _load(_stamp())
 
 
-def current_pricing(device: str, dtype: str, threads: int) -> Pricing:
-    return _pricing(_stamp(), device, dtype, threads)
+def current_pricing(device: str, format_name: str, threads: int) -> Pricing:
+    return _pricing(_stamp(), device, format_name, threads)
 
 
 def save(profile: Profile, path: Path) -> Profile:
-    """Store the sections, keeping this machine's others that the file already has."""
+    """Store the sections, keeping the others that the file already has.
+
+    A file that this machine cannot use is copied aside first, with a warning.
+    """
     disk.make_folder(path.parent)
     with disk.alone_in(path.parent):
         sections = {}
-        with contextlib.suppress(InvalidValueError):
-            sections = {section.key: section for section in read(path).sections}
+        if path.is_file() and path.stat().st_size:
+            try:
+                sections = {section.key: section for section in read(path).sections}
+            except InvalidValueError as error:
+                _warn(
+                    f"{path} is replaced, since {error}. What it held is now in {_set_aside(path)}"
+                )
         sections |= {section.key: section for section in profile.sections}
         merged = dataclasses.replace(profile, sections=tuple(sections.values()), path=path)
         disk.write_atomically(path, encode(merged))
     return merged
+
+
+def _set_aside(path: Path) -> Path:
+    content = path.read_bytes()
+    copy = path.with_name(f"{path.name}.{zlib.crc32(content):08x}.old")
+    disk.write_atomically(copy, content)
+    return copy
 
 
 def read(path: Path) -> Profile:
@@ -82,7 +97,7 @@ def _file_name() -> str:
 
 
 def _stamp() -> _Stamp | None:
-    """Changes whenever the profile in use does."""
+    """A cache key that changes whenever the profile in use does."""
     path = location()
     if path is None:
         return None
@@ -114,8 +129,8 @@ def _load(stamp: _Stamp | None) -> Profile | None:
 
 
 @functools.lru_cache(64)
-def _pricing(stamp: _Stamp | None, device: str, dtype: str, threads: int) -> Pricing:
-    return price(_load(stamp), device, dtype, threads)
+def _pricing(stamp: _Stamp | None, device: str, format_name: str, threads: int) -> Pricing:
+    return price(_load(stamp), device, format_name, threads)
 
 
 def _warn(message: str) -> None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..backends.source import Source
+from ..errors import KernelError
 from ..functional import linear
 from ..host.timing import Cold, Timer, Timing
 from ..options import Options
@@ -33,7 +34,7 @@ _BASELINES = {WIDENED, *(backend.name for backend in crossover.DENSE_BACKENDS)}
 def benchmark(
     matrix: Matrix, options: Options, progress: Callable[[str], object]
 ) -> dict[str, Any]:
-    """Each figure is for the whole public call, `linear(x, prepared, bias)`."""
+    """Check and time every backend, through the whole public call, `linear(x, prepared, bias)`."""
     source = Source(matrix)
     estimator, selection = decide(source, options)
     problem, dense = estimator.problem, matrix.to_dense()
@@ -41,15 +42,16 @@ def benchmark(
     prepared = {}
     for backend in planner.candidates(problem, None):
         progress(f"packing for {backend.name}")
+        backend.load(problem)  # here, a kernel that cannot be compiled is an error
         alone = Selection.only(backend)
         prepared[backend.name] = [
             PlannedWeight(source, estimator, alone, options)
             for _ in range(copies(problem, backend))
         ]
-    widened, contest = (
-        _widened(dense, options) if problem.hardware == "cpu" else None,
-        Contest(source, problem, options.rows),
-    )
+        if prepared[backend.name][0].selection.is_fallback:
+            raise KernelError(f"a kernel that packs for {backend.name} could not be compiled")
+    widened = _widened(dense, options) if problem.hardware == "cpu" else None
+    contest = Contest(source, problem, options.rows)
 
     results = []
     for rows in options.rows:

@@ -115,7 +115,7 @@ class _Reading:
                 selection = planner.select(estimator, options)
             except UnsupportedError as error:
                 raise UnsupportedError(f"{linear.name}: {error}", error.reasons) from None
-            refusal = refusal_by_plan(estimator, selection, options, request.keep_pattern)
+            refusal = refusal_by_plan(estimator, selection, options)
         named = layers.Layer(linear.name, linear.uses, "left" if refusal else "to convert", refusal)
         return named.planned(estimator, selection, options, options.rows)
 

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from ..errors import InvalidValueError
 from ..nn import stock
 from ..nn.discovery import Globs
 from ..nn.verdict import Request
-from ..options import checked_options
+from ..options import LayerArguments, takes_options
 from ..packed import PackedWeight
 from ..weights.matrix import Weight
 from . import checkpoint, model, overview, weight
@@ -32,18 +32,14 @@ class Report:
     __repr__ = __str__
 
 
+@takes_options
 def explain(
     subject: Weight | PackedWeight | nn.Module | str | os.PathLike[str],
     /,
     *,
     include: Globs = None,
     exclude: Globs = None,
-    rows: int | Iterable[int] | None = None,
-    backend: str | None = None,
-    memory_budget: float = 1.0,
-    working_set: int | None = None,
-    measure: bool = False,
-    keep_pattern: bool = False,
+    **options: Unpack[LayerArguments],
 ) -> Report:
     """Describe the plan that `prepare` or `convert` makes with the same options.
 
@@ -51,12 +47,11 @@ def explain(
     For what is already prepared or converted, with no option but `rows`, it describes the plan
     that is in force.
     """
-    options = checked_options(rows, backend, memory_budget, working_set, measure)
-    request = Request.checked(options, keep_pattern, include, exclude)
+    request = Request.checked(options, include, exclude)
     if isinstance(subject, str | os.PathLike):
         return Report(checkpoint.facts(subject, request, checkpoint.Supposing()), overview.describe)
     if isinstance(subject, nn.Module) and not stock.is_linear(subject):
-        return Report(model.facts(subject, request, rows is not None), overview.describe)
+        return Report(model.facts(subject, request), overview.describe)
     if include is not None or exclude is not None:
         raise InvalidValueError("include and exclude choose among a model's layers; leave them out")
-    return Report(weight.facts(subject, options, rows is not None), weight.describe)
+    return Report(weight.facts(subject, request), weight.describe)

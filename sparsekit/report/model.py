@@ -7,31 +7,35 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .. import dispatch
 from ..files import roles
+from ..host import torch_private
 from ..nn import discovery, stock
 from ..nn.discovery import Site
-from ..nn.layers import SparseLayer
+from ..nn.layers import SparseLayer, options_of
 from ..nn.verdict import Request, is_settled, judge, last_request
 from ..nn.weight import SparseWeight
 from ..options import Options
 from ..weights.matrix import FLOATS
+from ..weights.memory import is_plain
 from . import layers
 from .weight import in_force
 
 _KINDS = {
     roles.EMBEDDINGS: (nn.Embedding, nn.EmbeddingBag),
-    roles.CONVOLUTIONS: (nn.modules.conv._ConvNd,),
+    roles.CONVOLUTIONS: (torch_private.Convolution,),
     roles.ATTENTION: (nn.MultiheadAttention,),
 }
 
 
-def facts(model: nn.Module, request: Request, rows_given: bool) -> dict[str, Any]:
-    rows, as_it_is = request.options.rows, request == Request(Options(request.options.rows))
-    is_converted = any(isinstance(module, SparseLayer) for module in model.modules())
-    if as_it_is := as_it_is and (is_converted or (model in last_request and not rows_given)):
+def facts(model: nn.Module, request: Request) -> dict[str, Any]:
+    """The plan in force, if the model has one and only `rows` was given; else what would be."""
+    converted = [module for module in model.modules() if isinstance(module, SparseLayer)]
+    has_plan = bool(converted) or (model in last_request and "rows" not in request.given)
+    as_it_is, given = has_plan and request.is_only_rows, request.given
+    if as_it_is:
         request = last_request.get(model, Request())
-        rows = rows if rows_given else request.options.rows
+    own = options_of(converted[0]) if converted else Options()
+    rows = own.updated(request.given).updated(given).rows
     size = discovery.dense_bytes(model.parameters())
     found = discovery.find(model, request.include, request.exclude)
     described = [_layer(site, request, size, rows, as_it_is) for site in found]
@@ -43,18 +47,18 @@ def _layer(
     site: Site, request: Request, working_set: int, rows: tuple[int, ...], as_it_is: bool
 ) -> layers.Layer:
     layer, refusal = site.layer, site.refusal_now
-    options, use = request.for_layer(layer, working_set)
+    options = request.for_layer(layer, working_set)
     named = layers.Layer(site.name, len(site.layers), "left", refusal)
     if not _is_readable(stock.source(layer, "weight")):
         return named
-    if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options, use)):
+    if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):
         estimator, selection, options, refusal = in_force(layer)
         status = "converted" if refusal is None else "dense for now"
         named = dataclasses.replace(named, status=status, reason=refusal)
         return named.planned(estimator, selection, options, rows, layer.nbytes)
     if refusal:  # it is still analysed, for its share of the time
         options = Options(rows, "dense", working_set=options.working_set)
-    verdict = judge(site, stock.current_parameter(layer, "weight"), options, use)
+    verdict = judge(site, stock.current_parameter(layer, "weight"), options)
     if not refusal:
         status = "left" if verdict.refusal else "to convert"
         named = dataclasses.replace(named, status=status, reason=verdict.refusal)
@@ -62,7 +66,7 @@ def _layer(
 
 
 def _is_readable(weight: Any) -> bool:
-    is_usual = isinstance(weight, SparseWeight) or dispatch.is_plain(weight)
+    is_usual = isinstance(weight, SparseWeight) or is_plain(weight)
     return is_usual and weight.ndim == 2 and weight.dtype in FLOATS and not weight.is_meta
 
 

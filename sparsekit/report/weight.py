@@ -8,9 +8,10 @@ from torch import nn
 
 from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
-from ..dispatch import Use
+from ..host.modes import unwatched
 from ..nn import stock
-from ..nn.layers import SparseLayer
+from ..nn.layers import SparseLayer, options_of, running
+from ..nn.verdict import Request
 from ..options import Options
 from ..packed import PackedWeight, matrix_of, planned_of
 from ..planned import decide, estimator_for, problem_of
@@ -71,35 +72,35 @@ def _break_even(sparsity: float | None) -> str:
     return f"Unstructured sparsity pays from {sparsity * 100:g}%."
 
 
-def facts(subject: Any, options: Options, rows_given: bool) -> dict[str, Any]:
-    """`subject` is a weight, prepared or not, or a linear layer."""
-    if isinstance(subject, SparseLayer | PackedWeight) and options == Options(options.rows):
-        estimator, selection, own, refusal = in_force(subject)
-        rows = options.rows if rows_given else own.rows
+def facts(subject: Any, request: Request) -> dict[str, Any]:
+    """The facts about a weight, prepared or not, or a linear layer."""
+    if isinstance(subject, SparseLayer | PackedWeight) and request.is_only_rows:
+        estimator, selection, options, refusal = in_force(subject)
+        rows = options.updated(request.given).rows
         notes = [f"It runs dense for now: {refusal}."] if refusal else []
-        return _facts(estimator, selection, own, rows, subject.nbytes, notes)
+        return _facts(estimator, selection, options, rows, subject.nbytes, notes)
+    own = planned_of(subject).options if isinstance(subject, PackedWeight) else Options()
     if isinstance(subject, nn.Module):
-        use, subject = (
-            Use(False, stock.is_transposed(subject)),
-            stock.current_parameter(subject, "weight"),
-        )
-        subject = use.orient(subject.detach().clone()) if use.transposed else subject
-    estimator, selection = decide(Source(matrix_of(subject)), options)
+        own, weight = options_of(subject), stock.current_parameter(subject, "weight")
+        subject = weight.detach().clone().T if stock.is_transposed(subject) else weight
+    options = own.updated(request.given)
+    with unwatched():
+        estimator, selection = decide(Source(matrix_of(subject)), options)
     return _facts(estimator, selection, options, options.rows, selection.nbytes, [])
 
 
 def in_force(
     subject: SparseLayer | PackedWeight,
 ) -> tuple[Estimator, Selection, Options, str | None]:
-    """The plan that a call would follow now, and what keeps it from the intended one."""
-    packed, refusal = (
-        subject._running() if isinstance(subject, SparseLayer) else (planned_of(subject), None)
-    )
+    """The plan that a call would follow now, and why that is not the intended one, if it is not."""
+    if isinstance(subject, PackedWeight):
+        packed, refusal = planned_of(subject), None
+    else:
+        packed, refusal = running(subject)
     estimator = packed.current_estimator()
     if refusal is not None:  # it runs on values that were not analysed
-        estimator = estimator_for(
-            problem_of(as_matrix(packed.to_tensor()), packed.options.working_set)
-        )
+        matrix = as_matrix(packed.to_tensor())
+        estimator = estimator_for(problem_of(matrix, packed.options.working_set))
     return estimator, packed.selection, packed.options, refusal
 
 

@@ -1,6 +1,5 @@
 """One checked view of a weight, however it arrived."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -9,13 +8,19 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ..errors import InvalidTypeError, InvalidValueError, OperandError
+from ..errors import DtypeError, InvalidTypeError, InvalidValueError, OperandError
+from ..host.concurrency import cached_property
 from . import sparse_input
+from .formats import FLOAT_FORMATS, FORMATS, Format
+from .memory import check_memory, is_plain
 
 Weight: TypeAlias = torch.Tensor | np.ndarray | scipy.sparse.sparray | scipy.sparse.spmatrix
 
+FLOATS: tuple[torch.dtype, ...] = tuple(getattr(torch, each.name) for each in FLOAT_FORMATS)
+
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 17  # weights scanned at a time, so that the temporaries stay in cache
+_SMALL = 1 << 21  # bytes that are copied on one thread, since waking torch's team may take longer
 _DEVICE_CHUNK = 1 << 23  # on a GPU, so that they stay small beside a layer
 
 
@@ -24,6 +29,11 @@ class Matrix(ABC):
     dtype: torch.dtype
     device: torch.device
     layout: str
+
+    @property
+    def format(self) -> Format:
+        """How its values are stored. It raises an error for a dtype that cannot be multiplied."""
+        return format_of(self.dtype)
 
     @property
     @abstractmethod
@@ -36,14 +46,15 @@ class Matrix(ABC):
 
 
 class DenseMatrix(Matrix):
-    """`tensor` is the caller's own memory, unless it is `owned`."""
+    """A strided tensor. Unless it is `owned`, it is the caller's, and is copied to be kept."""
 
     def __init__(self, tensor: torch.Tensor, owned: bool = False) -> None:
+        check_memory("the weight", tensor)
         self.tensor, self.owned = tensor, owned
         self.shape = tensor.shape[0], tensor.shape[1]
         self.dtype, self.device, self.layout = tensor.dtype, tensor.device, "strided"
 
-    @functools.cached_property
+    @cached_property
     def mask(self) -> np.ndarray:
         """A bit for each weight that is not zero, in little bit order; rows are padded to bytes."""
         n_out, n_in = self.shape
@@ -60,7 +71,7 @@ class DenseMatrix(Matrix):
             mask[top : top + height] = np.packbits(present, axis=1, bitorder="little")
         return mask
 
-    @functools.cached_property
+    @cached_property
     def row_counts(self) -> np.ndarray:
         if self.tensor.is_cpu:
             return np.bitwise_count(self.mask).sum(1, dtype=np.int64)
@@ -74,9 +85,7 @@ class DenseMatrix(Matrix):
             yield self.tensor[top : top + height + overlap] != 0
 
     def to_dense(self) -> torch.Tensor:
-        if self.owned:
-            return self.tensor
-        return self.tensor.clone(memory_format=torch.contiguous_format)
+        return self.tensor if self.owned else row_major_copy(self.tensor)
 
 
 class SparseMatrix(Matrix):
@@ -97,7 +106,7 @@ class SparseMatrix(Matrix):
         self.offsets, self.columns = csr.indptr.astype(np.int64), csr.indices
         self.values = as_tensor(csr.data).to(self.dtype)
 
-    @functools.cached_property
+    @cached_property
     def row_counts(self) -> np.ndarray:
         return np.diff(self.offsets)
 
@@ -110,9 +119,6 @@ class SparseMatrix(Matrix):
         dense = self.values.new_zeros(self.shape)
         dense[torch.from_numpy(self.rows), torch.from_numpy(self.columns)] = self.values
         return dense.to(self.device)
-
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def as_matrix(weight: Weight) -> Matrix:
@@ -148,9 +154,10 @@ def _from_tensor(tensor: torch.Tensor) -> Matrix:
     if tensor.layout != torch.strided:
         return SparseMatrix(tensor)
     plain = tensor.detach()
-    if type(plain) is not torch.Tensor:  # a wrapper, such as a SparseLinear's weight
+    if not is_plain(plain):  # a SparseLinear's weight, say
         plain = torch.empty(plain.shape, dtype=plain.dtype, device=plain.device).copy_(plain)
         return DenseMatrix(plain, owned=True)
+    check_memory("the weight", plain)
     return DenseMatrix(plain.resolve_neg())
 
 
@@ -167,6 +174,25 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
         raise InvalidTypeError(
             f"got an array of {array.dtype}; convert it with astype() to float32 or float64"
         ) from None
+
+
+def row_major_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of a plain tensor."""
+    check_memory("the weight", tensor)
+    is_usual = tensor.is_cpu and tensor.dtype in FLOATS and not tensor.is_neg()
+    if not (is_usual and 0 < tensor.nbytes < _SMALL):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    copy = tensor.new_empty(tensor.shape)
+    raw_bits(copy)[...] = raw_bits(tensor)
+    return copy
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    """The format of a weight that is stored in this dtype."""
+    if dtype not in FLOATS:
+        *names, last = (each.name for each in FLOAT_FORMATS)
+        raise DtypeError(f"the weight is {dtype_name(dtype)}; make it {', '.join(names)} or {last}")
+    return FORMATS[dtype_name(dtype)]
 
 
 def raw_bits(tensor: torch.Tensor) -> np.ndarray:

@@ -7,6 +7,7 @@ import scipy.sparse
 import torch
 
 from ..errors import InvalidValueError
+from .memory import check_memory
 
 _REMEDY = "Rebuild the sparse matrix with valid indices."
 
@@ -62,6 +63,7 @@ def _from_torch(weight: torch.Tensor) -> _Triples:
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
+    check_memory("a part of the sparse weight", tensor)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 

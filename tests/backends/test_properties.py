@@ -26,6 +26,8 @@ from ..helpers import (
     weight_for,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def around(*edges):
     return st.sampled_from(sorted({edge + step for edge in edges for step in (-1, 0, 1)}))

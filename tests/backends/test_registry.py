@@ -8,6 +8,7 @@ from sparsekit.backends.registry import BACKENDS
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import CPU_BACKENDS, GPU_ONLY, NUMBA, problem
+from . import counted_work
 
 
 def test_the_fixed_names_are_there():
@@ -22,6 +23,15 @@ def test_work_is_finite_and_not_negative(name, shape, sparsity):
     for rows in (1, 3, 5000):
         work = BACKENDS[name].work(problem(shape, sparsity), rows)
         assert all(0 <= count < math.inf for count in work.values())
+
+
+@pytest.mark.parametrize("name", sk.backend_names())
+def test_counted_work_changes_only_with_the_revision(name):
+    backend = BACKENDS[name]
+    recorded = counted_work.recorded().get(name, {}).get(str(backend.revision))
+    assert recorded == counted_work.fingerprint(backend), (
+        "stored prices no longer fit: raise its revision, and see tests/backends/counted_work.py"
+    )
 
 
 @pytest.mark.parametrize("name", CPU_BACKENDS)

@@ -187,6 +187,7 @@ def test_a_huge_sparse_matrix_is_never_made_dense(command, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_memory_stays_within_three_of_the_largest_tensor(tmp_path):
     weight = pruned((2048, 1024), 0.5)
     save_file({"0.weight": weight[:64].clone()}, tmp_path / "small.safetensors")

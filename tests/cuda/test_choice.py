@@ -162,7 +162,8 @@ def section(card, **prices):
 
     def model(host, product):
         products = {f"products_at_{rows}_rows": product for rows in cases.GPU_KNOTS}
-        return Model({"host_call": host, **products}, 0.02)
+        free = ["host_padding", "depth", "inputs", "outputs", "bytes_from_memory"]
+        return Model({"host_call": host, **products, **dict.fromkeys(free, 0.0)}, 0.02)
 
     models = {name: model(*own) for name, own in ({"dense": (1e-5, 1e-12)} | prices).items()}
     return Section(CARDS[card].label, "float16", 1, 1e-4, models, 0.02)
@@ -227,6 +228,7 @@ def test_timed_weights_are_rotated_past_l2_between_synchronisations(monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_calibrate_bench_and_info(device, own_profile, brief, capsys):
     where, label = ["--device", str(device), "--dtype", "fp16"], devices.gpu(device).label
     assert main(["calibrate", "--quick", *where]) == 0

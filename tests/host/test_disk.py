@@ -37,6 +37,7 @@ def files(folder):
     return [path for path in folder.rglob("*") if not path.is_dir()]
 
 
+@pytest.mark.slow
 def test_four_processes_start_cold_together(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: run_python(COMPILE, SPARSEKIT_CACHE_DIR=tmp_path / "a"), range(4)))

@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.slow
 def test_no_kernel_strays_outside_its_buffers():
     command = [sys.executable, "-X", "faulthandler", "-m", "tests.kernels.guarded"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

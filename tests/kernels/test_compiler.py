@@ -4,6 +4,7 @@ import llvmlite.binding as llvm
 import pytest
 from numba.core import codegen
 
+from sparsekit.host.machine import Caches
 from sparsekit.kernels.bitmask import few_rows as expand
 from sparsekit.kernels.bitmask import many_rows as walk
 from sparsekit.kernels.csr.layout import compress_rows
@@ -79,6 +80,7 @@ def test_the_cache_can_be_turned_off(compilations, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk
@@ -99,15 +101,16 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
 @pytest.mark.parametrize(
     "tiling",
     [
-        lambda simd: expand.tiling(simd, 64),
-        lambda simd: walk.tiling(simd, 512, 64),
+        lambda simd: expand.tiling(simd, Caches(), 64),
+        lambda simd: walk.tiling(simd, Caches(), 512, 64),
         lambda simd: lookup.tiling(128, True),
         lambda simd: interleave.tiling(simd, 512, 128, 1),
         lambda simd: pick.tiling(),
-        lambda simd: march.tiling(simd, 512),
+        lambda simd: march.tiling(simd, Caches(), 512),
     ],
     ids=["expand", "walk", "lookup", "interleave", "pick", "march"],
 )
+@pytest.mark.slow
 def test_the_portable_kernels_compile_to_neon(tiling, name, monkeypatch):
     # numba would also make machine code for this CPU, and abort on Arm's instructions.
     for step in ("_add_module", "set_env"):

@@ -1,3 +1,6 @@
+import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,6 +50,7 @@ PREAMBLE = """
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_can_go_on():
     run_python(
         PREAMBLE
@@ -59,8 +63,37 @@ def test_a_forked_child_can_go_on():
     )
 
 
+@pytest.mark.slow
 def test_a_team_smaller_than_requested_does_all_the_work():
     check = (
         "        assert numpy.allclose(y, x.numpy() @ pruned((900, 300), 0.8).numpy().T, atol=1e-4)"
     )
     run_python(PREAMBLE + check, OMP_THREAD_LIMIT=1)
+
+
+def test_a_small_weight_is_packed_and_unpacked_on_one_thread(monkeypatch):
+    shares, launcher = [], Threads.launcher
+    monkeypatch.setattr(
+        Threads, "launcher", lambda *args: shares.append(args[3]) or launcher(*args)
+    )
+    for side, expected in [(256, 1), (2048, 2)]:
+        shares.clear()
+        with threads(2):
+            sk.prepare(weight_for("numba", (side, side)), backend="numba_walk").to_dense()
+        assert set(shares) == {expected}
+
+
+def test_after_ctrl_c_no_helper_is_still_at_work():
+    working, finished, caller = threading.Event(), [], threading.get_ident()
+
+    def run(job):
+        if threading.get_ident() == caller:
+            working.wait()
+            raise KeyboardInterrupt
+        working.set()
+        time.sleep(0.1)
+        finished.append(job)
+
+    with pytest.raises(KeyboardInterrupt):
+        Threads().launcher(types.SimpleNamespace(run=run), b"", 2, 2)(b"job")
+    assert len(finished) == 1

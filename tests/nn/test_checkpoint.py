@@ -242,3 +242,45 @@ def test_what_cannot_be_saved_is_refused(call, message, path):
     with pytest.raises(sk.SparsekitError, match=message):
         call(path)
     assert not list(path.parent.iterdir())
+
+
+def test_a_write_while_saving_cannot_spoil_the_file(tmp_path, monkeypatch):
+    def write_first(*args):
+        for tensor in model.state_dict().values():
+            tensor.add_(1)
+        write(*args)
+
+    model = nn.Sequential(
+        nn.Linear(8, 8), nn.BatchNorm1d(8), sk.SparseLinear(8, 8, backend="dense")
+    )
+    before, write = copy.deepcopy(model.state_dict()), compact.write_safetensors
+    monkeypatch.setattr(compact, "write_safetensors", write_first)
+    sk.save(model, path := tmp_path / "model.safetensors")
+    torch.testing.assert_close(dict(sk.read_weights(path)), dict(before), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:no layer was converted", "ignore:.*experimental")
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 4)])
+@pytest.mark.parametrize(
+    "dtype",
+    sorted(
+        {t for t in vars(torch).values() if isinstance(t, torch.dtype) and "torch.q" not in str(t)},
+        key=str,
+    ),
+    ids=str,
+)
+def test_a_buffer_of_any_dtype_is_refused_or_comes_back(dtype, shape, tmp_path):
+    def holding(byte):
+        model, count = nn.Module(), torch.Size(shape).numel() * dtype.itemsize
+        model.register_buffer(
+            "b", torch.full((count,), byte, dtype=torch.uint8).view(dtype).view(shape)
+        )
+        return model
+
+    try:
+        sk.save(holding(1), path := tmp_path / "model.safetensors")
+    except sk.SparsekitError:
+        assert not list(tmp_path.iterdir())
+        assert dtype not in (torch.float32, torch.int64, torch.bool, torch.float8_e8m0fnu)
+    else:
+        assert (sk.load(holding(0), path).b.reshape(-1).view(torch.uint8) == 1).all()

@@ -275,6 +275,7 @@ def test_each_dense_weight_is_freed_before_the_next_is_packed(monkeypatch):
     assert alive == [2, 1, 0]
 
 
+@pytest.mark.slow
 def test_nbytes_is_the_memory_that_the_process_really_holds():
     run_python("""
         import re, sys, torch, sparsekit as sk

@@ -30,6 +30,7 @@ dist.destroy_process_group()
 
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="torch has no gloo")
+@pytest.mark.slow
 def test_two_ranks_train_as_stock_ones_do(tmp_path, request):
     (tmp_path / "worker.py").write_text(WORKER)
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsekit as sk
 from sparsekit import dispatch
-from sparsekit.nn.storage import WeightStorage
+from sparsekit.nn.handles import storage_behind
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, mlp, pruned_linear, run_python
@@ -43,6 +43,7 @@ def twins(model=None, **options):
     return stock, sk.convert(copy.deepcopy(stock), backend="numba", **options)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_thirty_layers_once_whatever_is_written(products, caplog):
     stock, ours = twins(nn.Sequential(*(pruned_linear(32, 32) for _ in range(30))))
     counter = CompileCounterWithBackend("inductor")
@@ -78,6 +79,7 @@ def test_compiled_gradients_equal_nn_linears(keep_pattern, products):
     assert len(products) == 3
 
 
+@pytest.mark.filterwarnings("ignore:a write has left a layer dense")
 def test_a_compiled_model_follows_autocast_a_loan_a_plain_weight_and_to():
     stock, ours = twins()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
@@ -129,6 +131,7 @@ def assign_data(weight):
         assign_data,
     ],
 )
+@pytest.mark.filterwarnings("ignore:a write has left a layer dense")
 def test_a_write_in_compiled_code_is_not_lost(write):
     def step(layer):
         write(layer.weight)
@@ -154,6 +157,7 @@ def test_an_exported_program_runs_the_kernels(strict, products):
     assert_sparse(ours, 3)
 
 
+@pytest.mark.slow
 def test_a_lowered_program_needs_no_sparsekit(tmp_path):
     stock, ours = twins()
     program = torch.export.export(ours.requires_grad_(False), (X,))
@@ -170,6 +174,6 @@ def test_a_lowered_program_needs_no_sparsekit(tmp_path):
 
 
 def test_a_handle_whose_weight_is_gone_raises():
-    handle = twins()[1][0].weight.handle
+    handle = twins()[1][0].weight.handle.clone()
     with pytest.raises(RuntimeError, match="no longer exists"):
-        WeightStorage.behind(handle)
+        storage_behind(handle)

@@ -232,6 +232,7 @@ def test_gradcheck():
 
 @pytest.mark.parametrize("keep_pattern", [True, False])
 @pytest.mark.parametrize("held", [True, False])
+@pytest.mark.filterwarnings("ignore:a write has left a layer dense")
 def test_keep_pattern_keeps_zeros_through_adamw(keep_pattern, held):
     linear, layer = twins(keep_pattern=keep_pattern)
     optimiser, _state = torch.optim.AdamW(layer.parameters()), layer.state_dict() if held else None
@@ -269,3 +270,14 @@ def test_nested_input_gets_right_answers():
     for layout in (torch.strided, torch.jagged):
         y = layer(torch.nested.nested_tensor(parts, layout=layout))
         torch.testing.assert_close(list(y.unbind()), [linear(part) for part in parts])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_the_profiler_shows_each_call_under_its_backends_name(mode):
+    layer, x = sk.SparseLinear.from_linear(pruned_linear(), backend="numba_walk"), torch.ones(3, 24)
+    with mode():
+        layer(x)  # which opens the short route
+        with torch.profiler.profile(acc_events=True) as profile:
+            layer(x), layer(x)
+    (event,) = (each for each in profile.key_averages() if each.key == "sparsekit::numba_walk")
+    assert (event.count, event.cpu_time_total > 0) == (2, True)

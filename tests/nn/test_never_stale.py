@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit.nn import aliases
+from sparsekit.host import torch_private
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import pruned_linear, run_python
@@ -108,7 +108,7 @@ class Twins(RuleBasedStateMachine):
         self.call(4, False)
 
 
-TestTwins = Twins.TestCase
+TestTwins = pytest.mark.filterwarnings("ignore:a write has left a layer dense")(Twins.TestCase)
 
 
 @pytest.fixture
@@ -151,11 +151,12 @@ def test_a_held_storage_counts_as_a_loan(layer):
 
 
 def test_where_aliases_cannot_be_counted_a_lent_layer_stays_dense(layer, monkeypatch):
-    assert aliases._count_when_alone() is not None
-    monkeypatch.setattr(aliases, "_count", lambda tensor: (1, 1))
-    monkeypatch.setattr(aliases, "_count_when_alone", aliases._count_when_alone.__wrapped__)
+    assert torch_private.works("alias counts")
+    monkeypatch.setattr(torch_private, "_count_holders", lambda tensor: (1, 1))
+    monkeypatch.setattr(torch_private, "_outcomes", {})
     layer.weight.data.zero_()
-    assert layer.plan(1).backend == "dense"
+    with pytest.warns(sk.SparsekitWarning, match="changed its alias counts.*upgrade sparsekit"):
+        assert layer.plan(1).backend == "dense"
 
 
 @pytest.mark.parametrize(
@@ -184,6 +185,7 @@ def test_a_write_between_forward_and_backward_is_caught(layer, reach):
         y.sum().backward()
 
 
+@pytest.mark.slow
 def test_what_cannot_work_raises_and_never_crashes():
     run_python("""
         import pytest, torch, sparsekit as sk
@@ -210,3 +212,11 @@ def test_what_cannot_work_raises_and_never_crashes():
         assert layer.share_memory().weight.is_shared()
         assert torch.equal(weight, before)
     """)
+
+
+def test_an_operator_that_does_not_declare_its_write(layer):
+    with torch.library._scoped_library("sparsekit_test", "DEF") as library:
+        library.define("clear(Tensor[] tensors) -> ()")
+        library.impl("clear", lambda tensors: tensors[0].numpy().fill(0), "CPU")
+        torch.ops.sparsekit_test.clear([layer.weight.requires_grad_(False)])
+    assert not layer(torch.ones(256)).any()

@@ -134,10 +134,13 @@ def test_lora_trains_over_converted_layers_and_merges(name, target):
     expected = run(adapted[0]).logits
     torch.testing.assert_close(run(adapted[1]).logits, expected)
     assert_sparse(adapted[1], MODELS[name][1])
-    torch.testing.assert_close(run(adapted[1].merge_and_unload()).logits, expected)
+    with pytest.warns(sk.SparsekitWarning, match="left a layer dense") as caught:
+        torch.testing.assert_close(run(adapted[1].merge_and_unload()).logits, expected)
+    assert len(caught) == 1
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_a_real_model_with_default_options():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -10,23 +10,23 @@ import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.errors import SparsekitWarning
 from sparsekit.kernels.jit.target import host_target
-from sparsekit.planning import prices, store
+from sparsekit.planning import packaged, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.profiles import Profile, Section, decode, encode, this_machine
-from sparsekit.weights.matrix import dtype_name
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import DTYPES, problem
+from ..helpers import CPU_BACKENDS, problem
 
 WEIGHT = pruned((512, 512), 0.9)
+FREE = {k: 0.0 for model in packaged.section("float32").models.values() for k in model.prices}
 
 
 def favouring(winner, dtype="float32", threads=None):
     models = {
-        name: Model({"call": 1e-6 if name == winner else 1.0}, 0.05, backend.revision)
+        name: Model(FREE | {"call": 1e-6 if name == winner else 1.0}, 0.05, backend.revision)
         for name, backend in BACKENDS.items()
     }
-    control = prices.defaults().sections[0].control
+    control = packaged.section("float32").control
     section = Section("cpu", dtype, threads or torch.get_num_threads(), control, models, 0.05)
     return Profile(this_machine(), (section,))
 
@@ -165,28 +165,23 @@ def test_the_format_round_trips_and_names_no_host():
     assert platform.node() not in profile.machine.values()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_packaged_defaults_price_all_of_todays_work(dtype):
-    assert prices.defaults().machine["vectors"] == host_target().name
-    models = prices.nearest(prices.defaults(), "cpu", dtype_name(dtype), 2).models
-    for name, backend in BACKENDS.items():
-        suiting = problem((1024, 1024), 0.5, dtype, is_2_4=True, block=(4, 2))
-        if backend.refusal(suiting) or (name == "dense_packed" and name not in models):
-            continue
-        assert models[name].revision == backend.revision
-        kinds = {
-            k
-            for rows in range(1, 1025)
-            for k, count in backend.work(suiting, rows).items()
-            if count
-        }
-        # Which caches overflow depends on the machine.
-        assert {kind for kind in kinds if "_from_" not in kind} <= set(models[name].prices), name
+def test_the_packaged_file_is_for_this_hosts_vectors():
+    assert decode(packaged.own_file().read_bytes()).machine["vectors"] == host_target().name
+
+
+@pytest.mark.parametrize("case", [name for name in UNUSABLE if name != "empty"])
+def test_saving_over_a_profile_that_cannot_be_used_keeps_a_copy(case, tmp_path):
+    content, cause = UNUSABLE[case]
+    (path := tmp_path / "profile.json").write_bytes(content())
+    with pytest.warns(SparsekitWarning, match=rf"{cause}.*now in .*\.old"):
+        store.save(favouring("dense"), path)
+    assert [each.read_bytes() for each in tmp_path.glob("*.old")] == [content()]
+    assert store.read(path).sections == favouring("dense").sections
 
 
 @pytest.mark.parametrize("sparsity", [0.7, 0.9])
 def test_the_defaults_prefer_our_kernels_to_torch_csr_at_one_row(sparsity):
     large = problem((4096, 4096), sparsity, working_set=1 << 27)
     models = prices.price(None, "cpu", "float32", 2).models
-    seconds = {name: models[name].seconds(BACKENDS[name].work(large, 1)) for name in BACKENDS}
+    seconds = {name: models[name].seconds(BACKENDS[name].work(large, 1)) for name in CPU_BACKENDS}
     assert min(seconds["numba_expand"], seconds["numba_lookup_deep"]) < seconds["torch_csr"]

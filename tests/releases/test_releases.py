@@ -76,6 +76,7 @@ def test_pickled_results_open(release):
 
 
 @pytest.mark.parametrize("name", ["model.pt", "prepared.pickle", "results.pickle"])
+@pytest.mark.slow
 def test_a_pickle_opens_before_sparsekit_is_imported(release, name):
     load = "torch.load(file, weights_only=False)" if name.endswith(".pt") else "pickle.load(file)"
     run_python(f"""
@@ -115,6 +116,7 @@ def test_no_name_flag_or_backend_is_gone(release):
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_no_json_key_is_gone(release, tmp_path, brief):
     now = surface.json_keys(release / "compact.safetensors", tmp_path)
     assert sorted(set(recorded(release, "json_keys")) - set(now)) == []

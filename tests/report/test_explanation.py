@@ -13,6 +13,7 @@ from sparsekit.report import crossover, text
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import problem, pruned_linear
+from ..planning.test_profiles import FREE
 
 WEIGHT = pruned((768, 512), 0.8)
 
@@ -81,7 +82,7 @@ def test_sparsity_pays_above_the_break_even_and_not_below():
 def test_the_best_dense_of_a_16_bit_weight_may_be_its_float32_copy():
     def pricing(seconds, widened=None):
         names = sk.backend_names()
-        models = dict.fromkeys(names, Model({"call": seconds}, 0.1))
+        models = dict.fromkeys(names, Model(FREE | {"call": seconds}, 0.1))
         return Pricing(models, dict.fromkeys(names, "calibrated"), widened)
 
     half = problem(dtype=torch.bfloat16)

@@ -8,6 +8,8 @@ import sparsekit as sk
 
 from ..helpers import converted_names, mlp
 
+pytestmark = pytest.mark.usefixtures("fixed_prices")
+
 
 def words(report):
     return " ".join(str(report).split())

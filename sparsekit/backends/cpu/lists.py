@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...host import machine
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.lists import few_rows, many_rows
@@ -79,11 +78,13 @@ class ListsLayout(Layout):
     def nbytes(self, problem: Problem) -> int:
         depth, slots, row_steps, tiles = self.extent(problem)
         index = lists.index_size(depth)
-        return int(slots * (problem.dtype.itemsize + index) + row_steps * (1 + index) + tiles * 16)
+        return int(
+            slots * (problem.format.value_bytes + index) + row_steps * (1 + index) + tiles * 16
+        )
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
-        return _Lists(packed, problem.dtype, lists.unpack)
+        return _Lists(packed, problem.dtype, lists)
 
 
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
@@ -110,13 +111,13 @@ class Lookup(_OnLists):
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         depth, slots, row_steps, _ = self.layout.extent(problem)
         slots /= 2  # a lookup is about half the work of a panel's product
-        if rows > 1 and few_rows.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP):
+        if rows > 1 and few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP):
             return {
                 "shared_entries": slots * batches,
                 "shared_products": slots * rows,
                 "shared_row_steps": row_steps * batches,
             }
-        misses = beyond(depth * 4, machine.caches().l1)
+        misses = beyond(depth * 4, problem.cpu.caches.l1)
         return {
             "entries": slots * rows,
             "entries_from_l2": slots * rows * misses,
@@ -132,18 +133,18 @@ class Interleave(_OnLists):
     def tiling(self, problem: Problem) -> Tiling:
         structure = problem.structure
         depth = self.layout.depth(structure)
-        return many_rows.tiling(simd_for(problem.dtype), structure.shape[1], depth, self.bundle)
+        return many_rows.tiling(simd_for(problem), structure.shape[1], depth, self.bundle)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         operations = panel_operations(problem, rows, batches, *self.layout.extent(problem)[:3])
-        simd = simd_for(problem.dtype)
+        simd = simd_for(problem)
         if many_rows.is_thin(simd.target) and rows <= simd.lanes // 2:
             operations["thin_products"] = operations.pop("products")
         return operations
 
     @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
-        is_quick = few_rows.shares_decoding(simd_for(problem.dtype), self.layout is not DEEP)
+        is_quick = few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP)
         return (Lookup(self.layout), 1) if is_quick else None
 
 

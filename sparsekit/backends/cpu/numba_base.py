@@ -7,24 +7,25 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...errors import KernelError
 from ...host import machine
 from ...host.torch_private import allocator
 from ...kernels.frame import product
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.jit import compiler
-from ...kernels.jit.runtime import Runtime
 from ...kernels.jit.simd import Simd
 from ...kernels.jit.target import PRECISIONS
 from ...weights.matrix import dtype_name, raw_bits
-from ..contract import Backend, Problem, Run, Stored, Work, cpu_only
+from ..contract import Backend, Cpu, Problem, Run, Stored, Work, cpu_only
 from ..counting import beyond, traffic
-from ..source import WIDEST, runtime
+from ..source import WIDEST, runtime, warn_of_failure
 
 THREAD_WORTH = 20_000  # instructions: with less to do, waking a thread costs more than it saves
 HUGE_WEIGHT, EMPTIEST = 1 << 28, 1000  # elements, and elements for each non-zero
@@ -33,11 +34,11 @@ HUGE_PAGE = 2 << 20
 
 @dataclass(frozen=True)
 class Arrays(Stored):
-    """One of the layouts in `kernels`."""
+    """A weight in one of the layouts of `kernels`."""
 
     fields: Any
     dtype: torch.dtype
-    unpack: Callable[[Any, np.ndarray, Runtime], None]
+    layout: ModuleType  # which has `unpack` and `entries`
 
     @property
     def nbytes(self) -> int:
@@ -45,15 +46,30 @@ class Arrays(Stored):
 
     def to_dense(self) -> torch.Tensor:
         dense = torch.empty(self.fields.n_out, self.fields.n_in, dtype=self.dtype, device="cpu")
+        if dense.numel() == 0:
+            return dense
         ask_for_huge_pages(dense)
-        if dense.numel():
-            self.unpack(self.fields, raw_bits(dense.zero_()), runtime())
+        bits = raw_bits(dense)
+        if dense.nbytes < HUGE_PAGE:
+            bits.fill(0)  # on one thread
+        else:
+            dense.zero_()
+        try:
+            self.layout.unpack(self.fields, bits, runtime())
+        except KernelError as error:  # this is the only copy of the values, so it must not fail
+            warn_of_failure(error)
+            rows, columns, values = self.layout.entries(self.fields)
+            bits[rows, columns] = values
         return dense
 
 
+def simd_for(problem: Problem) -> Simd:
+    return _simd(problem.cpu, problem.dtype)
+
+
 @functools.cache
-def simd_for(dtype: torch.dtype) -> Simd:
-    return Simd(runtime().target, PRECISIONS[dtype_name(dtype)])
+def _simd(cpu: Cpu, dtype: torch.dtype) -> Simd:
+    return Simd(cpu.target, PRECISIONS[dtype_name(dtype)])
 
 
 class NumbaBackend(Backend):
@@ -67,11 +83,13 @@ class NumbaBackend(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if problem.structure.shape[1] > WIDEST:
             return f"its 32-bit indices stop at {WIDEST:,} columns"
-        return cpu_only(problem)
+        return super().refusal(problem) or cpu_only(problem)
 
     def tail(self, problem: Problem) -> tuple["NumbaBackend", int] | None:
-        """A few-row kernel on the same layout, and how many rows it does faster than this one does
-        a further vector of them. It takes the 129th row, say, which would otherwise cost 16."""
+        """The backend that takes rows left over after whole vectors, and the most that it takes.
+
+        Without it, a 129th row would cost as much as 16 more. It must share this one's layout.
+        """
         return None
 
     def work(self, problem: Problem, rows: int) -> Work:
@@ -84,10 +102,12 @@ class NumbaBackend(Backend):
             # Too rare in calibration for a price of its own. A unit takes about two products.
             work["products"] += 2 * sum(backend.operations(problem, count, 1).values()) / parts
         # Each thread copies the batches that it has a share in.
-        loaded = body / batches * min(batches, ceil_div(batches, parts) + (parts > 1) / 2)
+        straddled = 0.5 if parts > 1 else 0.0
+        loaded = body / batches * min(batches, ceil_div(batches, parts) + straddled)
         work["inputs"] = loaded * problem.structure.shape[1]
         work["outputs"] = rows * problem.structure.shape[0] / parts
-        work["call"], work["launch"] = 1.0, (parts > 1) + len(tails)
+        work["call"] = 1.0
+        work["launch"] = len(tails) + (1 if parts > 1 else 0)
         return work | traffic(problem, self.layout.nbytes(problem), parts, batches + len(tails))
 
     def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
@@ -111,13 +131,13 @@ class NumbaBackend(Backend):
         return run
 
     def load(self, problem: Problem) -> None:
-        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        tiling, precision = self.tiling(problem), simd_for(problem).precision
         compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings)
         if tail := self.tail(problem):
             tail[0].load(problem)
 
     def _pieces(self, problem: Problem, rows: int) -> list[tuple["NumbaBackend", int]]:
-        odd = rows % simd_for(problem.dtype).lanes
+        odd = rows % simd_for(problem).lanes
         if 0 < odd < rows and (tail := self.tail(problem)) and odd <= tail[1]:
             return [(self, rows - odd), (tail[0], odd)]
         return [(self, rows)]
@@ -125,19 +145,20 @@ class NumbaBackend(Backend):
     def _product(
         self, stored: Arrays, problem: Problem, rows: int
     ) -> Callable[[int, int, int], None]:
-        tiling, precision = self.tiling(problem), simd_for(problem.dtype).precision
+        tiling, precision = self.tiling(problem), simd_for(problem).precision
         batches = tiling.batches(rows)
         parts = _parts(problem, self.operations(problem, rows, batches), batches)
         return product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
 
 
 def _parts(problem: Problem, operations: Work, batches: int) -> int:
+    """How many threads are worth waking."""
     units = batches * ceil_div(problem.structure.shape[0], GROUP)
     return max(1, min(problem.threads, units, int(3 * sum(operations.values()) / THREAD_WORTH)))
 
 
 def too_empty(problem: Problem) -> str | None:
-    """For layouts that spend something on every weight: keep a huge, nearly empty matrix out."""
+    """The refusal of a huge, nearly empty matrix by a layout that spends bytes on every zero."""
     if problem.weights > max(HUGE_WEIGHT, problem.structure.nnz * EMPTIEST):
         return "its tables grow with the shape, and this weight is huge and nearly empty"
     return None
@@ -146,8 +167,11 @@ def too_empty(problem: Problem) -> str | None:
 def panel_operations(
     problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
 ) -> Work:
-    """`row_steps` counts the pairs of a weight row and a step that the kernel visits."""
-    simd, caches = simd_for(problem.dtype), machine.caches()
+    """Count a many-row kernel's work.
+
+    `row_steps` is the number of pairs of a weight row and a step that the kernel visits.
+    """
+    simd, caches = simd_for(problem), problem.cpu.caches
     vectors = ceil_div(rows, simd.lanes)
     line = vectors / panels * simd.target.vector_bytes
     n_out, n_in = problem.structure.shape
@@ -165,7 +189,7 @@ def panel_operations(
 
 
 def ask_for_huge_pages(fresh: torch.Tensor) -> None:
-    """Filling a large new tensor otherwise costs a page fault for every 4 KB."""
+    """Ask Linux for 2 MB pages, so that filling a new tensor does not fault at every 4 KB."""
     if sys.platform == "linux":
         start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
         size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ...host import torch_private
+from ...host.concurrency import in_new_thread
 from ...weights.matrix import DenseMatrix, dtype_name
 from ..contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
 from ..counting import library_work
@@ -18,7 +20,7 @@ class Reordered(Stored):
 
     @property
     def nbytes(self) -> int:
-        return int(torch.ops.mkldnn._nbytes(self.tensor))
+        return torch_private.onednn_nbytes(self.tensor)
 
     def to_dense(self) -> torch.Tensor:
         return self.tensor.to_dense()
@@ -34,7 +36,7 @@ class OneDnnLayout(Layout):
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Reordered:
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
-        return Reordered(torch.ops.mkldnn._reorder_linear_weight(row_major(dense), max(rows)))
+        return Reordered(torch_private.onednn_reorder(row_major(dense), max(rows)))
 
 
 class DensePacked(Backend):
@@ -44,13 +46,13 @@ class DensePacked(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if problem.weights == 0:
             return "oneDNN cannot reorder a weight with no elements"
-        return cpu_only(problem) or _missing(problem.dtype)
+        return super().refusal(problem) or cpu_only(problem) or _missing(problem.dtype)
 
     def work(self, problem: Problem, rows: int) -> Work:
         return library_work(problem, rows, problem.weights, problem.dense_bytes)
 
     def bind(self, stored: Reordered, problem: Problem, leading: tuple[int, ...]) -> Run:
-        weight, multiply = stored.tensor, torch.ops.mkldnn._linear_pointwise.default
+        weight, multiply = stored.tensor, torch_private.onednn_operator()
         n_out, n_in = problem.structure.shape
 
         rows = math.prod(leading)
@@ -71,13 +73,17 @@ def row_major(matrix: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _missing(dtype: torch.dtype) -> str | None:
-    """Support differs by build and CPU, and the operators are private, so find out by running."""
+    """Why oneDNN cannot multiply in a dtype. Support differs by build and by CPU."""
+    if in_new_thread(lambda: _multiplies(dtype)):  # where no mode of the caller's can spoil it
+        return None
+    return f"oneDNN has no {dtype_name(dtype)} matmul on this CPU and build of torch"
+
+
+def _multiplies(dtype: torch.dtype) -> bool:
     try:
         ones = torch.ones(2, 2, dtype=dtype, device="cpu")
-        reordered = Reordered(torch.ops.mkldnn._reorder_linear_weight(ones, 2))
-        product = torch.ops.mkldnn._linear_pointwise(ones, reordered.tensor, None, "none", [], "")
-        if product.tolist() == [[2, 2], [2, 2]] and reordered.nbytes > 0:
-            return None
+        reordered = Reordered(torch_private.onednn_reorder(ones, 2))
+        product = torch_private.onednn_operator()(ones, reordered.tensor, None, "none", [], "")
+        return product.tolist() == [[2, 2], [2, 2]] and reordered.nbytes > 0
     except (AttributeError, RuntimeError):
-        pass
-    return f"oneDNN has no {dtype_name(dtype)} matmul on this CPU and build of torch"
+        return False

@@ -4,6 +4,7 @@ from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
 from ...kernels.pairs import few_rows, many_rows
 from ...kernels.pairs import layout as pairs
+from ...weights.formats import FLOAT_FORMATS
 from ..contract import Layout, Problem, Work, per_problem
 from ..source import Source, runtime
 from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
@@ -19,20 +20,19 @@ class PairsLayout(Layout):
 
     @per_problem
     def nbytes(self, problem: Problem) -> int:
-        return problem.dense_bytes // 2 + problem.weights // 8
+        return problem.weights * problem.format.value_bytes // 2 + problem.weights // 8
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs.unpack)
+        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs)
 
 
 class _OnPairs(NumbaBackend):
     layout = PairsLayout()
+    formats = tuple(each for each in FLOAT_FORMATS if each.value_bytes < 8)
 
     def refusal(self, problem: Problem) -> str | None:
         if not problem.structure.is_2_4:
             return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
-        if problem.dtype.itemsize == 8:
-            return "has no float64 form"
         return super().refusal(problem) or too_empty(problem)
 
 
@@ -44,7 +44,7 @@ class Pick(_OnPairs):
         return few_rows.tiling()
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        vectors = _row_steps(problem) * (pairs.DEPTH // 2) / simd_for(problem.dtype).lanes
+        vectors = _row_steps(problem) * (pairs.DEPTH // 2) / simd_for(problem).lanes
         return {"vectors": vectors * batches, "products": vectors * rows}
 
 
@@ -53,7 +53,7 @@ class March(_OnPairs):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return many_rows.tiling(simd_for(problem.dtype), problem.structure.shape[1])
+        return many_rows.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         row_steps = _row_steps(problem)
@@ -62,4 +62,4 @@ class March(_OnPairs):
 
     @per_problem
     def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
-        return Pick(), simd_for(problem.dtype).lanes // 2
+        return Pick(), simd_for(problem).lanes // 2

@@ -22,6 +22,7 @@ class CutlassLayout(SemiStructuredLayout):
 class Cutlass(SemiStructured):
     name = "cutlass"
     layout = CutlassLayout()
+    format_note = " (CUTLASS's float32 pattern is 1:2, not 2:4)"
 
     def unsupported(self, gpu: Gpu) -> str | None:
         if gpu.is_rocm or gpu.system == "win32":

@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...host import devices
+from ...host import devices, torch_private
 from ...host.devices import Gpu
 from ...kernels.frame.slabs import round_up
-from ...weights.matrix import DenseMatrix, dtype_name
+from ...weights.formats import FORMATS
+from ...weights.matrix import DenseMatrix
 from ..contract import Backend, Layout, Problem, Run, Stored, Work
 from ..counting import gpu_work
 from ..source import Source
@@ -42,7 +43,7 @@ class SemiStructuredWeight(Stored):
         return sum(part.nbytes for part in parts if part is not None)
 
     def to_dense(self) -> Tensor:
-        with devices.current(self.tensor.device), torch._C._DisableAutocast():
+        with devices.current(self.tensor.device), torch_private.without_autocast():
             padded = self.layout.expand(self.tensor)
         dense = padded[: self.shape[0], : self.shape[1]].contiguous()
         if self.kept_rows is not None:
@@ -77,7 +78,7 @@ class SemiStructuredLayout(Layout):
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> SemiStructuredWeight:
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
-        with devices.current(problem.device), torch._C._DisableAutocast():
+        with devices.current(problem.device), torch_private.without_autocast():
             whole = padded(dense, self.padded_shape(problem))
             tensor = self.compress(whole)
             kept_rows = self._check(
@@ -88,8 +89,11 @@ class SemiStructuredLayout(Layout):
         return SemiStructuredWeight(tensor, matrix.shape, self, kept_rows, tuned)
 
     def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Unpacking by a product may spread an Inf or a NaN along its row, and flush subnormals.
-        Any other change is a value that the library has lost."""
+        """Return the rows that unpacking spoils, with their right values.
+
+        Unpacking by a product may spread an Inf or a NaN along its row, and flush subnormals.
+        Any other change is a value that the library has lost, and is an error.
+        """
         differs = (unpacked != dense).any(1).nonzero()[:, 0]
         if len(differs) == 0:
             return None
@@ -114,6 +118,8 @@ def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 class SemiStructured(Backend):
     layout: SemiStructuredLayout
+    formats = FORMATS["float16"], FORMATS["bfloat16"]
+    format_note = ""  # added to the refusal of any other format
 
     @abstractmethod
     def unsupported(self, gpu: Gpu) -> str | None:
@@ -124,9 +130,8 @@ class SemiStructured(Backend):
             return f"needs a CUDA GPU, and {devices.absence() or f'this is {problem.device}'}"
         if reason := self.unsupported(problem.gpu):
             return reason
-        if problem.dtype.itemsize != 2:
-            aside = " (CUTLASS's float32 pattern is 1:2, not 2:4)" * (self.name == "cutlass")
-            return f"needs float16 or bfloat16, not {dtype_name(problem.dtype)}{aside}"
+        if super().refusal(problem):
+            return f"needs float16 or bfloat16, not {problem.format.name}{self.format_note}"
         if not problem.structure.is_2_4 or problem.weights == 0:
             return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
         return self.trial_failure(problem)

@@ -5,12 +5,13 @@ torch's 2:4 routes fail in ways that no query foretells, and some of them fail i
 
 import dataclasses
 import itertools
-import threading
 import warnings
 
 import torch
 
 from ...errors import SparsekitError, SparsekitWarning
+from ...host.concurrency import Lock
+from ...host.modes import unwatched
 from ...weights.matrix import DenseMatrix, dtype_name
 from ...weights.structure import survey
 from ..contract import Backend, Problem
@@ -18,7 +19,7 @@ from ..source import Source
 
 SHAPE, ROWS = (70, 132), (1, 19)  # all of which need padding
 
-_lock = threading.RLock()
+_lock = Lock()
 _passed: set[tuple[str, torch.device, torch.dtype]] = set()
 _failed: dict[tuple[str, torch.device], str] = {}
 
@@ -26,7 +27,7 @@ _failed: dict[tuple[str, torch.device], str] = {}
 def failure(backend: Backend, problem: Problem) -> str | None:
     """Why the backend is disabled on this GPU, if it is. It is tried once for each dtype."""
     place = backend.name, problem.device
-    with _lock:
+    with _lock.current:
         if place not in _failed and (*place, problem.dtype) not in _passed:
             if fault := _fault(backend, problem):
                 _failed[place] = f"it failed a trial in {dtype_name(problem.dtype)}: {fault}"
@@ -55,7 +56,7 @@ def _fault(backend: Backend, problem: Problem) -> str | None:
     exact_weight, exact_x, exact_bias = operands = _operands()
     try:
         # This also uses up torch's once-only notices that these tensors are prototypes.
-        with warnings.catch_warnings(), torch.no_grad(), torch._C._DisableAutocast():
+        with warnings.catch_warnings(), unwatched():
             warnings.simplefilter("ignore")
             weight, x, bias = (each.to(problem.device, problem.dtype) for each in operands)
             matrix = DenseMatrix(weight)

@@ -7,7 +7,7 @@ input row has a vector of partial sums in L1, whose lanes are added up at the en
 from collections.abc import Callable
 from typing import Any
 
-from ...host import machine
+from ...host.machine import Caches
 from ..frame.operands import Call, Unit, clear, load_rows, store_slab
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP
@@ -19,9 +19,16 @@ from .layout import Bitmask, bitmask_record, mask_row
 AHEAD = 4096  # bytes of values to prefetch ahead; the hardware alone falls short of the bandwidth
 
 
-def tiling(simd: Simd, depth: int) -> Tiling:
-    batch = min(32, machine.caches().l1 // 2 // (GROUP * simd.target.vector_bytes))
-    return Tiling(expand, (depth,), 1, max(batch, 1), batch // 4, None, GROUP * simd.lanes, 0)
+def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
+    """A batch has as many rows as keep their partial sums within half of L1."""
+    batch = min(32, caches.l1 // 2 // (GROUP * simd.target.vector_bytes))
+    return Tiling(
+        recipe=expand,
+        settings=(depth,),
+        batch=max(batch, 1),
+        overflow=batch // 4,
+        sums=GROUP * simd.lanes,
+    )
 
 
 def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:

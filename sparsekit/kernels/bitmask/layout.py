@@ -68,6 +68,15 @@ def unpack(packed: Bitmask, dense: np.ndarray, runtime: Runtime) -> None:
     runtime.run(unpack_bitmask, [dense.dtype], packed, Dense(dense))
 
 
+def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and value of each non-zero. Unlike `unpack`, it needs no compiled code."""
+    bits = np.flatnonzero(np.unpackbits(packed.masks, bitorder="little"))
+    slabs, steps, rows, columns = np.unravel_index(
+        bits, (max(packed.slabs, 1), max(packed.steps, 1), GROUP, packed.depth)
+    )
+    return slabs * GROUP + rows, steps * packed.depth + columns, packed.values[: len(bits)]
+
+
 def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
     arguments = reader(csr_record(bits), CURSORS, bitmask_record(bits))
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...host import machine
+from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel
 from ..frame.product import Tiling
@@ -18,17 +18,26 @@ OVERFLOW = 2
 NARROW = 5  # up to this many vectors, two sets of sums take turns
 
 
-def fitting_depth(target: Target) -> int:
+def fitting_depth(target: Target, caches: Caches) -> int:
     """The deepest step whose lines leave a quarter of L1 to the weights and sums."""
-    lines = machine.caches().l1 * 3 // 4 // (VECTORS * target.vector_bytes)
+    lines = caches.l1 * 3 // 4 // (VECTORS * target.vector_bytes)
     return max(32, min(64, lines // 16 * 16))
 
 
-def tiling(simd: Simd, n_in: int, depth: int) -> Tiling:
-    slabs = block_slabs(simd, VECTORS, GROUP)
+def tiling(simd: Simd, caches: Caches, n_in: int, depth: int) -> Tiling:
+    slabs = block_slabs(simd, caches, VECTORS, GROUP)
     batch = fitting_vectors(simd, n_in, VECTORS)
     overflow = OVERFLOW if batch == VECTORS else 0
-    return Tiling(walk, (depth,), simd.lanes, batch, overflow, slabs, slabs * GROUP, GROUP * depth)
+    return Tiling(
+        recipe=walk,
+        settings=(depth,),
+        grain=simd.lanes,
+        batch=batch,
+        overflow=overflow,
+        slabs=slabs,
+        sums=slabs * GROUP,
+        spare=GROUP * depth,
+    )
 
 
 def walk(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numba.core import types
 
-from ...host import machine
+from ...host.machine import Caches
 from ..jit.simd import Simd
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
 from .operands import Call, Unit, clear, load_bias
@@ -81,9 +81,9 @@ def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
     return max(1, min(vectors, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
 
 
-def block_slabs(simd: Simd, vectors: int, height: int) -> int:
+def block_slabs(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
     """How many slabs of `height` rows have sums that fill an eighth of L2, from 128 to 512 rows."""
-    rows = machine.caches().l2 // 8 // (vectors * simd.target.vector_bytes)
+    rows = caches.l2 // 8 // (vectors * simd.target.vector_bytes)
     return min(max(rows, 128), 512) // height
 
 

@@ -57,18 +57,18 @@ def product_kernel(
     return kernel
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
     """A kernel, and the limits within which a product must be cut for it."""
 
     recipe: compiler.Recipe
-    settings: tuple[Hashable, ...]  # after the target and the precision
-    grain: int  # rows are taken in multiples of this
+    settings: tuple[Hashable, ...] = ()  # after the target and the precision
+    grain: int = 1  # rows are taken in multiples of this
     batch: int  # grains in a batch, ideally
-    overflow: int  # how many more it may have, to save a thin last batch
-    slabs: int | None  # in a block at most; None for any number
+    overflow: int = 0  # how many more it may have, to save a thin last batch
+    slabs: int | None = None  # in a block at most; None for any number
     sums: int  # scratch for each row of a batch
-    spare: int  # further scratch
+    spare: int = 0  # further scratch
 
     def batches(self, rows: int) -> int:
         return max(1, ceil_div(ceil_div(rows, self.grain) - self.overflow, self.batch))

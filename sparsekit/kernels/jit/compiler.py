@@ -9,8 +9,6 @@ import ctypes
 import functools
 import hashlib
 import logging
-import os
-import threading
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -19,8 +17,11 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
+from ...errors import KernelError
 from ...host import disk
+from ...host.concurrency import at_fork, in_new_thread
 from .job import JOB
 from .target import Target
 
@@ -30,8 +31,8 @@ Recipe = Callable[..., Callable[[Any], None]]
 ENTRY = "sparsekit_kernel"
 
 _log = logging.getLogger("sparsekit")
-_lock = threading.Lock()
 _loaded: dict[Hashable, "Kernel"] = {}
+_failures: dict[Hashable, str] = {}
 _load_times: list[float] = []
 _announced = False
 
@@ -44,19 +45,38 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
+        if not self.address:
+            raise KernelError("its machine code has no entry point")
         self.run = ctypes.CFUNCTYPE(None)(self.address)  # takes bytes; declaring that is slower
 
 
 def load(recipe: Recipe, target: Target, *settings: Hashable) -> Kernel:
-    """The kernel `recipe(target, *settings)`: from memory, else from disk, else compiled now."""
+    """Return the kernel `recipe(target, *settings)`: from memory, from disk, or compiled now.
+
+    If it cannot be compiled, this raises `KernelError`, and later calls do so at once.
+    """
     key = (recipe, target, settings)
+    if key not in _loaded and key not in _failures:
+        # Ctrl-C in the middle of numba could leave its registries half filled for good.
+        in_new_thread(lambda: _build(recipe, target, settings))
     if key not in _loaded:
-        with _lock:
-            if key not in _loaded:
-                start = time.perf_counter()
-                _loaded[key] = Kernel(_object_code(recipe, target, settings), target)
-                _load_times.append(time.perf_counter() - start)
+        raise KernelError(f"a kernel could not be compiled ({_failures[key]})")
     return _loaded[key]
+
+
+def _build(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> None:
+    key = (recipe, target, settings)
+    with global_compiler_lock:
+        if key in _loaded or key in _failures:
+            return
+        start = time.perf_counter()
+        try:
+            _loaded[key] = Kernel(_object_code(recipe, target, settings), target)
+        except Exception as error:  # numba and LLVM raise errors of many kinds
+            _log.debug("sparsekit: compiling %s failed", recipe.__name__, exc_info=True)
+            first_line = str(error).strip().partition("\n")[0]
+            _failures[key] = f"{type(error).__name__}: {first_line}"
+        _load_times.append(time.perf_counter() - start)
 
 
 def seconds_loading() -> float:
@@ -138,10 +158,9 @@ def _toolchain() -> str:
     return f"{sources.hexdigest()} {numba.__version__} {llvmlite.__version__} {numba.config.OPT}"
 
 
-def _replace_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_replace_lock)
+# A fork waits for a compilation to end. A child could not use a compiler that was left in mid-step.
+at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)

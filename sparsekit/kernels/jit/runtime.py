@@ -8,6 +8,9 @@ from .job import words
 from .target import Target
 from .threads import Threads
 
+# About half a millisecond of packing. On shared cores, waking a team can take longer than that.
+BYTES_FOR_A_THREAD = 1 << 20
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -16,8 +19,13 @@ class Runtime:
     thread_count: Callable[[], int]  # asked at every launch
 
     def run(self, recipe: compiler.Recipe, settings: Sequence[Hashable], *arguments: tuple) -> None:
-        """Run a kernel once on all threads. `product.bind` is the quick way for repeated calls."""
+        """Run a kernel once, on as many threads as its arrays are worth.
+
+        `product.bind` is the quick way for repeated calls.
+        """
         kernel = compiler.load(recipe, self.target, *settings)
-        count = self.thread_count()
-        launch = self.threads.launcher(kernel, b"", count, count)
+        size = sum(getattr(field, "nbytes", 0) for fields in arguments for field in fields)
+        team = self.thread_count()
+        parts = max(1, min(team, size // BYTES_FOR_A_THREAD))
+        launch = self.threads.launcher(kernel, b"", parts, team)
         launch(b"".join(words(*fields) for fields in arguments))

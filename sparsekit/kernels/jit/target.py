@@ -7,6 +7,9 @@ import llvmlite.binding as llvm
 import numpy as np
 from numba.core import codegen, config
 
+from ...host.concurrency import cached_property
+from ...weights.formats import FLOAT_FORMATS
+
 
 @dataclass(frozen=True)
 class Target:
@@ -19,22 +22,22 @@ class Target:
     def has(self, *features: str) -> bool:
         return {f"+{feature}" for feature in features} <= set(self.features.split(","))
 
-    @functools.cached_property
+    @cached_property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
-    @functools.cached_property
+    @cached_property
     def name(self) -> str:
         """Which of the vector layer's three paths this machine takes."""
         if self.has("avx512f", "avx512bw", "avx512dq", "avx512vl"):
             return "avx512"
         return "avx2" if self.has("avx2", "fma") else "portable"
 
-    @functools.cached_property
+    @cached_property
     def vector_bytes(self) -> int:
         return {"avx512": 64, "avx2": 32, "portable": 16}[self.name]
 
-    @functools.cached_property
+    @cached_property
     def registers(self) -> int:
         return 32 if self.name == "avx512" or self.is_arm else 16
 
@@ -57,24 +60,21 @@ class Precision:
     name: str
     itemsize: int
 
-    @functools.cached_property
+    @cached_property
     def bits(self) -> np.dtype:
         """The unsigned integer type that carries a value unchanged."""
         return np.dtype(f"u{self.itemsize}")
 
-    @functools.cached_property
+    @cached_property
     def summed(self) -> np.dtype:
         return np.dtype(np.float64 if self.itemsize == 8 else np.float32)
 
-    @functools.cached_property
+    @cached_property
     def stored(self) -> np.dtype:
         return self.bits if self.itemsize == 2 else self.summed
 
 
-PRECISIONS = {
-    name: Precision(name, itemsize)
-    for name, itemsize in [("float32", 4), ("bfloat16", 2), ("float16", 2), ("float64", 8)]
-}
+PRECISIONS = {each.name: Precision(each.name, each.value_bytes) for each in FLOAT_FORMATS}
 
 
 def lanes_of(target: Target, precision: Precision) -> int:

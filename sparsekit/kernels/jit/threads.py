@@ -1,15 +1,17 @@
 """Run a kernel on several threads."""
 
-import contextlib
 import ctypes
 import os
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
+from ...host.concurrency import at_fork, complete, may_have_inherited
 from .compiler import Kernel
 from .job import team_words
 
-_MOST_HELPERS = 1024  # a pool starts its threads only as they are needed
+_IMPORTED_BY = os.getpid()
 
 
 class Threads:
@@ -18,13 +20,16 @@ class Threads:
     Sharing torch's team matters: its threads spin for a while after each torch operation, and
     would compete with any others. numba's own threading layers reset torch's thread count, and
     either abort on concurrent calls or kill forked children.
+
+    A forked child has none of its parent's threads, and would wait for ever on that OpenMP team.
+    So it uses Python threads, whether it was forked before this object was made or after.
     """
 
     def __init__(self, library: str | None = None) -> None:
-        self._openmp = _find_openmp(library) if library else None
-        self._pool = ThreadPoolExecutor(_MOST_HELPERS, "sparsekit")
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._leave_parents_threads)
+        self._openmp, self._helpers = None, _Helpers()
+        if library and os.getpid() == _IMPORTED_BY and not may_have_inherited(library):
+            self._openmp = _find_openmp(library)
+        at_fork(after_in_child=self._leave_parents_threads)
 
     @property
     def kind(self) -> str:
@@ -44,38 +49,66 @@ class Threads:
         if parts == 1:
             return lambda first: run(first + by_ticket)
         if self._openmp is None:
-            return lambda first: self._run_in_pool(kernel, first + by_ticket, parts)
+            return lambda first: self._helpers.run(kernel, first + by_ticket, parts)
         parallel, thread_number = self._openmp
-        address, by_number = (
-            ctypes.c_void_p(kernel.address),
-            last + team_words(parts, thread_number),
-        )
+        address = ctypes.c_void_p(kernel.address)
+        by_number = last + team_words(parts, thread_number)
 
         def launch(first: bytes) -> None:
             if self._openmp is None:  # forked since
-                self._run_in_pool(kernel, first + by_ticket, parts)
+                self._helpers.run(kernel, first + by_ticket, parts)
             else:
                 parallel(address, first + by_number, team, 0)
 
         return launch
 
-    def _run_in_pool(self, kernel: Kernel, job: bytes, parts: int) -> None:
-        started = []
+    def _leave_parents_threads(self) -> None:
+        self._openmp, self._helpers = None, _Helpers()
+
+
+class _Helpers:
+    """Python threads that join in a job. The caller does whatever they have not reached.
+
+    A helper holds a lock, its *turn*, while it works. The caller takes every turn before it
+    returns, even after Ctrl-C, so a helper has then finished or will never start. That matters,
+    since the job's buffers are about to be freed.
+    """
+
+    def __init__(self) -> None:
+        self._offers: queue.SimpleQueue[tuple[Kernel, bytes, Any]] = queue.SimpleQueue()
+        self._started = 0
+
+    def run(self, kernel: Kernel, job: bytes, parts: int) -> None:
+        self._start(parts - 1)
+        turns = [threading.RLock() for _ in range(min(parts - 1, self._started))]
+
+        def take_turns() -> None:
+            for turn in turns:
+                turn.acquire()
+
         try:
-            # The pool closes as the interpreter exits; this thread then takes every unit itself.
-            with contextlib.suppress(RuntimeError):
-                for _ in range(parts - 1):
-                    started.append(self._pool.submit(kernel.run, job))
+            for turn in turns:
+                self._offers.put((kernel, job, turn))
             kernel.run(job)
-            wait(started)
+            take_turns()
         except BaseException:
-            wait(started)  # after Ctrl-C the buffers must outlive the threads that use them
+            complete(take_turns)
             raise
 
-    def _leave_parents_threads(self) -> None:
-        """A forked child has none of them, and would wait for ever on its parent's OpenMP team."""
-        self._openmp = None
-        self._pool = ThreadPoolExecutor(_MOST_HELPERS, "sparsekit")
+    def _start(self, count: int) -> None:
+        while self._started < count:
+            try:
+                threading.Thread(target=self._serve, name="sparsekit", daemon=True).start()
+            except RuntimeError:  # the interpreter is exiting, or may start no more threads
+                return
+            self._started += 1
+
+    def _serve(self) -> None:
+        while True:
+            kernel, job, turn = self._offers.get()
+            if turn.acquire(blocking=False):
+                kernel.run(job)
+                turn.release()
 
 
 def _find_openmp(library: str) -> tuple[Callable[..., None], int] | None:

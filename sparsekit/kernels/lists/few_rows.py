@@ -20,7 +20,9 @@ AHEAD = 1024  # slots to prefetch ahead
 def tiling(depth: int, in_registers: bool) -> Tiling:
     """A step of x can be kept `in_registers` at a depth of 32, 64 or 128."""
     settings = (index_type(depth), depth if in_registers else None)
-    return Tiling(lookup, settings, 1, BATCH, 0, None, BATCH * TALLEST, TALLEST)
+    return Tiling(
+        recipe=lookup, settings=settings, batch=BATCH, sums=BATCH * TALLEST, spare=TALLEST
+    )
 
 
 def shares_decoding(simd: Simd, in_registers: bool) -> bool:

@@ -102,7 +102,7 @@ def unpack(packed: Lists, dense: np.ndarray, runtime: Runtime) -> None:
 
 
 def entries(packed: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, column and value of each non-zero, in no particular order."""
+    """The row, column and value of each non-zero. Unlike `unpack`, it needs no compiled code."""
     slots = np.flatnonzero(packed.values)
     ends = packed.counts[::GROUP].cumsum(dtype=np.int64) * GROUP
     groups = np.searchsorted(ends, slots, "right")

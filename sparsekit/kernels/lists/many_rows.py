@@ -36,7 +36,16 @@ def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
     overflow = OVERFLOW if batch == vectors else 0
     spare = GROUP * depth if simd.precision.itemsize == 2 else 0
     settings = (index_type(depth), bundle)
-    return Tiling(interleave, settings, simd.lanes, batch, overflow, 1, TALLEST, spare)
+    return Tiling(
+        recipe=interleave,
+        settings=settings,
+        grain=simd.lanes,
+        batch=batch,
+        overflow=overflow,
+        slabs=1,
+        sums=TALLEST,
+        spare=spare,
+    )
 
 
 def interleave(

@@ -16,7 +16,7 @@ AHEAD = 4096  # bytes of values to prefetch ahead
 
 
 def tiling() -> Tiling:
-    return Tiling(pick, (), 1, BATCH, 0, None, GROUP, 0)
+    return Tiling(recipe=pick, batch=BATCH, sums=GROUP)
 
 
 def pick(target: Target, precision: Precision) -> Callable[[Any], None]:

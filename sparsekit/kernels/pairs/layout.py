@@ -61,6 +61,16 @@ def unpack(packed: Pairs, dense: np.ndarray, runtime: Runtime) -> None:
     runtime.run(unpack_pairs, [dense.dtype], packed, Dense(dense))
 
 
+def entries(packed: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and value of each non-zero. Unlike `unpack`, it needs no compiled code."""
+    slots = np.flatnonzero(packed.values)
+    slabs, steps, places, rows = np.unravel_index(
+        slots, (max(packed.slabs, 1), max(packed.steps, 1), DEPTH // 2, GROUP)
+    )
+    choices = packed.selectors[slots // TILE * GROUP + rows] >> 2 * places & 3
+    return slabs * GROUP + rows, steps * DEPTH + places // 2 * 4 + choices, packed.values[slots]
+
+
 def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
     arguments = reader(csr_record(bits), pairs_record(bits))
 

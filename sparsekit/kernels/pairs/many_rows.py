@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, rows_together
 from ..frame.product import Tiling
@@ -16,11 +17,19 @@ VECTORS = 8
 OVERFLOW = 2
 
 
-def tiling(simd: Simd, n_in: int) -> Tiling:
-    slabs = block_slabs(simd, VECTORS, GROUP)
+def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
+    slabs = block_slabs(simd, caches, VECTORS, GROUP)
     batch = fitting_vectors(simd, n_in, VECTORS)
     overflow = OVERFLOW if batch == VECTORS else 0
-    return Tiling(march, (), simd.lanes, batch, overflow, slabs, slabs * GROUP, TILE)
+    return Tiling(
+        recipe=march,
+        grain=simd.lanes,
+        batch=batch,
+        overflow=overflow,
+        slabs=slabs,
+        sums=slabs * GROUP,
+        spare=TILE,
+    )
 
 
 def march(target: Target, precision: Precision) -> Callable[[Any], None]:

@@ -1,0 +1,61 @@
+"""Tell when torch is watching operations, and step outside its sight."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import torch_private
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_watched() -> bool:
+    """Whether torch is tracing or transforming operations, and so would miss a kernel's work."""
+    return (
+        torch_private.are_transforms_active()
+        or torch_private.count_dispatch_modes() > 0
+        or torch_private.is_jit_tracing()
+    )
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Turn off autograd, autocast, inference mode, tracing, transforms and dispatch modes.
+
+    Packing and unpacking need real, ordinary tensors, whatever mode the caller is in. Subclasses
+    are still dispatched to, since 2:4 tensors need that.
+    """
+    trace = torch_private.jit_trace()
+    has_modes = torch_private.count_dispatch_modes() > 0
+    try:
+        if trace is not None:
+            torch_private.set_jit_trace(None)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch_private.without_autocast(),
+            torch_private.without_transforms(),
+            torch_private.without_dispatch_modes() if has_modes else contextlib.nullcontext(),
+        ):
+            yield
+    finally:
+        if trace is not None:
+            torch_private.set_jit_trace(trace)
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep torch.compile out of a function, and out of all that it calls.
+
+    torch's own decorator imports the compiler, which takes over a second. That is left until
+    something else has imported it.
+    """
+    disabled = torch_private.without_compiler(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if torch_private.is_compiler_imported() else function)(*args, **kwargs)
+
+    return cast(Function, call)

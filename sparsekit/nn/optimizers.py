@@ -1,0 +1,111 @@
+"""Hooks around every optimiser's step. They are registered when they are first needed.
+
+One keeps the zeros of layers that have `keep_pattern`. A masked gradient is not enough for that:
+momentum outlives further pruning, and some optimisers mix a matrix's gradients together. The other
+warns of an optimiser that holds parameters which a model no longer uses.
+"""
+
+import functools
+import warnings
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import SparsekitWarning
+from ..host.concurrency import Lock
+from ..host.modes import uncompiled
+from ..planned import PlannedWeight
+from . import stock
+from .weight import SparseWeight
+
+
+class _Zeros(NamedTuple):
+    """Where a weight was zero before a step."""
+
+    weight: Tensor
+    mask: Tensor
+    packed: PlannedWeight | None  # if the weight still holds this afterwards, nothing wrote to it
+
+
+_lock = Lock()
+_keeping: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+_replaced = WeakIdKeyDictionary()
+_in_step = WeakIdKeyDictionary()  # for each optimiser, a stack: a step may call its parent class's
+
+
+def set_keep_pattern(layer: nn.Module, keep_pattern: bool) -> None:
+    """Start or stop keeping a layer's zeros through optimisers' steps."""
+    with _lock.current:
+        if keep_pattern:
+            _register_keeping()
+            _keeping[id(layer)] = layer
+        else:
+            _keeping.pop(id(layer), None)
+
+
+def note_replaced(parameter: Tensor) -> None:
+    """From now on, warn when an optimiser that holds this parameter takes a step."""
+    with _lock.current:
+        _register_warning()
+        _replaced[parameter] = True
+
+
+@functools.cache
+def _register_keeping() -> None:
+    register_optimizer_step_post_hook(_restore_zeros)
+    register_optimizer_step_pre_hook(_note_zeros)
+
+
+@functools.cache
+def _register_warning() -> None:
+    register_optimizer_step_pre_hook(_warn_of_replaced)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+@uncompiled
+def _note_zeros(optimizer: Optimizer, *_: Any) -> None:
+    with _lock.current:
+        kept = {id(stock.source(layer, "weight")) for layer in _keeping.values()}
+    noted = []
+    for weight in _parameters(optimizer):
+        if id(weight) in kept and (weight.requires_grad or weight.grad is not None):
+            # With a gradient, the step is about to borrow it anyway, so it is unpacked just once.
+            values = weight if weight.grad is None else weight.data
+            noted.append(_Zeros(weight, values == 0, _packed(weight)))
+    _in_step.setdefault(optimizer, []).append(noted)
+
+
+@uncompiled
+def _restore_zeros(optimizer: Optimizer, *_: Any) -> None:
+    stack = _in_step.get(optimizer)
+    for weight, mask, packed in stack.pop() if stack else []:
+        if packed is None or packed is not _packed(weight):
+            with torch.no_grad():
+                weight.data.masked_fill_(mask, 0)
+
+
+def _packed(weight: Tensor) -> PlannedWeight | None:
+    return weight.backing.packed if isinstance(weight, SparseWeight) else None
+
+
+def _warn_of_replaced(optimizer: Optimizer, *_: Any) -> None:
+    if _replaced and any(
+        each.grad is None and each in _replaced for each in _parameters(optimizer)
+    ):
+        warnings.warn(
+            "this optimiser holds weights that sparsekit has since replaced, and will not train "
+            "them; make it again from model.parameters()",
+            SparsekitWarning,
+            stacklevel=2,
+        )

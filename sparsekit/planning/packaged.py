@@ -1,0 +1,92 @@
+"""The prices that come with sparsekit, for a machine that has not been calibrated.
+
+There is a file for each kind of CPU. What this machine's file lacks is carried over from the
+others, so a new backend needs to be timed on only one host.
+"""
+
+import dataclasses
+import functools
+import importlib.resources
+import statistics
+from importlib.resources.abc import Traversable
+
+import torch
+
+from ..backends.contract import Problem
+from ..backends.registry import BACKENDS, CPU
+from ..host import machine
+from ..kernels.jit.target import host_target
+from ..weights.structure import imagined
+from .cost_model import Model
+from .profiles import Section, decode
+
+FOLDER = importlib.resources.files(__package__) / "defaults"
+TYPICAL_SHAPE, TYPICAL_ROWS = (1024, 1024), (1, 128)  # on which two machines' speeds are compared
+FULLEST = "float32"  # the format whose prices stand in for work that another never met in timing
+
+
+def own_file() -> Traversable:
+    """This kind of CPU's file. AMD has its own, since MKL takes slower paths there."""
+    target = host_target().name
+    for_amd = FOLDER / f"{target}_amd.json"
+    if "AMD" in machine.cpu_name() and for_amd.is_file():
+        return for_amd
+    return FOLDER / f"{target}.json"
+
+
+@functools.cache
+def section(format_name: str) -> Section | None:
+    """The packaged prices of a weight format on this machine; None if no file has any."""
+    others = sorted((each for each in FOLDER.iterdir() if each.name.endswith(".json")), key=str)
+    files = {each.name: each for each in [own_file(), *others]}
+    found = [
+        each
+        for file in files.values()
+        for each in decode(file.read_bytes()).sections
+        if each.dtype == format_name
+    ]
+    if not found:
+        return None
+    models = current_models(found[0])
+    for other in found[1:]:
+        for name, model in carried_over(other, found[0]).items():
+            models[name] = models[name].completed_by(model) if name in models else model
+    if format_name != FULLEST and (fullest := section(FULLEST)):
+        for name in models.keys() & fullest.models.keys():
+            models[name] = models[name].completed_by(fullest.models[name])
+    return dataclasses.replace(found[0], models=models)
+
+
+def current_models(section: Section) -> dict[str, Model]:
+    """Those whose backends still do the work that they were fitted to."""
+    return {
+        name: model
+        for name, model in section.models.items()
+        if name not in BACKENDS or BACKENDS[name].revision == model.revision
+    }
+
+
+def carried_over(source: Section, target: Section) -> dict[str, Model]:
+    """`source`'s models, on the scale of the machine that `target` was measured on.
+
+    Machines differ by one factor in the dense libraries, and by another in everything else.
+    """
+    factors = {is_dense: _slowdown(source, target, is_dense) for is_dense in (False, True)}
+    return {
+        name: model.scaled(factors[name in BACKENDS and BACKENDS[name].layout.is_dense])
+        for name, model in current_models(source).items()
+    }
+
+
+def _slowdown(source: Section, target: Section, is_dense: bool) -> float:
+    """How many times longer the same work takes at `target`'s prices than at `source`'s."""
+    problem = Problem.here(imagined(TYPICAL_SHAPE, 0.7), torch.float32, CPU)
+    problem = dataclasses.replace(problem, threads=target.threads)
+    theirs, ours, ratios = current_models(source), current_models(target), []
+    for name, backend in BACKENDS.items():
+        if name in theirs and name in ours and backend.layout.is_dense == is_dense:
+            priced = theirs[name].prices.keys() & ours[name].prices.keys()
+            for rows in TYPICAL_ROWS:
+                work = {k: n for k, n in backend.work(problem, rows).items() if k in priced}
+                ratios.append(ours[name].seconds(work) / theirs[name].seconds(work))
+    return statistics.median(ratios) if ratios else target.control / source.control

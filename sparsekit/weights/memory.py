@@ -1,0 +1,40 @@
+"""Check that a tensor's memory is there, before anything follows its address."""
+
+import torch
+from torch import Tensor
+
+from ..errors import OperandError
+from ..host import torch_private
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether its data pointer and strides say all about it."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and not torch_private.is_zero_tensor(tensor)  # autograd's zeros, which have no memory
+    )
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor whose storage was freed or shrunk, as sharding and offloading do."""
+    if tensor.numel() == 0:
+        return
+    needed = int(tensor.storage_offset()) * tensor.element_size() + extent(tensor)
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise OperandError(
+            f"{name} needs {needed:,} bytes, and its storage has {held:,}; it has been freed or "
+            "resized, so fill it again first"
+        )

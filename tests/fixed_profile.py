@@ -1,0 +1,30 @@
+"""A profile under which the choice is the same on every host.
+
+A sparse layout that fits the budget always wins, unless the weight is tiny. Only calls, bytes and
+dense products have a price, since the counts of other work depend on the vectors and the caches.
+"""
+
+from sparsekit.backends.registry import BACKENDS
+from sparsekit.planning import packaged
+from sparsekit.planning.cost_model import READING, Model
+from sparsekit.planning.profiles import Profile, Section, this_machine
+from sparsekit.weights.formats import FORMATS
+
+THREADS = 2
+
+
+def fixed_profile():
+    usual = packaged.section("float32")
+    free = {kind: 0.0 for model in usual.models.values() for kind in model.prices}
+    reading = dict.fromkeys(READING, 1e-10)
+    products = {kind: 1e-10 for kind in free if kind.startswith("products_at_")}
+    models = {}
+    for name, backend in BACKENDS.items():
+        own = {"call": 1.0}
+        if name == "dense":
+            own = {"call": 2e-6} | reading | products
+        elif name.startswith("numba_"):
+            own = {"call": 4e-6} | reading
+        models[name] = Model(free | own, 0.01, backend.revision)
+    sections = [Section("cpu", name, THREADS, usual.control, models, 0.01) for name in FORMATS]
+    return Profile(this_machine(), tuple(sections))

@@ -1,0 +1,77 @@
+"""A kernel that cannot be compiled costs speed, and nothing else."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+import sparsekit as sk
+from sparsekit.cli.main import main
+from sparsekit.kernels.jit import compiler
+
+from ..helpers import DTYPES, NUMBA, assert_product, pruned_linear, weight_for
+
+
+@pytest.fixture
+def break_compiler(monkeypatch):
+    """After a call of this, no kernel is loaded, and none can be. It lists the attempts."""
+    attempts = []
+
+    def fail(recipe, *_):
+        attempts.append(recipe.__name__)
+        raise RuntimeError("LLVM cannot select\nand so on")
+
+    def now():
+        for name, value in [("_loaded", {}), ("_failures", {}), ("_object_code", fail)]:
+            monkeypatch.setattr(compiler, name, value)
+        return attempts
+
+    return now
+
+
+def warns():
+    return pytest.warns(sk.SparsekitWarning, match=r"compiled \(RuntimeError: LLVM cannot select\)")
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "numba"}, {"measure": True}])
+def test_when_packing(break_compiler, options):
+    linear, x, attempts = (
+        pruned_linear(256, 256, sparsity=0.95),
+        torch.randn(3, 256),
+        break_compiler(),
+    )
+    with warns():
+        layers = [sk.SparseLinear.from_linear(linear, **options) for _ in range(2)]
+    assert_product(layers[1](x), x, linear.weight, linear.bias)
+    assert layers[1].plan(3).backend == "dense"
+    assert "could not be compiled" in layers[1].plan(3).reason
+    assert attempts == ["compress_rows"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("backend", NUMBA)
+def test_at_the_first_call_when_not_even_unpacking_compiles(break_compiler, backend, dtype):
+    weight, x = weight_for(backend, (36, 132)).to(dtype), torch.randn(3, 132).to(dtype)
+    packed = sk.prepare(weight, backend=backend)
+    assert packed.plan(3).backend == backend
+    break_compiler()
+    with warns():
+        y = sk.linear(x, packed)
+    assert_product(y, x, weight)
+    assert (packed.plan(3).backend, packed.nbytes) == ("dense", weight.nbytes)
+    assert torch.equal(packed.to_dense(), weight)
+
+
+def test_a_huge_matrix_is_not_made_dense(break_compiler):
+    break_compiler()
+    with warns():
+        packed = sk.prepare(scipy.sparse.eye_array(500_000), backend="numba")
+    assert packed.plan(1).backend == "torch_csr"
+    assert (sk.matmul(packed, np.ones(500_000)) == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:a kernel could not be compiled")
+def test_a_benchmark_does_not_time_dense_under_a_kernels_name(break_compiler, capsys):
+    break_compiler()
+    assert main(["bench", "--shape=32x32", "--sparsity=0.9", "--rows=1"]) == 2
+    assert "could not be compiled" in capsys.readouterr().err

@@ -1,0 +1,129 @@
+"""No work is free, and a new backend or format needs little to get prices."""
+
+import dataclasses
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparsekit as sk
+from sparsekit.backends.cpu.bitmask import Walk
+from sparsekit.backends.registry import BACKENDS, DENSE
+from sparsekit.options import Options
+from sparsekit.planning import packaged, planner, prices, store
+from sparsekit.planning.cost_model import Model
+from sparsekit.planning.profiles import Profile, decode, encode
+from sparsekit.weights.formats import FLOAT_FORMATS, FORMATS, Format
+from sparsekit.weights.synthetic import pruned
+
+from ..backends import counted_work
+from ..helpers import CPU_BACKENDS, problem
+
+WEIGHT = pruned((512, 512), 0.6)
+FILES = {"avx512": "avx512", "avx2": "avx2", "avx2_amd": "avx2", "portable": "portable"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_prices():
+    yield forget_prices()
+    forget_prices()
+
+
+def forget_prices():
+    packaged.section.cache_clear()
+    store._pricing.cache_clear()
+
+
+@pytest.fixture
+def copy_of_walk(monkeypatch):
+    copy = type("Copy", (Walk,), {"name": "numba_copy"})()
+    monkeypatch.setitem(BACKENDS, copy.name, copy)
+    return copy
+
+
+def test_a_kind_of_work_with_no_price_costs_as_much_as_the_dearest_like_it():
+    model = Model({"call": 1e-6, "products": 1e-9, "sums": 4e-9}, 0.1)
+    assert model.seconds({"new": 100}) == model.seconds({"sums": 100})
+    assert model.seconds({"launch": 3}) == pytest.approx(3e-6)
+    assert model.seconds({"bytes_from_l2": 100}) >= model.seconds({"sums": 100})
+
+
+def test_a_backend_with_no_prices_is_never_chosen_but_can_be_forced(copy_of_walk):
+    for options in ({}, {"backend": "numba"}, {"memory_budget": 0.5}, {"memory_budget": 9}):
+        packed = sk.prepare(WEIGHT, **options)
+        assert "numba_copy" not in {packed.plan(rows).backend for rows in (1, 16, 128, 1024)}
+    assert "numba_copy" not in str(sk.explain(WEIGHT))
+    forced = sk.prepare(WEIGHT, backend="numba_copy")
+    assert math.isnan(forced.plan(8).seconds)
+    assert "sparsekit calibrate" in forced.plan(8).reason
+    torch.testing.assert_close(sk.linear(torch.eye(512), forced), WEIGHT.T)
+
+
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
+def test_calibrating_gives_it_prices(copy_of_walk, own_profile, brief):
+    sk.calibrate(effort="quick", dtypes="float32")
+    assert sk.prepare(WEIGHT, backend="numba_copy").plan(8).reason.endswith("(calibrated)")
+
+
+def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch, tmp_path):
+    for file in packaged.FOLDER.iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    monkeypatch.setattr(packaged, "FOLDER", tmp_path)
+    script = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "default_prices.py"))
+    old = decode((tmp_path / "avx2_amd.json").read_bytes())
+    slower = {name: model.scaled(3) for name, model in old.sections[0].models.items()}
+    measured = dataclasses.replace(
+        old.sections[0], models=slower | {"numba_copy": slower["numba_walk"]}
+    )
+    new = script["with_backends"](old, [measured], ["numba_copy"])
+    assert new.sections[0].models["numba_walk"] == old.sections[0].models["numba_walk"]
+    (tmp_path / "avx2_amd.json").write_bytes(encode(new))
+    for name, target in FILES.items():
+        monkeypatch.setattr(packaged, "own_file", lambda name=name: tmp_path / f"{name}.json")
+        forget_prices()
+        asked = problem(sparsity=0.6, cpu=counted_work.CPUS[target])
+        estimator = planner.Estimator(asked, prices.price(None, "cpu", "float32", 2))
+        ratio = (
+            estimator(copy_of_walk, 128).seconds / estimator(BACKENDS["numba_walk"], 128).seconds
+        )
+        assert ratio == pytest.approx(1) if name == "avx2_amd" else 1 / 1.5 < ratio < 1.5, name
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_kind_of_cpu_has_a_price_for_all_of_todays_work(name, monkeypatch):
+    monkeypatch.setattr(packaged, "own_file", lambda: packaged.FOLDER / f"{name}.json")
+    for asked in counted_work.problems(counted_work.CPUS[FILES[name]]):
+        models = packaged.section(asked.format.name).models
+        for backend in map(BACKENDS.get, CPU_BACKENDS):
+            is_absent = backend.name == "dense_packed" and asked.format.short_name in (
+                "fp16",
+                "fp64",
+            )
+            if asked.format in backend.formats and not is_absent:
+                works = [backend.work(asked, rows) for rows in (1, 3, 8, 17, 129, 2000)]
+                kinds = {kind for work in works for kind, count in work.items() if count}
+                assert kinds - set(models[backend.name].prices) == set(), (
+                    backend.name,
+                    asked.format,
+                )
+
+
+def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():
+    section = packaged.section("float32")
+    own = dataclasses.replace(section, models={"numba_walk": Model({"call": 0.5}, 0.1)})
+    found = prices.price(Profile({}, (own,)), "cpu", "float32", 2).models["numba_walk"].prices
+    assert found["call"] == 0.5
+    assert found["products"] == pytest.approx(section.models["numba_walk"].prices["products"], 0.1)
+
+
+def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypatch):
+    monkeypatch.setitem(FORMATS, "int4", new := Format("int4", "i4", 1))
+    assert new not in FLOAT_FORMATS
+    asked = dataclasses.replace(problem(sparsity=0.5, is_2_4=True, block=(4, 2)), format=new)
+    assert planner.candidates(asked, None) == [DENSE]
+    estimator = planner.Estimator(asked, prices.price(None, "cpu", "int4", 2))
+    plan = planner.plan(estimator, planner.select(estimator, Options()), Options(), 8)
+    assert (plan.backend, math.isnan(plan.seconds)) == ("dense", True)
