@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from . import gradients
 from .errors import InvalidTypeError, OperandError
 from .host import torch_private
-from .host.modes import is_watched, unwatched
+from .host.modes import unwatched
 from .host.torch_private import is_instrumented
 from .options import AS_USUAL, Use
 from .planned import PlannedWeight, Route, remember
@@ -202,7 +202,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         gradients.save(ctx, x, weight, bias, use)
         ctx.packed = packed if weight is None else None
-        if is_watched():  # a dispatch mode must see the product
+        if torch_private.count_dispatch_modes():  # a dispatch mode must see the product
             y = stock(x, _dense(packed) if weight is None else weight, bias, use)
         else:
             y = multiply(x, packed, bias)

@@ -81,6 +81,6 @@ def matrix_of(weight: Weight | PackedWeight) -> Matrix:
 
 
 def _unpickle(weight: torch.Tensor, options: dict[str, Any]) -> PackedWeight:
-    """Released pickles call this."""
+    """Pack a pickled weight again. Released pickles call this."""
     with unwatched():
         return PackedWeight(pack(as_matrix(weight), Options(**options)))

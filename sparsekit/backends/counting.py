@@ -12,7 +12,10 @@ RAMP = 1 << 19  # multiply-adds below which a library does not yet use its threa
 
 
 def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> Work:
-    """Where `size` bytes of weights are read from. Later passes find what fits still in cache."""
+    """Count the bytes read from each level of cache, for `passes` over `size` bytes of weights.
+
+    Passes after the first find whatever fits still in cache.
+    """
     caches = problem.cpu.caches
     near, far = caches.l2 * threads, caches.l2 * threads + caches.l3
     footprint = max(size, problem.working_set)
@@ -35,7 +38,7 @@ def beyond(size: float, capacity: float) -> float:
 
 
 def library_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
-    """For code that we cannot see into: a price for each multiply-add, by row count."""
+    """Count a library's work, which we cannot see into, as multiply-adds priced by row count."""
     if problem.gpu:
         return gpu_work(problem, rows, entries, size)
     n_out, n_in = problem.structure.shape
@@ -51,7 +54,10 @@ def library_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
 
 
 def gpu_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
-    """Weights are taken to come from memory: a model whose all fit in L2 is bound by the host."""
+    """Count a product's work on a GPU.
+
+    The weight is taken to come from memory. A model that fits in L2 is bound by the host anyway.
+    """
     n_out, n_in = problem.structure.shape
     return {
         "host_call": 1.0,
@@ -64,7 +70,7 @@ def gpu_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
 
 
 def _by_rows(products: float, rows: int, knots: tuple[int, ...]) -> Work:
-    """Between two knots the price is interpolated."""
+    """Share the products between the two nearest knots, so that their price is interpolated."""
     above = bisect.bisect_right(knots, rows)
     low = knots[above - 1]
     if above == len(knots) or rows == low:

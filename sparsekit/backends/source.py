@@ -20,12 +20,12 @@ WIDEST = 2**31 - 1  # `Csr` holds columns as int32
 
 @functools.cache
 def runtime() -> Runtime:
-    """Kernels run on torch's own threads, as many as it is set to use."""
+    """The kernels' runtime: this CPU, and as many of torch's threads as it is set to use."""
     return Runtime(host_target(), Threads(torch_private.library_path()), torch.get_num_threads)
 
 
 def warn_of_failure(error: KernelError) -> None:
-    """Its text and place are the same for every layer, so that Python shows it once."""
+    """Warn of a fall back to dense. The text is the same for every layer, so it is shown once."""
     warnings.warn(
         f"{error}, so what needed it runs dense. Check that numba works here, and report this "
         "with the output of `sparsekit info`.",

@@ -34,7 +34,7 @@ class Case:
 
 
 def cases() -> Iterator[Case]:
-    """Any first few cover the whole range, so the series can be cut off when time is up."""
+    """Yield cases for a CPU without end. The first few already cover the whole range."""
     strides = np.sqrt([2, 3, 5, 7, 11, 13])
     for number in itertools.count():
         size, aspect, density, *places = (0.5 + number * strides) % 1
@@ -60,7 +60,7 @@ def cases() -> Iterator[Case]:
 
 
 def gpu_cases() -> Iterator[Case]:
-    """Larger, and half of them 2:4. The rest are sparse enough for CSR to have a chance."""
+    """Yield larger cases, for a GPU: half 2:4, and half sparse enough for CSR to have a chance."""
     strides = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
     bands = [
         (low + 1, high) for low, high in itertools.pairwise([*GPU_KNOTS[:-1], 2 * GPU_KNOTS[-1]])

@@ -1,5 +1,6 @@
 """Time every backend on one case."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -53,8 +54,11 @@ def control_call(problem: Problem) -> Callable[[], object]:
 
 
 def layer_overhead(timer: Timer, working_set: int) -> float:
-    """What a call through a layer takes beyond its backend's own time. It is the same for all,
-    and greater in a large model, where the layer's own objects have left the cache."""
+    """The seconds that a call through a layer takes beyond its backend's own time.
+
+    It is the same for every backend. It is greater in a large model, where the layer's own objects
+    have left the cache.
+    """
     x = torch.ones(4, 4, dtype=torch.float32, device="cpu")
     # Built from its parts, since planning would read the very profile that is being replaced.
     source = Source(DenseMatrix(x))
@@ -94,11 +98,11 @@ def sample(
     contest = Contest(source, problem, case.rows)
 
     compressing = 0.0 if problem.gpu else _seconds(lambda: source.csr)
-    for layout, backend in {
-        b.layout: b for backends in entrants.values() for b in backends
-    }.items():
-        seconds = _seconds(lambda backend=backend: contest.stored(backend))  # type: ignore[misc]
-        seconds += 0 if layout.is_dense else compressing
+    by_layout = {b.layout: b for backends in entrants.values() for b in backends}
+    for layout, backend in by_layout.items():
+        seconds = _seconds(functools.partial(contest.stored, backend))
+        if not layout.is_dense:
+            seconds += compressing
         setup.append(Sample(packing(layout.name), packing_work(problem, True), seconds))
     yield Race([] if problem.gpu else setup)  # a raw weight is never packed there
 

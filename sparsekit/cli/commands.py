@@ -43,11 +43,12 @@ def cache(arguments: Namespace) -> Outcome:
         paths = disk.own_files(kind)
         size = sum(path.stat().st_size for path in paths)
         removes = bool(arguments.action) and (kind == "kernels" or arguments.profiles)
-        for path in paths if removes else ():
-            path.unlink(missing_ok=True)
+        if removes:
+            for path in paths:
+                path.unlink(missing_ok=True)
         facts[kind] = {"files": len(paths), "nbytes": size, "removed": removes}
         counted = f"{text.plural(len(paths), kind[:-1])}, {text.size(size)}"
-        lines.append(f"  {'removed ' * removes}{counted}")
+        lines.append(f"  removed {counted}" if removes else f"  {counted}")
     shown = "\n".join([text.printable(str(folder)), *lines]) if folder else "The cache is off."
     return Outcome(facts, shown)
 

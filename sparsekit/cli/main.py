@@ -14,7 +14,7 @@ from .arguments import parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 if a backend gave a wrong result, 2 for bad usage or input."""
+    """Run a command. Return 0, or 1 if a backend gave a wrong result, or 2 for bad input."""
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -31,7 +31,7 @@ class Item(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """If it were dense."""
+        """The bytes that the tensor takes when it is dense."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -53,7 +53,7 @@ class Archive:
 
 
 class FileError(InvalidValueError):
-    """Its message already names the file."""
+    """An error whose message already names the file."""
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def blaming(path: object) -> Iterator[None]:
 
 
 def check_sides(shape: tuple[int, ...], entries: int) -> None:
-    """`entries` is how many values the file really holds."""
+    """Refuse a matrix whose shape is out of all proportion to the `entries` that the file holds."""
     limit = min(LARGEST_SIDE, max(FREE_SIDE, SIDE_FOR_EACH_ENTRY * entries))
     if len(shape) == 2 and not 0 <= min(shape) <= max(shape) <= limit:
         raise InvalidValueError(

@@ -19,7 +19,7 @@ _UNQUANTISED = "use the model from before it was quantised"
 
 
 def resolve(archive: Archive) -> None:
-    """Put each such weight in the place of its parts."""
+    """Join the weights that are stored in parts, and refuse those that cannot be used."""
     _refuse_quantised_model(archive)
     for name in list(archive.items):
         if name.endswith((".compressed", ".bitmask")) and name in archive.items:
@@ -78,7 +78,7 @@ def _replace(archive: Archive, parts: list[str], name: str, item: Item) -> None:
 
 
 def _fold_mask(archive: Archive, original: str) -> bool:
-    """As `torch.nn.utils.prune` and `torch.ao.pruning` store them."""
+    """Apply a mask that `torch.nn.utils.prune` or `torch.ao.pruning` saved, if there is one."""
     if found := _PARAMETRISED.fullmatch(original):
         name, mask = found[1] + found[2], f"{original.removesuffix('original')}0.mask"
     else:
@@ -99,7 +99,7 @@ def _masked(values: Item, mask: Item) -> Tensor:
 
 
 def _join_bitmask(archive: Archive, module: str) -> None:
-    """compressed-tensors' sparse-bitmask and sparse-24-bitmask."""
+    """Join the parts of a weight in compressed-tensors' sparse-bitmask or sparse-24-bitmask."""
     if module.endswith(".weight"):
         raise InvalidValueError(
             "it is from compressed-tensors 0.8.1 or earlier, whose layout is not read; have that "

@@ -64,7 +64,7 @@ def _nonzeros(matrix: DenseMatrix) -> Tensor:
 
 
 def _places(mask: np.ndarray, width: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """A few rows at a time, and where their set bits are, counted from the first of those rows."""
+    """Yield a few rows at a time, with the places of their set bits, counted from their start."""
     height = max(1, _CHUNK // max(width, 1))
     for top in range(0, len(mask), height):
         rows = slice(top, top + height)
@@ -88,7 +88,10 @@ def decode(
 
 
 def from_bitmask(mask: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """`mask` has a bit for each weight, in little bit order, with rows padded to whole bytes."""
+    """The dense matrix that has `values` where the bits of `mask` are set.
+
+    `mask` is in little bit order, with its rows padded to whole bytes.
+    """
     n_out, n_in = shape
     _expect("mask", mask, torch.uint8, (n_out, (n_in + 7) // 8))
     bits = mask.numpy()

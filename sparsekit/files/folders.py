@@ -16,7 +16,7 @@ SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
 
 
 def entry_point(folder: Path) -> Path | list[Path]:
-    """An index, the one file of weights, or shards that have no index."""
+    """The folder's weights: an index, one file, or a list of shards that have no index."""
     files = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.is_dir()}
     files = {name: path for name, path in files.items() if not _OF_TRAINING.match(name)}
     for name in (each for usual in _USUAL for each in (usual, usual + INDEX)):
@@ -37,7 +37,7 @@ def entry_point(folder: Path) -> Path | list[Path]:
 
 
 def rivals(folder: Path) -> list[str]:
-    """A note on other safetensors beside a model's usual file, one of which may be the pruned."""
+    """Notes on other safetensors files beside the usual one, which may hold the pruned model."""
     names = sorted(path.name for path in folder.glob("*.safetensors"))
     others = [name for name in names if name != _USUAL[0]]
     return [f"Only {_USUAL[0]} is read, and not {some(others)}."] if [] != others != names else []
@@ -75,13 +75,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def could_be_on_the_hub(path: Path) -> bool:
-    """`owner/name`, where no folder is called `owner`."""
+    """Whether the path has the form `owner/name`, and no folder is called `owner`."""
     is_shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)
     return bool(is_shaped) and not path.parent.exists()
 
 
 def download(model: str) -> Path:
-    """Only the configuration and one set of weights."""
+    """Fetch a hub model's configuration and one set of its weights, and return their folder."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:

@@ -30,7 +30,7 @@ _BANNER = re.compile(rb"(?:(?![ \t]*%%?matrixmarket)" + _IDLE + rb")*+[ \t]*%%?m
 
 
 def read_market(path: Path) -> Archive:
-    """Real and integer values come as float64, and a pattern as ones."""
+    """Read a Matrix Market file. Its values come as float64, and a pattern comes as ones."""
     text = read_text(path).lower() + b"\n"
     form, field, symmetry, start = _banner(text)
     value, is_sparse = _VALUES[field], form == "coordinate"
@@ -92,7 +92,9 @@ def _check_lines(text: bytes, start: int, end: int, columns: list[bytes], what: 
         at = good.end()
         number, shown = text.count(b"\n", 0, at) + 1, text[at : at + 60].partition(b"\n")[0]
         is_comma = re.search(rb"[0-9],[0-9]", shown)
-        remedy = "; write decimal points, not commas, and part numbers by spaces" * bool(is_comma)
+        remedy = (
+            "; write decimal points, not commas, and part numbers by spaces" if is_comma else ""
+        )
         raise InvalidValueError(
             f"line {number:,}, {shown.decode(errors='replace').strip()!r}, is not {what}{remedy}"
         )
@@ -108,5 +110,5 @@ def _check_size(size: list[int], symmetry: str, entries: int) -> None:
     triangle = n_out * (n_out + (1 if symmetry == "symmetric" else -1)) // 2
     declared = size[2] if len(size) == 3 else n_out * n_in if symmetry == "general" else triangle
     if declared != entries:
-        short = "; it may be cut short" * (entries < declared)
+        short = "; it may be cut short" if entries < declared else ""
         raise InvalidValueError(f"it declares {declared:,} entries, and has {entries:,}{short}")

@@ -53,7 +53,7 @@ def read_pickle(path: Path) -> Archive:
 
 
 def _load(path: Path) -> tuple[Any, Counter[int] | None]:
-    """Its content; and if that is mapped, the sizes of the file's records."""
+    """Return a file's content and, if that is mapped, the sizes of the file's records."""
     try:
         records = _checked_records(path) if zipfile.is_zipfile(path) else None
         known = torch.serialization.get_safe_globals()

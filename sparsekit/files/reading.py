@@ -105,7 +105,7 @@ def _read(source: Path | list[Path], stack: contextlib.ExitStack) -> Archive:
 
 
 def _suffix(path: Path) -> str:
-    """For a compressed text file, the one before the last."""
+    """The suffix that tells the format. For a compressed text file, it is the last but one."""
     inner = Path(path.stem).suffix.lower()
     return inner if path.suffix.lower() in COMPRESSIONS and inner in _TEXT else path.suffix.lower()
 

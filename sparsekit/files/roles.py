@@ -84,7 +84,10 @@ def _bias(archive: Archive, key: str) -> tuple[int, ...] | None:
 
 
 def _has_transposed_bias(archive: Archive, key: str) -> bool:
-    """GPT-2 stores (in, out), and other models with the same names do not."""
+    """Whether its bias shows that it is stored as (in, out).
+
+    GPT-2's layers are, and other models' with the same names are not.
+    """
     shape = archive.items[key].shape
     return shape[:1] != shape[1:] == _bias(archive, key)
 
@@ -101,13 +104,13 @@ def _in_attention(archive: Archive, key: str) -> str | None:
 
 
 def lacks_a_head(archive: Archive) -> str | None:
-    """Its embedding of words, if it has one and no output layer."""
+    """The name of the embedding of words, if the file has one and has no output layer."""
     tables = [key for key in archive.items if _has_words(archive, key)]
     return tables[0] if tables and not any(map(_HEAD.search, archive.items)) else None
 
 
 def _unsaved_head(archive: Archive) -> list[Linear]:
-    """Hugging Face does not save an output layer that is tied, but it runs, and takes time."""
+    """The tied output layer, if there is one. Hugging Face does not save it, but it takes time."""
     table, kinds = lacks_a_head(archive), str(archive.config.get("architectures"))
     if table and archive.config.get("tie_word_embeddings", True) and _WRITES_WORDS.search(kinds):
         return [Linear(table, "lm_head", refusal=_tied_to(table))]

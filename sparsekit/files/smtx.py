@@ -15,7 +15,7 @@ from .text import read_text
 
 
 def read_smtx(path: Path) -> Archive:
-    """The pattern, with a one for each entry."""
+    """Read a DLMC pattern, as a matrix with a one for each entry."""
     text = read_text(path).decode(errors="replace")
     lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] not in "#%"]
     header = _integers(lines[0].replace(",", " ") if lines else "", "first line")

@@ -31,7 +31,7 @@ class Gpu:
 
 
 def gpu(device: torch.device) -> Gpu | None:
-    """None for the CPU, and for accelerators on which only `F.linear` runs."""
+    """Describe a CUDA device. None for the CPU, and for accelerators that only run `F.linear`."""
     return _described(resolved(device).index) if device.type == "cuda" else None
 
 
@@ -66,7 +66,7 @@ def resolved(device: torch.device) -> torch.device:
 
 
 def checked(device: Any) -> torch.device:
-    """The CPU, or a GPU that is there."""
+    """The device that a user named, if it is the CPU or a GPU that is there; otherwise an error."""
     try:
         named = torch.device(device)
     except (RuntimeError, TypeError):
@@ -83,7 +83,10 @@ def checked(device: Any) -> torch.device:
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The 2:4 libraries run on whichever GPU is current, wherever their operands are."""
+    """A context in which this GPU is the current one.
+
+    The 2:4 libraries run on whichever GPU is current, wherever their operands are.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 

@@ -30,7 +30,7 @@ def cache_folder() -> Path | None:
 
 
 def make_folder(folder: Path) -> None:
-    """Each part of it that is new is private."""
+    """Make a folder and its parents. Each one that is new is private to this user."""
     for each in reversed([folder, *folder.parents]):
         if not each.is_dir():
             each.mkdir(mode=0o700, exist_ok=True)
@@ -48,7 +48,7 @@ def read_trusted(path: Path) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part. New files and folders are private."""
+    """Write a private file, so that readers see the old content or the new, and never a part."""
     make_folder(path.parent)
     with _taking_the_place_of(path.resolve()) as partial:
         try:
@@ -59,7 +59,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def _write_unseen(path: Path, content: bytes) -> None:
-    """The file gets its name only once it is whole, so even a kill leaves no part of it behind."""
+    """Write a file with no name, and name it once it is whole, so that a kill leaves nothing."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
         unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
@@ -71,7 +71,7 @@ def _write_unseen(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A user's file to write, which then takes the place of `path`, and its permissions."""
+    """Yield a path to write, which then takes the place and the permissions of a user's file."""
     with _taking_the_place_of(path := path.resolve()) as partial:
         partial.touch(exist_ok=False)
         mode = (path if path.exists() else partial).stat().st_mode
@@ -95,7 +95,7 @@ def _taking_the_place_of(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def alone_in(folder: Path) -> Iterator[None]:
-    """Keep other writers out, where the system can. The lock is no file, and ends with us."""
+    """Lock a folder against other writers, where the system can. No lock file is left behind."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):
             import fcntl

@@ -55,14 +55,16 @@ def memory_bytes() -> int | None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB for reuse, and the process would look no smaller."""
+    """Give freed memory back to the system. glibc would keep blocks of up to 32 MB for reuse."""
     if sys.platform == "linux" and (trim := getattr(_libc(), "malloc_trim", None)):
         trim(0)
 
 
 def release_mapped_pages(start: int, size: int) -> None:
-    """Those of a mapped file stay resident for as long as any part of it is in use. This changes
-    no content: a page that is touched again is read again."""
+    """Drop a range of a mapped file from memory. A page that is touched again is read again.
+
+    Otherwise its pages stay resident for as long as any part of the file is in use.
+    """
     if sys.platform == "linux":
         first, end = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
         advise(first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE, _PAGE_OUT)

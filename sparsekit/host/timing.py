@@ -24,8 +24,10 @@ class Timing:
 
 @dataclass(frozen=True)
 class Cold:
-    """How a layer of a large model finds the caches: its weight is gone from them, but its code is
-    not, since the layer before it has just run the same code."""
+    """The means to time a call as a layer of a large model would run it.
+
+    Its weight has left the caches. Its code has not, since the layer before has just run it.
+    """
 
     evict: Callable[[], object]  # starts each round
     primers: Mapping[Any, Callable[[], object]]  # each call's like, on another weight
@@ -43,7 +45,7 @@ class Timer:
     clock: Callable[[], float] = time.perf_counter
 
     def on(self, device: torch.device) -> "Timer":
-        """Waiting for the device's queued work before and after each sample."""
+        """This timer, waiting for the device's queued work before and after each sample."""
         if device.type == "cpu":
             return self
         return replace(self, synchronize=lambda: torch.accelerator.synchronize(device))
@@ -72,7 +74,7 @@ class Timer:
         return dict(zip(calls, best, strict=True))
 
     def _warm_up(self, call: Callable[[], object]) -> float:
-        """Warm up by time, not by count, after the first call, which may compile."""
+        """Run a call for half a slot, after one run that may compile. Return its best time."""
         self._time(call, 1)
         times = [self._time(call, 1)]
         while sum(times) < self.slot / 2:

@@ -54,7 +54,10 @@ class SparseLayer(nn.Module):
             return graphs.linear(input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise
             return dispatch.stock(input, weight, bias, use)
-        return weight.linear(input, bias)
+        packed = weight.backing.packed
+        if packed is None:
+            return weight.linear(input, bias)
+        return dispatch.apply(input, packed, bias, weight, use)  # the same, with one call fewer
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""

@@ -35,7 +35,7 @@ def has_own_forward(layer: nn.Module, also: type) -> bool:
 
 
 def owner(layer: nn.Module, name: str) -> Any:
-    """The module that holds `source`."""
+    """The module that holds the parameter which `source` returns."""
     is_parametrised = parametrize.is_parametrized(layer, name)
     return layer.parametrizations[name] if is_parametrised else layer  # type: ignore[index]
 

@@ -36,7 +36,7 @@ def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def eviction(problem: Problem) -> Callable[[], object] | None:
-    """A stand-in for the rest of a model's weights, if they would push this one out of cache."""
+    """A call that clears the caches as the rest of a model would; None if that would not."""
     caches = problem.cpu.caches
     others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
     if others < caches.l2 * problem.threads or problem.hardware != "cpu":
@@ -45,7 +45,7 @@ def eviction(problem: Problem) -> Callable[[], object] | None:
 
 
 def copies(problem: Problem, backend: Backend) -> int:
-    """How many to take in turn, so that a GPU reads each from memory and not from L2."""
+    """How many copies of a weight to take in turn, so that a GPU reads each from memory."""
     if problem.gpu is None:
         return 1
     return min(1 + 2 * problem.gpu.l2 // max(backend.layout.nbytes(problem), 1), MOST_COPIES)

@@ -112,7 +112,7 @@ def benchmark(
 
 
 def _widened(dense: torch.Tensor, options: Options) -> PackedWeight | None:
-    """The baseline for a 16-bit weight that is the best dense on many CPUs."""
+    """A float32 copy of a 16-bit weight, which is the best dense on many CPUs."""
     if dense.element_size() != 2:
         return None
     name = DENSE.name if unavailable("dense_packed", torch.float32) else "dense_packed"
@@ -126,7 +126,7 @@ def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> to
 def _race(
     calls: Mapping[str, Callable[[], object]], chosen: str, cold: Cold | None, device: torch.device
 ) -> dict[str, Timing]:
-    """With long calls, those far behind get few rounds, and the contenders a race of their own."""
+    """Time the calls. If they are long, only the contenders get the full number of rounds."""
     start = time.perf_counter()
     rough = Timer(rounds=2, retries=0, warms_up=False).on(device).race(calls, cold)
     if (time.perf_counter() - start) / 2 * ROUNDS <= SECONDS:

@@ -37,7 +37,7 @@ def _devices() -> dict[str, torch.device]:
 
 
 def _present(profile: Profile) -> list[Section]:
-    """A profile that is shared may also have other hosts' GPUs."""
+    """The sections for this host's devices. A shared profile may have other hosts' GPUs too."""
     return [section for section in profile.sections if section.device in _devices()]
 
 
@@ -100,7 +100,7 @@ def describe(facts: Mapping[str, Any]) -> str:
 
 
 def plot(profile: Profile, path: Path) -> None:
-    """Who wins over sparsity and rows, with contours of the speed-up over the best dense."""
+    """Draw which backend wins over sparsity and rows, with contours of its speed-up."""
     from matplotlib import colormaps
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure

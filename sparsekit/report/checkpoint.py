@@ -105,10 +105,8 @@ class _Reading:
         problem = Problem.here(structure, dtype, self.supposing.device, options.working_set or 0)
         estimator = estimator_for(problem)
         if refusal:
-            options, selection = (
-                Options(options.rows),
-                Selection((DENSE.layout,), (DENSE,), problem.dense_bytes),
-            )
+            options = Options(options.rows)
+            selection = Selection((DENSE.layout,), (DENSE,), problem.dense_bytes)
         else:
             try:
                 estimator = self._measured(estimator, matrix) if options.measure else estimator

@@ -35,7 +35,7 @@ def fastest(
 
 
 def best_dense(estimator: Estimator, rows: int) -> float:
-    """Its seconds. A 16-bit weight's float32 copy counts: on many CPUs that is far faster."""
+    """The seconds of the fastest dense backend. A 16-bit weight's float32 copy counts too."""
     estimators = [estimator]
     if widened := estimator.pricing.widened:
         problem = dataclasses.replace(estimator.problem, dtype=torch.float32)
@@ -45,8 +45,10 @@ def best_dense(estimator: Estimator, rows: int) -> float:
 
 
 def unpruned(estimator: Estimator, rows: int) -> float:
-    """The seconds of the best kernel, ours included, if the weight had no zeros. What is gained
-    beyond that is sparsity's."""
+    """The seconds of the best kernel, ours included, if the weight had no zeros.
+
+    What is gained beyond that is due to sparsity.
+    """
     full = imagine(estimator.problem, estimator.pricing, 0).problem
     return min(best_dense(estimator, rows), _ours_on(full, estimator.pricing, rows))
 

@@ -80,7 +80,10 @@ def _plan(
 def summary(
     layers: Sequence[Layer], rows: Sequence[int], left_out: Mapping[str, int], code: str
 ) -> dict[str, Any]:
-    """`left_out` has the bytes of each kind of weight that is no linear layer's."""
+    """The facts about all the layers together.
+
+    `left_out` has the bytes of each kind of weight that is no linear layer's.
+    """
     facts = [layer.to_dict() for layer in layers]
     known = [each for each in facts if each["plans"]]
     weights = sum(each["shape"][0] * each["shape"][1] for each in known)
@@ -115,7 +118,7 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
 
 
 def _break_even(layers: Sequence[Layer], i: int) -> float | None:
-    """For the shape that takes the most time."""
+    """The sparsity from which zeros pay, for the shape that takes the most time."""
     times: Counter[Any] = Counter()
     examples = {}
     for layer in layers:

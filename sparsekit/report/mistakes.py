@@ -32,7 +32,7 @@ class Mistakes:
     def look_at(
         self, name: str, weight: torch.Tensor, matrix: Matrix, structure: Structure
     ) -> None:
-        """`weight` is as the file has it, and `matrix` is (out, in)."""
+        """Note one weight's mistakes. `weight` is as the file has it; `matrix` is (out, in)."""
         self._has_zeros |= structure.pattern != "dense"
         if isinstance(matrix, DenseMatrix) and structure.nnz:
             faults = {

@@ -67,7 +67,7 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _need(facts: Mapping[str, Any]) -> str:
-    """The end of the verdict: what it would take."""
+    """The end of the sentence which says that nothing is gained: why, or what sparsity it takes."""
     known = [layer for layer in facts["layers"] if layer["plans"]]
     costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
     if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
@@ -77,14 +77,14 @@ def _need(facts: Mapping[str, Any]) -> str:
     if not needs or needs[0] <= facts["sparsity"]:
         return "."
     span = f"{needs[0]:.0%}" if needs[0] == needs[-1] else f"{needs[0]:.0%} to {needs[-1]:.0%}"
-    by_rows = ", depending on the rows," * (needs[0] != needs[-1])
+    by_rows = ", depending on the rows," if needs[0] != needs[-1] else ""
     return f"; these layers would need {span} sparsity{by_rows} to gain a tenth."
 
 
 def _left_out(facts: Mapping[str, Any]) -> str:
     kinds = [f"{kind} ({text.size(size)})" for kind, size in facts["left_out"].items()]
     named = ", ".join([*kinds, "attention itself and all other operations"])
-    guessed = " Which is which was told from the tensors' names." * facts["from_names"]
+    guessed = " Which is which was told from the tensors' names." if facts["from_names"] else ""
     return f"Not sped up or counted: {named}.{guessed}"
 
 
@@ -107,7 +107,7 @@ _Groups = list[tuple[str, list[Mapping[str, Any]]]]
 
 
 def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
-    """Layers that differ only in the numbers in their names, and little in sparsity."""
+    """Group the layers that differ only in the numbers in their names, and little in sparsity."""
     groups = defaultdict(list)
     for layer in layers:
         name = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", layer["name"])

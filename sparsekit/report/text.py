@@ -32,13 +32,13 @@ def place(hardware: str, threads: int) -> str:
 
 
 def percent(share: float) -> str:
-    """With enough digits that nearly all never reads as all."""
+    """A share as a percentage, with enough digits that nearly all never reads as all."""
     digits = next((d for d in range(1, 8) if round(share * 100, d) < 100), 1)
     return f"{share:.{digits}%}"
 
 
 def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[int] = (0,)) -> str:
-    """Figures go to the right; the columns in `left` hold words."""
+    """Lay out a table. Figures are aligned right, and the columns in `left` hold words."""
     from tabulate import tabulate  # late, so that --help need not wait for it
 
     rows = list(rows)
@@ -47,7 +47,7 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[
 
 
 def narrow_table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
-    """The names in the first column lose their start, where the lines would be too long."""
+    """Lay out a table, cutting the start of the names in its first column if lines are too long."""
     excess = len(table(rows, headers).splitlines()[1]) - WIDTH
     room = max(max(len(row[0]) for row in rows) - max(excess, 0), 12)
     names = [row[0] if len(row[0]) <= room else f"...{row[0][3 - room :]}" for row in rows]
@@ -65,7 +65,7 @@ def paragraph(words: str, indent: str = "") -> str:
 
 
 def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
-    """From `Structure.to_dict()`."""
+    """One line on a weight, from its `Structure.to_dict()`."""
     n_out, n_in = structure["shape"]
     head = f"{n_out}x{n_in} {dtype}"
     if structure["nnz"] == n_out * n_in:
@@ -82,7 +82,7 @@ def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
 
 
 def refusals(reasons: Mapping[str, str]) -> list[str]:
-    """Backends with the same reason share a line."""
+    """The lines that say why backends cannot run. Those with the same reason share a line."""
     names: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         names.setdefault(reason, []).append(name)
@@ -102,7 +102,7 @@ def basis_note(bases: Iterable[str]) -> list[str]:
 
 
 def printable(name: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """The text without control characters. Names come from files, and must not steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 

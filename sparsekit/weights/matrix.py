@@ -42,7 +42,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def to_dense(self) -> torch.Tensor:
-        """A tensor that is safe to keep."""
+        """The values as a dense tensor that the caller may keep."""
 
 
 class DenseMatrix(Matrix):
@@ -79,7 +79,10 @@ class DenseMatrix(Matrix):
         return torch.cat(counts).numpy(force=True) if counts else np.zeros(0, np.int64)
 
     def presence(self, overlap: int = 0) -> Iterator[torch.Tensor]:
-        """Where it is not zero, on its own device: some rows at a time, and `overlap` more."""
+        """Yield where the matrix is not zero, on its own device, some rows at a time.
+
+        Each part also has the first `overlap` rows of the next.
+        """
         height = max(1, _DEVICE_CHUNK // max(self.shape[1], 1))
         for top in range(0, self.shape[0], height):
             yield self.tensor[top : top + height + overlap] != 0
@@ -98,10 +101,8 @@ class SparseMatrix(Matrix):
             self.dtype, self.device = weight.dtype, weight.device
             self.layout = str(weight.layout).removeprefix("torch.sparse_")
         else:
-            self.dtype, self.device = (
-                as_tensor(np.empty(0, weight.dtype)).dtype,
-                torch.device("cpu"),
-            )
+            self.dtype = as_tensor(np.empty(0, weight.dtype)).dtype
+            self.device = torch.device("cpu")
             self.layout = weight.format
         self.offsets, self.columns = csr.indptr.astype(np.int64), csr.indices
         self.values = as_tensor(csr.data).to(self.dtype)

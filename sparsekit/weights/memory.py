@@ -22,17 +22,17 @@ def is_plain(tensor: object) -> bool:
 
 def extent(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous():  # as an empty tensor always is
+        return tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.itemsize
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
     """Refuse a tensor whose storage was freed or shrunk, as sharding and offloading do."""
-    if tensor.numel() == 0:
+    if not (size := extent(tensor)):
         return
-    needed = int(tensor.storage_offset()) * tensor.element_size() + extent(tensor)
+    needed = int(tensor.storage_offset()) * tensor.itemsize + size
     if (held := tensor.untyped_storage().nbytes()) < needed:
         raise OperandError(
             f"{name} needs {needed:,} bytes, and its storage has {held:,}; it has been freed or "

@@ -97,7 +97,9 @@ def _from_compressed(
 
 
 def _check_range(indices: np.ndarray, size: int, what: str) -> None:
-    for index in (indices.min(), indices.max()) if indices.size else ():
+    if indices.size == 0:
+        return
+    for index in (indices.min(), indices.max()):
         if not 0 <= index < size:
             raise InvalidValueError(
                 f"the sparse weight has the {what} {index}, outside 0 to {size - 1}. {_REMEDY}"

@@ -113,7 +113,7 @@ def _scan_mask(matrix: DenseMatrix) -> _Scan:
 
 
 def _scan_on_device(matrix: DenseMatrix) -> _Scan:
-    """Only a flag for each row and column comes to the host."""
+    """Scan a weight on its GPU. Only a flag for each row and column comes to the host."""
     whole = matrix.shape[1] // 4 * 4
     crowded, used, across, down = [], [], [], []
     for part in matrix.presence(overlap=1):

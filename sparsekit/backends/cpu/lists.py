@@ -45,7 +45,10 @@ class Extent(NamedTuple):
 
 class ListsLayout(Layout):
     def __init__(self, depth: int | None) -> None:
-        """With no `depth`, steps grow with the sparsity, and the size follows the entries alone."""
+        """Make the layout whose steps have `depth` columns.
+
+        With no `depth`, steps grow with the sparsity, so that the size follows the entries alone.
+        """
         self._depth = depth
         self.label = str(depth or "deep")
         self.name = f"lists_{self.label}"
@@ -149,7 +152,10 @@ class Interleave(_OnLists):
 
 
 class Block(Interleave):
-    """Rows with the same columns share each load of x. The stable sort keeps them side by side."""
+    """The many-row kernel in which rows with the same columns share each load of x.
+
+    Packing sorts rows stably, which keeps such rows side by side.
+    """
 
     family = "block"
     bundle = many_rows.BUNDLE

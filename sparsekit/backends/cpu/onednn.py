@@ -67,7 +67,10 @@ class DensePacked(Backend):
 
 
 def row_major(matrix: torch.Tensor) -> torch.Tensor:
-    """Contiguous, with the usual stride even in a dimension of size 1, which oneDNN reads too."""
+    """The matrix as a contiguous one, with the usual stride even in a dimension of size 1.
+
+    torch ignores that stride, but oneDNN reads it.
+    """
     return matrix.contiguous().view(-1).view(matrix.shape)
 
 

@@ -28,8 +28,7 @@ class Cutlass(SemiStructured):
         if gpu.is_rocm or gpu.system == "win32":
             return f"torch is built without it {'for ROCm' if gpu.is_rocm else 'on Windows'}"
         if gpu.capability[0] != 8:
-            instead = "; use cusparselt" if gpu.capability[0] > 8 else ""
-            return "needs compute capability 8.x, and {} has {}.{}{}".format(
-                gpu.name, *gpu.capability, instead
-            )
+            major, minor = gpu.capability
+            instead = "; use cusparselt" if major > 8 else ""
+            return f"needs compute capability 8.x, and {gpu.name} has {major}.{minor}{instead}"
         return None

@@ -108,7 +108,7 @@ class SemiStructuredLayout(Layout):
 
 
 def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Contiguous, aligned, and filled out with zeros. It is copied only if it has to be."""
+    """The tensor, contiguous, aligned and filled out with zeros. It is copied only if need be."""
     if tensor.shape == shape and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     result = tensor.new_zeros(shape)

@@ -39,8 +39,10 @@ def failure(backend: Backend, problem: Problem) -> str | None:
 
 
 def _operands() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Small integers, so that the product is exact in any dtype and order. The weight has groups
-    of four with none, one and two non-zeros, in every position."""
+    """A weight, x and a bias of small integers, whose product is exact in any dtype and order.
+
+    The weight has groups of four with none, one and two non-zeros, in every position.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:
@@ -66,7 +68,7 @@ def _fault(backend: Backend, problem: Problem) -> str | None:
                 return "the weight changed in packing"
             for rows, biased in itertools.product(ROWS, (False, True)):
                 y = backend.bind(stored, small, (rows,))(x[:rows], bias if biased else None)
-                exact = exact_x[:rows] @ exact_weight.T + exact_bias * biased
+                exact = exact_x[:rows] @ exact_weight.T + (exact_bias if biased else 0)
                 if not torch.equal(y.cpu().double(), exact.double()):
                     return "its product differs from the dense one"
     except torch.OutOfMemoryError:

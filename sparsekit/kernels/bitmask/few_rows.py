@@ -20,7 +20,7 @@ AHEAD = 4096  # bytes of values to prefetch ahead; the hardware alone falls shor
 
 
 def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
-    """A batch has as many rows as keep their partial sums within half of L1."""
+    """How to cut a product: in batches whose partial sums stay within half of L1."""
     batch = min(32, caches.l1 // 2 // (GROUP * simd.target.vector_bytes))
     return Tiling(
         recipe=expand,
@@ -59,7 +59,7 @@ def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
         return [simd.load(x + v * lanes) for v in range(across)]
 
     def one_row(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
-        """x stays in registers, and each weight is used as soon as it is expanded."""
+        """Multiply one row of x, which stays in registers, using each weight as it is expanded."""
         inputs = {left: load_inputs(x + left) for left in range(0, depth, across * lanes)}
         for top in span(0, GROUP, together):
             for r in range(together):
@@ -68,7 +68,7 @@ def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
                     add_products(sums, expand_run(weight, mask, left, done), run)
 
     def several_rows(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
-        """The weights stay in registers, and each row of x goes past them."""
+        """Multiply several rows of x, each going past the weights, which stay in registers."""
         for top in span(0, GROUP, together):
             masks = [mask_row(weight, tile, top + r, depth) for r in range(together)]
             cursors = [done] * together

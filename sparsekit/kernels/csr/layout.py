@@ -13,7 +13,7 @@ from ..jit.target import Target
 
 
 class Csr(NamedTuple):
-    """Columns ascend within each row, and no value is zero. Values are raw bits."""
+    """A matrix by rows, of raw bits. Columns ascend within each row, and no value is zero."""
 
     n_out: Count
     n_in: Count

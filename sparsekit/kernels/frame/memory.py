@@ -9,7 +9,12 @@ from ..jit.tracer import CACHE_LINE
 
 KEPT_SCRATCH = 64 << 20  # a calling thread keeps this much at most; more is freed after the call
 
-_local = threading.local()
+
+class _Kept(threading.local):
+    scratch: tuple[int, np.ndarray] = 0, np.empty(0, np.uint8)
+
+
+_local = _Kept()
 
 
 def zeros(count: int, dtype: DTypeLike) -> np.ndarray:
@@ -22,8 +27,8 @@ def zeros(count: int, dtype: DTypeLike) -> np.ndarray:
 
 def scratch(size: int) -> tuple[int, np.ndarray]:
     """The address of `size` bytes for this thread's next kernel, and the array that owns them."""
-    kept: tuple[int, np.ndarray] | None = getattr(_local, "scratch", None)
-    if kept is not None and len(kept[1]) >= size:
+    kept = _local.scratch
+    if len(kept[1]) >= size:
         return kept
     buffer = zeros(size, np.uint8)
     fresh = buffer.ctypes.data, buffer

@@ -12,7 +12,7 @@ from ..jit.tracer import Pointer, Value, Variable, least, span, when
 
 
 class Call(NamedTuple):
-    """y = x · weightᵀ + bias. All are contiguous."""
+    """The addresses for y = x · weightᵀ + bias. All the operands are contiguous."""
 
     x: Buffer
     y: Buffer
@@ -63,7 +63,7 @@ def copy(simd: Simd, source: Pointer, target: Pointer, count: Value) -> None:
 
 
 def _pieces(simd: Simd, count: Value) -> Iterator[tuple[Value, int]]:
-    """A loop over whole vectors, then one over the numbers that are left."""
+    """Emit a loop over whole vectors, and then one over the numbers that are left."""
     whole = count & -simd.lanes
     yield from ((i, simd.lanes) for i in span(0, whole, simd.lanes))
     yield from ((i, 1) for i in span(whole, count))

@@ -142,7 +142,7 @@ def _width(simd: Simd, unit: Unit) -> Value:
 
 
 def _row(unit: Unit, lane: Value) -> Value:
-    """Lanes past the end repeat the last row, so that no load or store needs a mask."""
+    """The row of x for a lane. Lanes past the end repeat the last row, so nothing needs a mask."""
     return unit.first_row + least(lane, unit.rows - 1)
 
 

@@ -29,7 +29,10 @@ _call = struct.Struct(f"{len(Call._fields)}q").pack
 def product_kernel(
     simd: Simd, layout: types.Type, grain: int, load: Stage, multiply: Stage
 ) -> Callable[[Any], None]:
-    """Take units until none is left. Batches are cut at multiples of `grain` rows."""
+    """Make the kernel that takes units of work until none is left.
+
+    Batches are cut at multiples of `grain` rows.
+    """
     arguments = reader(call_record(simd.precision), record(Split), layout)
     load_batch = tile(lambda *operands: load(simd, *operands))
     multiply_block = tile(lambda *operands: multiply(simd, *operands))

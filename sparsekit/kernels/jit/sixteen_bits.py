@@ -59,5 +59,5 @@ def _round_off(bits: Value, places: int) -> Value:
 
 
 def _converts_float16(target: Target) -> bool:
-    """Elsewhere LLVM would call a runtime library that is not loaded."""
+    """Whether the CPU converts float16 itself. If not, LLVM calls a library that is not loaded."""
     return target.is_arm or target.has("f16c")

@@ -18,7 +18,7 @@ AHEAD = 1024  # slots to prefetch ahead
 
 
 def tiling(depth: int, in_registers: bool) -> Tiling:
-    """A step of x can be kept `in_registers` at a depth of 32, 64 or 128."""
+    """How to cut a product. A step of x fits `in_registers` at a depth of 32, 64 or 128."""
     settings = (index_type(depth), depth if in_registers else None)
     return Tiling(
         recipe=lookup, settings=settings, batch=BATCH, sums=BATCH * TALLEST, spare=TALLEST
@@ -55,7 +55,10 @@ def lookup(
             add_by_row(totals, rows, sums)
 
     def add_by_row(totals: list[list[Variable]], rows: Pointer, sums: Pointer) -> None:
-        """Undo the group's order. A weight row's sums lie side by side, and are added at once."""
+        """Add a group's sums to those of its weight rows, undoing the order that packing gave them.
+
+        A weight row's sums lie side by side, and are added at once.
+        """
         width = _width(len(totals))
         for v in range(GROUP // lanes):
             padding = [simd.zero] * (width - len(totals))
@@ -68,7 +71,7 @@ def lookup(
     def sum_slab(
         call: Call, weight: Lists, unit: Unit, slab: Value, row: Value | int, count: int
     ) -> None:
-        """For `count` rows of the batch, from `row` on."""
+        """Sum one slab for `count` rows of the batch, from `row` on."""
         height, width = weight.first_rows[slab + 1] - weight.first_rows[slab], _width(count)
         clear(simd, unit.sums, height * width)
         for step in span(0, weight.steps):
@@ -76,9 +79,11 @@ def lookup(
             xs = [x + unit.line * i for i in range(count)]
             sum_tile(weight, slab * weight.steps + step, xs, unit.sums)
         for i in span(0, count):
-            for r in span(0, height) if count > 1 else ():
-                simd.store(unit.spare + r, simd.load(unit.sums + r * width + i, 1))
-            sums = unit.spare if count > 1 else unit.sums
+            sums = unit.sums
+            if count > 1:  # the rows' sums are interleaved, so this one's are gathered first
+                sums = unit.spare
+                for r in span(0, height):
+                    simd.store(sums + r, simd.load(unit.sums + r * width + i, 1))
             store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
 
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:

@@ -20,7 +20,11 @@ AHEAD = 512  # slots to prefetch ahead
 
 
 def _vectors(target: Target, bundle: int) -> int:
-    """Lines of 256 bytes: narrower ones spend more on indices, wider ones force shallow steps."""
+    """How many vectors wide a panel is.
+
+    Lines of 256 bytes are best. Narrower ones spend more on indices, and wider ones force shallow
+    steps.
+    """
     if target.registers == 32:
         return 4
     return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
@@ -51,7 +55,7 @@ def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
 def interleave(
     target: Target, precision: Precision, index: np.dtype, bundle: int
 ) -> Callable[[Any], None]:
-    """Each run of `bundle` rows in a group must have the same columns, or no entries."""
+    """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
 
     def sweep(weight: Lists, step: Step) -> None:

@@ -24,7 +24,7 @@ def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
     lanes = simd.lanes
 
     def sum_rows(weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int) -> None:
-        """One vector's worth of the slab's rows."""
+        """Sum as many of the slab's rows as one vector holds."""
         chains = 2 if rows <= 4 else 1  # few rows need more sums to hide the latency
         totals = [[Variable(simd.zero) for _ in range(chains)] for _ in range(rows)]
         for step in span(0, weight.steps):

@@ -40,7 +40,7 @@ def pairs_record(values: np.dtype) -> types.Type:
 
 
 def pack(csr: Csr, runtime: Runtime) -> Pairs:
-    """`csr` must be 2:4."""
+    """Pack a matrix, which must be 2:4."""
     slabs, steps = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, DEPTH)
     packed = Pairs(
         csr.n_out,
