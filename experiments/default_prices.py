@@ -11,14 +11,12 @@ scale of the machine that the file came from. Other kinds of CPU take it from th
 import argparse
 import dataclasses
 
-import torch
-
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.calibration.run import measure_section
 from sparsekit.planning import packaged
 from sparsekit.planning.cost_model import packing
 from sparsekit.planning.profiles import Profile, decode, encode, this_machine
-from sparsekit.weights.formats import FLOAT_FORMATS
+from sparsekit.weights.formats import FORMATS
 
 
 def with_backends(profile, measured, backends):
@@ -40,9 +38,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="of timing, in all")
     arguments = parser.parse_args()
     measured, file = [], packaged.own_file()
-    for each in FLOAT_FORMATS:
-        seconds = arguments.seconds / len(FLOAT_FORMATS)
-        measured.append(measure_section(getattr(torch, each.name), seconds, guide=None))
+    for each in FORMATS.values():
+        seconds = arguments.seconds / len(FORMATS)
+        measured.append(measure_section(each, seconds, guide=None))
         print(f"{each.name}: held-out error {measured[-1].held_out_error:.0%}", flush=True)
     if arguments.backend:
         profile = with_backends(decode(file.read_bytes()), measured, arguments.backend)

@@ -5,6 +5,8 @@ import difflib
 import torch
 
 from ..errors import InvalidValueError
+from ..weights.formats import Format
+from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
 from .cpu.bitmask import Expand, Walk
@@ -42,10 +44,11 @@ def backend_names() -> list[str]:
     return list(BACKENDS)
 
 
-def unavailable(name: str, dtype: torch.dtype, device: torch.device = CPU) -> str | None:
-    """Why a backend cannot run this dtype on a device, even on a weight that suits it."""
+def unavailable(name: str, kind: Format | torch.dtype, device: torch.device = CPU) -> str | None:
+    """Why a backend cannot run a format or dtype on a device, even on a weight that suits it."""
     suiting = imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
-    return BACKENDS[name].refusal(Problem.here(suiting, dtype, device))
+    format = kind if isinstance(kind, Format) else format_of(kind)
+    return BACKENDS[name].refusal(Problem.here(suiting, operand_dtype(format), device, 0, format))
 
 
 def requested(name: str | None) -> list[Backend]:

@@ -20,15 +20,13 @@ from ..planning import store
 from ..planning.cost_model import Model
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section, this_machine
-from ..weights.formats import FORMATS
-from ..weights.matrix import FLOATS, dtype_name
+from ..weights.formats import FORMATS, Format
 from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .sampling import Race, layer_overhead, sample, working_clock
 
 SECONDS = {"quick": 10, "default": 65, "thorough": 400}  # of timing in all, compilation aside
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
-DEFAULT_DTYPES = tuple(name for name, each in FORMATS.items() if each.is_calibrated_by_default)
 MOST_THREADS = 1024
 
 
@@ -55,20 +53,18 @@ def calibrate(
     gpu, counts = devices.gpu(place), _thread_counts(threads)
     if gpu and threads is not None:
         raise InvalidValueError("threads have no bearing on a GPU's prices; leave them out")
-    jobs = [(dtype, count) for count in counts for dtype in _dtypes(dtypes)]
+    jobs = [(format, count) for count in counts for format in _formats(dtypes)]
     path = _destination(output)
     sections = []
     shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with Bar(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
-        for dtype, count in jobs:
-            bar.set_description_str(
-                f"{dtype_name(dtype)}, {gpu.name if gpu else f'{count} threads'}"
-            )
-            guide = None if gpu else price(None, "cpu", dtype_name(dtype), count)
+        for format, count in jobs:
+            bar.set_description_str(f"{format.name}, {gpu.name if gpu else f'{count} threads'}")
+            guide = None if gpu else price(None, "cpu", format.name, count)
             with _using_threads(count):
                 sections.append(
                     measure_section(
-                        dtype, SECONDS[effort] / len(jobs), guide, place, bar, 1 / len(jobs)
+                        format, SECONDS[effort] / len(jobs), guide, place, bar, 1 / len(jobs)
                     )
                 )
     if any(section.busy for section in sections):
@@ -85,7 +81,7 @@ def calibrate(
 
 
 def measure_section(
-    dtype: torch.dtype,
+    format: Format,
     seconds: float,
     guide: Pricing | None,
     device: torch.device = CPU,
@@ -104,7 +100,7 @@ def measure_section(
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = working_clock()
-        weights.append(list(sample(case, dtype, device, guide, timer, overhead(case.working_set))))
+        weights.append(list(sample(case, format, device, guide, timer, overhead(case.working_set))))
         step = working_clock() - start
         if bar is not None:
             bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
@@ -113,32 +109,30 @@ def measure_section(
     raced = [race for races in weights for race in races[1:]]
     return Section(
         device=gpu.label if gpu else "cpu",
-        dtype=dtype_name(dtype),
+        dtype=format.name,
         threads=1 if gpu else torch.get_num_threads(),
         control=control_seconds(weights),
-        models=_completed(fit_models(weights, priors), priors, dtype),
+        models=_completed(fit_models(weights, priors), priors, format),
         held_out_error=held_out_error(weights, priors),
         busy=sum(race.busy for race in raced) * 4 > len(raced),
     )
 
 
 def _completed(
-    models: dict[str, Model], priors: Mapping[str, Model], dtype: torch.dtype
+    models: dict[str, Model], priors: Mapping[str, Model], format: Format
 ) -> dict[str, Model]:
     """The models, and the prior of each backend that was too slow to time in any case."""
-    untimed = [name for name in BACKENDS if name in priors and unavailable(name, dtype) is None]
+    untimed = [name for name in BACKENDS if name in priors and unavailable(name, format) is None]
     return {name: priors[name] for name in untimed} | models
 
 
-def _dtypes(dtypes: Any) -> list[torch.dtype]:
-    known = {dtype_name(dtype): dtype for dtype in FLOATS}
-    names = [
-        str(each).removeprefix("torch.")
-        for each in _several(DEFAULT_DTYPES if dtypes is None else dtypes)
-    ]
-    if not names or not set(names) <= set(known):
-        raise InvalidValueError(f"dtypes is {dtypes!r}; choose from {', '.join(known)}")
-    return [known[name] for name in dict.fromkeys(names)]
+def _formats(dtypes: Any) -> list[Format]:
+    if dtypes is None:
+        return [each for each in FORMATS.values() if each.is_calibrated_by_default]
+    names = [str(each).removeprefix("torch.") for each in _several(dtypes)]
+    if not names or not set(names) <= set(FORMATS):
+        raise InvalidValueError(f"dtypes is {dtypes!r}; choose from {', '.join(FORMATS)}")
+    return [FORMATS[name] for name in dict.fromkeys(names)]
 
 
 def _thread_counts(threads: Any) -> list[int]:

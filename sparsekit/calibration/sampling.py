@@ -21,7 +21,8 @@ from ..planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from ..planning.measuring import Contest, eviction
 from ..planning.prices import Pricing, price
 from ..weights import synthetic
-from ..weights.matrix import DenseMatrix
+from ..weights.formats import Format
+from ..weights.matrix import DenseMatrix, in_format
 from .cases import Case
 
 CONTROL = "control"
@@ -79,7 +80,7 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
 
 def sample(
     case: Case,
-    dtype: torch.dtype,
+    format: Format,
     device: torch.device,
     guide: Pricing | None,
     timer: Timer,
@@ -89,9 +90,9 @@ def sample(
 
     `guide` tells which backends are too slow here to be worth timing.
     """
-    weight = synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device, dtype)
+    weight = in_format(synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device), format)
     start = working_clock()
-    source = Source(DenseMatrix(weight), may_time=False)  # most row counts are never tuned for
+    source = Source(weight, may_time=False)  # most row counts are never tuned for
     problem = problem_of(source.matrix, case.working_set)
     setup = [Sample(ANALYSIS, setup_work(problem.weights), working_clock() - start)]
     entrants = {rows: _entrants(problem, rows, guide) for rows in case.rows}

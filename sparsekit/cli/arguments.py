@@ -89,7 +89,11 @@ def parser() -> argparse.ArgumentParser:
         "--threads", type=_threads, nargs="+", metavar="N", help="default: torch's"
     )
     calibrate.add_argument(
-        "--dtype", type=parse_dtype, choices=DTYPES, nargs="+", help="default: all but float64"
+        "--dtype",
+        type=parse_dtype,
+        choices=list(FORMATS),
+        nargs="+",
+        help="default: all but float64",
     )
     calibrate.add_argument("--device", default="cpu", help=_DEVICE)
     calibrate.add_argument(

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 Result = TypeVar("Result")
 
@@ -64,6 +64,10 @@ class cached_property(Generic[Result]):
         if instance is None:
             return self  # type: ignore[return-value]
         return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+
+    if TYPE_CHECKING:  # at run time, an assignment goes straight to the instance
+
+        def __set__(self, instance: Any, value: Result) -> None: ...
 
 
 def in_new_thread(function: Callable[[], Result]) -> Result:

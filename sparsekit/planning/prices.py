@@ -4,12 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
-
 from ..backends.counting import KNOTS
 from ..backends.registry import BACKENDS, unavailable
 from ..weights.formats import FORMATS
-from ..weights.matrix import FLOATS
 from . import packaged
 from .cost_model import Model
 from .profiles import Profile, Section
@@ -32,10 +29,10 @@ class Pricing:
 
 def outdated(section: Section) -> list[str]:
     """The backends that could run here, but are new or changed since the section was made."""
-    current, dtype = packaged.current_models(section), getattr(torch, section.dtype, None)
-    if dtype not in FLOATS or section.device != "cpu":
+    current, format = packaged.current_models(section), FORMATS.get(section.dtype)
+    if format is None or section.device != "cpu":
         return [name for name in section.models if name not in current]
-    return [name for name in BACKENDS if name not in current and unavailable(name, dtype) is None]
+    return [name for name in BACKENDS if name not in current and unavailable(name, format) is None]
 
 
 def nearest(profile: Profile, device: str, format_name: str | None, threads: int) -> Section | None:

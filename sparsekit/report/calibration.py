@@ -14,6 +14,8 @@ from ..backends.registry import BACKENDS, CPU
 from ..host import devices
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section
+from ..weights.formats import FORMATS
+from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
 from . import crossover, text
 
@@ -38,12 +40,12 @@ def _devices() -> dict[str, torch.device]:
 
 def _present(profile: Profile) -> list[Section]:
     """The sections for this host's devices. A shared profile may have other hosts' GPUs too."""
-    return [section for section in profile.sections if section.device in _devices()]
+    return [s for s in profile.sections if s.device in _devices() and s.dtype in FORMATS]
 
 
 def _setting(profile: Profile, section: Section) -> tuple[Problem, Pricing]:
-    dtype, device = getattr(torch, section.dtype), _devices()[section.device]
-    problem = Problem.here(imagined(SHAPE, 0), dtype, device)
+    format, device = FORMATS[section.dtype], _devices()[section.device]
+    problem = Problem.here(imagined(SHAPE, 0), operand_dtype(format), device, format=format)
     return dataclasses.replace(problem, threads=section.threads), price(profile, *section.key)
 
 

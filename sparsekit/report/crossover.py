@@ -5,12 +5,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-import torch
-
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE
 from ..planning.planner import Estimator
 from ..planning.prices import UNKNOWN, Pricing
+from ..weights.formats import FORMATS
+from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
 
 SPARSITIES = (*(percent / 100 for percent in range(100)), 0.995, 0.999)
@@ -37,8 +37,12 @@ def fastest(
 def best_dense(estimator: Estimator, rows: int) -> float:
     """The seconds of the fastest dense backend. A 16-bit weight's float32 copy counts too."""
     estimators = [estimator]
-    if widened := estimator.pricing.widened:
-        problem = dataclasses.replace(estimator.problem, dtype=torch.float32)
+    widened, wider = (
+        estimator.pricing.widened,
+        FORMATS.get(estimator.problem.format.widens_to or ""),
+    )
+    if widened and wider:
+        problem = dataclasses.replace(estimator.problem, format=wider, dtype=operand_dtype(wider))
         estimators.append(Estimator(problem, widened))
     found = [best[0] for each in estimators if (best := fastest(each, DENSE_BACKENDS, rows))]
     return min(found, default=estimator(DENSE, rows).seconds)  # measured, on an uncalibrated GPU

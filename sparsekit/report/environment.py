@@ -13,7 +13,7 @@ from ..backends.registry import BACKENDS, CPU, unavailable
 from ..backends.source import runtime
 from ..host import devices, disk, machine
 from ..planning import store
-from ..weights.matrix import FLOATS, dtype_name
+from ..weights.formats import FORMATS
 from . import text
 
 
@@ -58,7 +58,7 @@ def environment() -> dict[str, Any]:
 
 def _support(device: torch.device) -> dict[str, dict[str, str | None]]:
     return {
-        name: {dtype_name(each): unavailable(name, each, device) for each in FLOATS}
+        name: {each.name: unavailable(name, each, device) for each in FORMATS.values()}
         for name in BACKENDS
     }
 

@@ -14,16 +14,17 @@ class Format:
     name: str
     short_name: str  # which the command line takes too
     value_bytes: int
+    operands: str  # the torch dtype that x and y have when it is calibrated
     is_calibrated_by_default: bool = True
     widens_to: str | None = None  # a format in which a dense copy is often faster on a CPU
 
 
 FLOAT_FORMATS = (
-    Format("float32", "fp32", 4),
-    Format("bfloat16", "bf16", 2, widens_to="float32"),
-    Format("float16", "fp16", 2, widens_to="float32"),
-    Format("float64", "fp64", 8, is_calibrated_by_default=False),
+    Format("float32", "fp32", 4, "float32"),
+    Format("bfloat16", "bf16", 2, "bfloat16", widens_to="float32"),
+    Format("float16", "fp16", 2, "float16", widens_to="float32"),
+    Format("float64", "fp64", 8, "float64", is_calibrated_by_default=False),
 )
-"""Each of these is named after a torch dtype, which x and y have too."""
+"""The formats that are torch dtypes, so that a plain tensor can hold a weight."""
 
 FORMATS = {each.name: each for each in FLOAT_FORMATS}

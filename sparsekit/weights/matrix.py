@@ -30,7 +30,7 @@ class Matrix(ABC):
     device: torch.device
     layout: str
 
-    @property
+    @cached_property
     def format(self) -> Format:
         """How its values are stored. It raises an error for a dtype that cannot be multiplied."""
         return format_of(self.dtype)
@@ -194,6 +194,17 @@ def format_of(dtype: torch.dtype) -> Format:
         *names, last = (each.name for each in FLOAT_FORMATS)
         raise DtypeError(f"the weight is {dtype_name(dtype)}; make it {', '.join(names)} or {last}")
     return FORMATS[dtype_name(dtype)]
+
+
+def operand_dtype(format: Format) -> torch.dtype:
+    return getattr(torch, format.operands)
+
+
+def in_format(values: torch.Tensor, format: Format) -> Matrix:
+    """A dense matrix's values, rounded to a format."""
+    matrix = DenseMatrix(values.to(operand_dtype(format)))
+    matrix.format = format
+    return matrix
 
 
 def raw_bits(tensor: torch.Tensor) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import runpy
 from pathlib import Path
 
@@ -11,11 +12,14 @@ import torch
 import sparsekit as sk
 from sparsekit.backends.cpu.bitmask import Walk
 from sparsekit.backends.registry import BACKENDS, DENSE
+from sparsekit.cli.main import main
 from sparsekit.options import Options
+from sparsekit.planned import pack
 from sparsekit.planning import packaged, planner, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.profiles import Profile, decode, encode
 from sparsekit.weights.formats import FLOAT_FORMATS, FORMATS, Format
+from sparsekit.weights.matrix import in_format
 from sparsekit.weights.synthetic import pruned
 
 from ..backends import counted_work
@@ -123,10 +127,23 @@ def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():
 
 
 def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypatch):
-    monkeypatch.setitem(FORMATS, "int4", new := Format("int4", "i4", 1))
+    monkeypatch.setitem(FORMATS, "int4", new := Format("int4", "i4", 1, "float32"))
     assert new not in FLOAT_FORMATS
     asked = dataclasses.replace(problem(sparsity=0.5, is_2_4=True, block=(4, 2)), format=new)
     assert planner.candidates(asked, None) == [DENSE]
     estimator = planner.Estimator(asked, prices.price(None, "cpu", "int4", 2))
     plan = planner.plan(estimator, planner.select(estimator, Options()), Options(), 8)
     assert (plan.backend, math.isnan(plan.seconds)) == ("dense", True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+def test_a_new_format_and_its_backend_are_calibrated_and_reported_with_no_other_change(
+    copy_of_walk, own_profile, brief, monkeypatch, capsys
+):
+    monkeypatch.setitem(FORMATS, "new", new := Format("new", "n", 4, "float32"))
+    monkeypatch.setattr(copy_of_walk, "formats", (new,))
+    assert main(["calibrate", "--quick", "--dtype=new"]) == main(["info"]) == 0
+    assert re.search(r"\nnew, .*numba_copy +new\n", capsys.readouterr().out, re.S)
+    plan = pack(in_format(WEIGHT, new), Options(backend="numba")).plan(8)
+    assert (plan.backend, plan.reason.endswith("(calibrated)")) == ("numba_copy", True)
