@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import gradients
+from .backends.registry import DENSE
 from .errors import InvalidTypeError, OperandError
 from .host import torch_private
 from .host.modes import unwatched
@@ -57,9 +58,13 @@ def apply(
     if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
             x, bias = autocast_operands(x, bias, packed)
+            if recording:
+                return _record(x, packed, bias, weight, use, is_cast=dtype != packed.dtype).to(
+                    dtype
+                )
             return apply(x, packed, bias, weight, use).to(dtype)
     if recording:
-        return _Linear.apply(x, weight, bias, packed, use)
+        return _record(x, packed, bias, weight, use, is_cast=False)
     y = multiply(x, packed, bias)
     _remember_route(x, packed, bias)
     return y
@@ -190,6 +195,30 @@ def _dense(packed: PlannedWeight) -> Tensor:
         return packed.readable()
 
 
+def _record(
+    x: Tensor,
+    packed: PlannedWeight,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    use: Use,
+    is_cast: bool,
+) -> Tensor:
+    """The product, for autograd. x and the weight are saved in the forms that `F.linear` saves.
+
+    That is x as a matrix, and if autocast would have cast them, copies that no write can reach.
+    """
+    is_copied, (n_out, n_in) = is_cast or weight is None, packed.shape
+    if not _any_requires_grad(weight):  # then x is not saved at all
+        return _Linear.apply(x, weight, bias, packed, use, is_copied)
+    if is_cast:
+        x = _checked("x", x, packed).clone()
+    leading = x.shape[:-1]
+    if x.ndim == 2 or x.shape[-1:] != (n_in,) or (bias is not None and bias.ndim > 1):
+        return _Linear.apply(x, weight, bias, packed, use, is_copied)
+    flat = _checked("x", x, packed).reshape(math.prod(leading), n_in)
+    return _Linear.apply(flat, weight, bias, packed, use, is_copied).view(*leading, n_out)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -199,19 +228,25 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         packed: PlannedWeight,
         use: Use,
+        is_copied: bool,
     ) -> Tensor:
-        gradients.save(ctx, x, weight, bias, use)
-        ctx.packed = packed if weight is None else None
-        if torch_private.count_dispatch_modes():  # a dispatch mode must see the product
-            y = stock(x, _dense(packed) if weight is None else weight, bias, use)
+        gradients.save(ctx, x, weight, bias, use, is_copied)
+        # Autograd forbids in-place operations on a view that is made in here, so y must not be one.
+        if torch_private.count_dispatch_modes():  # which must see the product, and may trace it
+            y = stock(x, _dense(packed) if weight is None else weight, bias, use).clone()
         else:
-            y = multiply(x, packed, bias)
-        return y.detach()  # autograd forbids in-place operations on a view that is made in here
+            y = multiply(x, packed, bias).detach()
+        ctx.copy = None
+        if is_copied and ctx.needs_input_grad[0]:
+            # Packed layouts never change. Only a layer's dense one can be lent, and written to.
+            can_change = weight is not None and DENSE in packed.selection.backends
+            ctx.copy = packed.to_dense() if can_change else packed
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        is_needed = ctx.packed is not None and ctx.needs_input_grad[0]
-        return *gradients.backward(ctx, grad, _dense(ctx.packed) if is_needed else None), None, None
+        copied = _dense(ctx.copy) if isinstance(ctx.copy, PlannedWeight) else ctx.copy
+        return *gradients.backward(ctx, grad, copied), None, None, None
 
 
 def autocast_dtype(weight: PlannedWeight | Tensor) -> torch.dtype | None:

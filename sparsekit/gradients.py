@@ -14,28 +14,35 @@ from torch import Tensor
 from .options import Use
 
 
-def save(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, use: Use) -> None:
-    """Save what `backward` needs. The weight is None if it is a prepared one."""
+def save(
+    ctx: Any,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use: Use,
+    is_copied: bool = False,
+) -> None:
+    """Save what `backward` needs, but for the weight's values if the caller has a copy of them."""
     for_x, for_weight = ctx.needs_input_grad[:2]
-    values = getattr(weight, "for_backward", weight) if for_x else None
+    values = getattr(weight, "for_backward", weight) if for_x and not is_copied else None
     ctx.save_for_backward(x if for_weight else None, values)
     ctx.weight, ctx.saved_an_alias = weight, values is not weight
     ctx.use, ctx.bias_shape = use, None if bias is None else bias.shape
 
 
 def backward(
-    ctx: Any, grad: Tensor, prepared: Tensor | None = None
+    ctx: Any, grad: Tensor, copied: Tensor | None = None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of x, the weight and the bias. `prepared` has a prepared weight's values."""
+    """The gradients of x, the weight and the bias. `copied` is that copy, as (out, in)."""
     x, values = ctx.saved_tensors
     for_x, for_weight = ctx.needs_input_grad[:2]
     rows = math.prod(grad.shape[:-1])
     flat = grad.reshape(rows, grad.shape[-1])
     grad_x = grad_weight = grad_bias = None
     if for_x:
-        if prepared is not None:
-            values = prepared
-        elif for_weight and ctx.saved_an_alias and torch.is_grad_enabled():
+        if copied is not None:
+            values = ctx.use.orient(copied)
+        if for_weight and ctx.saved_an_alias and torch.is_grad_enabled():
             values = _Linked.apply(ctx.weight, values)
         # A view of a packed weight would borrow it, so the other operand is transposed.
         grad_x = values.mm(flat.T).T if ctx.use.transposed else flat.mm(values)
@@ -57,7 +64,7 @@ class _Linked(torch.autograd.Function):
 
     @staticmethod
     def forward(weight: Tensor, values: Tensor) -> Tensor:
-        return values.clone()
+        return values.detach()  # which shares their memory and version counter
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

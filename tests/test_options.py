@@ -79,3 +79,7 @@ def test_an_unknown_option_is_a_type_error_with_a_suggestion():
         sk.convert(mlp(), keep_patern=True)
     with pytest.raises(TypeError, match="unexpected keyword argument 'keep_pattern'"):
         sk.prepare(torch.eye(2), keep_pattern=True)
+
+
+def test_rows_may_be_an_iterator():
+    assert options_of(sk.SparseLinear.from_linear(mlp()[0], rows=iter([8, 1]))).rows == (1, 8)

@@ -42,6 +42,7 @@ ATTRIBUTES = {
     "tensor": ["_backward_hooks", "_indices", "_nnz", "_post_accumulate_grad_hooks", "_values"],
     "pruning hook": ["_tensor_name"],
     "operator": ["_schema"],
+    "optimiser": ["_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"],
 }
 
 _missing: list[str] = []
@@ -280,6 +281,17 @@ def works(shortcut: str) -> bool:
     return _outcomes[shortcut]
 
 
+def _bare_optimizer() -> torch.optim.Optimizer:
+    """An optimiser as unpickling makes it. Its constructor would import the compiler."""
+
+    class Bare(torch.optim.Optimizer):
+        pass
+
+    optimizer = object.__new__(Bare)
+    optimizer.__setstate__({"defaults": {}})
+    return optimizer
+
+
 def _data_keeps_version_counter() -> bool:
     """Without this, a compiled backward pass would miss a write to the weight."""
     with torch.inference_mode(False):
@@ -300,6 +312,7 @@ def self_check() -> None:
         "tensor": module.weight,
         "pruning hook": prune.Identity.apply(module, "weight"),
         "operator": torch.ops.aten.detach.default,
+        "optimiser": _bare_optimizer(),
     }
     missing = _missing + [
         f"a {kind}'s {name}"

@@ -101,6 +101,8 @@ class _Staged:
 
     def add(self, tensor: Tensor, values: Tensor) -> None:
         if not tensor.is_meta:
+            if is_plain(tensor):
+                check_memory("a tensor of the model", tensor)
             self.values[tensor] = values
         elif isinstance(tensor, nn.Parameter):
             self.successors[tensor] = swap.inherit(nn.Parameter(values, False), tensor)

@@ -82,6 +82,8 @@ def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> An
             return model
         tally.weigh(site, verdict := judge(site, weight, options))
         planned = verdict.parameter(site, tally.warned)
+        if planned.backing.packed is not None:
+            storage.watch.compare(planned.backing.packed)
         return swap.install(model, site, planned, with_values=not is_borrowed)
 
 

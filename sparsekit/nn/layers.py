@@ -150,8 +150,7 @@ class SparseLayer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._parameters.items():
             if isinstance(weight, SparseWeight) and not keep_vars:
-                # A view, and not `.data`: autograd must learn of writes through it.
-                destination[prefix + name] = weight.detach().view(weight.shape).detach()
+                destination[prefix + name] = weight.lent_view()
 
 
 class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
@@ -200,8 +199,9 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
             )
         warn_of_hooks(linear)
         weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
-        whole = options_of(linear).updated(checked(options))
-        layer = cls(1, 1, device="meta", dtype=weight.dtype, **options)
+        given = checked(options)
+        whole = options_of(linear).updated(given)
+        layer = cls(1, 1, device="meta", dtype=weight.dtype, **given)
         layer._set_options(whole)
         layer.out_features, layer.in_features = weight.shape
         layer.bias = _copy(bias)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,6 +25,8 @@ from ..planned import PlannedWeight
 from . import stock
 from .weight import SparseWeight
 
+_HOOK_KEY = -1  # in an optimiser's tables of hooks, where torch's own keys count up from zero
+
 
 class _Zeros(NamedTuple):
     """Where a weight was zero before a step."""
@@ -35,10 +36,18 @@ class _Zeros(NamedTuple):
     packed: PlannedWeight | None  # if the weight still holds this afterwards, nothing wrote to it
 
 
+class _StepArguments(dict[str, Any]):
+    """A step's keyword arguments, which carry the zeros from the hook before it to the one after.
+
+    So a step that calls its parent class's has its own, and one that fails leaves nothing behind.
+    """
+
+    zeros: list[_Zeros]
+
+
 _lock = Lock()
 _keeping: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _replaced = WeakIdKeyDictionary()
-_in_step = WeakIdKeyDictionary()  # for each optimiser, a stack: a step may call its parent class's
 
 
 def set_keep_pattern(layer: nn.Module, keep_pattern: bool) -> None:
@@ -60,8 +69,7 @@ def note_replaced(parameter: Tensor) -> None:
 
 @functools.cache
 def _register_keeping() -> None:
-    register_optimizer_step_post_hook(_restore_zeros)
-    register_optimizer_step_pre_hook(_note_zeros)
+    register_optimizer_step_pre_hook(_surround_step)
 
 
 @functools.cache
@@ -73,23 +81,42 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-@uncompiled
-def _note_zeros(optimizer: Optimizer, *_: Any) -> None:
+def _kept_weights(optimizer: Optimizer) -> list[Tensor]:
     with _lock.current:
         kept = {id(stock.source(layer, "weight")) for layer in _keeping.values()}
-    noted = []
-    for weight in _parameters(optimizer):
-        if id(weight) in kept and (weight.requires_grad or weight.grad is not None):
-            # With a gradient, the step is about to borrow it anyway, so it is unpacked just once.
-            values = weight if weight.grad is None else weight.data
-            noted.append(_Zeros(weight, values == 0, _packed(weight)))
-    _in_step.setdefault(optimizer, []).append(noted)
+    return [
+        weight
+        for weight in _parameters(optimizer)
+        if id(weight) in kept or (isinstance(weight, SparseWeight) and weight.use.keep_pattern)
+    ]
 
 
 @uncompiled
-def _restore_zeros(optimizer: Optimizer, *_: Any) -> None:
-    stack = _in_step.get(optimizer)
-    for weight, mask, packed in stack.pop() if stack else []:
+def _surround_step(optimizer: Optimizer, *_: Any) -> None:
+    """Put our two hooks closest to the step, so that the user's own may prune or regrow weights."""
+    if _kept_weights(optimizer):
+        before: Any = optimizer._optimizer_step_pre_hooks
+        after: Any = optimizer._optimizer_step_post_hooks
+        before[_HOOK_KEY], after[_HOOK_KEY] = _note_zeros, _restore_zeros
+        before.move_to_end(_HOOK_KEY)
+        after.move_to_end(_HOOK_KEY, last=False)
+
+
+@uncompiled
+def _note_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    carrying = _StepArguments(kwargs)
+    carrying.zeros = []
+    for weight in _kept_weights(optimizer):
+        if weight.requires_grad or weight.grad is not None:
+            # With a gradient, the step is about to borrow it anyway, so it is unpacked just once.
+            values = weight if weight.grad is None else weight.data
+            carrying.zeros.append(_Zeros(weight, values == 0, _packed(weight)))
+    return args, carrying
+
+
+@uncompiled
+def _restore_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    for weight, mask, packed in getattr(kwargs, "zeros", []):
         if packed is None or packed is not _packed(weight):
             with torch.no_grad():
                 weight.data.masked_fill_(mask, 0)

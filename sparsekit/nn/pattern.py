@@ -35,8 +35,8 @@ class PatternWatch:
         change = f"from {1 - self.density:.1%} to {packed.structure.sparsity:.1%} zeros"
         if self.had_mask and not packed.options.keep_pattern:
             return (
-                f"a layer whose pruning mask was folded in has gone {change}, since nothing masks "
-                "it now. To keep zeros through training, convert with keep_pattern=True."
+                f"a layer whose pruning mask was folded in has gone {change}. Nothing masks it "
+                "now, so if training filled them, convert with keep_pattern=True."
             )
         if self.ran_sparse and not _runs_sparse(packed):
             return (

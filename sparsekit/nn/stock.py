@@ -11,6 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..errors import InvalidValueError, SparsekitWarning
+from ..weights.memory import check_memory, is_plain
 
 _FOLDED_IN = (BasePruningMethod, SpectralNorm, WeightNorm)
 
@@ -94,6 +95,9 @@ def _keeps_or_zeroes(layer: nn.Module, name: str) -> bool:
 
 def current_parameter(linear: nn.Module, name: str) -> Any:
     """The value that the next call would use. The attribute itself is refreshed only by a call."""
+    behind = source(linear, name)
+    if is_plain(behind) and not nn.parameter.is_lazy(behind):
+        check_memory(f"the layer's {name}", behind)  # before a mask is applied to it
     with torch.enable_grad():  # so that the result tells whether it is trainable
         for hook in linear._forward_pre_hooks.values():
             if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:

@@ -61,6 +61,12 @@ class WeightStorage:
             return (self.packed or self._lent().buffer).nbytes
 
     @property
+    def is_shared(self) -> bool:
+        """What `Tensor.is_shared` would say."""
+        with self.lock.current:
+            return self.packed is None and self._lent().buffer.is_shared()
+
+    @property
     def is_borrowed(self) -> bool:
         """Whether another process, or an alias in this one, is known to reach the buffer."""
         with self.lock.current:
@@ -76,6 +82,7 @@ class WeightStorage:
         """The values, for an operation that neither writes to them nor keeps them."""
         with self.lock.current, unwatched():
             if self.packed is None:
+                check_memory("the weight", self._lent().buffer)
                 return self._lent().buffer.detach()
             values = self.use.orient(self.packed.readable())
             return (values if values.is_contiguous() else row_major_copy(values)).detach()
@@ -91,7 +98,7 @@ class WeightStorage:
                 buffer = self.read() if unpacked is None else unpacked
                 self._loan = _Loan(buffer.data, is_foreign=False)
                 self.packed = None
-            return self.read()
+            return self._lent().buffer.detach()
 
     @uncompiled
     def successor(self, buffer: Tensor) -> "WeightStorage":

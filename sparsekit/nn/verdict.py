@@ -15,7 +15,6 @@ from ..host.modes import unwatched
 from ..options import Given, Options, checked
 from ..planned import PlannedWeight, decide
 from ..planning.planner import Estimator, Selection, until_calibrated
-from ..weights.memory import check_memory
 from . import discovery, stock
 from .discovery import Globs, Site
 from .layers import SparseLayer, options_of
@@ -94,7 +93,6 @@ def judge(site: Site, values: Tensor, options: Options) -> Verdict:
     """Plan a layer. `values` is its weight with any mask applied, and is only read."""
     with unwatched():
         plain = values.backing.read() if isinstance(values, SparseWeight) else values.detach()
-        check_memory(f"the weight of {site.name or 'the layer'}", plain)
         source = Source(matrix_for(plain.resolve_neg(), stock.is_transposed(site.layer)))
         try:
             estimator, selection = decide(source, options)

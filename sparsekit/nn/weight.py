@@ -74,15 +74,25 @@ class SparseWeight(Tensor):
         """The tensor to save for a backward pass, so that autograd sees what it would with stock.
 
         `nn.Linear` saves a view, which keeps the old values if `.data` is assigned afterwards. So
-        this is an alias too. A layer that stores (in, out) saves the weight itself.
+        this is an alias too. A layer that stores (in, out) saves the weight itself. A dispatch mode
+        may need the address of what is saved, so under one the alias is a lent buffer.
         """
         own = vars(self)
-        if self.is_traced or self.use.transposed:
+        if self.is_traced:
+            return self
+        if torch_private.count_dispatch_modes():
+            with unwatched():
+                return self.lent_view()
+        if self.use.transposed:
             return self
         if (alias := own["_alias"]) is None:
             with unwatched():
                 alias = own["_alias"] = self.detach()
         return alias
+
+    def lent_view(self) -> Tensor:
+        """A plain alias. Unlike with `.data`, autograd learns of writes through it."""
+        return self.detach().view(self.shape).detach()
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`F.linear(x, self, bias)`, or for a weight stored as (in, out), with its transpose."""
@@ -194,7 +204,7 @@ class SparseWeight(Tensor):
                 f"a packed weight's data must be a dense floating-point matrix, and got {found}; "
                 "assign a new Parameter to `weight` instead"
             )
-        metadata = SparseWeight.blank(tensor.shape, tensor.dtype, tensor.device)
+        metadata = SparseWeight.over(storage, tensor)
 
         def assign() -> None:
             with torch_private.without_subclass_functions():
@@ -226,7 +236,7 @@ class SparseWeight(Tensor):
         return self
 
     def is_shared(self) -> bool:
-        return self.backing.packed is None and self.backing.read().is_shared()
+        return self.backing.is_shared
 
     def __repr__(self) -> str:  # type: ignore[override]
         if self.is_traced:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
@@ -208,3 +209,55 @@ def test_writing_to_x_matters_only_to_the_weights_gradient():
         with pytest.raises(RuntimeError, match="inplace") if trains else contextlib.nullcontext():
             y.sum().backward()
     assert (layer.bias.grad == len(X)).all()
+
+
+@pytest.mark.parametrize("between", ["in place", "through data", "data ="])
+@pytest.mark.parametrize("backend", ["numba_walk", "dense"])
+@pytest.mark.parametrize("kind", ["Linear", "Conv1D"])
+def test_under_autocast_no_write_reaches_the_backward_pass(kind, backend, between):
+    def run(model, x):
+        with torch.autocast("cpu"):
+            hidden = x * 1
+            hidden += model(hidden)
+        return hidden
+
+    stock, ours = twins(kind)
+    expected, found = (
+        outcome(model, lambda x, model=model: run(model, x), between=BETWEEN[between])
+        for model in (stock, sk.convert(ours, backend=backend))
+    )
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.05)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("change", [torch.Tensor.zero_, lambda x: setattr(x, "data", x * 2)])
+def test_a_change_to_an_x_of_three_dimensions(change, transposed):
+    found = []
+    for model in twins():
+        x = torch.stack([X, -X]).transpose(0, int(transposed))
+        run, between = (lambda _, m=model, x=x: m(x)), (lambda _, x=x: change(x))
+        found.append(outcome(model, run, False, between))
+    assert_alike(found[1], found[0])
+
+
+@pytest.mark.parametrize("between", ["in place", "through data"])
+def test_a_write_between_the_first_and_second_derivatives(between):
+    def slope(model, x):
+        return torch.autograd.grad(model[0](x).square().sum(), x, create_graph=True)[0]
+
+    expected, found = (
+        outcome(model, lambda x, model=model: slope(model, x), between=BETWEEN[between])
+        for model in twins()
+    )
+    assert_alike(found, expected)
+
+
+def test_a_traced_graph_passes_gradients_to_x():
+    frozen = [model.requires_grad_(False) for model in twins()]
+    found = [outcome(model, make_fx(model)(X.clone().requires_grad_())) for model in frozen]
+    assert_alike(*found)
+
+
+def test_a_mode_that_takes_the_address_of_saved_tensors():
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        assert_alike(*(outcome(model, model) for model in twins()))

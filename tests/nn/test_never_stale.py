@@ -220,3 +220,13 @@ def test_an_operator_that_does_not_declare_its_write(layer):
         library.impl("clear", lambda tensors: tensors[0].numpy().fill(0), "CPU")
         torch.ops.sparsekit_test.clear([layer.weight.requires_grad_(False)])
     assert not layer(torch.ones(256)).any()
+
+
+def test_data_is_assigned_in_inference_mode(layer):
+    expected = 2 * layer(torch.ones(256)).double()
+    with torch.inference_mode():
+        layer.weight.data += layer.weight.data
+        torch.testing.assert_close(
+            layer.double()(torch.ones(256).double()), expected, atol=1e-5, rtol=0
+        )
+    assert layer.plan(1).backend.startswith("numba")

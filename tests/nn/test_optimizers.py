@@ -67,6 +67,11 @@ def with_a_plain_weight(model):
     return model
 
 
+def parametrised_and_copied(model):
+    nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Identity(), unsafe=True)
+    return copy.deepcopy(model)
+
+
 def pruned_further(model):
     prune.remove(prune.l1_unstructured(model[0], "weight", 0.7), "weight")
     return model
@@ -82,6 +87,7 @@ def pruned_further(model):
         lambda model: model.double().float(),
         with_a_plain_weight,
         pruned_further,
+        parametrised_and_copied,
     ],
 )
 def test_it_outlasts(change):
@@ -97,6 +103,33 @@ def test_it_can_be_ended(end):
     model = end(converted())
     train(model, Drifting(model.parameters()))
     assert (model[0].weight != 0).all()
+
+
+def test_the_users_hooks_may_prune_and_regrow_and_see_no_filled_zeros():
+    def prune_first_row(*_):
+        weight.data[0] = 0
+
+    model, seen = converted(), []
+    weight, optimizer = model[0].weight, Drifting([model[0].weight])
+    train(model, optimizer)
+    optimizer.register_step_pre_hook(prune_first_row)
+    optimizer.register_step_post_hook(lambda *_: seen.append(bool(weight[0].any())))
+    optimizer.register_step_post_hook(lambda *_: weight.data[1].fill_(1))
+    train(model, optimizer)
+    assert (set(seen), bool(weight[1].all())) == ({False}, True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_compiled_step():
+    model = converted()
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer)
+    model[0].weight.data[:16] = 0
+    before = model[0].weight.clone()
+    torch.compile(optimizer.step, backend="eager")()
+    assert torch.equal(model[0].weight == 0, before == 0)
+    assert not torch.equal(model[0].weight, before)
 
 
 def test_a_step_that_writes_nothing_leaves_the_weight_packed():
@@ -125,5 +158,5 @@ def test_nothing_is_registered_with_torch_until_it_is_needed():
         sk.convert(model, backend="dense")
         assert registered() == (True, 1, 0)
         sk.convert(model, keep_pattern=True), sk.SparseLinear(8, 8, keep_pattern=True)
-        assert registered() == (True, 2, 1)
+        assert registered() == (True, 2, 0)
     """)

@@ -63,3 +63,10 @@ def test_writes_that_keep_a_layer_sparse_are_quiet():
     model[0].weight.data = pruned((256, 256), 0.7)
     model.half()(X.half())
     assert_sparse(model, 3)
+
+
+def test_converting_again_after_a_merge_warns_too():
+    model = sk.convert(mlp())
+    model[0].weight.data += 1
+    with pytest.warns(sk.SparsekitWarning, match="left a layer dense"):
+        sk.convert(model, rows=1)

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.slow
 
 SETUP = """
         import pytest, torch, sparsekit as sk
+        from torch.nn.utils import prune
         stock = torch.nn.Linear(64, 64).requires_grad_(False)
         stock.weight[torch.rand(64, 64) < 0.9] = 0
         def cut(tensor, keep):
@@ -58,13 +59,20 @@ def test_weights(tmp_path):
             model = torch.nn.Sequential(torch.nn.Linear(64, 64))
             cut(model[0].weight, keep)
             refused(lambda: sk.convert(model))
+            masked = prune.identity(torch.nn.Linear(64, 64), "weight")
+            cut(masked.weight_orig, keep)
+            refused(lambda: sk.convert(masked))
+            sk.save(stock, path := {str(tmp_path / "stock.safetensors")!r})
+            cut((target := torch.nn.Linear(64, 64)).bias, 0)
+            refused(lambda: sk.load(target, path))
             refused(lambda: sk.SparseLinear.from_linear(model[0]))
             refused(lambda: sk.save(model, {str(tmp_path / "model.safetensors")!r}))
 
         # Freed and filled again, as sharded training does.
         layer, x = sk.SparseLinear.from_linear(stock, backend="numba_walk"), torch.ones(64)
         layer.weight.untyped_storage().resize_(0)
-        refused(lambda: layer(x))
+        for use in (lambda m: m(x), lambda m: sk.prepare(m.weight), sk.SparseLinear.from_linear):
+            refused(lambda: use(layer))
         layer.weight.untyped_storage().resize_(stock.weight.nbytes)
         layer.weight.copy_(stock.weight)
         torch.testing.assert_close(layer(x), stock(x))
