@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.autograd import forward_ad
 
 from . import gradients
@@ -17,7 +17,7 @@ from .backends.registry import DENSE
 from .errors import InvalidTypeError, OperandError
 from .host import torch_private
 from .host.modes import unwatched
-from .host.torch_private import is_instrumented
+from .host.torch_private import Check, is_instrumented
 from .options import AS_USUAL, Use
 from .planned import PlannedWeight, Route, remember
 from .weights.matrix import dtype_name
@@ -32,22 +32,13 @@ def apply(
     use: Use = AS_USUAL,
 ) -> Tensor:
     """`F.linear` with a packed weight. `weight` is the tensor that gets its gradient, if any."""
-    recording = torch.is_grad_enabled() and _any_requires_grad(x, bias, weight)
+    recording = is_grad_enabled() and _any_requires_grad(x, bias, weight)
     if not (recording or is_instrumented()):
-        try:
-            key = x.shape, bias is None, torch.get_num_threads()
-            is_like, run, x_bytes, bias_bytes, itemsize = packed.routes[key]
-        except (KeyError, AttributeError, RuntimeError, TypeError):
-            pass
-        else:  # `check_memory` is written out, since a small layer would notice the call
-            if bias is None:
-                is_ready = is_like(x)
-            else:
-                is_ready = is_like(x, bias) and (
-                    bias.untyped_storage().nbytes() >= bias.storage_offset() * itemsize + bias_bytes
-                )
-            if is_ready and x.untyped_storage().nbytes() >= x.storage_offset() * itemsize + x_bytes:
-                return run(x, bias)
+        route = packed.last_route  # which is most often the one, and is quicker to try than to find
+        if route is None or not route.accepts(x, bias):
+            route = _known_route(x, packed, bias)
+        if route is not None:
+            return route.run(x, bias)
     if not takes(x, weight, bias):
         if weight is not None and torch_private.is_jit_tracing():
             raise OperandError(
@@ -143,19 +134,52 @@ def _mismatch(name: str, tensor: Tensor, packed: PlannedWeight) -> OperandError:
     return OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
 
 
+def _known_route(x: Any, packed: PlannedWeight, bias: Any) -> Route | None:
+    """The route that earlier operands like these took, if there is one."""
+    try:
+        route = packed.routes[x.shape, bias is None, get_num_threads()]
+    except (KeyError, AttributeError, RuntimeError, TypeError):
+        return None
+    if not route.accepts(x, bias):
+        return None
+    packed.last_route = route
+    return route
+
+
 def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> None:
     """Let operands like these, which have passed the checks, skip them from now on."""
     operands = [x] if bias is None else [x, bias]
     fits = all(map(_is_ready, operands)) and (bias is None or bias.shape == packed.shape[:1])
     if fits and (is_like := torch_private.likeness(*operands)):
-        route = Route(
-            is_like=is_like,
-            run=packed.run_for(x.shape[:-1]),
-            x_bytes=x.nbytes,
-            bias_bytes=0 if bias is None else bias.nbytes,
-            itemsize=x.itemsize,
+        route = Route(_acceptor(is_like, x, bias), packed.run_for(x.shape[:-1]))
+        remember(packed.routes, (x.shape, bias is None, get_num_threads()), route)
+
+
+def _acceptor(is_like: Check, x: Tensor, bias: Tensor | None) -> Check:
+    """A test that other operands are like these, have their memory, and get as many threads.
+
+    `check_memory` is written out in it, since a small layer would notice the calls.
+    """
+    threads, size, x_bytes = get_num_threads(), x.itemsize, x.nbytes
+    bias_bytes = 0 if bias is None else bias.nbytes
+
+    def without_bias(x: Tensor, bias: Tensor | None) -> bool:
+        return (
+            bias is None
+            and is_like(x)
+            and get_num_threads() == threads
+            and x.untyped_storage().nbytes() >= x.storage_offset() * size + x_bytes
         )
-        remember(packed.routes, (x.shape, bias is None, torch.get_num_threads()), route)
+
+    def with_bias(x: Tensor, bias: Tensor) -> bool:
+        return (
+            is_like(x, bias)
+            and get_num_threads() == threads
+            and x.untyped_storage().nbytes() >= x.storage_offset() * size + x_bytes
+            and bias.untyped_storage().nbytes() >= bias.storage_offset() * size + bias_bytes
+        )
+
+    return without_bias if bias is None else with_bias
 
 
 def _is_ready(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,14 +28,12 @@ from .weights.structure import Structure, imagined, survey
 REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
 
 
-class Route(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
     """The short way to a backend, for operands like some that have been checked."""
 
-    is_like: Check
+    accepts: Check  # takes x and the bias
     run: Run
-    x_bytes: int
-    bias_bytes: int
-    itemsize: int
 
 
 class PlannedWeight:
@@ -51,6 +49,7 @@ class PlannedWeight:
         self.device: torch.device = problem.device
         self.estimator, self.selection, self.options = estimator, selection, options
         self.routes: dict[tuple[torch.Size, bool, int], Route] = {}  # filled by `dispatch`
+        self.last_route: Route | None = None
         self._plans: dict[tuple[int, int], Plan] = {}
         self._runs: dict[tuple[tuple[int, ...], int], Run] = {}
         self._has_kernels = False

@@ -44,5 +44,5 @@ class Dense(Backend):
         return library_work(problem, rows, problem.weights, problem.dense_bytes)
 
     def bind(self, stored: Plain, problem: Problem, leading: tuple[int, ...]) -> Run:
-        weight = stored.tensor
-        return lambda x, bias: F.linear(x, weight, bias)
+        weight, linear = stored.tensor, F.linear
+        return lambda x, bias: linear(x, weight, bias)

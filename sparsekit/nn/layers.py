@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .. import dispatch
 from ..errors import InvalidTypeError, UnsupportedError
@@ -50,7 +51,7 @@ class SparseLayer(nn.Module):
             return self.forward(input)
         if type(weight) is not SparseWeight:
             return dispatch.stock(input, self.weight, bias, use)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return graphs.linear(input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise
             return dispatch.stock(input, weight, bias, use)

@@ -118,6 +118,11 @@ class NumbaBackend(Backend):
         empty = allocator((*leading, n_out), problem.dtype)
         is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
 
+        def run_small(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            y = empty()
+            body(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr())
+            return y
+
         def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             y = empty()
             if is_large:
@@ -128,7 +133,7 @@ class NumbaBackend(Backend):
                 last_rows(x_at + x_skip, y_at + y_skip, bias_at)
             return y
 
-        return run
+        return run if tails or is_large else run_small
 
     def load(self, problem: Problem) -> None:
         tiling, precision = self.tiling(problem), simd_for(problem).precision
