@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, get_num_threads, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled, strided
 from torch.autograd import forward_ad
 
 from . import gradients
@@ -49,11 +49,10 @@ def apply(
     if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
             x, bias = autocast_operands(x, bias, packed)
-            if recording:
-                return _record(x, packed, bias, weight, use, is_cast=dtype != packed.dtype).to(
-                    dtype
-                )
-            return apply(x, packed, bias, weight, use).to(dtype)
+            if not recording:
+                return apply(x, packed, bias, weight, use).to(dtype)
+            y = _record(x, packed, bias, weight, use, is_cast=dtype != packed.dtype)
+            return y.to(dtype)
     if recording:
         return _record(x, packed, bias, weight, use, is_cast=False)
     y = multiply(x, packed, bias)
@@ -158,14 +157,18 @@ def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> No
 def _acceptor(is_like: Check, x: Tensor, bias: Tensor | None) -> Check:
     """A test that other operands are like these, have their memory, and get as many threads.
 
-    `check_memory` is written out in it, since a small layer would notice the calls.
+    `is_like` would abort the process on a tensor that has no strides, so that is ruled out first.
+    `check_memory` is written out, since a small layer would notice the calls.
     """
-    threads, size, x_bytes = get_num_threads(), x.itemsize, x.nbytes
-    bias_bytes = 0 if bias is None else bias.nbytes
+    kind, threads, size, x_bytes = type(x), get_num_threads(), x.itemsize, x.nbytes
+    usual_bias, bias_bytes = bias, 0 if bias is None else bias.nbytes
 
     def without_bias(x: Tensor, bias: Tensor | None) -> bool:
         return (
             bias is None
+            and type(x) is kind
+            and x.layout is strided
+            and not x.is_nested
             and is_like(x)
             and get_num_threads() == threads
             and x.untyped_storage().nbytes() >= x.storage_offset() * size + x_bytes
@@ -173,7 +176,11 @@ def _acceptor(is_like: Check, x: Tensor, bias: Tensor | None) -> Check:
 
     def with_bias(x: Tensor, bias: Tensor) -> bool:
         return (
-            is_like(x, bias)
+            (bias is usual_bias or is_plain(bias))
+            and type(x) is kind
+            and x.layout is strided
+            and not x.is_nested
+            and is_like(x, bias)
             and get_num_threads() == threads
             and x.untyped_storage().nbytes() >= x.storage_offset() * size + x_bytes
             and bias.untyped_storage().nbytes() >= bias.storage_offset() * size + bias_bytes

@@ -83,3 +83,22 @@ def test_weights(tmp_path):
         assert layer.weight.is_shared()
         """
     )
+
+
+def test_operands_with_no_strides_after_ordinary_ones_of_their_shape():
+    run_python(
+        SETUP
+        + """
+        import contextlib
+        packed, x = sk.prepare(stock.weight, backend="numba_walk"), torch.ones(4, 64)
+        nested = lambda tensor: torch.nested.nested_tensor(list(tensor))
+        for odd in (nested, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr):
+            for bias in (None, stock.bias):
+                expected = sk.linear(x, packed, bias)
+                sk.linear(x, packed, bias)
+                with contextlib.suppress(RuntimeError):  # torch may have no such product
+                    sk.linear(x, packed, odd(x))
+                y = sk.linear(odd(x), packed, bias)
+                torch.testing.assert_close(torch.stack(y.unbind()), expected)
+        """
+    )
