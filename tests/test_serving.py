@@ -98,7 +98,8 @@ def test_the_process_is_left_as_it_was_and_needs_no_other_openmp(tmp_path):
     run_python(f"""
         import random, sys, warnings, torch
         def state():
-            openmp = {{line.split()[-1] for line in open("/proc/self/maps") if "omp" in line}}
+            mapped = {{line.split()[-1] for line in open("/proc/self/maps")}}
+            openmp = {{path for path in mapped if "omp" in path.replace("comp", "")}}
             generators = torch.get_rng_state().tolist(), random.getstate()
             return torch.get_num_threads(), generators, list(warnings.filters), openmp
         model = torch.nn.Sequential(torch.nn.Linear(300, 300))

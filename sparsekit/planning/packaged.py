@@ -24,6 +24,8 @@ FOLDER = importlib.resources.files(__package__) / "defaults"
 TYPICAL_SHAPE, TYPICAL_ROWS = (1024, 1024), (1, 128)  # on which two machines' speeds are compared
 FULLEST = "float32"  # the format whose prices stand in for work that another never met in timing
 
+_decoded = functools.cache(decode)  # every format reads the same files
+
 
 def own_file() -> Traversable:
     """This kind of CPU's file. AMD has its own, since MKL takes slower paths there."""
@@ -42,7 +44,7 @@ def section(format_name: str) -> Section | None:
     found = [
         each
         for file in files.values()
-        for each in decode(file.read_bytes()).sections
+        for each in _decoded(file.read_bytes()).sections
         if each.dtype == format_name
     ]
     if not found:

@@ -91,7 +91,7 @@ def test_operands_with_no_strides_after_ordinary_ones_of_their_shape():
         + """
         import contextlib
         packed, x = sk.prepare(stock.weight, backend="numba_walk"), torch.ones(4, 64)
-        nested = lambda tensor: torch.nested.nested_tensor(list(tensor))
+        nested = lambda tensor: torch.nested.nested_tensor([tensor])
         for odd in (nested, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr):
             for bias in (None, stock.bias):
                 expected = sk.linear(x, packed, bias)
@@ -99,6 +99,6 @@ def test_operands_with_no_strides_after_ordinary_ones_of_their_shape():
                 with contextlib.suppress(RuntimeError):  # torch may have no such product
                     sk.linear(x, packed, odd(x))
                 y = sk.linear(odd(x), packed, bias)
-                torch.testing.assert_close(torch.stack(y.unbind()), expected)
+                torch.testing.assert_close(y[0] if y.is_nested else y, expected)
         """
     )
