@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..host.progress import progress
-from .archive import Archive, blaming, check_room, some
+from .archive import Archive, Item, blaming, check_room, some
 from .compact import Writer, write_safetensors
 from .reading import opened
 
@@ -24,7 +24,7 @@ def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[st
             names = progress(list(written), "reading")
             tensors = {name: written[name].read().to_dense() for name in names}
         else:
-            writer = _compressed(archive)
+            writer = _compressed(archive, written)
     _check_target(target, overwrite)  # that may have taken minutes
     if expand:
         write_safetensors(tensors, target, archive.metadata | {"format": "pt"})
@@ -39,8 +39,8 @@ def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[st
     }
 
 
-def _compressed(archive: Archive) -> Writer:
-    writer, items = Writer(), archive.items | archive.buffers
+def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
+    writer = Writer()
     for name in progress(list(items), "reading"):
         optional = name in archive.buffers
         if name in archive.ties:

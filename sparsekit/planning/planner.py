@@ -93,7 +93,8 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
 def select(estimator: Estimator, options: Options) -> Selection:
     """Choose the layouts that fit the budget and give the least geometric mean of time."""
     problem = estimator.problem
-    able = _worth_considering(estimator, options)
+    budget = options.memory_budget * max(problem.dense_bytes, 1)
+    able = _worth_considering(estimator, options, budget)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
@@ -102,7 +103,6 @@ def select(estimator: Estimator, options: Options) -> Selection:
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
     sizes = {layout: layout.nbytes(problem) for layout in costs}
-    budget = options.memory_budget * max(problem.dense_bytes, 1)
 
     def selection(layouts: Sequence[Layout], over_budget: bool = False) -> Selection:
         backends = tuple(backend for backend in able if backend.layout in layouts)
@@ -126,13 +126,12 @@ def select(estimator: Estimator, options: Options) -> Selection:
     )
 
 
-def _worth_considering(estimator: Estimator, options: Options) -> list[Backend]:
+def _worth_considering(estimator: Estimator, options: Options, budget: float) -> list[Backend]:
     """The candidates that have a price. One that has none is chosen only if nothing else will do.
 
     Prices are looked at first, since on a GPU a backend answers `refusal` by running a trial.
     """
     problem = estimator.problem
-    budget = options.memory_budget * max(problem.dense_bytes, 1)
     priced = [
         backend
         for backend in requested(options.backend)
