@@ -16,7 +16,6 @@ from torch import Tensor, nn
 import sparsekit as sk
 from sparsekit.host import devices
 from sparsekit.host.timing import Timer
-from sparsekit.kernels.jit.target import host_target
 from sparsekit.planning import store
 from sparsekit.report.environment import environment
 from sparsekit.weights import synthetic
@@ -99,8 +98,8 @@ def calibrate_if_needed(device: torch.device) -> None:
 
 def result_path(name: str, suffix: str) -> Path:
     """Results under `experiments/on` go beside the others."""
-    held_to = f"_{host_target().name}" if "NUMBA_CPU_NAME" in os.environ else ""
-    return DATA / f"{name}{held_to}{suffix}"
+    held_to = os.environ.get("SPARSEKIT_HELD_TO")
+    return DATA / f"{name}{f'_{held_to}' if held_to else ''}{suffix}"
 
 
 def publish(

@@ -38,8 +38,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="of timing, in all")
     arguments = parser.parse_args()
     measured, file = [], packaged.own_file()
-    for each in FORMATS.values():
-        seconds = arguments.seconds / len(FORMATS)
+    named = [BACKENDS[name] for name in arguments.backend or BACKENDS]
+    formats = [each for each in FORMATS.values() if any(each in b.formats for b in named)]
+    for each in formats:
+        seconds = arguments.seconds / len(formats)
         measured.append(measure_section(each, seconds, guide=None))
         print(f"{each.name}: held-out error {measured[-1].held_out_error:.0%}", flush=True)
     if arguments.backend:

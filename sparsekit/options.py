@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from .backends.registry import requested
 from .errors import InvalidTypeError, InvalidValueError
+from .weights.formats import QUANTIZED
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Given: TypeAlias = Mapping[str, Any]
@@ -33,6 +34,7 @@ class WeightArguments(TypedDict, total=False):
     memory_budget: float
     working_set: int | None
     measure: bool
+    quantize: str | None
 
 
 class LayerArguments(WeightArguments, total=False):
@@ -63,6 +65,13 @@ def checked_rows(rows: Any, least: int) -> int:
 def _backend_name(_: str, backend: Any) -> str | None:
     requested(backend)
     return backend
+
+
+def _format_name(name: str, value: Any) -> str | None:
+    if not (value is None or (isinstance(value, str) and value in QUANTIZED)):
+        kind = InvalidValueError if isinstance(value, str) else InvalidTypeError
+        raise kind(f"{name} is {value!r}; give {', '.join(map(repr, QUANTIZED))} or None")
+    return value
 
 
 def _multiple(name: str, value: Any) -> float:
@@ -117,6 +126,9 @@ class Options:
     )
     measure: bool = _option(False, _flag, "Time the close candidates now, and keep the winner.")
     keep_pattern: bool = _option(False, _flag, "Keep the weight's zeros through training.")
+    quantize: str | None = _option(
+        None, _format_name, '"int8" rounds the weight and each input to bytes, and freezes it.'
+    )
 
     def updated(self, given: Given) -> "Options":
         """These options, with each one that was given in place of its own."""

@@ -22,7 +22,9 @@ from .options import Options, checked_rows
 from .planning import planner, store
 from .planning.measuring import measured
 from .planning.planner import Estimator, Plan, Selection
-from .weights.matrix import DenseMatrix, Matrix, as_matrix
+from .planning.prices import with_stock_of
+from .weights.matrix import DenseMatrix, Matrix, as_matrix, dtype_name
+from .weights.quantized import as_asked
 from .weights.structure import Structure, imagined, survey
 
 REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
@@ -162,7 +164,7 @@ def unanalysed(tensor: torch.Tensor, options: Options) -> PlannedWeight:
 
 def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeight:
     """Plan and pack a weight, with a warning if it cannot be held within the budget."""
-    source = Source(matrix, may_time)
+    source = Source(as_asked(matrix, options.quantize), may_time)
     estimator, selection = decide(source, options)
     if selection.over_budget:
         share = selection.nbytes / max(estimator.problem.dense_bytes, 1)
@@ -193,6 +195,9 @@ def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
 def estimator_for(problem: Problem) -> Estimator:
     """An estimator with the prices that are in force."""
     pricing = store.current_pricing(problem.hardware, problem.format.name, problem.threads)
+    if problem.format.is_quantized:
+        floats = store.current_pricing(problem.hardware, dtype_name(problem.dtype), problem.threads)
+        pricing = with_stock_of(pricing, floats)
     return Estimator(problem, pricing)
 
 

@@ -86,6 +86,11 @@ class Problem:
         """The device's name in a profile: "cpu", or a GPU's model and runtime."""
         return self.gpu.label if self.gpu else self.device.type
 
+    @property
+    def quantize(self) -> str | None:
+        """The value of the option that gives its format."""
+        return self.format.name if self.format.is_quantized else None
+
     @cached_property
     def weights(self) -> int:
         """How many elements the weight has, zeros included."""
@@ -153,7 +158,11 @@ class Backend(ABC):
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot take this weight, or None if it can. Subclasses add their own reasons."""
-        return None if problem.format in self.formats else f"has no {problem.format.name} form"
+        if problem.format in self.formats:
+            return None
+        if all(each.is_quantized for each in self.formats) and not problem.format.is_quantized:
+            return f"runs only with quantize={self.formats[0].name!r}"
+        return f"has no {problem.format.name} form"
 
     @abstractmethod
     def work(self, problem: Problem, rows: int) -> Work:

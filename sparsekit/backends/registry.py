@@ -10,6 +10,7 @@ from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
 from .cpu.bitmask import Expand, Walk
+from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
 from .cpu.onednn import DensePacked
 from .cpu.pairs import March, Pick
@@ -20,6 +21,7 @@ from .torch_csr import TorchCsr
 
 CPU = torch.device("cpu")
 DENSE = Dense()
+DENSE_INT8 = Int8Quads(keeps_zeros=True)
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
@@ -35,6 +37,9 @@ BACKENDS: dict[str, Backend] = {
         Block(MIDDLE),
         Pick(),
         March(),
+        DENSE_INT8,
+        Int8Quads(keeps_zeros=False),
+        Int8Windows(),
     ]
 }
 

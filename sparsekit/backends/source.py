@@ -14,6 +14,7 @@ from ..kernels.jit.runtime import Runtime
 from ..kernels.jit.target import host_target
 from ..kernels.jit.threads import Threads
 from ..weights.matrix import DenseMatrix, Matrix, SparseMatrix, raw_bits
+from ..weights.quantized import QuantizedMatrix
 
 WIDEST = 2**31 - 1  # `Csr` holds columns as int32
 
@@ -42,7 +43,8 @@ class Source:
 
     @cached_property
     def csr(self) -> Csr:
-        matrix = self.matrix
+        """The non-zeros: for a quantised weight, its codes."""
+        matrix = self.matrix.codes if isinstance(self.matrix, QuantizedMatrix) else self.matrix
         if isinstance(matrix, DenseMatrix):
             return compress(raw_bits(matrix.tensor.cpu()), matrix.row_counts, runtime())
         assert isinstance(matrix, SparseMatrix)

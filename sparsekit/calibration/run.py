@@ -21,11 +21,12 @@ from ..planning.cost_model import Model
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section, this_machine
 from ..weights.formats import FORMATS, Format
+from ..weights.quantized import check_supported
 from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .sampling import Race, layer_overhead, sample, working_clock
 
-SECONDS = {"quick": 10, "default": 65, "thorough": 400}  # of timing in all, compilation aside
+SECONDS = {"quick": 10, "default": 80, "thorough": 400}  # of timing in all, compilation aside
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 MOST_THREADS = 1024
 
@@ -43,7 +44,7 @@ def calibrate(
     Args:
         effort: "quick", "default" or "thorough".
         device: "cpu", "cuda" or "cuda:N". Each model of GPU has its own prices.
-        dtypes: By default float32, bfloat16 and float16.
+        dtypes: By default float32, bfloat16, float16 and, on a CPU, "int8".
         threads: One or more thread counts; by default torch's present one.
         output: A file to write in place of this machine's own profile.
     """
@@ -53,7 +54,7 @@ def calibrate(
     gpu, counts = devices.gpu(place), _thread_counts(threads)
     if gpu and threads is not None:
         raise InvalidValueError("threads have no bearing on a GPU's prices; leave them out")
-    jobs = [(format, count) for count in counts for format in _formats(dtypes)]
+    jobs = [(format, count) for count in counts for format in _formats(dtypes, place)]
     path = _destination(output)
     sections = []
     shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
@@ -126,12 +127,15 @@ def _completed(
     return {name: priors[name] for name in untimed} | models
 
 
-def _formats(dtypes: Any) -> list[Format]:
+def _formats(dtypes: Any, device: torch.device) -> list[Format]:
     if dtypes is None:
-        return [each for each in FORMATS.values() if each.is_calibrated_by_default]
+        usual = [each for each in FORMATS.values() if each.is_calibrated_by_default]
+        return [each for each in usual if device == CPU or not each.is_quantized]
     names = [str(each).removeprefix("torch.") for each in _several(dtypes)]
     if not names or not set(names) <= set(FORMATS):
         raise InvalidValueError(f"dtypes is {dtypes!r}; choose from {', '.join(FORMATS)}")
+    if any(FORMATS[name].is_quantized for name in names):
+        check_supported(torch.float32, device)
     return [FORMATS[name] for name in dict.fromkeys(names)]
 
 

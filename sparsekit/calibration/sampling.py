@@ -22,7 +22,8 @@ from ..planning.measuring import Contest, eviction
 from ..planning.prices import Pricing, price
 from ..weights import synthetic
 from ..weights.formats import Format
-from ..weights.matrix import DenseMatrix, in_format
+from ..weights.matrix import DenseMatrix
+from ..weights.quantized import in_format
 from .cases import Case
 
 CONTROL = "control"
@@ -121,7 +122,7 @@ def sample(
 
 
 def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backend]:
-    able = planner.candidates(problem, None)
+    able = planner.contenders(problem)
     if problem.gpu and problem.structure.density > 0.3:  # CSR would take seconds
         return [backend for backend in able if backend.name != "torch_csr"]
     if guide is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
-from ..weights.formats import FLOAT_FORMATS, FORMATS
+from ..weights.formats import FLOAT_FORMATS, FORMATS, QUANTIZED
 
 DTYPES = tuple(each.name for each in FLOAT_FORMATS)
 _FILE = "a checkpoint, a Hugging Face folder or hub id, or a matrix file"
@@ -52,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
     compress.add_argument("source", metavar="IN", help=_FILE)
     compress.add_argument("target", metavar="OUT", type=Path, help="a .safetensors file to write")
     compress.add_argument("--expand", action="store_true", help="write plain safetensors")
+    _add_quantize(compress, "round the linear layers' weights to bytes")
     compress.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
     bench = command("bench", "check and time every backend on one weight")
@@ -116,8 +117,13 @@ def _add_conditions(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--dtype", type=parse_dtype, choices=DTYPES, help="default: the file's, or float32"
     )
+    _add_quantize(command, "round the weights and each input to bytes")
     command.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
     command.add_argument("--device", default="cpu", help=_DEVICE)
+
+
+def _add_quantize(command: argparse.ArgumentParser, effect: str) -> None:
+    command.add_argument("--quantize", choices=QUANTIZED, help=effect)
 
 
 def _add_plot(command: argparse.ArgumentParser, what: str, default: str) -> None:

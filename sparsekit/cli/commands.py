@@ -66,7 +66,9 @@ def explain(arguments: Namespace) -> Outcome:
 
 
 def compress(arguments: Namespace) -> Outcome:
-    facts = rewrite(arguments.source, arguments.target, arguments.expand, arguments.force)
+    facts = rewrite(
+        arguments.source, arguments.target, arguments.expand, arguments.force, arguments.quantize
+    )
     share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
     done = (
         f"Wrote {text.plural(facts['tensors'], 'tensor')} to {facts['path']}: "

@@ -28,6 +28,7 @@ class Item(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]  # a new tensor each time, dense or COO
+    scaled: str | None = None  # if a compact file holds it as int8: by "rows" or by "columns"
 
     @property
     def nbytes(self) -> int:

@@ -14,13 +14,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..errors import InvalidValueError
+from ..errors import InvalidValueError, UnsupportedError
 from ..host import disk
 from ..weights.matrix import dtype_name
 from . import encodings
+from . import scaled as int8
 from .archive import some
 
-KEY, VERSION = "sparsekit", 1
+KEY = "sparsekit"
+PLAIN_VERSION, INT8_VERSION = 1, 2  # a file has the lowest version that can hold its tensors
 DTYPES = safetensors.torch._TYPES  # by their names in a file
 _STORABLE = {*DTYPES.values(), torch.float8_e8m0fnu} - {torch.float4_e2m1fn_x2}
 
@@ -35,6 +37,20 @@ class Entry(NamedTuple):
     crc32: int
     sparse: bool  # it was a sparse tensor, and may be too large to make dense
     optional: bool  # a buffer that is no part of the state_dict
+    scaled: str | None = None  # for a weight that is stored as int8: "rows" or "columns"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return encodings.PARTS[self.encoding] + (("scales",) if self.scaled else ())
+
+    def checksum(self, parts: Mapping[str, Tensor]) -> int:
+        facts = [self.encoding, dtype_name(self.dtype), *map(str, self.shape)]
+        crc32 = zlib.crc32(" ".join([*facts, self.scaled] if self.scaled else facts).encode())
+        for part in self.parts:
+            if parts[part].numel():
+                content = np.from_dlpack(parts[part].reshape(-1).view(torch.uint8))
+                crc32 = zlib.crc32(content.data, crc32)
+        return crc32
 
 
 def check_storable(name: str, dtype: torch.dtype) -> None:
@@ -54,20 +70,22 @@ class Writer:
         self._parts: dict[str, Tensor] = {}
         self._storages: set[int] = set()
 
-    def add(self, name: str, tensor: Tensor, optional: bool = False) -> None:
+    def add(
+        self, name: str, tensor: Tensor, optional: bool = False, scaled: str | None = None
+    ) -> None:
+        """Take a tensor. If `scaled` is given, it is rounded to int8."""
         check_storable(name, tensor.dtype)
-        encoding, parts = encodings.encode(tensor)
-        shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
-        crc32 = _checksum(encoding, tuple(shape), tensor.dtype, parts)
-        self._manifest[name] = {
-            "stored_as": name,
-            "encoding": encoding,
-            "shape": shape,
-            "dtype": dtype,
-            "crc32": crc32,
-            "sparse": tensor.layout is not torch.strided,
-            "optional": optional,
+        try:
+            encoding, parts = int8.encode(tensor, scaled) if scaled else encodings.encode(tensor)
+        except (InvalidValueError, UnsupportedError) as error:
+            raise InvalidValueError(f"cannot store {name!r}: {error}") from None
+        is_sparse, shape = tensor.layout is not torch.strided, tuple(tensor.shape)
+        entry = Entry(name, encoding, shape, tensor.dtype, 0, is_sparse, optional, scaled)
+        fields = entry._asdict() | {
+            "dtype": dtype_name(tensor.dtype),
+            "crc32": entry.checksum(parts),
         }
+        self._manifest[name] = {key: value for key, value in fields.items() if value is not None}
         for part, data in parts.items():
             if data.untyped_storage().data_ptr() in self._storages:
                 data = data.clone()  # safetensors refuses tensors that overlap
@@ -79,7 +97,9 @@ class Writer:
 
     def write(self, path: Path, metadata: Mapping[str, str] | None = None) -> None:
         """Write the file. `metadata` is that of the file that the tensors came from."""
-        manifest: dict[str, Any] = {"version": VERSION, "tensors": self._manifest}
+        has_int8 = any("scaled" in fields for fields in self._manifest.values())
+        version = INT8_VERSION if has_int8 else PLAIN_VERSION
+        manifest: dict[str, Any] = {"version": version, "tensors": self._manifest}
         if metadata:
             manifest["metadata"] = dict(metadata)
         write_safetensors(self._parts, path, {KEY: json.dumps(manifest, separators=(",", ":"))})
@@ -109,9 +129,7 @@ class Reader:
         self.entries, self.metadata = _manifest(file.metadata()[KEY])
         self.metadata |= {key: text for key, text in file.metadata().items() if key != KEY}
         expected = {
-            f"{entry.stored_as}:{part}"
-            for entry in self.entries.values()
-            for part in encodings.PARTS[entry.encoding]
+            f"{entry.stored_as}:{part}" for entry in self.entries.values() for part in entry.parts
         }
         found = set(file.keys())
         for names, fault in [(expected - found, "lacks"), (found - expected, "has the stray")]:
@@ -121,13 +139,12 @@ class Reader:
     def read(self, name: str) -> Tensor:
         """A new tensor. It is sparse (COO) if it was stored by its indices."""
         entry = self.entries[name]
-        parts = {
-            part: read_tensor(self._file, f"{entry.stored_as}:{part}")
-            for part in encodings.PARTS[entry.encoding]
-        }
+        parts = {part: read_tensor(self._file, f"{entry.stored_as}:{part}") for part in entry.parts}
         try:
-            if _checksum(entry.encoding, entry.shape, entry.dtype, parts) != entry.crc32:
+            if entry.checksum(parts) != entry.crc32:
                 raise InvalidValueError("its checksum does not match")
+            if entry.scaled:
+                return int8.decode(entry.encoding, parts, entry.shape, entry.dtype, entry.scaled)
             return encodings.decode(entry.encoding, parts, entry.shape, entry.dtype)
         except InvalidValueError as error:
             raise InvalidValueError(f"the tensor {name!r} is damaged: {error}") from None
@@ -165,13 +182,14 @@ def _manifest(manifest: str) -> tuple[dict[str, Entry], dict[str, str]]:
     try:
         document = json.loads(manifest)
         version = document["version"]
-        if version == VERSION:
+        if version in (PLAIN_VERSION, INT8_VERSION):
             entries = {name: _entry(**fields) for name, fields in document["tensors"].items()}
             return entries, {key: str(text) for key, text in document.get("metadata", {}).items()}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise InvalidValueError("it is damaged: its list of tensors cannot be read") from None
     raise InvalidValueError(
-        f"its format is version {version!r}, and this release reads {VERSION}; upgrade sparsekit"
+        f"its format is version {version!r}, and this release reads up to {INT8_VERSION}; "
+        "upgrade sparsekit"
     )
 
 
@@ -183,22 +201,13 @@ def _entry(
     crc32: int,
     sparse: bool,
     optional: bool,
+    scaled: str | None = None,
 ) -> Entry:
     kind = vars(torch)[dtype]
     is_shape = all(type(size) is int and size >= 0 for size in shape)
     is_known = isinstance(kind, torch.dtype) and encoding in encodings.PARTS
+    is_known = is_known and scaled in (None, int8.ROWS, int8.COLUMNS)
     if not (is_known and is_shape and math.prod(max(size, 1) for size in shape) < 2**63):
         raise ValueError
-    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, bool(sparse), bool(optional))
-
-
-def _checksum(
-    encoding: str, shape: tuple[int, ...], dtype: torch.dtype, parts: Mapping[str, Tensor]
-) -> int:
-    crc32 = zlib.crc32(" ".join([encoding, dtype_name(dtype), *map(str, shape)]).encode())
-    for part in encodings.PARTS[encoding]:
-        if parts[part].numel():
-            crc32 = zlib.crc32(
-                np.from_dlpack(parts[part].reshape(-1).view(torch.uint8)).data, crc32
-            )
-    return crc32
+    flags = bool(sparse), bool(optional)
+    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, *flags, scaled)

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
-from ..weights.matrix import FLOATS, DenseMatrix, SparseMatrix, as_matrix, from_raw_bits, raw_bits
+from ..weights.matrix import (
+    FLOATS,
+    DenseMatrix,
+    Matrix,
+    SparseMatrix,
+    as_matrix,
+    from_raw_bits,
+    raw_bits,
+)
 
 PARTS = {
     "dense": ("values",),
@@ -22,10 +30,14 @@ def encode(tensor: Tensor) -> tuple[str, dict[str, Tensor]]:
     tensor = tensor.detach().cpu()
     if tensor.ndim != 2 or tensor.dtype not in FLOATS or tensor.numel() == 0:
         return "dense", {"values": tensor.to_dense().resolve_conj().resolve_neg().contiguous()}
-    matrix = as_matrix(tensor)
+    return encode_matrix(as_matrix(tensor))
+
+
+def encode_matrix(matrix: Matrix) -> tuple[str, dict[str, Tensor]]:
+    """The smallest encoding of a matrix of floats or of int8 codes, and its parts."""
     (n_out, n_in), nnz = matrix.shape, int(matrix.row_counts.sum())
     sizes = {
-        "dense": (n_out * n_in - nnz) * tensor.element_size(),
+        "dense": (n_out * n_in - nnz) * matrix.dtype.itemsize,
         "bitmask": n_out * ((n_in + 7) // 8),
         "csr": 8 * (n_out + 1) + 4 * nnz if n_in < 2**31 else np.inf,
     }
@@ -77,11 +89,11 @@ def decode(
 ) -> Tensor:
     values = parts["values"]
     if encoding == "dense":
-        _expect("values", values, dtype, shape)
+        expect("values", values, dtype, shape)
         return values
-    if len(shape) != 2 or dtype not in FLOATS:
-        raise InvalidValueError(f"only a floating-point matrix can be stored as {encoding}")
-    _expect("values", values, dtype, (values.numel(),))
+    if len(shape) != 2 or dtype not in (*FLOATS, torch.int8):
+        raise InvalidValueError(f"only a matrix of floats or codes can be stored as {encoding}")
+    expect("values", values, dtype, (values.numel(),))
     if encoding == "bitmask":
         return from_bitmask(parts["mask"], values, (shape[0], shape[1]))
     return _from_csr(parts["offsets"], parts["columns"], values, (shape[0], shape[1]))
@@ -93,7 +105,7 @@ def from_bitmask(mask: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor
     `mask` is in little bit order, with its rows padded to whole bytes.
     """
     n_out, n_in = shape
-    _expect("mask", mask, torch.uint8, (n_out, (n_in + 7) // 8))
+    expect("mask", mask, torch.uint8, (n_out, (n_in + 7) // 8))
     bits = mask.numpy()
     if n_in % 8 and (bits[:, -1] >> n_in % 8).any():
         raise InvalidValueError("its mask has bits beyond the last column")
@@ -113,8 +125,8 @@ def row_counts(mask: Tensor) -> np.ndarray:
 
 
 def _from_csr(offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    _expect("offsets", offsets, torch.int64, (shape[0] + 1,))
-    _expect("columns", columns, torch.int32, (len(values),))
+    expect("offsets", offsets, torch.int64, (shape[0] + 1,))
+    expect("columns", columns, torch.int32, (len(values),))
     if offsets[0] != 0 or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():
         raise InvalidValueError(f"its row offsets must rise from 0 to {len(values)}")
     rows = torch.repeat_interleave(offsets.diff())
@@ -127,7 +139,8 @@ def _from_csr(offsets: Tensor, columns: Tensor, values: Tensor, shape: tuple[int
     )
 
 
-def _expect(part: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+def expect(part: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    """Refuse a part that has another dtype or shape."""
     if (tensor.dtype, tuple(tensor.shape)) != (dtype, shape):
         raise InvalidValueError(
             f"its {part} should be {dtype} {shape}, not {tensor.dtype} {tuple(tensor.shape)}"

@@ -6,13 +6,18 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..host.progress import progress
+from . import roles, scaled
 from .archive import Archive, Item, blaming, check_room, some
 from .compact import Writer, write_safetensors
 from .reading import opened
 
 
-def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[str, Any]:
+def rewrite(
+    source: str, target: Path, expand: bool, overwrite: bool, quantize: str | None = None
+) -> dict[str, Any]:
     """Write all of `source` to `target`, and return the facts. Its notes name anything left out."""
+    if expand and quantize:
+        raise InvalidValueError("plain safetensors has no place for scales; leave out --expand")
     _check_target(target, overwrite)
     with opened(source, keeps_compact=not expand) as archive:
         written = archive.items if expand else archive.items | archive.buffers
@@ -24,6 +29,8 @@ def rewrite(source: str, target: Path, expand: bool, overwrite: bool) -> dict[st
             names = progress(list(written), "reading")
             tensors = {name: written[name].read().to_dense() for name in names}
         else:
+            if quantize:
+                written |= _as_int8(archive)
             writer = _compressed(archive, written)
     _check_target(target, overwrite)  # that may have taken minutes
     if expand:
@@ -46,8 +53,28 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
         if name in archive.ties:
             writer.tie(name, archive.ties[name], optional)
         else:
-            writer.add(name, items[name].read(), optional)
+            writer.add(name, items[name].read(), optional, items[name].scaled)
     return writer
+
+
+def _as_int8(archive: Archive) -> dict[str, Item]:
+    """The linear layers' weights, marked to be rounded. The archive's notes say which they are."""
+    linears, _ = roles.sort_out(archive)
+    marked = {}
+    for linear in linears:
+        item = archive.items[linear.key]
+        if linear.refusal is None:
+            marked[linear.key] = item._replace(
+                scaled=item.scaled or scaled.direction(linear.transposed)
+            )
+    if not marked:
+        raise InvalidValueError("no linear layer's weight was found to round; leave out --quantize")
+    archive.notes.append(f"Rounded to int8, as linear layers' weights: {some(list(marked), 2)}.")
+    if any(linear.is_tied_to_a_table for linear in linears):
+        archive.notes.append(
+            "The output layer shares the embedding's floats; load with quantize='int8' to round it."
+        )
+    return marked
 
 
 def _leave_buffers_out(archive: Archive, source: Path, target: Path) -> None:

@@ -24,6 +24,7 @@ class Linear(NamedTuple):
     uses: int = 1
     transposed: bool = False
     refusal: str | None = None
+    is_tied_to_a_table: bool = False  # which is the reason for its refusal, unless it is quantised
 
 
 def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
@@ -47,7 +48,8 @@ def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
             refusal = _tied_to(holder) if holder else _in_attention(archive, key)
             is_transposed = transposes and bool(_CONV1D.search(key))
             name = users[0].removesuffix(".weight")
-            linears.append(Linear(key, name, len(users), is_transposed, refusal))
+            is_head = holder is not None and kinds[holder] == EMBEDDINGS
+            linears.append(Linear(key, name, len(users), is_transposed, refusal, is_head))
     return linears + _unsaved_head(archive), dict(left_out)
 
 
@@ -113,5 +115,5 @@ def _unsaved_head(archive: Archive) -> list[Linear]:
     """The tied output layer, if there is one. Hugging Face does not save it, but it takes time."""
     table, kinds = lacks_a_head(archive), str(archive.config.get("architectures"))
     if table and archive.config.get("tie_word_embeddings", True) and _WRITES_WORDS.search(kinds):
-        return [Linear(table, "lm_head", refusal=_tied_to(table))]
+        return [Linear(table, "lm_head", refusal=_tied_to(table), is_tied_to_a_table=True)]
     return []

@@ -33,7 +33,8 @@ def _compact(reader: Reader) -> Archive:
     archive = Archive(kind="compact", metadata=reader.metadata)
     first_names: dict[str, str] = {}
     for name, entry in sorted(reader.entries.items(), key=lambda pair: pair[1].optional):
-        item = Item(entry.shape, entry.dtype, functools.partial(_as_saved, reader, name))
+        read = functools.partial(_as_saved, reader, name)
+        item = Item(entry.shape, entry.dtype, read, entry.scaled)
         (archive.buffers if entry.optional else archive.items)[name] = item
         if (first := first_names.setdefault(entry.stored_as, name)) != name:
             archive.ties[name] = first

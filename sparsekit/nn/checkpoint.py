@@ -1,5 +1,6 @@
 """`save` and `load`: a model's tensors in the compact format."""
 
+import dataclasses
 import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidValueError, UnsupportedError
+from ..files import scaled
 from ..files.archive import some
 from ..files.compact import Reader, Writer, check_storable, open_safetensors
 from ..files.reading import checked_path
@@ -16,6 +18,7 @@ from ..host.concurrency import complete
 from ..host.modes import unwatched
 from ..host.progress import progress
 from ..options import LayerArguments, Options, takes_options
+from ..weights.formats import INT8
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
 from . import aliases, discovery, stock, swap
@@ -23,7 +26,7 @@ from .conversion import Model
 from .discovery import Globs, Site
 from .tally import Tally
 from .verdict import Request, check_model, judge, last_request
-from .weight import SparseWeight
+from .weight import SparseWeight, is_frozen
 
 
 class _Held(NamedTuple):
@@ -35,6 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a model's tensors without their zeros, whether or not it is converted.
 
     The file holds safetensors and suits any machine. An existing one is replaced atomically.
+    A quantised layer's weight is stored as its codes and scales.
     """
     check_model("save", model)
     path, writer = checked_path(path), Writer()
@@ -46,8 +50,13 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             if tensor in first_names:
                 writer.tie(name, first_names[tensor], optional)
             else:
-                writer.add(first_names.setdefault(tensor, name), _snapshot(name, tensor), optional)
+                first_names[tensor] = name
+                writer.add(name, _snapshot(name, tensor), optional, _scaling(tensor))
     writer.write(path)
+
+
+def _scaling(tensor: Any) -> str | None:
+    return scaled.direction(tensor.use.transposed) if is_frozen(tensor) else None
 
 
 def _snapshot(name: str, tensor: Tensor) -> Tensor:
@@ -71,7 +80,8 @@ def load(
 
     The model may be on the meta device, and then comes back on the CPU. Tensors take the file's
     dtypes, except those in shared memory, which are updated in place. Only one weight is dense at
-    a time, and the model is changed only once all are read.
+    a time, and the model is changed only once all are read. A layer that was saved as int8 comes
+    back as int8, unless `quantize=None` is given.
     """
     check_model("load", model)
     request, path = Request.checked(options, include, exclude), checked_path(path)
@@ -148,7 +158,9 @@ def _stage(
     model: nn.Module, found: list[Site], reader: Reader, request: Request, tally: Tally
 ) -> _Staged:
     """Read the new values of each of the model's tensors, and pack them where that pays."""
-    wanted = _match(_tensors(model), reader)
+    held = _tensors(model)
+    untied = [site for site in found if _is_untied(site, reader, request)]
+    wanted = _match(held, reader, {name for site in untied for name in _weight_names(site)})
     by_weight = {stock.source(site.layer, "weight"): site for site in found}
     size = sum(
         tensor.numel() * reader.entries[name].dtype.itemsize
@@ -162,10 +174,14 @@ def _stage(
         if is_shared:
             values = values.to(tensor.dtype)
         if site := by_weight.get(tensor):
-            weight = _sparse_weight(site, values, request.for_layer(site.layer, size), tally)
+            options, own = _options(site, reader, request, size), values
+            if site.tied_to and options.quantize and (entry := _entry_name(site, reader)):
+                own = reader.read(entry).to_dense().to(values.device, values.dtype)
+            weight = _sparse_weight(site, own, options, tally)
+            del own
         if site and weight is not None:
             staged.weights.append((site, weight))
-        if weight is None or is_shared:
+        if weight is None or is_shared or (site and site.tied_to):
             staged.add(tensor, values)
         del values
         if site:
@@ -173,10 +189,37 @@ def _stage(
     return staged
 
 
+def _weight_names(site: Site) -> list[str]:
+    return [f"{name}.weight".lstrip(".") for name in site.layers]
+
+
+def _entry_name(site: Site, reader: Reader) -> str | None:
+    """The first of a weight's names under which the file has it."""
+    return next((name for name in _weight_names(site) if name in reader.entries), None)
+
+
+def _options(site: Site, reader: Reader, request: Request, working_set: int = 0) -> Options:
+    """A layer's options. Unless `quantize` is given, one that was saved as int8 is so again."""
+    options, name = request.for_layer(site.layer, working_set), _entry_name(site, reader)
+    weight = stock.source(site.layer, "weight")
+    is_stored = name is not None and reader.entries[name].scaled is not None
+    can_run = (weight.is_cpu or weight.is_meta) and not site.is_in_shared_memory
+    if is_stored and can_run and "quantize" not in request.given:
+        return dataclasses.replace(options, quantize=INT8.name)
+    return options
+
+
+def _is_untied(site: Site, reader: Reader, request: Request) -> bool:
+    """Whether a layer that shares an embedding's table is to get a weight of its own."""
+    if site.tied_to is None or stock.is_masked(site.layer):
+        return False
+    return site.refusal_with(_options(site, reader, request)) is None
+
+
 def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -> Any:
     """The weight to install, or None if the layer is to be left."""
-    if site.refusal:
-        tally.leave(site, site.refusal)
+    if refusal := site.refusal_with(options):
+        tally.leave(site, refusal)
     elif stock.is_masked(site.layer):
         tally.leave(site, "it has a pruning mask, which convert would fold in")
     elif tally.weigh(site, verdict := judge(site, values, options)):
@@ -184,8 +227,12 @@ def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -
     return None
 
 
-def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
-    """Which entry fills each tensor; or an error that lists all that does not fit."""
+def _match(held: dict[str, _Held], reader: Reader, untied: set[str]) -> dict[Tensor, str]:
+    """Which entry fills each tensor; or an error that lists all that does not fit.
+
+    A name that is `untied` is about to have a tensor of its own. It fills the present one only if
+    no other name does.
+    """
     entries = reader.entries
     wanted: dict[Tensor, str] = {}
     held = {name: own for name, own in held.items() if own.tensor.is_meta or not own.optional}
@@ -198,7 +245,7 @@ def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
     faults += [f"the model has no place for {some(extra)}"] if extra else []
     if missing and extra:
         faults.append("if transformers renames these, use from_pretrained and sparsekit.save")
-    for name, (tensor, _) in held.items():
+    for name, (tensor, _) in sorted(held.items(), key=lambda pair: pair[0] in untied):
         if (entry := entries.get(name)) is None:
             continue
         if nn.parameter.is_lazy(tensor):
@@ -207,6 +254,8 @@ def _match(held: dict[str, _Held], reader: Reader) -> dict[Tensor, str]:
             faults.append(f"{name!r} is {entry.shape} there and {tuple(tensor.shape)} in the model")
         elif entry.dtype != tensor.dtype and not {entry.dtype, tensor.dtype} <= set(FLOATS):
             faults.append(f"{name!r} is {entry.dtype} there and {tensor.dtype} in the model")
+        elif name in untied:
+            wanted.setdefault(tensor, name)
         elif entries[first := wanted.setdefault(tensor, name)].crc32 != entry.crc32:
             faults.append(f"{first!r} and {name!r} differ there, and are tied in the model")
     if faults:

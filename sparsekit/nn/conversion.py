@@ -18,8 +18,8 @@ from . import discovery, stock, swap
 from .discovery import Globs, Site
 from .layers import SparseLayer, running
 from .tally import Tally
-from .verdict import Request, check_model, is_settled, judge, last_request
-from .weight import SparseWeight
+from .verdict import Request, check_model, check_quantizable, is_settled, judge, last_request
+from .weight import SparseWeight, is_frozen
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,6 +38,8 @@ def convert(
     given. `explain(model)` says why any layer was left. Use the result: a model that is itself a
     linear layer comes back replaced.
 
+    With `quantize`, an output layer that is tied to an embedding gets a weight of its own.
+
     Args:
         include: Globs for the names of the layers to convert, or of modules around them.
         exclude: Likewise, for those to leave.
@@ -46,6 +48,7 @@ def convert(
     request = Request.checked(options, include, exclude)
     found = discovery.find(model, request.include, request.exclude)
     tally, size = Tally(), discovery.dense_bytes(model.parameters())
+    _check_before_rounding(found, request)
     found.reverse()  # each is dropped in its turn, and the dense weight with it
     with swap.changing(model):
         for _ in progress(range(len(found)), "converting"):
@@ -56,12 +59,21 @@ def convert(
     return model
 
 
+def _check_before_rounding(found: list[Site], request: Request) -> None:
+    """Refuse the model while it is whole, since rounding some of its layers cannot be undone."""
+    for site in found:
+        options = request.for_layer(site.layer, 0)
+        is_new = options.quantize and not is_frozen(stock.source(site.layer, "weight"))
+        if is_new and site.refusal_now(options) is None:
+            check_quantizable(site)
+
+
 def _convert(model: Any, site: Site, request: Request, working_set: int, tally: Tally) -> Any:
-    if refusal := site.refusal_now:
+    options, weight = request.for_layer(site.layer, working_set), stock.source(site.layer, "weight")
+    if refusal := site.refusal_now(options):
         tally.leave(site, refusal)
         return model
-    options, weight = request.for_layer(site.layer, working_set), stock.source(site.layer, "weight")
-    if isinstance(weight, SparseWeight) and not stock.is_masked(site.layer):
+    if isinstance(weight, SparseWeight) and not (stock.is_masked(site.layer) or site.tied_to):
         return _convert_again(model, site, options, tally)
     verdict = judge(site, stock.current_parameter(site.layer, "weight"), options)
     if tally.weigh(site, verdict):
@@ -88,7 +100,10 @@ def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> An
 
 
 def restore(model: Model) -> Model:
-    """Put stock layers with equal weights back, in place. A bare layer comes back replaced."""
+    """Put stock layers with equal weights back, in place. A bare layer comes back replaced.
+
+    A quantised layer becomes a float one with the rounded values, and can be trained again.
+    """
     check_model("restore", model)
     if isinstance(model, SparseLayer):
         model = swap.successor(model)

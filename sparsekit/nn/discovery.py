@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..errors import InvalidTypeError, SparsekitWarning
+from ..options import Options
 from ..weights.matrix import FLOATS, dtype_name
 from ..weights.memory import extent, is_plain
 from . import aliases, stock
@@ -26,7 +27,8 @@ class Site:
     """One weight, and the layers that use it, by every name that they have in the model."""
 
     layers: dict[str, nn.Module] = field(default_factory=dict)
-    refusal: str | None = None  # why it cannot be converted, whatever its values
+    refusal: str | None = None  # why it cannot be converted, whatever its values and options
+    tied_to: str | None = None  # the name of an embedding's table that is this weight too
 
     @property
     def name(self) -> str:
@@ -45,12 +47,25 @@ class Site:
         """Whether another process may write to its weight."""
         return aliases.is_in_shared_memory(stock.source(self.layer, "weight"))
 
-    @property
-    def refusal_now(self) -> str | None:
+    def refusal_with(self, options: Options) -> str | None:
+        """Why it cannot be converted with these options, whatever its values.
+
+        Quantising gives a tied layer a weight of its own. In floats, a copy would only go stale.
+        """
+        if self.refusal is not None:
+            return self.refusal
+        if options.quantize is None:
+            return self.tied_to and _needed_dense(self.tied_to)
+        if self.is_in_shared_memory:
+            return "its weight is in shared memory, where rounding would change it for others"
+        return None
+
+    def refusal_now(self, options: Options) -> str | None:
         """Why it cannot be converted with the values that it has. A file could bring others."""
-        if self.refusal is None and stock.source(self.layer, "weight").is_meta:
+        refusal = self.refusal_with(options)
+        if refusal is None and stock.source(self.layer, "weight").is_meta:
             return "its weight is on the meta device"
-        return self.refusal
+        return refusal
 
 
 def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
@@ -77,11 +92,14 @@ def find(
     warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():
+        tables = [each for each in sharers[key] if _is_table(each[1]) and id(each[2]) == key]
+        site.tied_to = tables[0][0] if tables else None
+        others = [each for each in sharers[key] if not any(each is table for table in tables)]
         refusals = itertools.chain(
             by_choice(site.layers, include, exclude),
             *(_in_parent(name, modules) for name in site.layers),
             *map(_in_layer, site.modules),
-            _by_sharing(site, sharers[key]),
+            _by_sharing(site, others),
         )
         site.refusal = next(refusals, None)
     return list(sites.values())
@@ -149,12 +167,20 @@ def _in_layer(layer: nn.Module) -> Iterator[str]:
         yield "it is masked and in shared memory, so folding in would hide other processes' writes"
 
 
+def _is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def _needed_dense(holder: str) -> str:
+    return f"its weight is tied to {holder}, which needs it dense"
+
+
 def _by_sharing(site: Site, sharers: list[tuple[str, nn.Module, Tensor]]) -> Iterator[str]:
     weight, modules = stock.source(site.layer, "weight"), site.modules
     owners = {stock.owner(module, "weight") for module in modules}
     for name, owner, tensor in sharers:
         if tensor is not weight or owner not in owners:
-            yield f"its weight is tied to {name}, which needs it dense"
+            yield _needed_dense(name)
     if len(modules) > 1 and any(map(stock.is_masked, modules)):
         yield "its weight is tied to another layer's, and only their masks part them"
     if len({stock.is_transposed(module) for module in modules}) > 1:

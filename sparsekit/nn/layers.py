@@ -27,7 +27,7 @@ from .stock import (
     is_transposed,
     warn_of_hooks,
 )
-from .weight import SparseWeight, attributes, can_wrap, parameter
+from .weight import SparseWeight, attributes, can_wrap, is_meant_to_train, let_train, parameter
 
 
 class SparseLayer(nn.Module):
@@ -95,8 +95,9 @@ class SparseLayer(nn.Module):
         """Take over a parameter's very memory, to be packed at the first call."""
         weight = parameter(plain, self._options, self._use.transposed)
         vars(weight).update(attributes(plain))
-        self.weight = weight.requires_grad_(plain.requires_grad)
         weight.grad = plain.grad
+        let_train(weight, is_meant_to_train(plain))
+        self.weight = weight
 
     def _apply_to_others(self, fn: Callable[[Tensor], Tensor], recurse: bool, packed: Any) -> None:
         """Let torch apply `fn` to all but the `packed` parameters.
@@ -136,11 +137,11 @@ class SparseLayer(nn.Module):
                     moved.append(weight)
                 weight.grad, weight.data = None, values
             else:
-                self._parameters[name] = nn.Parameter(values, weight.requires_grad)
+                self._parameters[name] = nn.Parameter(values, is_meant_to_train(weight))
             getattr(self, name).grad = grad
             del values
         for weight in moved:  # now, so that the dense model need not fit, nor a call wait
-            with contextlib.suppress(UnsupportedError):  # a forced backend: the next call says so
+            with contextlib.suppress(UnsupportedError):  # for its options: the next call says so
                 weight.backing.pack(owned=True)
         after = self._parameters.get("weight")
         if after is not None and after is not before.get("weight") and can_wrap(after):
@@ -179,8 +180,8 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
         self._set_options(whole)
         if can_wrap(self.weight):
             self._adopt(self.weight)
-            # A fresh weight is about to be overwritten, so it is packed only if it must be checked.
-            if whole.backend is not None or whole.measure:
+            # A fresh weight is about to be overwritten, so it is packed only to check or round it.
+            if whole.backend is not None or whole.measure or whole.quantize:
                 self.weight.backing.pack(owned=False)  # type: ignore[attr-defined]
 
     @classmethod
@@ -216,7 +217,7 @@ class SparseLinear(SparseLayer, nn.Linear, metaclass=abc.ABCMeta):
                 packed = pack(matrix, whole)
             watch = PatternWatch(had_mask=has_masked_weight(linear))
             layer.weight = parameter(packed, whole, watch=watch)
-            layer.weight.requires_grad_(weight.requires_grad)
+            let_train(layer.weight, is_meant_to_train(weight))
         return layer.train(linear.training)
 
 
@@ -234,7 +235,10 @@ def running(layer: SparseLayer) -> tuple[PlannedWeight, str | None]:
     packed = weight.backing.settle()
     if packed is weight.backing.packed:
         return packed, None
-    return packed, "the weight's memory is also held elsewhere, where it could be written to"
+    refusal = "the weight's memory is also held elsewhere, where it could be written to"
+    if packed.options.quantize:
+        refusal += ", so each call reads all of it before running in int8"
+    return packed, refusal
 
 
 @functools.cache
@@ -262,4 +266,4 @@ def _copy(tensor: Tensor | None, use: Use = AS_USUAL) -> Any:
         return None
     with torch.inference_mode(False):
         values = use.orient(tensor.detach().clone()).contiguous()
-        return nn.Parameter(values, tensor.requires_grad)
+        return nn.Parameter(values, is_meant_to_train(tensor))

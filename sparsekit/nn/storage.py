@@ -3,11 +3,15 @@
 Writes through `weight.data` or a view leave no trace that could be checked at the next call. So
 whoever might write is lent a real dense buffer, and the packed copy is dropped. The layer runs on
 that buffer for as long as anything else can reach it, and then packs it again.
+
+A quantised layer must give the same answers meanwhile. So it runs on codes, which it compares with
+the buffer at each call.
 """
 
 import dataclasses
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..host import devices, torch_private
@@ -17,6 +21,7 @@ from ..options import Options, Use
 from ..planned import PlannedWeight, pack, unanalysed
 from ..weights.matrix import DenseMatrix, row_major_copy
 from ..weights.memory import check_memory
+from ..weights.quantized import QuantizedMatrix, quantized
 from . import aliases
 from .pattern import PatternWatch
 
@@ -26,6 +31,7 @@ class _Loan:
     buffer: Tensor  # in the layer's own order; only aliases of it are handed out
     is_foreign: bool  # it may have users that cannot be counted, so it is never packed unasked
     dense: PlannedWeight | None = None  # the plan that runs on it
+    rounded: tuple[QuantizedMatrix, PlannedWeight] | None = None  # its codes, and their plan
 
 
 class WeightStorage:
@@ -58,7 +64,12 @@ class WeightStorage:
     @property
     def nbytes(self) -> int:
         with self.lock.current:
-            return (self.packed or self._lent().buffer).nbytes
+            if self.packed is not None:
+                return self.packed.nbytes
+            loan = self._lent()
+            if loan.rounded is None:
+                return loan.buffer.nbytes
+            return loan.buffer.nbytes + loan.rounded[0].dense_codes.nbytes + loan.rounded[1].nbytes
 
     @property
     def is_shared(self) -> bool:
@@ -130,6 +141,8 @@ class WeightStorage:
                 check_memory("the weight", loan.buffer)
                 if not (loan.is_foreign or aliases.may_be_aliased(loan.buffer)):
                     return self.pack(owned=True, may_time=False)  # this may be a forward call
+                if self.options.quantize:
+                    return self._rounded(loan)
                 if self.use.transposed:  # not kept, since its view would count as a borrower
                     return unanalysed(loan.buffer.T, self.options)
                 loan.dense = loan.dense or unanalysed(loan.buffer, self.options)
@@ -150,7 +163,7 @@ class WeightStorage:
         with self.lock.current:
             self.options, self.use = other.options, other.use
             if self.packed is None:
-                self._lent().dense = None
+                self._lent().dense = self._lent().rounded = None
 
     def take_values(self, other: "WeightStorage") -> None:
         """Take the values of a packed storage that has the same shape, dtype and device."""
@@ -162,6 +175,23 @@ class WeightStorage:
                 self.packed = other.packed
                 self._loan = None
             self.watch.note(other.packed)
+
+    def _rounded(self, loan: _Loan) -> PlannedWeight:
+        """The plan for a lent buffer's codes. If it was written to, its values are rounded.
+
+        Memory that belongs to NumPy, a file or other processes is only read.
+        """
+        values, held = self.use.orient(loan.buffer), loan.rounded
+        if held is not None and held[0].has_values(values):
+            return held[1]
+        matrix = quantized(DenseMatrix(values))
+        if held is None or not held[0].has_codes_of(matrix):
+            held = loan.rounded = matrix, pack(matrix, self.options, may_time=False)
+        is_ours = not (loan.is_foreign or aliases.is_in_shared_memory(loan.buffer))
+        if is_ours and not matrix.has_values(values):
+            with torch.inference_mode(loan.buffer.is_inference()):
+                values.data.copy_(matrix.to_dense())  # as `.data`, since autograd saw the write
+        return held[1]
 
     def _lent(self) -> _Loan:
         assert self._loan is not None

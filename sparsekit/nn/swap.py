@@ -24,7 +24,7 @@ from ..weights.memory import is_plain
 from . import aliases, optimizers, stock
 from .discovery import Site
 from .layers import SparseLayer, sparse_class
-from .weight import SparseWeight, attributes
+from .weight import SparseWeight, attributes, is_meant_to_train, let_train
 
 _NESTED = "_nested_before_sparsekit"
 
@@ -34,11 +34,13 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
 
     A weight that is a SparseWeight already stays the same object, so that an optimiser that holds
     it goes on working. It takes the new one's options, and its values too if `with_values`.
+    An embedding that was tied to the layers keeps the old weight.
     """
     old = stock.source(site.layer, "weight")
-    is_kept = isinstance(old, SparseWeight) and not stock.is_masked(site.layer)
+    is_replaced = stock.is_masked(site.layer) or site.tied_to is not None
+    is_kept = isinstance(old, SparseWeight) and not is_replaced
     final = old if is_kept else inherit(weight, old)
-    changes = []
+    is_trained, changes = is_meant_to_train(old), []
     for layer in site.modules:
         if layer is model and not isinstance(layer, SparseLayer):
             model = layer = successor(layer)
@@ -47,14 +49,15 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
     def commit() -> None:
         if is_kept:
             _refill(old, weight, with_values)
+            let_train(old, is_trained)
         for change in changes:
             change.make()
-        if not is_kept:
+        if not is_kept and site.tied_to is None:
             retire(old)
 
     complete(commit)
     is_mapped = is_plain(old) and old.is_cpu and old.is_contiguous() and aliases.is_foreign(old)
-    if is_mapped and weight.backing.packed is not None:
+    if is_mapped and weight.backing.packed is not None and site.tied_to is None:
         machine.release_mapped_pages(old.data_ptr(), old.nbytes)
     return model
 
@@ -161,8 +164,8 @@ def inherit(new: Any, old: Tensor) -> Any:
     """Give `new` the attributes, gradient and hooks of the parameter `old`, and return it."""
     others = {k: v for k, v in attributes(old).items() if k != torch_private.PARAMETER_FLAG}
     vars(new).update(others)
-    new.requires_grad_(old.requires_grad)
-    if old.requires_grad:
+    let_train(new, is_meant_to_train(old))
+    if new.requires_grad:
         if old.grad is not None and (old.grad.dtype, old.grad.device) == (new.dtype, new.device):
             new.grad = old.grad
         for hook in (old._backward_hooks or {}).values():

@@ -1,8 +1,9 @@
 """What `convert` makes of one layer. `load` and `explain` ask the same question here."""
 
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..errors import InvalidTypeError, UnsupportedError
+from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
 from ..options import Given, Options, checked
 from ..planned import PlannedWeight, decide
 from ..planning.planner import Estimator, Selection, until_calibrated
+from ..weights.quantized import as_asked, check_finite, check_supported
 from . import discovery, stock
 from .discovery import Globs, Site
 from .layers import SparseLayer, options_of
@@ -91,13 +93,10 @@ class Verdict:
 
 def judge(site: Site, values: Tensor, options: Options) -> Verdict:
     """Plan a layer. `values` is its weight with any mask applied, and is only read."""
-    with unwatched():
-        plain = values.backing.read() if isinstance(values, SparseWeight) else values.detach()
-        source = Source(matrix_for(plain.resolve_neg(), stock.is_transposed(site.layer)))
-        try:
-            estimator, selection = decide(source, options)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{site.name or 'the layer'}: {error}", error.reasons) from None
+    with unwatched(), naming(site.name or "the layer"):
+        matrix = matrix_for(_plain(values).resolve_neg(), stock.is_transposed(site.layer))
+        source = Source(as_asked(matrix, options.quantize))
+        estimator, selection = decide(source, options)
     is_due = (
         isinstance(values, SparseWeight)
         or isinstance(site.layer, SparseLayer)
@@ -105,6 +104,29 @@ def judge(site: Site, values: Tensor, options: Options) -> Verdict:
     )
     refusal = None if is_due else refusal_by_plan(estimator, selection, options)
     return Verdict(source, estimator, selection, options, refusal)
+
+
+def check_quantizable(site: Site) -> None:
+    """Raise the error that rounding this layer would."""
+    with unwatched(), naming(site.name or "the layer"):
+        values = _plain(stock.current_parameter(site.layer, "weight"))
+        check_supported(values.dtype, values.device)
+        check_finite(values)
+
+
+def _plain(values: Tensor) -> Tensor:
+    return values.backing.read() if isinstance(values, SparseWeight) else values.detach()
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Start an error's message with a layer's name."""
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name}: {error}", error.reasons) from None
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{name}: {error}") from None
 
 
 def refusal_by_plan(estimator: Estimator, selection: Selection, options: Options) -> str | None:

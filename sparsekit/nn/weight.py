@@ -25,6 +25,8 @@ from .pattern import PatternWatch
 from .storage import WeightStorage
 
 _OWN = {"backing", "handle", "use", "_alias"}  # attributes; any others were set by someone else
+_THAWS = "_trains_once_restored"  # an attribute that is copied and pickled as those others are
+_SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 class SparseWeight(Tensor):
@@ -122,6 +124,8 @@ class SparseWeight(Tensor):
                         return weight.linear(x, bias)
                 elif not (x.is_nested or torch_private.is_exporting()):
                     return graphs.linear(x, weight, bias, weight.use)
+        elif not torch.compiler.is_compiling() and func in _SET_REQUIRES_GRAD:
+            _before_setting_requires_grad(*args, **kwargs)
         with torch_private.without_subclass_functions():
             return func(*args, **kwargs)
 
@@ -268,6 +272,34 @@ class SparseWeight(Tensor):
         return rebuilt, (storage.read(), *settings, *others)
 
 
+def is_frozen(tensor: Tensor) -> bool:
+    """Whether it is a quantised weight, which cannot be trained."""
+    is_packed = isinstance(tensor, SparseWeight) and not tensor.is_traced
+    return is_packed and tensor.backing.options.quantize is not None  # type: ignore[attr-defined]
+
+
+def is_meant_to_train(tensor: Tensor) -> bool:
+    """Whether it requires a gradient, or would if it were not quantised."""
+    return tensor.requires_grad or vars(tensor).get(_THAWS, False)
+
+
+def let_train(tensor: Tensor, is_wanted: bool) -> None:
+    """Set `requires_grad`. A quantised weight stays frozen, and keeps the wish for later."""
+    vars(tensor).pop(_THAWS, None)
+    tensor.requires_grad_(is_wanted and not is_frozen(tensor))
+    if is_frozen(tensor):
+        tensor.grad, vars(tensor)[_THAWS] = None, is_wanted
+
+
+def _before_setting_requires_grad(weight: Tensor, requires_grad: bool = True) -> None:
+    if is_frozen(weight) and requires_grad:
+        raise OperandError(
+            "an int8 weight is frozen, since rounding would undo each small step. Train an adapter "
+            "such as LoRA over it, or call sparsekit.restore(model) to have float layers again."
+        )
+    vars(weight).pop(_THAWS, None)
+
+
 def attributes(tensor: Tensor) -> dict[str, Any]:
     """The attributes that others have set on a parameter."""
     return {name: value for name, value in vars(tensor).items() if name not in _OWN}
@@ -314,8 +346,8 @@ def rebuilt(
     whole = dataclasses.replace(Options(**options), keep_pattern=keep_pattern)
     storage = WeightStorage(values, whole, transposed, PatternWatch(**watch or {}))
     weight = SparseWeight.over(storage, values)
-    vars(weight).update(others)
     weight.requires_grad_(requires_grad)
+    vars(weight).update(others)
     return weight
 
 

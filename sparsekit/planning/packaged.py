@@ -75,9 +75,14 @@ def carried_over(source: Section, target: Section) -> dict[str, Model]:
     """
     factors = {is_dense: _slowdown(source, target, is_dense) for is_dense in (False, True)}
     return {
-        name: model.scaled(factors[name in BACKENDS and BACKENDS[name].layout.is_dense])
+        name: model.scaled(factors[_is_library(name)])
         for name, model in current_models(source).items()
     }
+
+
+def _is_library(name: str) -> bool:
+    """Whether it names a backend that is a dense library's."""
+    return name in BACKENDS and BACKENDS[name].layout.is_dense and not name.startswith("numba_")
 
 
 def _slowdown(source: Section, target: Section, is_dense: bool) -> float:
@@ -86,7 +91,7 @@ def _slowdown(source: Section, target: Section, is_dense: bool) -> float:
     problem = dataclasses.replace(problem, threads=target.threads)
     theirs, ours, ratios = current_models(source), current_models(target), []
     for name, backend in BACKENDS.items():
-        if name in theirs and name in ours and backend.layout.is_dense == is_dense:
+        if name in theirs and name in ours and _is_library(name) == is_dense:
             priced = theirs[name].prices.keys() & ours[name].prices.keys()
             for rows in TYPICAL_ROWS:
                 work = {k: n for k, n in backend.work(problem, rows).items() if k in priced}

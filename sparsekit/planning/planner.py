@@ -16,6 +16,8 @@ TIE = 1.03  # closer than this, the smaller wins, and then dense
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
 LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
 MOST_LAYOUTS = 3
+EARNING = 0.25  # a layout that doubles the bytes must be this much faster at a planned row count
+LARGEST_SET = 1.3  # times its format's dense size: what several layouts may take of a budget of 1
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,34 @@ class Selection:
         return cls((backend.layout,), (backend,), 0)
 
 
+def allowed(problem: Problem, backend: str | None) -> list[Backend]:
+    """The backends that the option `backend` lets a plan use.
+
+    A quantised weight runs dense only if that is asked for by name. `F.linear` does not round x, so
+    the answers would otherwise depend on the profile.
+    """
+    if backend is None and problem.format.is_quantized:
+        return [each for each in requested(None) if problem.format in each.formats]
+    return requested(backend)
+
+
+def contenders(problem: Problem) -> list[Backend]:
+    """The backends to compare: all that can take the weight, `F.linear` among them."""
+    return [each for each in requested(None) if each.refusal(problem) is None]
+
+
 def candidates(problem: Problem, backend: str | None) -> list[Backend]:
-    """The requested backends that can take the weight; an error with the reasons if none can."""
-    reasons = {each: each.refusal(problem) for each in requested(backend)}
+    """The allowed backends that can take the weight; an error with the reasons if none can."""
+    reasons = {each: each.refusal(problem) for each in allowed(problem, backend)}
     if able := [each for each, reason in reasons.items() if reason is None]:
         return able
     named = {each.name: reason for each, reason in reasons.items() if reason}
     why = "; ".join(dict.fromkeys(named.values()))
+    if backend is None:
+        raise UnsupportedError(
+            f"no {problem.format.name} backend can take this weight: {why}. Leave `quantize` out.",
+            named,
+        )
     raise UnsupportedError(
         f"the backend {backend!r} cannot take this weight: {why}. "
         "Leave `backend` out to have one chosen.",
@@ -114,7 +137,8 @@ def select(estimator: Estimator, options: Options) -> Selection:
     singles = [each for each in costs if sizes[each] <= budget or options.backend is not None]
     if not singles:
         return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
-    offers = list(_offers(singles, costs, sizes, budget))
+    largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
+    offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
     if DENSE.layout in singles:
         offers = [
             o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, costs, doubts)
@@ -134,7 +158,7 @@ def _worth_considering(estimator: Estimator, options: Options, budget: float) ->
     problem = estimator.problem
     priced = [
         backend
-        for backend in requested(options.backend)
+        for backend in allowed(problem, options.backend)
         if (backend is DENSE or estimator.knows(backend, options.rows[0]))
         and backend.refusal(problem) is None
     ]
@@ -156,7 +180,7 @@ def _offers(
     sizes: Mapping[Layout, int],
     budget: float,
 ) -> Iterable[_Offer]:
-    """Each layout alone, then the sets within the budget in which every member adds something."""
+    """Each layout alone, then the sets within the budget in which every member earns its memory."""
     offers = [_Offer((layout,), sizes[layout], costs[layout]) for layout in layouts]
     newest = list(enumerate(offers))
     for _ in range(MOST_LAYOUTS - 1):
@@ -169,7 +193,19 @@ def _offers(
                         grown.append((i, _Offer((*offer.layouts, layout), size, best)))
         offers += [offer for _, offer in grown]
         newest = grown
-    return offers
+    return [o for o in offers if all(_earns(each, o, costs, sizes) for each in o.layouts)]
+
+
+def _earns(
+    layout: Layout, offer: _Offer, costs: Mapping[Layout, list[float]], sizes: Mapping[Layout, int]
+) -> bool:
+    """Whether a layout beats the rest of an offer, at some row count, by enough for its bytes."""
+    others = [costs[each] for each in offer.layouts if each is not layout]
+    if not others:
+        return True
+    gain = max(min(rest) - own for own, *rest in zip(costs[layout], *others, strict=True))
+    growth = min(sizes[layout] / max(offer.size - sizes[layout], 1), 1)
+    return gain >= math.log(1 + EARNING * growth)
 
 
 def _doubt(time: Estimate) -> float:
@@ -262,4 +298,6 @@ def _reason(
         cause = "the weight has no zeros"
     else:
         cause = f"at {structure.sparsity:.1%} zeros, no sparse layout is worth holding for this"
+    if problem.format.is_quantized:
+        cause = f"{problem.format.name}, {cause}"
     return f"{cause}; {speed}" if speed else cause

@@ -1,11 +1,12 @@
 """Which model prices each backend, for one device, weight format and thread count."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..backends.counting import KNOTS
-from ..backends.registry import BACKENDS, unavailable
+from ..backends.registry import BACKENDS, DENSE, unavailable
 from ..weights.formats import FORMATS
 from . import packaged
 from .cost_model import Model
@@ -57,6 +58,15 @@ def price(profile: Profile | None, device: str, format_name: str, threads: int) 
             bases[name] = "calibrated" if is_exact else "estimated"
     wider = FORMATS[format_name].widens_to
     return Pricing(models, bases, price(profile, device, wider, threads) if wider else None)
+
+
+@functools.lru_cache(64)
+def with_stock_of(pricing: Pricing, floats: Pricing) -> Pricing:
+    """A quantised format's pricing, with `F.linear` priced in the dtype that x really has."""
+    if DENSE.name not in floats.models:
+        return pricing
+    models = {**pricing.models, DENSE.name: floats.models[DENSE.name]}
+    return Pricing(models, {**pricing.bases, DENSE.name: floats.bases[DENSE.name]})
 
 
 def _packaged_models(format_name: str, related: Section | None) -> dict[str, Model]:

@@ -9,7 +9,9 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 
-from ..backends.registry import BACKENDS, DENSE, unavailable
+from ..backends.contract import Problem
+from ..backends.cpu.numba_base import too_empty
+from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, unavailable
 from ..backends.source import Source
 from ..errors import KernelError
 from ..functional import linear
@@ -20,7 +22,9 @@ from ..planned import PlannedWeight, decide, pack
 from ..planning import planner
 from ..planning.measuring import Contest, copies, in_turn, operands
 from ..planning.planner import Selection
-from ..weights.matrix import DenseMatrix, Matrix, dtype_name
+from ..weights import quantized
+from ..weights.formats import INT8
+from ..weights.matrix import DenseMatrix, Matrix, dtype_name, format_of
 from ..weights.numerics import Reference
 from . import crossover, text
 
@@ -28,19 +32,21 @@ SECONDS = 3.0  # to aim at, for each row count
 ROUNDS = 15
 CONTENDER = 2  # times the fastest
 WIDENED = "a float32 copy"
-_BASELINES = {WIDENED, *(backend.name for backend in crossover.DENSE_BACKENDS)}
+PACKED = "dense_packed"
+_FLOAT_BASELINES = {WIDENED, DENSE.name, PACKED}
 
 
 def benchmark(
     matrix: Matrix, options: Options, progress: Callable[[str], object]
 ) -> dict[str, Any]:
     """Check and time every backend, through the whole public call, `linear(x, prepared, bias)`."""
+    matrix = quantized.as_asked(matrix, options.quantize)
     source = Source(matrix)
     estimator, selection = decide(source, options)
     problem, dense = estimator.problem, matrix.to_dense()
     reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     prepared = {}
-    for backend in planner.candidates(problem, None):
+    for backend in planner.contenders(problem):
         progress(f"packing for {backend.name}")
         backend.load(problem)  # here, a kernel that cannot be compiled is an error
         alone = Selection.only(backend)
@@ -50,13 +56,13 @@ def benchmark(
         ]
         if prepared[backend.name][0].selection.is_fallback:
             raise KernelError(f"a kernel that packs for {backend.name} could not be compiled")
-    widened = _widened(dense, options) if problem.hardware == "cpu" else None
+    alternatives = _alternatives(dense, problem, options)
     contest = Contest(source, problem, options.rows)
 
     results = []
     for rows in options.rows:
         x, bias = operands(problem, rows)
-        reference = Reference(x, dense, bias)
+        reference = Reference(x, dense, bias, problem.format.is_quantized)
         calls = {
             name: in_turn(
                 [functools.partial(linear, x, PackedWeight(each), bias) for each in packed]
@@ -69,13 +75,17 @@ def benchmark(
         for name, call in calls.items():
             progress(f"checking {name} at {text.plural(rows, 'row')}")
             correct[name] = reference.accepts(cast(torch.Tensor, call()))
-        if widened is not None:
-            calls[WIDENED] = functools.partial(_in_float32, x, widened, bias.float())
+        for name, packed in alternatives.items():
+            is_wide = name == WIDENED
+            run, offset = (_in_float32, bias.float()) if is_wide else (linear, bias)
+            calls[name] = functools.partial(run, x, packed, offset)
         progress(f"timing {text.plural(rows, 'row')}")
         plan = planner.plan(estimator, selection, options, rows)
         timings = _race(calls, plan.backend, contest.cold(calls, rows), problem.device)
-        best_dense, baseline = min((timings[b].seconds, b) for b in _BASELINES & timings.keys())
-        timings.pop(WIDENED, None)
+        best_dense, baseline = min(
+            (timings[b].seconds, b) for b in _FLOAT_BASELINES & timings.keys()
+        )
+        int8 = timings[DENSE_INT8.name].seconds if DENSE_INT8.name in timings else None
         entries = [
             {
                 "backend": name,
@@ -83,10 +93,12 @@ def benchmark(
                 "spread": timing.spread,
                 "speedup": timings[DENSE.name].seconds / timing.seconds,
                 "speedup_over_best_dense": best_dense / timing.seconds,
+                "speedup_over_dense_int8": crossover.over(int8, timing.seconds),
                 "nbytes": prepared[name][0].nbytes,
                 "correct": correct[name],
             }
             for name, timing in sorted(timings.items(), key=lambda item: item[1].seconds)
+            if name in prepared
         ]
         basis = estimator(BACKENDS[plan.backend], rows).basis
         busy = timings[DENSE.name].busy
@@ -97,6 +109,7 @@ def benchmark(
                 "reason": plan.reason,
                 "basis": basis,
                 "best_dense": baseline,
+                "dense_int8_seconds": int8,
                 "busy": busy,
                 "backends": entries,
             }
@@ -104,6 +117,7 @@ def benchmark(
     return {
         "structure": problem.structure.to_dict(),
         "dtype": dtype_name(problem.dtype),
+        "quantize": problem.quantize,
         "device": problem.hardware,
         "threads": problem.threads,
         "results": results,
@@ -111,12 +125,30 @@ def benchmark(
     }
 
 
-def _widened(dense: torch.Tensor, options: Options) -> PackedWeight | None:
-    """A float32 copy of a 16-bit weight, which is the best dense on many CPUs."""
-    if dense.element_size() != 2:
-        return None
-    name = DENSE.name if unavailable("dense_packed", torch.float32) else "dense_packed"
-    return PackedWeight(pack(DenseMatrix(dense.float(), owned=True), Options(options.rows, name)))
+def _alternatives(
+    dense: torch.Tensor, problem: Problem, options: Options
+) -> dict[str, PackedWeight]:
+    """The dense products that people could use instead, and that are not of the weight's format.
+
+    For a 16-bit weight, a float32 copy is the best dense on many CPUs.
+    """
+
+    def prepared(values: torch.Tensor, backend: str, quantize: str | None = None) -> PackedWeight:
+        forced = Options(options.rows, backend, quantize=quantize)
+        return PackedWeight(pack(DenseMatrix(values, owned=True), forced))
+
+    found: dict[str, PackedWeight] = {}
+    if quantized.refusal(problem.dtype, problem.device):
+        return found
+    if dense.element_size() == 2:
+        name = DENSE.name if unavailable(PACKED, torch.float32) else PACKED
+        found[WIDENED] = prepared(dense.float(), name)
+    if not problem.format.is_quantized:
+        if not too_empty(problem):
+            found[DENSE_INT8.name] = prepared(dense, DENSE_INT8.name, INT8.name)
+    elif not BACKENDS[PACKED].refusal(dataclasses.replace(problem, format=format_of(dense.dtype))):
+        found[PACKED] = prepared(dense, PACKED)
+    return found
 
 
 def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> torch.Tensor:
@@ -135,7 +167,7 @@ def _race(
     final = {
         name: call
         for name, call in calls.items()
-        if rough[name].seconds <= limit or name == chosen or name in _BASELINES
+        if rough[name].seconds <= limit or name in {chosen, DENSE_INT8.name, *_FLOAT_BASELINES}
     }
     exact = Timer(ROUNDS, retries=0).on(device).race(final, cold)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
@@ -147,7 +179,7 @@ def _race(
 def describe(facts: Mapping[str, Any]) -> str:
     head = [
         f"{text.printable(facts['name'])}: "
-        f"{text.weight_summary(facts['structure'], facts['dtype'])}",
+        f"{text.weight_summary(facts['structure'], facts['dtype'], facts['quantize'])}",
         f"Timed with {text.place(facts['device'], facts['threads'])}.",
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
@@ -165,6 +197,7 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
             f"{each['spread']:.0%}",
             text.ratio(each["speedup"]),
             text.ratio(each["speedup_over_best_dense"]),
+            text.ratio(each["speedup_over_dense_int8"]),
             text.size(each["nbytes"]),
             "ok" if each["correct"] else "WRONG",
             "chosen" if each["backend"] == result["chosen"] else "",
@@ -176,9 +209,10 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
         f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}, which ran at "
         f"{text.ratio(chosen['speedup'])} the speed of F.linear and "
         f"{text.ratio(chosen['speedup_over_best_dense'])} the best dense ({result['best_dense']}). "
-        f"Why: {result['reason']}."
+        f"{text.against_int8(chosen['speedup_over_dense_int8'])}Why: {result['reason']}."
     )
     if result["busy"]:
         verdict += " The machine was busy, so these timings are unsteady."
-    headers = ["backend", "time", "spread", "vs F.linear", "vs best dense", "bytes", "result", ""]
-    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 6, 7))}"
+    ratios = ["vs F.linear", "vs best dense", "vs int8"]
+    headers = ["backend", "time", "spread", *ratios, "bytes", "result", ""]
+    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 7, 8))}"

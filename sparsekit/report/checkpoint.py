@@ -11,7 +11,6 @@ import torch
 from ..backends.contract import Problem
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
-from ..errors import UnsupportedError
 from ..files import roles
 from ..files.archive import Archive
 from ..files.reading import opened
@@ -19,14 +18,16 @@ from ..files.roles import Linear
 from ..host import machine
 from ..host.progress import progress
 from ..nn import discovery
-from ..nn.verdict import Request, refusal_by_plan
+from ..nn.verdict import Request, naming, refusal_by_plan
 from ..options import Options
 from ..planned import estimator_for
 from ..planning import planner
 from ..planning.measuring import measured
 from ..planning.planner import Estimator, Selection
 from ..weights import synthetic
+from ..weights.formats import FORMATS, INT8
 from ..weights.matrix import FLOATS, Matrix, as_matrix
+from ..weights.quantized import as_asked, check_supported, quantized
 from ..weights.structure import imagined, survey
 from . import layers
 from .mistakes import Mistakes
@@ -52,7 +53,7 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
             described.append(reading.layer(linear))
             machine.release_freed_memory()
     notes = [*archive.skipped, *archive.notes]
-    if not archive.config and (table := roles.lacks_a_head(archive)):
+    if not (archive.config or request.options.quantize) and (table := roles.lacks_a_head(archive)):
         notes.append(
             f"If an output layer is tied to {table!r}, it stays dense and the gain is smaller than "
             "this. With the model's config.json beside the file, that would be counted."
@@ -63,7 +64,8 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
             0, f"This supposes that they are pruned to {to}, and says nothing of accuracy."
         )
     elif linears:
-        notes += reading.mistakes.notes()
+        is_rounded = any(each.estimator and each.estimator.problem.quantize for each in described)
+        notes += reading.mistakes.notes(needs_zeros=not is_rounded)
     call = {
         "checkpoint": "model = sparsekit.convert(model",
         "compact": f"model = sparsekit.load(model, {os.fspath(path)!r}",
@@ -92,27 +94,36 @@ class _Reading:
         shape: Any = item.shape[::-1] if linear.transposed else item.shape
         dtype = self.dtype(item.dtype)
         chosen = discovery.by_choice([linear.name], request.include, request.exclude)
-        refusal, matrix = next(chosen, linear.refusal), None
+        if item.scaled and "quantize" not in request.given and self.supposing.device == CPU:
+            options = dataclasses.replace(options, quantize=INT8.name)  # as `load` does
+        is_untied = linear.is_tied_to_a_table and options.quantize
+        refusal, matrix = next(chosen, None if is_untied else linear.refusal), None
+        format = FORMATS[options.quantize] if options.quantize and not refusal else None
+        if format:
+            check_supported(dtype, self.supposing.device)
         if refusal:  # its zeros would change nothing, and it is often the largest of all
             structure = imagined(shape, 0)
-        elif self.supposing.sparsity is not None:
+        elif self.supposing.sparsity is not None and not linear.is_tied_to_a_table:
             structure = imagined(shape, *self._pruning(shape))
         else:
             weight = item.read().to(dtype)
             matrix = as_matrix(weight.t() if linear.transposed else weight)
             structure = survey(matrix)
             self.mistakes.look_at(linear.key, weight, matrix, structure)
-        problem = Problem.here(structure, dtype, self.supposing.device, options.working_set or 0)
+            if format:
+                with naming(linear.name):
+                    matrix = quantized(matrix)
+                structure = survey(matrix)
+        place, working_set = self.supposing.device, options.working_set or 0
+        problem = Problem.here(structure, dtype, place, working_set, format)
         estimator = estimator_for(problem)
         if refusal:
             options = Options(options.rows)
             selection = Selection((DENSE.layout,), (DENSE,), problem.dense_bytes)
         else:
-            try:
+            with naming(linear.name):
                 estimator = self._measured(estimator, matrix) if options.measure else estimator
                 selection = planner.select(estimator, options)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{linear.name}: {error}", error.reasons) from None
             refusal = refusal_by_plan(estimator, selection, options)
         named = layers.Layer(linear.name, linear.uses, "left" if refusal else "to convert", refusal)
         return named.planned(estimator, selection, options, options.rows)
@@ -131,7 +142,7 @@ class _Reading:
             if matrix is None:
                 pattern = "2:4" if structure.is_2_4 else "unstructured"
                 made = synthetic.pruned(structure.shape, structure.sparsity, pattern)
-                matrix = as_matrix(made.to(problem.dtype))
+                matrix = as_asked(as_matrix(made.to(problem.dtype)), problem.quantize)
             if problem.device != CPU:
                 matrix = as_matrix(matrix.to_dense().to(problem.device))
             self.timings[key] = measured(Source(matrix), estimator, self.options).known

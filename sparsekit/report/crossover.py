@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 
 from ..backends.contract import Backend, Problem
-from ..backends.registry import BACKENDS, DENSE
+from ..backends.registry import BACKENDS, DENSE, DENSE_INT8
+from ..planned import estimator_for
 from ..planning.planner import Estimator
 from ..planning.prices import UNKNOWN, Pricing
-from ..weights.formats import FORMATS
-from ..weights.matrix import operand_dtype
+from ..weights import quantized
+from ..weights.formats import FORMATS, INT8
+from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 
 SPARSITIES = (*(percent / 100 for percent in range(100)), 0.995, 0.999)
@@ -35,7 +37,7 @@ def fastest(
 
 
 def best_dense(estimator: Estimator, rows: int) -> float:
-    """The seconds of the fastest dense backend. A 16-bit weight's float32 copy counts too."""
+    """The seconds of its format's fastest dense backend, or of a 16-bit weight's float32 copy."""
     estimators = [estimator]
     widened, wider = (
         estimator.pricing.widened,
@@ -46,6 +48,31 @@ def best_dense(estimator: Estimator, rows: int) -> float:
         estimators.append(Estimator(problem, widened))
     found = [best[0] for each in estimators if (best := fastest(each, DENSE_BACKENDS, rows))]
     return min(found, default=estimator(DENSE, rows).seconds)  # measured, on an uncalibrated GPU
+
+
+def best_float(estimator: Estimator, rows: int) -> float:
+    """The seconds of the fastest dense backend that does not round, whatever the format."""
+    problem = estimator.problem
+    if not problem.format.is_quantized:
+        return best_dense(estimator, rows)
+    floats = estimator_for(dataclasses.replace(problem, format=format_of(problem.dtype)))
+    return min(best_dense(floats, rows), estimator(DENSE, rows).seconds)
+
+
+def dense_int8(estimator: Estimator, rows: int) -> float | None:
+    """The seconds that it would take in int8 with no use of its zeros; None if it cannot."""
+    problem = estimator.problem
+    if quantized.refusal(problem.dtype, problem.device):
+        return None
+    if problem.format is not INT8:
+        estimator = estimator_for(dataclasses.replace(problem, format=INT8))
+    best = fastest(estimator, [DENSE_INT8], rows)
+    return best[0] if best else None
+
+
+def over(seconds: float | None, own: float) -> float | None:
+    """The speed-up over an alternative, if there is one."""
+    return None if seconds is None else seconds / own
 
 
 def unpruned(estimator: Estimator, rows: int) -> float:

@@ -51,6 +51,7 @@ class Layer:
         return facts | {
             "shape": list(problem.structure.shape),
             "dtype": dtype_name(problem.dtype),
+            "quantize": problem.quantize,
             "nnz": problem.structure.nnz,
             "sparsity": problem.structure.sparsity,
             "pattern": problem.structure.pattern,
@@ -65,7 +66,7 @@ def _plan(
 ) -> dict[str, Any]:
     plan, stock = planner.plan(estimator, selection, options, rows), estimator(DENSE, rows).seconds
     backend = BACKENDS[plan.backend]
-    best = plan.seconds if backend is DENSE else crossover.best_dense(estimator, rows)
+    best = plan.seconds if backend is DENSE else crossover.best_float(estimator, rows)
     unpruned = plan.seconds if backend.layout.is_dense else crossover.unpruned(estimator, rows)
     return {
         "rows": rows,
@@ -74,6 +75,7 @@ def _plan(
         "stock_seconds": stock,
         "best_dense_seconds": best,
         "unpruned_seconds": unpruned,
+        "dense_int8_seconds": crossover.dense_int8(estimator, rows),
     }
 
 
@@ -108,10 +110,14 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         sum(each["plans"][i][f"{kind}seconds"] * each["uses"] for each in layers)
         for kind in ("", "stock_", "best_dense_", "unpruned_")
     )
+    in_int8 = [(each["plans"][i]["dense_int8_seconds"], each["uses"]) for each in layers]
+    can_round = all(time is not None for time, _ in in_int8)
+    int8 = sum(time * uses for time, uses in in_int8) if can_round else None
     return {
         "seconds": seconds,
         "speedup": stock / seconds,
         "speedup_over_best_dense": best / seconds,
+        "speedup_over_dense_int8": crossover.over(int8, seconds),
         "from_sparsity": unpruned / seconds,
         "from_kernels": stock / unpruned,
     }

@@ -43,9 +43,10 @@ class Mistakes:
             for fault in filter(faults.get, faults):
                 self._found[fault].append(name)
 
-    def notes(self) -> list[str]:
+    def notes(self, needs_zeros: bool) -> list[str]:
+        """Advice on what was found. Only if a gain `needs_zeros` is it a mistake to have none."""
         notes = [_ADVICE[fault].format(some(names, 2)) for fault, names in self._found.items()]
-        if not (self._has_zeros or notes):
+        if needs_zeros and not (self._has_zeros or notes):
             return [
                 "These weights have no zeros to speak of. If the model was pruned, the masks were "
                 "not applied, or later training or a merged adapter filled the zeros in."

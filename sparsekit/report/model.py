@@ -46,14 +46,15 @@ def facts(model: nn.Module, request: Request) -> dict[str, Any]:
 def _layer(
     site: Site, request: Request, working_set: int, rows: tuple[int, ...], as_it_is: bool
 ) -> layers.Layer:
-    layer, refusal = site.layer, site.refusal_now
-    options = request.for_layer(layer, working_set)
+    layer, options = site.layer, request.for_layer(site.layer, working_set)
+    refusal = site.refusal_now(options)
     named = layers.Layer(site.name, len(site.layers), "left", refusal)
     if not _is_readable(stock.source(layer, "weight")):
         return named
     if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):
         estimator, selection, options, refusal = in_force(layer)
-        status = "converted" if refusal is None else "dense for now"
+        is_dense = refusal is not None and not estimator.problem.format.is_quantized
+        status = "dense for now" if is_dense else "converted"
         named = dataclasses.replace(named, status=status, reason=refusal)
         return named.planned(estimator, selection, options, rows, layer.nbytes)
     if refusal:  # it is still analysed, for its share of the time

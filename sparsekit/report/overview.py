@@ -48,6 +48,8 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
     gains = ", ".join(
         f"{total['speedup']:.1f}x at {text.plural(total['rows'], 'row')}" for total in totals
     )
+    is_rounded = any(layer.get("quantize") for layer in facts["layers"])
+    kernels = "int8" if is_rounded else "better kernels"
     if counts["dense for now"]:
         lines.insert(
             0, f"Some converted layers run dense for now (see the end), so expect {gains}."
@@ -55,15 +57,27 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
     elif any(total["from_sparsity"] >= NOTICEABLE for total in totals):
         shares = ", ".join(f"{total['from_sparsity']:.1f}x" for total in totals)
         verdict = f"Expect the linear layers to run faster than stock PyTorch's by {gains}."
-        lines.insert(0, f"{verdict} Of that the zeros bring {shares}, and better kernels the rest.")
+        lines.insert(0, f"{verdict} Of that the zeros bring {shares}, and {kernels} the rest.")
     else:
         verdict = f"No gain from sparsity here{_need(facts)}"
         if any(total["speedup"] >= NOTICEABLE for total in totals):
-            verdict += f" Better kernels alone should give {gains}."
+            cause = "Rounding to int8" if is_rounded else "Better kernels"
+            verdict += f" {cause} alone should give {gains}."
         lines.insert(0, verdict)
+    lines += _int8_notes(totals, is_rounded)
     if counts["to convert"]:
         lines.append(f"To get this: {facts['code']}")
     return lines
+
+
+def _int8_notes(totals: Sequence[Mapping[str, Any]], is_rounded: bool) -> list[str]:
+    """What int8 costs, or else what it would bring with no zeros at all."""
+    if is_rounded:
+        return ["int8 changes the answers a little, and this says nothing of accuracy."]
+    if any(total["speedup_over_dense_int8"] is None for total in totals):
+        return []
+    gains = ", ".join(f"{t['speedup'] / t['speedup_over_dense_int8']:.1f}x" for t in totals)
+    return [f"Dense int8, which needs no zeros but rounds, would give {gains} (quantize='int8')."]
 
 
 def _need(facts: Mapping[str, Any]) -> str:
@@ -89,18 +103,23 @@ def _left_out(facts: Mapping[str, Any]) -> str:
 
 
 def _totals(totals: Sequence[Mapping[str, Any]]) -> str:
-    ratios = ("speedup", "from_sparsity", "from_kernels", "speedup_over_best_dense")
+    ratios = {
+        "vs F.linear": "speedup",
+        "= sparsity": "from_sparsity",
+        "x kernels": "from_kernels",
+        "vs best dense": "speedup_over_best_dense",
+        "vs int8": "speedup_over_dense_int8",
+    }
     rows = [
         [
             f"{total['rows']:,}",
             text.duration(total["seconds"]),
-            *(text.ratio(total[name]) for name in ratios),
+            *(text.ratio(total[name]) for name in ratios.values()),
             "never" if (even := total["break_even_sparsity"]) is None else f"{even * 100:g}%",
         ]
         for total in totals
     ]
-    headers = ["vs F.linear", "= sparsity", "x kernels", "vs best dense", "pays from"]
-    return text.table(rows, ["rows", "time", *headers], left=())
+    return text.table(rows, ["rows", "time", *ratios, "pays from"], left=())
 
 
 _Groups = list[tuple[str, list[Mapping[str, Any]]]]

@@ -64,10 +64,21 @@ def paragraph(words: str, indent: str = "") -> str:
     )
 
 
-def weight_summary(structure: Mapping[str, Any], dtype: str) -> str:
+def against_int8(speedup: float | None) -> str:
+    """A sentence on the alternative to pruning, and a space; nothing where there is none."""
+    if speedup is None:
+        return ""
+    return f"That is {ratio(speedup)} the speed of dense int8, which needs no zeros. "
+
+
+def weight_summary(structure: Mapping[str, Any], dtype: str, quantize: str | None = None) -> str:
     """One line on a weight, from its `Structure.to_dict()`."""
     n_out, n_in = structure["shape"]
     head = f"{n_out}x{n_in} {dtype}"
+    if quantize:
+        head += f" as {quantize}"
+        if structure["nnz"] == n_out * n_in:
+            return f"{head}, with no zeros."
     if structure["nnz"] == n_out * n_in:
         return f"{head}. The weight has no zeros: if it was pruned, the mask was not applied."
     pattern = structure["pattern"]

@@ -19,13 +19,14 @@ from ..planning import planner
 from ..planning.planner import Estimator, Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import as_matrix, dtype_name
+from ..weights.quantized import as_asked
 from . import crossover, text
 
 
 def describe(facts: Mapping[str, Any]) -> str:
     share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
     lines = [
-        text.weight_summary(facts["structure"], facts["dtype"]),
+        text.weight_summary(facts["structure"], facts["dtype"], facts["quantize"]),
         f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
         f"as {' + '.join(facts['layouts'])}. "
         f"Planned for {text.place(facts['device'], facts['threads'])}.",
@@ -46,6 +47,7 @@ def _describe_plan(plan: Mapping[str, Any]) -> str:
         f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
         f"{text.ratio(plan['speedup'])} the "
         f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
+        + text.against_int8(plan["speedup_over_dense_int8"])
         + _break_even(plan["break_even_sparsity"])
     )
     rows = [
@@ -77,7 +79,8 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
     if isinstance(subject, SparseLayer | PackedWeight) and request.is_only_rows:
         estimator, selection, options, refusal = in_force(subject)
         rows = options.updated(request.given).rows
-        notes = [f"It runs dense for now: {refusal}."] if refusal else []
+        state = "is slower" if estimator.problem.format.is_quantized else "runs dense"
+        notes = [f"It {state} for now: {refusal}."] if refusal else []
         return _facts(estimator, selection, options, rows, subject.nbytes, notes)
     own = planned_of(subject).options if isinstance(subject, PackedWeight) else Options()
     if isinstance(subject, nn.Module):
@@ -85,7 +88,9 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
         subject = weight.detach().clone().T if stock.is_transposed(subject) else weight
     options = own.updated(request.given)
     with unwatched():
-        estimator, selection = decide(Source(matrix_of(subject)), options)
+        estimator, selection = decide(
+            Source(as_asked(matrix_of(subject), options.quantize)), options
+        )
     return _facts(estimator, selection, options, options.rows, selection.nbytes, [])
 
 
@@ -98,7 +103,9 @@ def in_force(
     else:
         packed, refusal = running(subject)
     estimator = packed.current_estimator()
-    if refusal is not None:  # it runs on values that were not analysed
+    if (
+        refusal is not None and not estimator.problem.format.is_quantized
+    ):  # it runs on values that were not analysed
         matrix = as_matrix(packed.to_tensor())
         estimator = estimator_for(problem_of(matrix, packed.options.working_set))
     return estimator, packed.selection, packed.options, refusal
@@ -123,6 +130,7 @@ def _facts(
     return {
         "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
         "dtype": dtype_name(problem.dtype),
+        "quantize": problem.quantize,
         "device": problem.hardware,
         "threads": problem.threads,
         "layouts": [layout.name for layout in selection.layouts],
@@ -138,7 +146,7 @@ def _plan(
     estimator: Estimator, selection: Selection, options: Options, rows: int
 ) -> dict[str, Any]:
     problem, plan = estimator.problem, planner.plan(estimator, selection, options, rows)
-    times = {backend: estimator(backend, rows) for backend in planner.candidates(problem, None)}
+    times = {backend: estimator(backend, rows) for backend in planner.contenders(problem)}
     times = {backend: time for backend, time in times.items() if time.basis != UNKNOWN}
     if not {DENSE, BACKENDS[plan.backend]} <= times.keys():
         blank: dict[str, Any] = {"seconds": None, "basis": UNKNOWN, "candidates": []}
@@ -148,7 +156,10 @@ def _plan(
         **dataclasses.asdict(plan),
         "basis": times[BACKENDS[plan.backend]].basis,
         "speedup": times[DENSE].seconds / plan.seconds,
-        "speedup_over_best_dense": crossover.best_dense(estimator, rows) / plan.seconds,
+        "speedup_over_best_dense": crossover.best_float(estimator, rows) / plan.seconds,
+        "speedup_over_dense_int8": crossover.over(
+            crossover.dense_int8(estimator, rows), plan.seconds
+        ),
         "break_even_sparsity": crossover.break_even(problem, estimator.pricing, rows),
         "candidates": [
             {

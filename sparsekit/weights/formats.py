@@ -17,6 +17,7 @@ class Format:
     operands: str  # the torch dtype that x and y have when it is calibrated
     is_calibrated_by_default: bool = True
     widens_to: str | None = None  # a format in which a dense copy is often faster on a CPU
+    is_quantized: bool = False
 
 
 FLOAT_FORMATS = (
@@ -27,4 +28,12 @@ FLOAT_FORMATS = (
 )
 """The formats that are torch dtypes, so that a plain tensor can hold a weight."""
 
-FORMATS = {each.name: each for each in FLOAT_FORMATS}
+INT8 = Format("int8", "int8", 1, "float32", is_quantized=True)
+"""Codes with a scale for each row. x and y keep the layer's dtype."""
+
+INT8_STEP = 1024  # the most columns of x that share a scale
+INT8_LEVELS = 253.0  # gaps between x's codes: with their middle rounded too, they stay within 127
+
+FORMATS = {each.name: each for each in (*FLOAT_FORMATS, INT8)}
+QUANTIZED = tuple(each.name for each in FORMATS.values() if each.is_quantized)
+"""The values of the option `quantize`."""

@@ -64,6 +64,8 @@ class DenseMatrix(Matrix):
             # By bits, as the packers do: a comparison would miss subnormals under flush-to-zero.
             source = raw_bits(self.tensor)
             kept = source.dtype.type(np.iinfo(source.dtype).max >> 1)
+        elif self.tensor.is_cpu and self.dtype is torch.int8:
+            source, kept = raw_bits(self.tensor), np.uint8(0xFF)
         else:
             source, kept = (self.tensor != 0).numpy(force=True), np.True_
         for top in range(0, n_out, height):
@@ -198,13 +200,6 @@ def format_of(dtype: torch.dtype) -> Format:
 
 def operand_dtype(format: Format) -> torch.dtype:
     return getattr(torch, format.operands)
-
-
-def in_format(values: torch.Tensor, format: Format) -> Matrix:
-    """A dense matrix's values, rounded to a format."""
-    matrix = DenseMatrix(values.to(operand_dtype(format)))
-    matrix.format = format
-    return matrix
 
 
 def raw_bits(tensor: torch.Tensor) -> np.ndarray:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .formats import INT8_LEVELS
+
 
 def relative_bound(dtype: torch.dtype, n_in: int) -> float:
     """`c·eps`: the most that an output may be off, as a share of `|x|·|W|ᵀ + |b|`.
@@ -22,10 +24,31 @@ def underflow_bound(dtype: torch.dtype, n_in: int) -> float:
     return (n_in + 2) * summed.smallest_normal + limits.smallest_normal * limits.eps
 
 
-class Reference:
-    """A product in float64, and how far each output may be from it."""
+def int8_bound(x: Tensor, weight: Tensor) -> Tensor:
+    """How much further an output may be off because x is rounded, in float64.
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    Each input moves by at most half a step, and a step is at most `2·max|x| / INT8_LEVELS`. The
+    kernels use the codes and scales, of which a 16-bit weight's values are a further rounding.
+    """
+    limits, tiny = torch.finfo(x.dtype), torch.finfo(torch.float32).smallest_normal
+    sizes, weights = x.detach().double().abs(), weight.detach().double().abs()
+    largest = F.pad(sizes, (0, 1)).amax(-1, keepdim=True)
+    half_step = 1.01 * largest / INT8_LEVELS + INT8_LEVELS * tiny
+    slack = weights * (limits.eps / 2) + (weights > 0) * (limits.smallest_normal * limits.eps / 2)
+    # The product of the two scales may underflow, and is then multiplied by a sum of codes.
+    underflow = 255 * 127 * tiny * weight.shape[1]
+    return half_step * (weights + slack).sum(1) + F.linear(sizes, slack) + underflow
+
+
+class Reference:
+    """A product in float64, and how far each output may be from it.
+
+    If the weight `is_quantized`, it is given as its dequantised values.
+    """
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, is_quantized: bool = False
+    ) -> None:
         self._dtype, n_in = x.dtype, weight.shape[1]
         operands = [each.detach().double() for each in (x, weight, bias) if each is not None]
         self._exact = F.linear(*operands)
@@ -33,6 +56,8 @@ class Reference:
         relative = relative_bound(x.dtype, n_in) + relative_bound(torch.float64, n_in)
         size = F.linear(*(each.abs() for each in operands))
         self._allowed = size * relative + underflow_bound(x.dtype, n_in)
+        if is_quantized:
+            self._allowed += int8_bound(x, weight) * (1 + relative)
 
     def accepts(self, y: Tensor) -> bool:
         if y.shape != self._exact.shape or y.dtype != self._dtype:

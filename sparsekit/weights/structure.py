@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .matrix import DenseMatrix, Matrix, SparseMatrix, Weight, as_matrix
+from .quantized import QuantizedMatrix
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def analyze(weight: Weight) -> Structure:
 
 
 def survey(matrix: Matrix) -> Structure:
+    if isinstance(matrix, QuantizedMatrix):
+        return survey(matrix.codes)
     n_out, n_in = matrix.shape
     counts = matrix.row_counts
     nnz = int(counts.sum())

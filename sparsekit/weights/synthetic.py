@@ -18,7 +18,10 @@ def pruned(
     else:
         skew = random.uniform(0.2, 1.8, (n_out, 1)) if pattern == "skewed" else 1
         kept = random.random(shape, np.float32) < (1 - sparsity) * skew
-    return torch.from_numpy(nonzero_values(shape, seed) * kept + np.float32(0))  # no -0.0
+    # Bell-shaped, as trained weights are: how int8 packs depends on how many values are large.
+    values = random.standard_normal(shape, np.float32) * np.float32(0.2)
+    values += np.copysign(np.float32(0.01), values)  # so that none is rounded to zero
+    return torch.from_numpy(values * kept + np.float32(0))  # no -0.0
 
 
 def nonzero_values(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:

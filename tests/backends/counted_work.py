@@ -17,6 +17,7 @@ from sparsekit.backends.contract import Cpu
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.host.machine import Caches
 from sparsekit.kernels.jit.target import Target
+from sparsekit.weights.formats import INT8
 
 from ..cuda.stand_ins import CARDS
 from ..helpers import GPU_ONLY, problem
@@ -28,6 +29,8 @@ CPUS = {
     "avx2": Cpu(Target("x86_64", "", "+avx2,+fma"), Caches(32 << 10, 512 << 10, 32 << 20)),
     "portable": Cpu(Target("aarch64", "", "+neon"), Caches(64 << 10, 1 << 20, 8 << 20)),
 }
+_VNNI = f"{_AVX512},+avx512vnni,+avx512vbmi,+avx512vbmi2"
+INT8_CPUS = CPUS | {"vnni": Cpu(Target("x86_64", "", _VNNI), CPUS["avx512"].caches)}
 
 
 def problems(cpu):
@@ -41,6 +44,11 @@ def problems(cpu):
         yield problem(shape, sparsity, dtype, threads=threads, working_set=working_set, cpu=cpu)
 
 
+def int8_problems(cpu):
+    usable = (each for each in problems(cpu) if each.dtype is not torch.float64)
+    return [dataclasses.replace(each, format=INT8) for each in usable]
+
+
 def counts(backend):
     asked = [each for cpu in CPUS.values() for each in problems(cpu)]
     on_a_gpu = [dataclasses.replace(each, gpu=CARDS["sm_90"]) for each in problems(CPUS["avx2"])]
@@ -48,6 +56,8 @@ def counts(backend):
         asked = on_a_gpu
     elif backend.name in ("dense", "torch_csr"):
         asked += on_a_gpu
+    elif INT8 in backend.formats:
+        asked = [each for cpu in INT8_CPUS.values() for each in int8_problems(cpu)]
     return [backend.work(each, rows) for each in asked for rows in (1, 3, 8, 17, 100, 129, 2000)]
 
 

@@ -19,7 +19,7 @@ from sparsekit.planning import packaged, planner, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.profiles import Profile, decode, encode
 from sparsekit.weights.formats import FLOAT_FORMATS, FORMATS, Format
-from sparsekit.weights.matrix import in_format
+from sparsekit.weights.quantized import in_format
 from sparsekit.weights.synthetic import pruned
 
 from ..backends import counted_work

@@ -70,6 +70,7 @@ class Tiling:
     batch: int  # grains in a batch, ideally
     overflow: int = 0  # how many more it may have, to save a thin last batch
     slabs: int | None = None  # in a block at most; None for any number
+    line: int | None = None  # scratch for a row of x, unless that is held as it is summed
     sums: int  # scratch for each row of a batch
     spare: int = 0  # further scratch
 
@@ -89,7 +90,7 @@ def bind(
     wanted = ceil_div(parts * UNITS_PER_THREAD, batches) if parts > 1 else 1
     blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
     widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
-    line = round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
+    line = tiling.line or round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
     sums_at = widest * line
     spare_at = sums_at + widest * tiling.sums
     stride = spare_at + round_up(tiling.spare, GROUP)

@@ -23,7 +23,7 @@ from ...errors import KernelError
 from ...host import disk
 from ...host.concurrency import at_fork, in_new_thread
 from .job import JOB
-from .target import Target
+from .target import Target, host_target
 
 Recipe = Callable[..., Callable[[Any], None]]
 """Takes a target and further settings, and returns the Python source function of a kernel."""
@@ -129,7 +129,7 @@ def _module(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> l
         elif not symbol.is_declaration:
             symbol.linkage = "internal"
     machine = _machine(target)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_ipsccp_pass()  # no kernel raises, so numba's error path and its imports go
     passes.add_simplify_cfg_pass()
@@ -139,6 +139,8 @@ def _module(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> l
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
+    if target.is_emulated:
+        target = host_target()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()

@@ -8,7 +8,6 @@ from llvmlite import ir
 from . import sixteen_bits
 from .target import Precision, Target, lanes_of
 from .tracer import (
-    CACHE_LINE,
     I1,
     I8,
     I16,
@@ -16,12 +15,16 @@ from .tracer import (
     I64,
     Pointer,
     Value,
+    Variable,
     builder,
     call,
     choose,
     constant,
+    constant_table,
     count_ones,
     hidden,
+    shuffle,
+    span,
 )
 
 ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm alike
@@ -53,7 +56,7 @@ class Simd:
 
     def splat(self, pointer: Pointer) -> Value:
         """One number in every lane."""
-        return _shuffle(self.load(pointer, 1), None, [0] * self.lanes)
+        return shuffle(self.load(pointer, 1), None, [0] * self.lanes)
 
     def splats(self, pointer: Pointer, count: int) -> Iterator[Value]:
         """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them."""
@@ -64,11 +67,11 @@ class Simd:
             # Hidden, or LLVM would turn the shuffles back into loads, which are the bottleneck.
             four = hidden(self.splat_four(pointer + first), "v" if self.lanes == 16 else "x")
             for i in range(4):
-                yield _shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
+                yield shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
 
     def lane(self, vector: Value, index: int, count: int = 1) -> Value:
         """`count` lanes from `index` on, as a shorter vector."""
-        return _shuffle(vector, None, range(index, index + count))
+        return shuffle(vector, None, range(index, index + count))
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """Transpose n vectors as squares of n by n: one square, if n is `lanes`."""
@@ -119,14 +122,16 @@ class Simd:
 
     def splat_four(self, pointer: Pointer) -> Value:
         """Four numbers, repeated across the vector."""
-        return _shuffle(self.load(pointer, 4), None, [i % 4 for i in range(self.lanes)])
+        return shuffle(self.load(pointer, 4), None, [i % 4 for i in range(self.lanes)])
 
     def select(self, four: Value, words: Value) -> Value:
         """In each lane, the one of `splat_four`'s numbers that the word's low two bits name."""
         if self.target.name == "portable":
             octets = ir.VectorType(I8, 16)
             order = (words & 3) * 0x04040404 + 0x03020100
-            return self._shuffle_bytes(four.view(octets), order.view(octets)).view(self.vector)
+            return shuffle_bytes(self.target, four.view(octets), order.view(octets)).view(
+                self.vector
+            )
         name = "avx512.vpermilvar.ps.512" if self.lanes == 16 else "avx.vpermilvar.ps.256"
         return call(f"llvm.x86.{name}", self.vector, four.llvm, words.llvm)
 
@@ -156,7 +161,7 @@ class Simd:
         """Exchange the odd runs of `distance` lanes in `left` with the even runs in `right`."""
         lanes = range(self.lanes)
         evens = [self.lanes + i - distance if i & distance else i for i in lanes]
-        return _shuffle(left, right, evens), _shuffle(left, right, [i + distance for i in evens])
+        return shuffle(left, right, evens), shuffle(left, right, [i + distance for i in evens])
 
     def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
         vector = self.zero.llvm
@@ -175,15 +180,13 @@ class Simd:
         if run < self.lanes:
             high = (values + count_ones(mask & (1 << run) - 1)).read(half)
         order = self._orders(mask, 32 // self.lanes, run)
-        both = _shuffle(low, high, range(32))
-        return call("llvm.x86.avx2.pshuf.b", both.llvm.type, both.llvm, order.llvm).view(
-            self.vector
-        )
+        both = shuffle(low, high, range(32))
+        return shuffle_bytes(self.target, both, order).view(self.vector)
 
     def _expand_bytes(self, values: Pointer, mask: Value) -> Value:
         """Shuffle at most 16 bytes by a table."""
         order = self._orders(mask, self.precision.itemsize, self.lanes)
-        spread = self._shuffle_bytes(values.read(order.llvm.type), order)
+        spread = shuffle_bytes(self.target, values.read(order.llvm.type), order)
         return self._widen(spread.view(ir.VectorType(values.element, self.lanes)))
 
     def _orders(self, mask: Value, lane_bytes: int, run: int) -> Value:
@@ -191,10 +194,10 @@ class Simd:
 
         Each `run` of lanes counts from its own first value. A value fills the top of its lane.
         """
-        module, name = builder().module, f"expand_{self.lanes}_{lane_bytes}_{run}"
         size, width = self.precision.itemsize, self.lanes * lane_bytes
-        if name not in module.globals:
-            entries = bytearray(
+
+        def entries() -> bytearray:
+            return bytearray(
                 ((bits & (1 << lane) - 1) >> lane // run * run).bit_count() * size + byte
                 if bits >> lane & 1 and byte >= 0
                 else ZERO_BYTE
@@ -202,34 +205,35 @@ class Simd:
                 for lane in range(self.lanes)
                 for byte in range(size - lane_bytes, size)
             )
-            table = ir.GlobalVariable(module, ir.ArrayType(I8, len(entries)), name)
-            table.initializer = ir.Constant(table.value_type, entries)
-            table.linkage, table.global_constant, table.align = "internal", True, CACHE_LINE
-        start = Pointer(builder().bitcast(module.globals[name], I8.as_pointer()), I8)
+
+        start = constant_table(f"expand_{self.lanes}_{lane_bytes}_{run}", entries)
         return (start + mask * width).read(ir.VectorType(I8, width))
 
-    def _shuffle_bytes(self, source: Value, order: Value) -> Value:
-        emit, count = builder(), order.llvm.type.count
-        if self.target.is_arm or self.target.has("ssse3") or self.target.name == "avx2":
-            name = "aarch64.neon.tbl1.v16i8" if self.target.is_arm else "x86.ssse3.pshuf.b.128"
-            whole = [
-                _shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)
-            ]
-            spread = call(f"llvm.{name}", whole[0].llvm.type, *(w.llvm for w in whole))
-            return _shuffle(spread, None, range(count))
-        result, wrapped = source.llvm, order & (count - 1)
-        for i in range(count):
-            index = emit.zext(emit.extract_element(wrapped.llvm, I32(i)), I64)
-            result = emit.insert_element(result, emit.extract_element(source.llvm, index), I32(i))
-        return choose(order > -1, Value(result), 0)
+
+def shuffle_bytes(target: Target, source: Value, order: Value) -> Value:
+    """Byte `order[i]` of the run of 16 in `source` that i lies in, or zero for a negative index."""
+    count = order.llvm.type.count
+    if count < 16:
+        whole = [shuffle(part, None, [i % count for i in range(16)]) for part in (source, order)]
+        return shuffle(shuffle_bytes(target, *whole), None, range(count))
+    has_instruction = target.is_arm or target.has("ssse3") or target.name != "portable"
+    if has_instruction and not target.is_emulated:
+        x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[count]
+        name = "aarch64.neon.tbl1.v16i8" if target.is_arm else f"x86.{x86}"
+        return call(f"llvm.{name}", source.llvm.type, source.llvm, order.llvm)
+    runs = Value(ir.Constant(order.llvm.type, [i & -16 for i in range(count)]))
+    return choose(order > -1, pick_bytes(source, order & 15 | runs), 0)
+
+
+def pick_bytes(source: Value, order: Value) -> Value:
+    """Byte `order[i]` of `source` in each lane, fetched one by one. Indices must be in range."""
+    emit, result = builder(), Variable(source)
+    for lane in span(0, order.llvm.type.count):
+        index = emit.zext(emit.extract_element(order.llvm, lane.llvm), I64)
+        byte = emit.extract_element(source.llvm, index)
+        result.set(Value(emit.insert_element(result.llvm, byte, lane.llvm)))
+    return Value(result.llvm)
 
 
 def _extend(integers: Value) -> Value:
     return Value(builder().zext(integers.llvm, ir.VectorType(I32, integers.llvm.type.count)))
-
-
-def _shuffle(left: Value, right: Value | None, lanes: Sequence[int]) -> Value:
-    order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
-    return Value(
-        builder().shuffle_vector(left.llvm, (left if right is None else right).llvm, order)
-    )

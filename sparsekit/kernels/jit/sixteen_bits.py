@@ -60,4 +60,4 @@ def _round_off(bits: Value, places: int) -> Value:
 
 def _converts_float16(target: Target) -> bool:
     """Whether the CPU converts float16 itself. If not, LLVM calls a library that is not loaded."""
-    return target.is_arm or target.has("f16c")
+    return (target.is_arm or target.has("f16c")) and not target.is_emulated

@@ -6,7 +6,7 @@ list is a set of registers, and `span` and `when` are the loops and branches tha
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,11 +31,15 @@ def constant(kind: ir.Type, number: Any) -> ir.Value:
     return ir.Constant(kind, number)
 
 
+def _holds_integers(value: ir.Value) -> bool:
+    return isinstance(getattr(value.type, "element", value.type), ir.IntType)
+
+
 def _operator(on_integers: str, on_floats: str | None = None) -> Callable[[Any, Any], "Value"]:
     def apply(self: "Value", other: "Value | float") -> "Value":
         left = self.llvm
         right = raw(other, left.type)
-        if isinstance(getattr(left.type, "element", left.type), ir.IntType):
+        if _holds_integers(left):
             return Value(getattr(builder(), on_integers)(left, right))
         assert on_floats is not None
         # "contract" lets `total += a * b` become one fused multiply-add, and changes nothing else.
@@ -45,9 +49,10 @@ def _operator(on_integers: str, on_floats: str | None = None) -> Callable[[Any, 
 
 
 def _comparison(symbol: str) -> Callable[[Any, Any], "Value"]:
-    def apply(self: "Value", other: "Value | int") -> "Value":
+    def apply(self: "Value", other: "Value | float") -> "Value":
         left = self.llvm
-        return Value(builder().icmp_signed(symbol, left, raw(other, left.type)))
+        compare = builder().icmp_signed if _holds_integers(left) else builder().fcmp_ordered
+        return Value(compare(symbol, left, raw(other, left.type)))
 
     return apply
 
@@ -66,6 +71,7 @@ class Value:
     __sub__ = _operator("sub", "fsub")
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __floordiv__ = _operator("sdiv")
+    __truediv__ = _operator("sdiv", "fdiv")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __lshift__ = _operator("shl")
@@ -102,10 +108,13 @@ class Pointer(Value):
     def exists(self) -> Value:
         return Value(builder().icmp_unsigned("!=", self.llvm, ir.Constant(self.llvm.type, None)))
 
+    def to(self, element: ir.Type) -> "Pointer":
+        """The same address, counting in other elements."""
+        return Pointer(builder().bitcast(self.llvm, element.as_pointer()), element)
+
     def moved(self, distance: Value) -> "Pointer":
         """This address plus a number of bytes."""
-        start = Pointer(builder().bitcast(self.llvm, I8.as_pointer()), I8) + distance
-        return Pointer(builder().bitcast(start.llvm, self.llvm.type), self.element)
+        return (self.to(I8) + distance).to(self.element)
 
     def read(self, kind: ir.Type) -> Value:
         """Load any type from here, aligned or not."""
@@ -138,7 +147,7 @@ class Pointer(Value):
 
     def prefetch(self, ahead: int = 0, size: int = CACHE_LINE) -> None:
         """Start to load `size` bytes, from `ahead` bytes on. Never faults, whatever the address."""
-        start = Pointer(builder().bitcast(self.llvm, I8.as_pointer()), I8)
+        start = self.to(I8)
         for offset in range(ahead, ahead + size, CACHE_LINE):
             call("llvm.prefetch.p0", ir.VoidType(), (start + offset).llvm, I32(0), I32(3), I32(1))
 
@@ -179,6 +188,37 @@ def choose(condition: Value, yes: Value | int, no: Value | int) -> Value:
 
 def least(left: Value, right: Value | int) -> Value:
     return choose(left < right, left, right)
+
+
+def greatest(left: Value, right: Value | int) -> Value:
+    return choose(left > right, left, right)
+
+
+def shuffle(left: Value, right: Value | None, lanes: Sequence[int]) -> Value:
+    """A vector of the chosen lanes. Those of `right` are numbered after those of `left`."""
+    order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    return Value(
+        builder().shuffle_vector(left.llvm, (left if right is None else right).llvm, order)
+    )
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """Equal vectors end to end. Their number must be a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return shuffle(low, high, range(2 * low.llvm.type.count))
+
+
+def constant_table(name: str, entries: Callable[[], bytearray]) -> Pointer:
+    """The start of a table of bytes that is part of the kernel. `entries` is called only once."""
+    module = builder().module
+    if name not in module.globals:
+        content = entries()
+        table = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), name)
+        table.initializer = ir.Constant(table.value_type, content)
+        table.linkage, table.global_constant, table.align = "internal", True, CACHE_LINE
+    return Pointer(builder().bitcast(module.globals[name], I8.as_pointer()), I8)
 
 
 def cases(value: Value, last: int) -> Iterator[int]:

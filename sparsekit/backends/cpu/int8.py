@@ -1,0 +1,146 @@
+"""The numba kernels for int8 weights: dense, under a bitmask, and in windows."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ...kernels.frame.product import Tiling
+from ...kernels.frame.slabs import ceil_div
+from ...kernels.int8.steps import depth_for, steps_for, table_bytes
+from ...kernels.jit.byte_simd import QUAD, ByteSimd, byte_simd
+from ...kernels.quads import layout as quads
+from ...kernels.quads import product as quad_product
+from ...kernels.windows import layout as windows
+from ...kernels.windows import product as window_product
+from ...weights.formats import INT8
+from ...weights.quantized import dequantized, quantized
+from ..contract import Layout, Problem, Work, per_problem
+from ..source import Source, runtime
+from .numba_base import Arrays, NumbaBackend, too_empty
+
+# What a product costs without a dot-product instruction, where one with it costs 1. Counting that
+# here lets one CPU's prices serve another of the same width. Measured on Zen 5.
+SPELLED_OUT_DOT, SPELLED_OUT_WINDOW = 3.0, 1.75
+TABLE_EXPANSION = 1.5  # for each 16 bytes, where a whole vector's expansion by VBMI2 costs 1
+
+
+@dataclass(frozen=True)
+class Codes(Arrays):
+    """A weight in one of the int8 layouts, whose modules unpack without compiled code."""
+
+    def to_dense(self) -> torch.Tensor:
+        codes, scales = self.layout.unpack(self.fields), self.fields.scales[: self.fields.n_out]
+        return dequantized(torch.from_numpy(codes), torch.from_numpy(scales), self.dtype)
+
+
+class QuadLayout(Layout):
+    def __init__(self, name: str, keeps_zeros: bool) -> None:
+        self.name, self.is_dense = name, keeps_zeros
+
+    def nbytes(self, problem: Problem) -> int:
+        codes = problem.weights if self.is_dense else problem.structure.nnz + problem.weights // 8
+        return codes + table_bytes(*problem.structure.shape)
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Codes:
+        matrix, height = quantized(source.matrix), quad_product.shape_for(problem.cpu.target).height
+        packed = quads.pack(
+            matrix.dense_codes.numpy(), matrix.scales.numpy(), height, self.is_dense
+        )
+        return Codes(packed, problem.dtype, quads)
+
+
+class WindowLayout(Layout):
+    name = "int8_windows"
+
+    @per_problem
+    def count(self, problem: Problem) -> float:
+        """About how many windows the weight needs.
+
+        A slab needs enough to give its fullest row four slots each, and enough to cover the columns
+        that it uses. On random patterns, the root of their squares is within 10% of the truth.
+        """
+        structure, simd = problem.structure, _simd(problem)
+        (n_out, n_in), density = structure.shape, structure.density
+        if structure.nnz == 0:
+            return 0.0
+        by_chance = 1 + 1.7 * math.sqrt((1 - density) / (density * min(depth_for(n_in), n_in)))
+        imbalance = structure.row_imbalance
+        fullest = min(density * max(by_chance, min(0.9 * imbalance, 1 + math.log(imbalance))), 1)
+        reach = simd.window - windows.grain(problem.cpu.target) // 2
+        for_a_column = math.hypot(fullest / QUAD, 1 / (reach + 1 / (simd.lanes * density)))
+        for_a_column = min(for_a_column, (0.52 if structure.is_2_4 else 1.0) / QUAD)
+        return min(for_a_column * n_in * ceil_div(n_out, simd.lanes), structure.nnz)
+
+    def nbytes(self, problem: Problem) -> int:
+        (n_out, n_in), simd = problem.structure.shape, _simd(problem)
+        each = windows.position_bytes(problem.cpu.target) + simd.size + 2
+        starts = 8 * ceil_div(n_out, simd.lanes) * steps_for(n_in)
+        return round(self.count(problem) * each) + starts + table_bytes(n_out, n_in)
+
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Codes:
+        scales = quantized(source.matrix).scales.numpy()
+        return Codes(windows.pack(source.csr, scales, runtime()), problem.dtype, windows)
+
+
+class _OnCodes(NumbaBackend):
+    formats = (INT8,)
+
+    def refusal(self, problem: Problem) -> str | None:
+        return super().refusal(problem) or too_empty(problem)
+
+
+class Int8Quads(_OnCodes):
+    def __init__(self, keeps_zeros: bool) -> None:
+        self.layout = QuadLayout("int8_dense" if keeps_zeros else "int8_bitmask", keeps_zeros)
+        self.name = f"numba_{self.layout.name}"
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        cpu, n_in = problem.cpu, problem.structure.shape[1]
+        return quad_product.tiling(cpu.target, cpu.caches, n_in, self.layout.is_dense)
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        (n_out, n_in), simd = problem.structure.shape, _simd(problem)
+        shape = quad_product.shape_for(problem.cpu.target)
+        across = ceil_div(n_out, shape.height) * shape.vectors
+        vectors = across * ceil_div(n_in, QUAD)
+        operations = {
+            "products": vectors * rows * (1.0 if _has_dots(simd) else SPELLED_OUT_DOT),
+            "passes": vectors * ceil_div(rows, shape.lines),
+            "sums": 2 * across * steps_for(n_in) * rows,
+        }
+        if not self.layout.is_dense:
+            each = 1.0 if simd.has_expand else TABLE_EXPANSION * simd.size / 16
+            kind = "lone_expansions" if rows <= shape.lines else "expansions"
+            operations[kind] = vectors * batches * each
+        return operations
+
+
+class Int8Windows(_OnCodes):
+    name = "numba_int8_windows"
+    layout: WindowLayout = WindowLayout()
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        cpu = problem.cpu
+        return window_product.tiling(cpu.target, cpu.caches, problem.structure.shape[1])
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        (n_out, n_in), simd = problem.structure.shape, _simd(problem)
+        count, tiles = self.layout.count(problem), ceil_div(n_out, simd.lanes) * steps_for(n_in)
+        passes = ceil_div(rows, window_product.most_lines(problem.cpu.target))
+        return {
+            "products": count * rows * (1.0 if _has_dots(simd) else SPELLED_OUT_WINDOW),
+            "passes": 2 * count * passes,
+            "tiles": 4 * tiles * passes,
+            "sums": 2 * tiles * rows,
+        }
+
+
+def _simd(problem: Problem) -> ByteSimd:
+    return byte_simd(problem.cpu.target)
+
+
+def _has_dots(simd: ByteSimd) -> bool:
+    return simd.has_vnni or simd.has_sdot

@@ -1,0 +1,53 @@
+"""A matrix that a file holds as int8 codes and their scales."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidValueError
+from ..weights.matrix import as_matrix
+from ..weights.quantized import DTYPES, LARGEST_CODE, dequantized, quantized
+from . import encodings
+
+ROWS, COLUMNS = "rows", "columns"
+"""What each scale belongs to. Codes are always stored with a row for each scale."""
+
+
+def direction(is_transposed: bool) -> str:
+    """How a layer's weight is scaled, given whether the layer stores it as (in, out)."""
+    return COLUMNS if is_transposed else ROWS
+
+
+def encode(tensor: Tensor, scaled: str) -> tuple[str, dict[str, Tensor]]:
+    """Round a matrix, and return the smallest encoding of its codes, with the scales as a part."""
+    matrix = quantized(as_matrix(tensor.t() if scaled == COLUMNS else tensor))
+    encoding, parts = encodings.encode_matrix(matrix.codes)
+    return encoding, parts | {"scales": matrix.scales}
+
+
+def decode(
+    encoding: str,
+    parts: Mapping[str, Tensor],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    scaled: str,
+) -> Tensor:
+    """The dequantised values. They are sparse (COO) if the codes were stored by their indices."""
+    if len(shape) != 2 or dtype not in DTYPES:
+        raise InvalidValueError("only a matrix of 32-bit or 16-bit floats can be stored as int8")
+    stored, scales = shape[::-1] if scaled == COLUMNS else shape, parts["scales"]
+    codes = encodings.decode(encoding, parts, stored, torch.int8)
+    encodings.expect("scales", scales, torch.float32, stored[:1])
+    if not ((scales >= 0) & (scales * LARGEST_CODE).to(dtype).isfinite()).all():
+        raise InvalidValueError("its scales must not be negative, and must give finite values")
+    if (parts["values"] < -LARGEST_CODE).any():
+        raise InvalidValueError(f"its codes must be from -{LARGEST_CODE} to {LARGEST_CODE}")
+    if not codes.is_sparse:
+        values = dequantized(codes, scales, dtype)
+        return values.T.contiguous() if scaled == COLUMNS else values
+    places = codes.indices()
+    values = (codes.values() * scales[places[0]]).to(dtype)
+    places = places.flip(0) if scaled == COLUMNS else places
+    entries = torch.sparse_coo_tensor(places, values, shape, device="cpu", check_invariants=False)
+    return entries.coalesce()

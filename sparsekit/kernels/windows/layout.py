@@ -1,0 +1,195 @@
+"""The window layout, in which zeros at any places save whole dot products.
+
+A slab has a weight row for each lane of a vector. A *window* is a short run of x's columns, and
+gives each row its next four non-zeros as far as they lie within the run: a vector of their
+positions, and then one of their codes. One byte permute then fetches all the inputs for one dot
+product. Tiles are stored step by step, so that a step's lines stay in L1 while its slabs go by.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from ..csr.layout import Csr, csr_record
+from ..frame import memory
+from ..frame.slabs import ceil_div
+from ..int8.lines import Lines
+from ..int8.steps import SCALES, depth_for, padded, steps_for
+from ..jit.byte_simd import PAIR_LIMIT, QUAD, byte_simd
+from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+CHUNK = 1 << 12  # windows that are unpacked at a time
+
+
+class Windows(NamedTuple):
+    n_out: Count
+    n_in: Count
+    depth: Count
+    slabs: Count
+    steps: Count
+    height: Count  # weight rows in a slab
+    position_bytes: Count  # in a window; see `ByteSimd.load_positions`
+    plane_stride: Count
+    scales: Buffer
+    code_sums: Buffer
+    starts: Buffer  # int64, steps * slabs + 1: each tile's first window
+    places: Buffer  # uint16: where in a line each window starts
+    contents: Buffer  # uint8: each window's positions and codes
+
+
+class Progress(NamedTuple):
+    """What packing works with. It goes over the weight twice, and the first time only counts."""
+
+    is_counting: Count
+    entries: Buffer  # int64: for each row, the next entry to place
+
+
+WINDOWS = record(Windows, **SCALES, starts=np.int64, places=np.uint16, contents=np.uint8)
+
+
+def lines_for(target: Target) -> Lines:
+    """A window as wide as a cache line is loaded from whichever of two copies has it aligned."""
+    simd = byte_simd(target)
+    planes = 2 if simd.window == 64 else 1
+    return Lines(are_unsigned=simd.has_vnni or simd.adds_pairs, planes=planes)
+
+
+def grain(target: Target) -> int:
+    """Windows start at multiples of this many columns."""
+    planes = lines_for(target).planes
+    return byte_simd(target).window // planes if planes > 1 else 1
+
+
+def position_bytes(target: Target) -> int:
+    return target.vector_bytes if byte_simd(target).window > 16 else target.vector_bytes // 2
+
+
+def pack(csr: Csr, scales: np.ndarray, runtime: Runtime) -> Windows:
+    target = runtime.target
+    height = byte_simd(target).lanes
+    slabs, steps = ceil_div(csr.n_out, height), steps_for(csr.n_in)
+    packed = Windows(
+        csr.n_out,
+        csr.n_in,
+        depth_for(csr.n_in),
+        slabs,
+        steps,
+        height,
+        position_bytes(target),
+        lines_for(target).plane_stride,
+        scales=padded(scales, slabs * height),
+        code_sums=memory.zeros(steps * slabs * height, np.float32),
+        starts=np.zeros(steps * slabs + 1, np.int64),
+        places=np.zeros(0, np.uint16),
+        contents=np.zeros(0, np.uint8),
+    )
+    runtime.run(pack_windows, [], csr, Progress(True, csr.offsets.copy()), packed)
+    count = packed.starts.cumsum(out=packed.starts)[-1]
+    size = count * (packed.position_bytes + height * QUAD)
+    packed = packed._replace(
+        places=np.zeros(count, np.uint16), contents=memory.zeros(size, np.uint8)
+    )
+    runtime.run(pack_windows, [], csr, Progress(False, csr.offsets.copy()), packed)
+    return packed
+
+
+def unpack(packed: Windows) -> np.ndarray:
+    """The dense int8 matrix."""
+    dense, size = np.zeros(packed.n_out * packed.n_in, np.int8), packed.height * QUAD
+    tiles = np.repeat(np.arange(packed.steps * packed.slabs), np.diff(packed.starts))
+    steps, slabs = np.divmod(tiles, max(packed.slabs, 1))
+    columns = steps * packed.depth + packed.places % packed.plane_stride
+    corners = slabs * (packed.height * packed.n_in) + columns
+    rows = np.arange(size) // QUAD * packed.n_in
+    contents = packed.contents.reshape(-1, packed.position_bytes + size)
+    for first in range(0, len(contents), CHUNK):
+        positions, codes = np.hsplit(contents[first : first + CHUNK], [packed.position_bytes])
+        if packed.position_bytes < size:
+            positions = np.hstack([positions & 15, positions >> 4])
+        used = np.flatnonzero(codes != 0)
+        places = corners[first : first + CHUNK, None] + rows + positions
+        dense[places.take(used)] = codes.take(used).view(np.int8)
+    return dense.reshape(packed.n_out, packed.n_in)
+
+
+def pack_windows(target: Target) -> Callable[[Any], None]:
+    arguments = reader(csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS)
+    simd, form = byte_simd(target), lines_for(target)
+    height, width, half = simd.lanes, simd.window, position_bytes(target)
+    multiple = grain(target)
+    planes, window_bytes = form.planes, half + simd.size
+    pair_limit = PAIR_LIMIT if simd.adds_pairs else 2 * 127
+
+    @numba.njit(inline="always")
+    def fill_quad(csr: Any, entry: int, end: int, left: int, right: int) -> tuple[int, int, int]:
+        """Take a row's next entries before column `right`, for as long as they find a slot.
+
+        Returns the next entry, and a byte of positions and of codes for each slot.
+        """
+        positions = codes = 0
+        first_pair = second_pair = 0  # how many each holds
+        first_code = second_code = 0  # the one in each that awaits a partner
+        while entry < end and csr.columns[entry] < right:
+            code = csr.values[entry]
+            if first_pair < 2 and abs(first_code + code) <= pair_limit:
+                slot, first_pair, first_code = first_pair, first_pair + 1, code
+            elif second_pair < 2 and abs(second_code + code) <= pair_limit:
+                slot, second_pair, second_code = 2 + second_pair, second_pair + 1, code
+            else:
+                break
+            positions |= csr.columns[entry] - left << 8 * slot
+            codes |= (code & 255) << 8 * slot
+            entry += 1
+        return entry, positions, codes
+
+    def kernel(job: Any) -> None:
+        team, csr, progress, packed = arguments(job)
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
+            top = slab * height
+            bottom = min(top + height, csr.n_out)
+            for step in range(packed.steps):
+                tile, start = step * packed.slabs + slab, step * packed.depth
+                window, stop = (
+                    0 if progress.is_counting else packed.starts[tile],
+                    start + packed.depth,
+                )
+                while True:
+                    left = stop
+                    for row in range(top, bottom):
+                        if progress.entries[row] < csr.offsets[row + 1]:
+                            left = min(left, csr.columns[progress.entries[row]])
+                    if left == stop:
+                        break
+                    left -= left % multiple
+                    content = at(packed.contents, window * window_bytes)
+                    for row in range(top, bottom):
+                        entry, end = progress.entries[row], csr.offsets[row + 1]
+                        progress.entries[row], positions, codes = fill_quad(
+                            csr, entry, end, left, min(left + width, stop)
+                        )
+                        if progress.is_counting:
+                            continue
+                        total = np.int64(0)
+                        for slot in range(QUAD):
+                            byte, code = (row - top) * QUAD + slot, np.int8(codes >> 8 * slot)
+                            position = positions >> 8 * slot & 255
+                            content[byte % half] |= position << byte // half * 4
+                            content[half + byte] = code
+                            total += code
+                        packed.code_sums[step * packed.slabs * height + row] += total
+                    if not progress.is_counting:
+                        plane = left // multiple % planes
+                        packed.places[window] = left - start + plane * packed.plane_stride
+                    window += 1
+                if progress.is_counting:
+                    packed.starts[tile + 1] = window
+
+    return kernel

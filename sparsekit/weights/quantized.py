@@ -1,0 +1,151 @@
+"""Round a weight to int8: symmetric, with a scale for each output row.
+
+Rounding the dequantised values again gives the same codes and scales, in each dtype that is
+allowed. So they can stand for the weight wherever it is read, copied or saved.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from ..errors import InvalidValueError, UnsupportedError
+from .formats import INT8, Format
+from .matrix import DenseMatrix, Matrix, SparseMatrix, dtype_name, format_of, operand_dtype
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LARGEST_CODE = 127
+_SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
+_CHUNK = 1 << 18  # weights at a time, so that the temporaries stay in cache
+
+
+class QuantizedMatrix(Matrix):
+    """A private copy on the CPU. Its values are `codes * scales`, rounded to `dtype`."""
+
+    format = INT8
+
+    def __init__(self, codes: DenseMatrix | SparseMatrix, scales: Tensor, like: Matrix) -> None:
+        self.codes, self.scales = codes, scales
+        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
+        self.layout = codes.layout = like.layout
+
+    @property
+    def row_counts(self) -> np.ndarray:
+        return self.codes.row_counts
+
+    @property
+    def dense_codes(self) -> Tensor:
+        return self.codes.to_dense()
+
+    def to_dense(self) -> Tensor:
+        return dequantized(self.dense_codes, self.scales, self.dtype)
+
+    def has_values(self, values: Tensor) -> bool:
+        """Whether a tensor of its shape and dtype equals its dequantised values."""
+        codes = self.dense_codes
+        return all(
+            torch.equal(values[rows], (codes[rows] * self.scales[rows, None]).to(self.dtype))
+            for rows in _bands(self.shape)
+        )
+
+    def has_codes_of(self, other: "QuantizedMatrix") -> bool:
+        is_scaled_alike = torch.equal(self.scales, other.scales)
+        return is_scaled_alike and torch.equal(self.dense_codes, other.dense_codes)
+
+
+def refusal(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why a weight cannot be quantised, whatever its values, or None if it can."""
+    if device.type != "cpu":
+        return f"its kernels run on the CPU only, and the weight is on {device}"
+    if dtype not in DTYPES:
+        return f"it takes float32, bfloat16 or float16, and the weight is {dtype_name(dtype)}"
+    return None
+
+
+def check_supported(dtype: torch.dtype, device: torch.device) -> None:
+    if reason := refusal(dtype, device):
+        raise UnsupportedError(
+            f"quantize='int8' cannot be used: {reason}. Convert the weight with .to(), or leave "
+            "`quantize` out."
+        )
+
+
+def check_finite(values: Tensor) -> None:
+    if values.numel() and not all(each.isfinite() for each in torch.aminmax(values)):
+        raise InvalidValueError(
+            "the weight holds NaN or Inf, which int8 cannot; mend it, or leave `quantize` out"
+        )
+
+
+def as_asked(matrix: Matrix, quantize: str | None) -> Matrix:
+    """The matrix under the option `quantize`."""
+    return matrix if quantize is None else quantized(matrix)
+
+
+def in_format(values: Tensor, format: Format) -> Matrix:
+    """A dense matrix's values, rounded to a format."""
+    matrix = DenseMatrix(values.to(operand_dtype(format)))
+    if format is INT8:
+        return quantized(matrix)
+    matrix.format = format
+    return matrix
+
+
+def quantized(matrix: Matrix) -> QuantizedMatrix:
+    """Each value as the nearest multiple of its row's scale. A sparse matrix is not made dense."""
+    if isinstance(matrix, QuantizedMatrix):
+        return matrix
+    format_of(matrix.dtype)  # which refuses any but a float
+    check_supported(matrix.dtype, matrix.device)
+    if isinstance(matrix, SparseMatrix):
+        return _from_entries(matrix)
+    assert isinstance(matrix, DenseMatrix)
+    codes = torch.empty(matrix.shape, dtype=torch.int8, device="cpu")
+    scales = codes.new_zeros(len(codes), dtype=torch.float32)
+    for rows in _bands(matrix.shape):
+        values = matrix.tensor[rows].float()
+        scales[rows] = _scales_for(values.abs().amax(1))
+        codes[rows] = _codes_for(values, scales[rows, None])
+    return QuantizedMatrix(DenseMatrix(codes, owned=True), scales, matrix)
+
+
+def dequantized(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """A new dense tensor of the values that dense codes stand for."""
+    values = codes.new_empty(codes.shape, dtype=dtype)
+    for rows in _bands((codes.shape[0], codes.shape[1])):
+        values[rows] = codes[rows] * scales[rows, None]
+    return values
+
+
+def _from_entries(matrix: SparseMatrix) -> QuantizedMatrix:
+    values, rows = matrix.values.float(), torch.from_numpy(matrix.rows)
+    check_finite(values)
+    largest = values.new_zeros(matrix.shape[0]).scatter_reduce_(0, rows, values.abs(), "amax")
+    scales = _scales_for(largest)
+    codes = _codes_for(values, scales[rows]).to(torch.int8).numpy()
+    entries = scipy.sparse.csr_array((codes, matrix.columns, matrix.offsets), matrix.shape)
+    return QuantizedMatrix(SparseMatrix(entries), scales, matrix)
+
+
+def _scales_for(largest: Tensor) -> Tensor:
+    """The scales of rows with these largest sizes. That of an empty row is zero."""
+    check_finite(largest)
+    scales = (largest / LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
+    # Next to float32's limit, the division may round up so far that the largest code overflows.
+    smaller = scales.nextafter(torch.zeros_like(scales))
+    return torch.where((scales * LARGEST_CODE).isinf(), smaller, scales) * (largest > 0)
+
+
+def _codes_for(values: Tensor, scales: Tensor) -> Tensor:
+    """The nearest codes. They are clamped, in case another thread is writing to the values."""
+    codes = (values / scales.clamp(min=_SMALLEST_SCALE)).round_()
+    return codes.clamp_(-LARGEST_CODE, LARGEST_CODE)
+
+
+def _bands(shape: tuple[int, int]) -> Iterator[slice]:
+    n_out, n_in = shape
+    if n_in:
+        height = max(1, _CHUNK // n_in)
+        yield from (slice(top, top + height) for top in range(0, n_out, height))
