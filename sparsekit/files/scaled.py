@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..errors import InvalidValueError
 from ..weights.matrix import as_matrix
-from ..weights.quantized import DTYPES, LARGEST_CODE, dequantized, quantized
+from ..weights.quantized import DTYPES, dequantized, quantized
+from ..weights.scales import LARGEST_CODE
 from . import encodings
 
 ROWS, COLUMNS = "rows", "columns"

@@ -14,10 +14,9 @@ from torch import Tensor
 from ..errors import InvalidValueError, UnsupportedError
 from .formats import INT8, Format
 from .matrix import DenseMatrix, Matrix, SparseMatrix, dtype_name, format_of, operand_dtype
+from .scales import LARGEST_CODE, in_steps, plain_scales, scales_for, steady_columns
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-LARGEST_CODE = 127
-_SMALLEST_SCALE = torch.finfo(torch.float32).smallest_normal
 _CHUNK = 1 << 18  # weights at a time, so that the temporaries stay in cache
 
 
@@ -104,9 +103,11 @@ def quantized(matrix: Matrix) -> QuantizedMatrix:
     assert isinstance(matrix, DenseMatrix)
     codes = torch.empty(matrix.shape, dtype=torch.int8, device="cpu")
     scales = codes.new_zeros(len(codes), dtype=torch.float32)
+    steady = steady_columns(matrix.tensor)
     for rows in _bands(matrix.shape):
         values = matrix.tensor[rows].float()
-        scales[rows] = _scales_for(values.abs().amax(1))
+        check_finite(largest := values.abs().amax(1))
+        scales[rows] = scales_for(values, largest, steady, matrix.dtype)
         codes[rows] = _codes_for(values, scales[rows, None])
     return QuantizedMatrix(DenseMatrix(codes, owned=True), scales, matrix)
 
@@ -123,25 +124,15 @@ def _from_entries(matrix: SparseMatrix) -> QuantizedMatrix:
     values, rows = matrix.values.float(), torch.from_numpy(matrix.rows)
     check_finite(values)
     largest = values.new_zeros(matrix.shape[0]).scatter_reduce_(0, rows, values.abs(), "amax")
-    scales = _scales_for(largest)
+    scales = plain_scales(largest)
     codes = _codes_for(values, scales[rows]).to(torch.int8).numpy()
     entries = scipy.sparse.csr_array((codes, matrix.columns, matrix.offsets), matrix.shape)
     return QuantizedMatrix(SparseMatrix(entries), scales, matrix)
 
 
-def _scales_for(largest: Tensor) -> Tensor:
-    """The scales of rows with these largest sizes. That of an empty row is zero."""
-    check_finite(largest)
-    scales = (largest / LARGEST_CODE).clamp(min=_SMALLEST_SCALE)
-    # Next to float32's limit, the division may round up so far that the largest code overflows.
-    smaller = scales.nextafter(torch.zeros_like(scales))
-    return torch.where((scales * LARGEST_CODE).isinf(), smaller, scales) * (largest > 0)
-
-
 def _codes_for(values: Tensor, scales: Tensor) -> Tensor:
     """The nearest codes. They are clamped, in case another thread is writing to the values."""
-    codes = (values / scales.clamp(min=_SMALLEST_SCALE)).round_()
-    return codes.clamp_(-LARGEST_CODE, LARGEST_CODE)
+    return in_steps(values, scales).round_().clamp_(-LARGEST_CODE, LARGEST_CODE)
 
 
 def _bands(shape: tuple[int, int]) -> Iterator[slice]:
