@@ -16,8 +16,10 @@ from sparsekit.weights.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 GPU_ONLY = ["cutlass", "cusparselt"]
-CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY]
-NUMBA = [name for name in sk.backend_names() if name.startswith("numba_")]
+INT8_BACKENDS = [name for name in sk.backend_names() if "int8" in name]
+# These two lists have the backends for floats.
+CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY + INT8_BACKENDS]
+NUMBA = [name for name in CPU_BACKENDS if name.startswith("numba_")]
 
 
 def pattern_for(backend):
@@ -47,6 +49,17 @@ def pruned_linear(n_in=24, n_out=20, bias=True, sparsity=0.7, dtype=torch.float3
 
 def assert_product(y, x, weight, bias=None):
     assert Reference(x, weight, bias).accepts(y.detach())
+
+
+def assert_int8_product(y, x, weight, bias=None):
+    """`weight` is the dequantised one."""
+    assert Reference(x, weight, bias, is_quantized=True).accepts(y.detach())
+
+
+def rounded(weight):
+    """A weight with no steady column, rounded to int8 by the plainest code."""
+    scales = weight.float().abs().amax(1, keepdim=True) / 127
+    return ((weight.float() / scales).nan_to_num().round() * scales).to(weight.dtype)
 
 
 def small_integers(shape, dtype=torch.float32):

@@ -58,6 +58,8 @@ def test_the_kernels_need_no_torch_and_the_parser_no_numba():
         from sparsekit.kernels.bitmask import few_rows, many_rows
         from sparsekit.kernels.lists import few_rows, many_rows
         from sparsekit.kernels.pairs import few_rows, many_rows
+        from sparsekit.kernels.quads import product
+        from sparsekit.kernels.windows import product
         assert "torch" not in sys.modules
     """)
 

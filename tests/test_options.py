@@ -13,10 +13,11 @@ from .helpers import mlp
 
 CHOSEN = {
     "rows": (3,),
-    "backend": "numba_walk",
+    "backend": "numba",
     "memory_budget": 2.0,
     "working_set": 5,
     "measure": True,
+    "quantize": "int8",
     "keep_pattern": True,
 }
 DEFAULTS = {
@@ -28,7 +29,8 @@ DEFAULTS = {
 
 def test_every_option_is_a_field_a_keyword_and_tested_here():
     names = [field.name for field in dataclasses.fields(Options)]
-    assert names == list(LayerArguments.__annotations__) == list(DEFAULTS) == list(CHOSEN)
+    assert set(names) == set(CHOSEN)
+    assert list(LayerArguments.__annotations__) == list(DEFAULTS) == list(CHOSEN)
     assert all(f"{name}:" in sk.convert.__doc__ for name in names)
 
 

@@ -213,6 +213,6 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
     )
     if result["busy"]:
         verdict += " The machine was busy, so these timings are unsteady."
-    ratios = ["vs F.linear", "vs best dense", "vs int8"]
-    headers = ["backend", "time", "spread", *ratios, "bytes", "result", ""]
+    ratios = ["vs F.linear", "vs best", "vs int8"]
+    headers = ["backend", "time", "+/-", *ratios, "bytes", "check", ""]
     return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 7, 8))}"

@@ -110,7 +110,7 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         sum(each["plans"][i][f"{kind}seconds"] * each["uses"] for each in layers)
         for kind in ("", "stock_", "best_dense_", "unpruned_")
     )
-    in_int8 = [(each["plans"][i]["dense_int8_seconds"], each["uses"]) for each in layers]
+    in_int8 = [(each["plans"][i].get("dense_int8_seconds"), each["uses"]) for each in layers]
     can_round = all(time is not None for time, _ in in_int8)
     int8 = sum(time * uses for time, uses in in_int8) if can_round else None
     return {

@@ -14,6 +14,7 @@ MOST_DRAWN = 40  # groups of layers: those that take the most time
 
 
 def describe(facts: Mapping[str, Any]) -> str:
+    """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
     if not facts["layers"]:
         return "\n".join(
             map(
@@ -74,7 +75,7 @@ def _int8_notes(totals: Sequence[Mapping[str, Any]], is_rounded: bool) -> list[s
     """What int8 costs, or else what it would bring with no zeros at all."""
     if is_rounded:
         return ["int8 changes the answers a little, and this says nothing of accuracy."]
-    if any(total["speedup_over_dense_int8"] is None for total in totals):
+    if any(total.get("speedup_over_dense_int8") is None for total in totals):
         return []
     gains = ", ".join(f"{t['speedup'] / t['speedup_over_dense_int8']:.1f}x" for t in totals)
     return [f"Dense int8, which needs no zeros but rounds, would give {gains} (quantize='int8')."]
@@ -114,7 +115,7 @@ def _totals(totals: Sequence[Mapping[str, Any]]) -> str:
         [
             f"{total['rows']:,}",
             text.duration(total["seconds"]),
-            *(text.ratio(total[name]) for name in ratios.values()),
+            *(text.ratio(total.get(name)) for name in ratios.values()),
             "never" if (even := total["break_even_sparsity"]) is None else f"{even * 100:g}%",
         ]
         for total in totals

@@ -24,9 +24,10 @@ from . import crossover, text
 
 
 def describe(facts: Mapping[str, Any]) -> str:
+    """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
     share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
     lines = [
-        text.weight_summary(facts["structure"], facts["dtype"], facts["quantize"]),
+        text.weight_summary(facts["structure"], facts["dtype"], facts.get("quantize")),
         f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
         f"as {' + '.join(facts['layouts'])}. "
         f"Planned for {text.place(facts['device'], facts['threads'])}.",
@@ -47,7 +48,7 @@ def _describe_plan(plan: Mapping[str, Any]) -> str:
         f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
         f"{text.ratio(plan['speedup'])} the "
         f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
-        + text.against_int8(plan["speedup_over_dense_int8"])
+        + text.against_int8(plan.get("speedup_over_dense_int8"))
         + _break_even(plan["break_even_sparsity"])
     )
     rows = [

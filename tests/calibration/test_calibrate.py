@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit.backends.registry import BACKENDS
 from sparsekit.calibration import run
 from sparsekit.calibration.cases import cases
 from sparsekit.calibration.fitting import fit_models, held_out_error
@@ -13,7 +12,7 @@ from sparsekit.calibration.sampling import Race, Sample
 from sparsekit.planning import store
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import GPU_ONLY
+from ..helpers import CPU_BACKENDS, INT8_BACKENDS
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
@@ -24,7 +23,7 @@ def test_it_measures_stores_and_is_then_used(own_profile, brief):
     assert profile.path == own_profile
     assert store.current() == profile
     assert {section.threads for section in profile.sections} == {1, threads}
-    assert set(BACKENDS) - set(GPU_ONLY) <= set(profile.sections[0].models)
+    assert set(CPU_BACKENDS) <= set(profile.sections[0].models)
     assert sk.prepare(pruned((64, 64), 0.9)).plan(1).reason.endswith("(calibrated)")
 
 
@@ -39,7 +38,7 @@ def test_it_creates_the_profile_that_the_environment_names(tmp_path, monkeypatch
     ("arguments", "message"),
     [
         ({"effort": "heroic"}, "'heroic'.*quick"),
-        ({"dtypes": [torch.int8]}, "int8.*float32"),
+        ({"dtypes": [torch.int16]}, "int16.*float32"),
         ({"dtypes": []}, "dtypes"),
         ({"threads": 0}, "threads is 0"),
         ({"device": "cuda:99"}, "'cuda:99'"),
@@ -90,3 +89,13 @@ def test_the_held_out_error_reflects_the_noise():
     )
     assert held_out_error(invented(0), {}) < 0.01
     assert 0.12 < held_out_error(invented(0.2), {}) < 0.3
+
+
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
+def test_int8_is_calibrated_by_default(own_profile, brief):
+    sections = {each.dtype: each for each in sk.calibrate(effort="quick").sections}
+    assert list(sections) == ["float32", "bfloat16", "float16", "int8"]
+    assert set(INT8_BACKENDS) <= set(sections["int8"].models)
+    packed = sk.prepare(pruned((64, 64), 0.9).bfloat16(), quantize="int8")
+    assert packed.plan(1).reason.endswith("(calibrated)")

@@ -1,7 +1,9 @@
 """Run every kernel with each of its buffers against an unreadable page. A stray access crashes."""
 
 import ctypes
+import itertools
 import mmap
+import sys
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from sparsekit.kernels.frame import memory, product
 from sparsekit.kernels.jit.runtime import Runtime
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 
-from ..helpers import DTYPES, NUMBA, assert_product, weight_for
+from ..helpers import DTYPES, INT8_BACKENDS, NUMBA, assert_int8_product, assert_product, weight_for
 
 at_end = True
 
@@ -62,9 +64,8 @@ def install():
     )
 
 
-def main():
+def check_floats():
     global at_end
-    install()
     checked = 0
     for backend, dtype in [(b, d) for b in NUMBA for d in DTYPES if not unavailable(b, d)]:
         for shape, sparsity in [
@@ -84,8 +85,26 @@ def main():
                     )
                     assert_product(sk.linear(x, packed, bias), x, weight, bias)
                     checked += 1
-    print(checked)
+    return checked
+
+
+def check_int8():
+    global at_end
+    checked = 0
+    shapes = [((1, 1), 0.0), ((37, 53), 0.5), ((64, 1024), 0.0), ((276, 1091), 0.95), ((16, 8), 1)]
+    for backend, dtype in itertools.product(INT8_BACKENDS, DTYPES[:2]):
+        for (shape, sparsity), at_end in itertools.product(shapes, (True, False)):  # noqa: B007
+            weight = weight_for(backend, shape, sparsity).to(dtype)
+            packed = sk.prepare(weight, backend=backend, quantize="int8")
+            for rows, outlier in itertools.product((1, 7, 21, 161), (1, 1000)):
+                x = torch.randn(rows, shape[1])
+                x[:, ::300] *= outlier  # every step then has a fine line, which fills the scratch
+                x, bias = (guarded_tensor(each.to(dtype)) for each in (x, torch.randn(shape[0])))
+                assert_int8_product(sk.linear(x, packed, bias), x, packed.to_dense(), bias)
+                checked += 1
+    return checked
 
 
 if __name__ == "__main__":
-    main()
+    install()
+    print({"floats": check_floats, "int8": check_int8}[sys.argv[1]]())

@@ -9,7 +9,15 @@ import sparsekit as sk
 from sparsekit.cli.main import main
 from sparsekit.kernels.jit import compiler
 
-from ..helpers import DTYPES, NUMBA, assert_product, pruned_linear, weight_for
+from ..helpers import (
+    DTYPES,
+    INT8_BACKENDS,
+    NUMBA,
+    assert_product,
+    pruned_linear,
+    rounded,
+    weight_for,
+)
 
 
 @pytest.fixture
@@ -75,3 +83,14 @@ def test_a_benchmark_does_not_time_dense_under_a_kernels_name(break_compiler, ca
     break_compiler()
     assert main(["bench", "--shape=32x32", "--sparsity=0.9", "--rows=1"]) == 2
     assert "could not be compiled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backend", INT8_BACKENDS)
+def test_an_int8_weight_keeps_its_rounded_values(break_compiler, backend):
+    weight, x = weight_for(backend, (36, 132)), torch.randn(3, 132)
+    packed = sk.prepare(weight, backend=backend, quantize="int8")
+    break_compiler()
+    with warns():
+        y = sk.linear(x, packed)
+    assert_product(y, x, rounded(weight))
+    assert packed.plan(3).backend == "dense"

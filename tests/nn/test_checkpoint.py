@@ -141,7 +141,7 @@ def forged(name, change):
         parts = {part: tensors[f"{name}:{part}"] for part in encodings.PARTS[entry.encoding]}
         for fields in manifest["tensors"].values():
             if fields["stored_as"] == name:
-                fields["crc32"] = compact._checksum(entry.encoding, entry.shape, entry.dtype, parts)
+                fields["crc32"] = entry.checksum(parts)
 
     return edited(forge)
 
@@ -168,7 +168,7 @@ def another(change):
         (edited(lambda t, m: t.pop("0.weight:mask")), "lacks data '0.weight:mask'"),
         (edited(lambda t, m: t.update(stray=torch.ones(1))), "stray data"),
         (edited(lambda t, m: t["5.running_var:values"].add_(1)), "'5.running_var' is damaged"),
-        (edited(lambda t, m: m.update(version=2)), "version 2.*upgrade"),
+        (edited(lambda t, m: m.update(version=3)), "version 3.*upgrade"),
         (edited(lambda t, m: m["tensors"]["0.bias"].update(dtype="save")), "cannot be read"),
         (edited(lambda t, m: m["tensors"]["0.bias"].update(dtype="float16")), "checksum"),
         (forged("0.weight", lambda t: t["0.weight:mask"].fill_(255)), "marks 65,536 values"),

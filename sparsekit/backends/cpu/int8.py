@@ -58,7 +58,7 @@ class WindowLayout(Layout):
         """About how many windows the weight needs.
 
         A slab needs enough to give its fullest row four slots each, and enough to cover the columns
-        that it uses. On random patterns, the root of their squares is within 10% of the truth.
+        that it uses. On random patterns, the root of their squares is within 15% of the truth.
         """
         structure, simd = problem.structure, _simd(problem)
         (n_out, n_in), density = structure.shape, structure.density
@@ -67,7 +67,7 @@ class WindowLayout(Layout):
         by_chance = 1 + 1.7 * math.sqrt((1 - density) / (density * min(depth_for(n_in), n_in)))
         imbalance = structure.row_imbalance
         fullest = min(density * max(by_chance, min(0.9 * imbalance, 1 + math.log(imbalance))), 1)
-        reach = simd.window - windows.grain(problem.cpu.target) // 2
+        reach = simd.window - windows.grain(problem.cpu.target) // 3
         for_a_column = math.hypot(fullest / QUAD, 1 / (reach + 1 / (simd.lanes * density)))
         for_a_column = min(for_a_column, (0.52 if structure.is_2_4 else 1.0) / QUAD)
         return min(for_a_column * n_in * ceil_div(n_out, simd.lanes), structure.nnz)
