@@ -1,5 +1,7 @@
 """Decisions from invented times. No clock is involved."""
 
+import dataclasses
+
 import pytest
 
 from sparsekit.backends.registry import BACKENDS
@@ -8,6 +10,7 @@ from sparsekit.planning import planner
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.planner import Estimate, Estimator
 from sparsekit.planning.prices import Pricing
+from sparsekit.weights.formats import INT8
 
 from ..helpers import problem
 
@@ -100,3 +103,28 @@ def test_a_plan_gives_its_time_and_reason():
     assert "2.00x" in one.reason
     assert "budget" in many.reason
     assert "no zeros" in decide({}, sparsity=0)[0].reason
+
+
+@pytest.mark.parametrize(("many", "expected"), [(0.75, WALK), (0.7, LISTS)])
+def test_a_layout_that_doubles_the_bytes_must_gain_a_quarter(many, expected):
+    plans = decide(BOTH | {LISTS: (9, many)}, sparsity=0.9)
+    assert [plan.backend for plan in plans] == [EXPAND, expected]
+
+
+@pytest.mark.parametrize(("sparsity", "budget", "count"), [(0.5, 1, 1), (0.5, 2, 2), (0.8, 1, 2)])
+def test_int8_layouts_together_stay_near_a_byte_a_weight(sparsity, budget, count):
+    times = {
+        "numba_int8_bitmask": (0.1, 0.9),
+        "numba_int8_windows": (0.9, 0.1),
+        "dense": (1e-3,) * 2,
+    }
+    known = {
+        (name, rows): Estimate(seconds, 0.05, "calibrated")
+        for name, both in times.items()
+        for rows, seconds in zip(ROWS, both, strict=True)
+    }
+    asked = dataclasses.replace(problem(sparsity=sparsity), format=INT8)
+    options = Options(ROWS, memory_budget=budget, quantize="int8")
+    selection = planner.select(Estimator(asked, SLOW, known), options)
+    assert len(selection.layouts) == count
+    assert all("int8" in backend.name for backend in selection.backends)  # however fast dense is

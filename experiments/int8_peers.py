@@ -1,0 +1,124 @@
+"""Other people's int8 runtimes, for `int8_models.py`. Both are optional.
+
+ONNX Runtime needs the packages `onnx` and `onnxruntime`. llama.cpp needs the package `gguf`, and
+its programs on the PATH.
+"""
+
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+from torch import nn
+
+GGUF_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+}
+
+
+def has_onnx_runtime() -> bool:
+    return all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+
+
+def has_llama_cpp() -> bool:
+    return bool(importlib.util.find_spec("gguf") and shutil.which("llama-bench"))
+
+
+class States(nn.Module):
+    """An encoder as a function from tokens to their final states."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids).last_hidden_state
+
+
+def onnx_runtime(encoder: States, ids, folder: Path):
+    """The encoder under ONNX Runtime's dynamic int8, and its file's bytes."""
+    import onnxruntime
+    from onnxruntime import quantization
+
+    floats, codes = folder / "floats.onnx", folder / "codes.onnx"
+    torch.onnx.export(encoder, (ids,), floats, input_names=["ids"], dynamo=False)
+    quantization.quantize_dynamic(floats, codes, op_types_to_quantize=["MatMul"], per_channel=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its idle threads would otherwise spin through the others' turns.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    runner = onnxruntime.InferenceSession(codes, options)
+
+    def call(ids):
+        return torch.from_numpy(runner.run(None, {"ids": ids.numpy()})[0])
+
+    return call, codes.stat().st_size
+
+
+class LlamaCpp:
+    """A model of the SmolLM family in llama.cpp's Q8_0, run by that project's own programs."""
+
+    def __init__(self, model, tokenizer, folder: Path) -> None:
+        self.folder, self.floats, self.codes = folder, folder / "f32.gguf", folder / "q8_0.gguf"
+        _write_gguf(model, tokenizer, self.floats)
+        _run("llama-quantize", self.floats, self.codes, "Q8_0")
+        self.nbytes = self.codes.stat().st_size
+
+    def seconds_for_a_token(self, prompt: int, tokens: int) -> float:
+        sizes = "-p", 0, "-d", prompt, "-n", tokens, "-r", 1, "-t", torch.get_num_threads()
+        (result,) = json.loads(_run("llama-bench", "-m", self.codes, *sizes, "-o", "json").stdout)
+        return 1 / result["avg_ts"]
+
+    def divergence(self, text: str, passage: int, passages: int) -> float:
+        """The mean KL divergence from its own float32, over the second half of each passage."""
+        (self.folder / "text.txt").write_text(text, "utf-8")
+        given = "-f", self.folder / "text.txt", "-c", passage, "--chunks", passages
+        given += "--kl-divergence-base", self.folder / "logits"
+        _run("llama-perplexity", "-m", self.floats, *given)
+        done = _run("llama-perplexity", "-m", self.codes, *given, "--kl-divergence")
+        return float(re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)[1])
+
+
+def _run(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+
+
+def _write_gguf(model, tokenizer, path: Path) -> None:
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_add_bos_token(False)
+    for name, weight in model.named_parameters():
+        block, part = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.*)\.weight", name).groups()
+        if part.endswith(("q_proj", "k_proj")):  # llama.cpp rotates neighbours, not halves
+            halves = weight.view(-1, 2, config.head_dim // 2, weight.shape[1])
+            weight = halves.transpose(1, 2).reshape(weight.shape)
+        prefix = "" if block is None else f"blk.{block}."
+        writer.add_tensor(f"{prefix}{GGUF_NAMES[part]}.weight", weight.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
