@@ -24,7 +24,11 @@ def with_backends(profile, measured, backends):
     names = {*backends, *(packing(BACKENDS[name].layout.name) for name in backends)}
     sections = {section.dtype: section for section in profile.sections}
     for new in measured:
-        old = sections.get(new.dtype, new)
+        if new.dtype not in sections:  # a new format, which takes its scale from the first
+            scales = measured[0], sections[packaged.FULLEST]
+            sections[new.dtype] = packaged.on_scale_of(new, *scales)
+            continue
+        old = sections[new.dtype]
         carried = {n: m for n, m in packaged.carried_over(new, old).items() if n in names}
         sections[new.dtype] = dataclasses.replace(old, models={**old.models, **carried})
     return dataclasses.replace(profile, sections=tuple(sections.values()))
@@ -39,7 +43,8 @@ def main() -> None:
     arguments = parser.parse_args()
     measured, file = [], packaged.own_file()
     named = [BACKENDS[name] for name in arguments.backend or BACKENDS]
-    formats = [each for each in FORMATS.values() if any(each in b.formats for b in named)]
+    wanted = {packaged.FULLEST, *(each.name for backend in named for each in backend.formats)}
+    formats = [each for each in FORMATS.values() if each.name in wanted]
     for each in formats:
         seconds = arguments.seconds / len(formats)
         measured.append(measure_section(each, seconds, guide=None))

@@ -18,6 +18,7 @@ import tempfile
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import common
 import int8_peers
@@ -31,6 +32,7 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer, summarise
+from sparsekit.weights import quantized
 
 ENCODER, DECODER = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODELS = [DECODER, "distilbert/distilgpt2", "openai-community/gpt2"]
@@ -82,7 +84,9 @@ def variants(model, prune, sparsities):
 def divergence(model, reference, passages):
     total = 0.0
     for ids in passages:
-        found, expected = (each(ids[None]).logits[0].log_softmax(-1) for each in (model, reference))
+        found, expected = (
+            each(ids[None]).logits[0].float().log_softmax(-1) for each in (model, reference)
+        )
         total += float(F.kl_div(found, expected, reduction="batchmean", log_target=True))
     return total / len(passages)
 
@@ -111,7 +115,7 @@ def encoder(folder):
     def prune(states, sparsity):
         pruning.by_wanda(states.model, states.model.transformer.layer, samples, sparsity)
 
-    made, floats = variants(int8_peers.States(model), prune, (0.5, 0.7, 0.9))
+    made, floats = variants(int8_peers.States(model).eval(), prune, (0.5, 0.7, 0.9))
     sizes = {key: weight_bytes(each) for key, each in made.items()}
     if int8_peers.has_onnx_runtime():
         key = "ONNX Runtime int8", 0.0
@@ -150,12 +154,16 @@ def decoder(folder):
 
 
 def quality(_):
+    """Each model's divergence with int8 as it is, and with one part of it changed."""
     for name in LANGUAGE_MODELS:
         model, _, _, passages = load(name, transformers.AutoModelForCausalLM)
-        rounded = ours(model)
-        whole = divergence(rounded, model, passages)
-        of_weights = divergence(sk.restore(rounded), model, passages)
-        yield {"model": name, "KL": whole, "KL with x not rounded": of_weights}
+        loss = functools.partial(divergence, reference=model, passages=passages)
+        found = {"model": name, "int8": loss(ours(model))}
+        found["x not rounded"] = loss(sk.restore(ours(model)))
+        with mock.patch.object(quantized, "steady_columns", lambda weight: None):
+            found["plain scales"] = loss(ours(model))
+        half = copy.deepcopy(model).bfloat16()
+        yield found | {"bfloat16 alone": loss(half), "bfloat16 and int8": loss(ours(half))}
 
 
 def main() -> None:

@@ -44,6 +44,8 @@ class PackedWeight:
         plans = map(self.plan, self._planned.options.rows)
         backends = ", ".join(dict.fromkeys(plan.backend for plan in plans))
         facts = f"{dtype_name(self.dtype)}, {self.structure.sparsity:.1%} zeros"
+        if quantize := self._planned.options.quantize:
+            facts += f", as {quantize}"
         return f"PackedWeight({n_out}x{n_in}, {facts}, {backends}, {self.nbytes:,} bytes)"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":

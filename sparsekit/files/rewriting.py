@@ -69,7 +69,11 @@ def _as_int8(archive: Archive) -> dict[str, Item]:
             )
     if not marked:
         raise InvalidValueError("no linear layer's weight was found to round; leave out --quantize")
-    archive.notes.append(f"Rounded to int8, as linear layers' weights: {some(list(marked), 2)}.")
+    folded = dict.fromkeys(roles.without_numbers(name) for name in marked)
+    archive.notes.append(
+        f"Rounded to int8, since their names suggest linear layers: {', '.join(folded)}. To choose "
+        "the layers yourself, use sparsekit.convert and sparsekit.save."
+    )
     if any(linear.is_tied_to_a_table for linear in linears):
         archive.notes.append(
             "The output layer shares the embedding's floats; load with quantize='int8' to round it."

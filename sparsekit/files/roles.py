@@ -53,6 +53,11 @@ def sort_out(archive: Archive) -> tuple[list[Linear], dict[str, int]]:
     return linears + _unsaved_head(archive), dict(left_out)
 
 
+def without_numbers(name: str) -> str:
+    """The name that repeated layers have in common, with * for each index."""
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", name)
+
+
 def _kind(archive: Archive, key: str, is_named: bool) -> str | None:
     item, (module, _, last) = archive.items[key], key.rpartition(".")
     if item.dtype not in FLOATS or len(item.shape) < 2 or last.endswith("mask"):

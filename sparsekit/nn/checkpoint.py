@@ -108,6 +108,7 @@ class _Staged:
     values: dict[Tensor, Tensor] = field(default_factory=dict)  # for tensors that have memory
     successors: dict[Tensor, Tensor] = field(default_factory=dict)  # for those that have none
     weights: list[tuple[Site, SparseWeight]] = field(default_factory=list)
+    untied: list[tuple[Site, nn.Parameter]] = field(default_factory=list)  # heads that stay stock
 
     def add(self, tensor: Tensor, values: Tensor) -> None:
         if not tensor.is_meta:
@@ -127,6 +128,9 @@ class _Staged:
         swap.replace_tensors(self.model, self.successors)
         for tensor in self.successors:
             swap.retire(tensor)
+        for site, own in self.untied:
+            for layer in site.modules:
+                layer._parameters["weight"] = own
         while self.weights:
             site, weight = self.weights[-1]
             is_packed = weight.backing.packed is not None  # if not, it was filled in place
@@ -158,9 +162,9 @@ def _stage(
     model: nn.Module, found: list[Site], reader: Reader, request: Request, tally: Tally
 ) -> _Staged:
     """Read the new values of each of the model's tensors, and pack them where that pays."""
-    held = _tensors(model)
-    untied = [site for site in found if _is_untied(site, reader, request)]
-    wanted = _match(held, reader, {name for site in untied for name in _weight_names(site)})
+    tied = [site for site in found if site.tied_to and not stock.is_masked(site.layer)]
+    heads = {name for site in tied for name in _weight_names(site)}
+    wanted = _match(_tensors(model), reader, heads)
     by_weight = {stock.source(site.layer, "weight"): site for site in found}
     size = sum(
         tensor.numel() * reader.entries[name].dtype.itemsize
@@ -174,10 +178,12 @@ def _stage(
         if is_shared:
             values = values.to(tensor.dtype)
         if site := by_weight.get(tensor):
-            options, own = _options(site, reader, request, size), values
-            if site.tied_to and options.quantize and (entry := _entry_name(site, reader)):
+            own, entry = values, _entry_name(site, reader)
+            if entry and reader.entries[entry].crc32 != reader.entries[name].crc32:
                 own = reader.read(entry).to_dense().to(values.device, values.dtype)
-            weight = _sparse_weight(site, own, options, tally)
+            weight = _sparse_weight(site, own, _options(site, reader, request, size), tally)
+            if weight is None and own is not values:
+                staged.untied.append((site, swap.inherit(nn.Parameter(own, False), tensor)))
             del own
         if site and weight is not None:
             staged.weights.append((site, weight))
@@ -198,22 +204,15 @@ def _entry_name(site: Site, reader: Reader) -> str | None:
     return next((name for name in _weight_names(site) if name in reader.entries), None)
 
 
-def _options(site: Site, reader: Reader, request: Request, working_set: int = 0) -> Options:
+def _options(site: Site, reader: Reader, request: Request, working_set: int) -> Options:
     """A layer's options. Unless `quantize` is given, one that was saved as int8 is so again."""
     options, name = request.for_layer(site.layer, working_set), _entry_name(site, reader)
     weight = stock.source(site.layer, "weight")
     is_stored = name is not None and reader.entries[name].scaled is not None
-    can_run = (weight.is_cpu or weight.is_meta) and not site.is_in_shared_memory
+    can_run = weight.is_cpu or weight.is_meta
     if is_stored and can_run and "quantize" not in request.given:
         return dataclasses.replace(options, quantize=INT8.name)
     return options
-
-
-def _is_untied(site: Site, reader: Reader, request: Request) -> bool:
-    """Whether a layer that shares an embedding's table is to get a weight of its own."""
-    if site.tied_to is None or stock.is_masked(site.layer):
-        return False
-    return site.refusal_with(_options(site, reader, request)) is None
 
 
 def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -> Any:
@@ -227,11 +226,11 @@ def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -
     return None
 
 
-def _match(held: dict[str, _Held], reader: Reader, untied: set[str]) -> dict[Tensor, str]:
+def _match(held: dict[str, _Held], reader: Reader, heads: set[str]) -> dict[Tensor, str]:
     """Which entry fills each tensor; or an error that lists all that does not fit.
 
-    A name that is `untied` is about to have a tensor of its own. It fills the present one only if
-    no other name does.
+    `heads` name layers that are tied to an embedding here. In the file they may not be, since
+    quantising parts them. So their entries fill the embedding only if it has none of its own.
     """
     entries = reader.entries
     wanted: dict[Tensor, str] = {}
@@ -245,7 +244,7 @@ def _match(held: dict[str, _Held], reader: Reader, untied: set[str]) -> dict[Ten
     faults += [f"the model has no place for {some(extra)}"] if extra else []
     if missing and extra:
         faults.append("if transformers renames these, use from_pretrained and sparsekit.save")
-    for name, (tensor, _) in sorted(held.items(), key=lambda pair: pair[0] in untied):
+    for name, (tensor, _) in sorted(held.items(), key=lambda pair: pair[0] in heads):
         if (entry := entries.get(name)) is None:
             continue
         if nn.parameter.is_lazy(tensor):
@@ -254,7 +253,7 @@ def _match(held: dict[str, _Held], reader: Reader, untied: set[str]) -> dict[Ten
             faults.append(f"{name!r} is {entry.shape} there and {tuple(tensor.shape)} in the model")
         elif entry.dtype != tensor.dtype and not {entry.dtype, tensor.dtype} <= set(FLOATS):
             faults.append(f"{name!r} is {entry.dtype} there and {tensor.dtype} in the model")
-        elif name in untied:
+        elif name in heads:
             wanted.setdefault(tensor, name)
         elif entries[first := wanted.setdefault(tensor, name)].crc32 != entry.crc32:
             faults.append(f"{first!r} and {name!r} differ there, and are tied in the model")

@@ -29,6 +29,7 @@ class Site:
     layers: dict[str, nn.Module] = field(default_factory=dict)
     refusal: str | None = None  # why it cannot be converted, whatever its values and options
     tied_to: str | None = None  # the name of an embedding's table that is this weight too
+    is_adapter: bool = False  # peft has added it to the model
 
     @property
     def name(self) -> str:
@@ -56,6 +57,8 @@ class Site:
             return self.refusal
         if options.quantize is None:
             return self.tied_to and _needed_dense(self.tied_to)
+        if self.is_adapter:
+            return "it is part of an adapter, which rounding would freeze"
         if self.is_in_shared_memory:
             return "its weight is in shared memory, where rounding would change it for others"
         return None
@@ -102,6 +105,7 @@ def find(
             _by_sharing(site, others),
         )
         site.refusal = next(refusals, None)
+        site.is_adapter = any(_is_adapter(name, modules) for name in site.layers)
     return list(sites.values())
 
 
@@ -144,6 +148,15 @@ def _in_parent(name: str, modules: dict[str, nn.Module]) -> Iterator[str]:
         yield "DistributedDataParallel holds its parameters; convert the model before wrapping it"
     if any(isinstance(each, parametrize.ParametrizationList) for each in ancestors):
         yield "it is part of a parametrisation"
+
+
+def _is_adapter(name: str, modules: dict[str, nn.Module]) -> bool:
+    """Whether it lies in a child that one of peft's wrappers lists as trainable."""
+    children = zip(_ancestors(name), name.split("."), strict=False)
+    return any(
+        child in getattr(type(modules[parent]), "adapter_layer_names", ())
+        for parent, child in children
+    )
 
 
 def _in_layer(layer: nn.Module) -> Iterator[str]:

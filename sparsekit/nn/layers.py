@@ -82,6 +82,10 @@ class SparseLayer(nn.Module):
         linear.out_features, linear.in_features = linear.weight.shape
         return linear.train(self.training)
 
+    def extra_repr(self) -> str:
+        quantize = self._options.quantize
+        return super().extra_repr() + (f", quantize={quantize!r}" if quantize else "")
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # Release 0.1.0 kept `keep_pattern` in `_use` alone.

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..errors import InvalidValueError
 from ..host import devices, torch_private
 from ..host.concurrency import Lock
 from ..host.modes import uncompiled, unwatched
@@ -30,8 +31,14 @@ from .pattern import PatternWatch
 class _Loan:
     buffer: Tensor  # in the layer's own order; only aliases of it are handed out
     is_foreign: bool  # it may have users that cannot be counted, so it is never packed unasked
+    is_assigned: bool = False  # it came from the caller, who may want its values as they are
     dense: PlannedWeight | None = None  # the plan that runs on it
     rounded: tuple[QuantizedMatrix, PlannedWeight] | None = None  # its codes, and their plan
+
+    @property
+    def may_be_rounded(self) -> bool:
+        """Whether the buffer is the layer's alone to write to."""
+        return not (self.is_foreign or self.is_assigned or aliases.is_in_shared_memory(self.buffer))
 
 
 class WeightStorage:
@@ -48,6 +55,7 @@ class WeightStorage:
         transposed: bool,
         watch: PatternWatch,
         is_foreign: bool = False,
+        is_assigned: bool = True,
     ) -> None:
         """Start out packed, or with a loan of the very memory of the tensor `held`."""
         self.options, self.use = options, Use(options.keep_pattern, transposed)
@@ -59,7 +67,7 @@ class WeightStorage:
             watch.note(held)
         else:
             with unwatched():
-                self._loan = _Loan(held.data, is_foreign)
+                self._loan = _Loan(held.data, is_foreign, is_assigned)
 
     @property
     def nbytes(self) -> int:
@@ -94,8 +102,11 @@ class WeightStorage:
         with self.lock.current, unwatched():
             if self.packed is None:
                 check_memory("the weight", self._lent().buffer)
-                return self._lent().buffer.detach()
-            values = self.use.orient(self.packed.readable())
+                values = self._as_it_runs(self._lent())
+                if values is None:
+                    return self._lent().buffer.detach()
+            else:
+                values = self.use.orient(self.packed.readable())
             return (values if values.is_contiguous() else row_major_copy(values)).detach()
 
     @uncompiled
@@ -115,14 +126,15 @@ class WeightStorage:
     def successor(self, buffer: Tensor) -> "WeightStorage":
         """The storage for `weight.data = buffer`."""
         with self.lock.current:
-            is_foreign = aliases.is_foreign(buffer)
+            is_foreign, is_assigned = aliases.is_foreign(buffer), True
             # `weight.data += delta` assigns our own buffer, whose users can still be counted.
             if self.packed is None and aliases.share_storage(buffer, self._lent().buffer):
-                is_foreign = self._lent().is_foreign
+                is_foreign, is_assigned = self._lent().is_foreign, self._lent().is_assigned
         overlaps_itself = 0 in buffer.stride() and buffer.numel() > 1
+        is_foreign = is_foreign or overlaps_itself
         watch = dataclasses.replace(self.watch)
         transposed = self.use.transposed
-        return WeightStorage(buffer, self.options, transposed, watch, is_foreign or overlaps_itself)
+        return WeightStorage(buffer, self.options, transposed, watch, is_foreign, is_assigned)
 
     @uncompiled
     def settle(self) -> PlannedWeight:
@@ -165,33 +177,42 @@ class WeightStorage:
             if self.packed is None:
                 self._lent().dense = self._lent().rounded = None
 
-    def take_values(self, other: "WeightStorage") -> None:
-        """Take the values of a packed storage that has the same shape, dtype and device."""
+    def take_values(self, other: "WeightStorage", is_newly_rounded: bool) -> None:
+        """Take the values of a packed storage that has the same shape, dtype and device.
+
+        Borrowers see them too, unless that would take their floats from them.
+        """
         assert other.packed is not None
         with self.lock.current, unwatched():
-            if self.is_borrowed:
-                self.read().copy_(other.read())
+            if self.is_borrowed and not is_newly_rounded:
+                self.lend().copy_(other.read())
             else:
                 self.packed = other.packed
                 self._loan = None
             self.watch.note(other.packed)
 
     def _rounded(self, loan: _Loan) -> PlannedWeight:
-        """The plan for a lent buffer's codes. If it was written to, its values are rounded.
-
-        Memory that belongs to NumPy, a file or other processes is only read.
-        """
+        """The plan for a lent buffer's codes. If it was written to, it is rounded if it may be."""
         values, held = self.use.orient(loan.buffer), loan.rounded
         if held is not None and held[0].has_values(values):
             return held[1]
         matrix = quantized(DenseMatrix(values))
         if held is None or not held[0].has_codes_of(matrix):
             held = loan.rounded = matrix, pack(matrix, self.options, may_time=False)
-        is_ours = not (loan.is_foreign or aliases.is_in_shared_memory(loan.buffer))
-        if is_ours and not matrix.has_values(values):
+        if loan.may_be_rounded and not matrix.has_values(values):
             with torch.inference_mode(loan.buffer.is_inference()):
                 values.data.copy_(matrix.to_dense())  # as `.data`, since autograd saw the write
         return held[1]
+
+    def _as_it_runs(self, loan: _Loan) -> Tensor | None:
+        """The rounded values of a buffer that has run in int8, and that is not ours to round."""
+        if loan.rounded is None or loan.may_be_rounded:
+            return None
+        try:
+            matrix = quantized(DenseMatrix(self.use.orient(loan.buffer)))
+        except InvalidValueError:  # it is not finite, which the next call will say
+            return None
+        return self.use.orient(matrix.to_dense())
 
     def _lent(self) -> _Loan:
         assert self._loan is not None

@@ -24,7 +24,7 @@ from ..weights.memory import is_plain
 from . import aliases, optimizers, stock
 from .discovery import Site
 from .layers import SparseLayer, sparse_class
-from .weight import SparseWeight, attributes, is_meant_to_train, let_train
+from .weight import SparseWeight, attributes, is_frozen, is_meant_to_train, let_train
 
 _NESTED = "_nested_before_sparsekit"
 
@@ -40,7 +40,8 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
     is_replaced = stock.is_masked(site.layer) or site.tied_to is not None
     is_kept = isinstance(old, SparseWeight) and not is_replaced
     final = old if is_kept else inherit(weight, old)
-    is_trained, changes = is_meant_to_train(old), []
+    is_trained, is_newly_rounded = is_meant_to_train(old), is_frozen(weight) and not is_frozen(old)
+    changes = []
     for layer in site.modules:
         if layer is model and not isinstance(layer, SparseLayer):
             model = layer = successor(layer)
@@ -48,7 +49,7 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
 
     def commit() -> None:
         if is_kept:
-            _refill(old, weight, with_values)
+            _refill(old, weight, with_values, is_newly_rounded)
             let_train(old, is_trained)
         for change in changes:
             change.make()
@@ -62,14 +63,16 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
     return model
 
 
-def _refill(weight: SparseWeight, other: SparseWeight, with_values: bool) -> None:
+def _refill(
+    weight: SparseWeight, other: SparseWeight, with_values: bool, is_newly_rounded: bool
+) -> None:
     storage = weight.backing
     if with_values and other.dtype != weight.dtype:
         weight.grad, weight.data = None, other
     elif storage is not other.backing:
         storage.take_options(other.backing)
-        if with_values:
-            storage.take_values(other.backing)
+        if with_values or is_newly_rounded:
+            storage.take_values(other.backing, is_newly_rounded)
         weight.attach(storage)
 
 

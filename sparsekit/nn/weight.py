@@ -223,6 +223,10 @@ class SparseWeight(Tensor):
             return super().untyped_storage()
         return self.backing.lend().untyped_storage()
 
+    def data_ptr(self) -> int:
+        """An error, of the kind that peft expects when it compares tied weights' addresses."""
+        raise NotImplementedError("a packed weight has no address; use that of `weight.data`")
+
     def numpy(self, *, force: bool = False) -> np.ndarray:
         return self.data.requires_grad_(self.requires_grad).numpy(force=force)
 
@@ -294,8 +298,9 @@ def let_train(tensor: Tensor, is_wanted: bool) -> None:
 def _before_setting_requires_grad(weight: Tensor, requires_grad: bool = True) -> None:
     if is_frozen(weight) and requires_grad:
         raise OperandError(
-            "an int8 weight is frozen, since rounding would undo each small step. Train an adapter "
-            "such as LoRA over it, or call sparsekit.restore(model) to have float layers again."
+            "an int8 weight is frozen, since rounding would undo each small step. LoRA can train "
+            "over it. To train a layer itself, such as a classifier, name it in convert's "
+            "`exclude`, or call sparsekit.restore(model) to have float layers again."
         )
     vars(weight).pop(_THAWS, None)
 

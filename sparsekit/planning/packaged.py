@@ -39,16 +39,18 @@ def own_file() -> Traversable:
 @functools.cache
 def section(format_name: str) -> Section | None:
     """The packaged prices of a weight format on this machine; None if no file has any."""
-    others = sorted((each for each in FOLDER.iterdir() if each.name.endswith(".json")), key=str)
-    files = {each.name: each for each in [own_file(), *others]}
-    found = [
-        each
-        for file in files.values()
-        for each in _decoded(file.read_bytes()).sections
-        if each.dtype == format_name
-    ]
-    if not found:
+    others = (each for each in FOLDER.iterdir() if each.name.endswith(".json"))
+    alike_first = sorted(
+        others, key=lambda each: (_vectors(each) != _vectors(own_file()), str(each))
+    )
+    files = {each.name: each for each in [own_file(), *alike_first]}
+    by_file = [_sections(file) for file in files.values()]
+    holders = [sections for sections in by_file if format_name in sections]
+    if not holders:
         return None
+    found = [sections[format_name] for sections in holders]
+    if holders[0] is not by_file[0]:
+        found[0] = on_scale_of(found[0], holders[0][FULLEST], by_file[0][FULLEST])
     models = current_models(found[0])
     for other in found[1:]:
         for name, model in carried_over(other, found[0]).items():
@@ -57,6 +59,14 @@ def section(format_name: str) -> Section | None:
         for name in models.keys() & fullest.models.keys():
             models[name] = models[name].completed_by(fullest.models[name])
     return dataclasses.replace(found[0], models=models)
+
+
+def _vectors(file: Traversable) -> str:
+    return file.name.removesuffix(".json").removesuffix("_amd")
+
+
+def _sections(file: Traversable) -> dict[str, Section]:
+    return {each.dtype: each for each in _decoded(file.read_bytes()).sections}
 
 
 def current_models(section: Section) -> dict[str, Model]:
@@ -69,15 +79,21 @@ def current_models(section: Section) -> dict[str, Model]:
 
 
 def carried_over(source: Section, target: Section) -> dict[str, Model]:
-    """`source`'s models, on the scale of the machine that `target` was measured on.
+    """`source`'s models, on the scale of the machine that `target` was measured on."""
+    return dict(on_scale_of(source, source, target).models)
+
+
+def on_scale_of(section: Section, source: Section, target: Section) -> Section:
+    """A section from `source`'s machine, as it might have been measured on `target`'s.
 
     Machines differ by one factor in the dense libraries, and by another in everything else.
     """
     factors = {is_dense: _slowdown(source, target, is_dense) for is_dense in (False, True)}
-    return {
+    models = {
         name: model.scaled(factors[_is_library(name)])
-        for name, model in current_models(source).items()
+        for name, model in current_models(section).items()
     }
+    return dataclasses.replace(section, models=models, control=target.control)
 
 
 def _is_library(name: str) -> bool:

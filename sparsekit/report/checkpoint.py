@@ -53,6 +53,11 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
             described.append(reading.layer(linear))
             machine.release_freed_memory()
     notes = [*archive.skipped, *archive.notes]
+    notes += [
+        layers.untying(linear.name)
+        for linear, layer in zip(linears, described, strict=True)
+        if linear.is_tied_to_a_table and layer.status == "to convert"
+    ]
     if not (archive.config or request.options.quantize) and (table := roles.lacks_a_head(archive)):
         notes.append(
             f"If an output layer is tied to {table!r}, it stays dense and the gain is smaller than "

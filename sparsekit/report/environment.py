@@ -92,9 +92,12 @@ def describe(facts: Mapping[str, Any]) -> str:
 
 def _describe_support(where: str, backends: Mapping[str, Mapping[str, str | None]]) -> list[str]:
     rows, reasons = [], {}
-    for name, support in backends.items():
-        dtypes = [dtype for dtype, reason in support.items() if reason is None]
+    for name, every in backends.items():
+        dtypes = [dtype for dtype, reason in every.items() if reason is None]
         rows.append([name, ", ".join(dtypes) or "unavailable"])
+        # The table says well enough that a backend is for floats or for int8.
+        is_for_int8 = all(each.is_quantized for each in BACKENDS[name].formats)
+        support = {k: why for k, why in every.items() if FORMATS[k].is_quantized == is_for_int8}
         if len(set(support.values())) == 1:
             reasons[name] = next(iter(support.values()))
         else:

@@ -79,6 +79,13 @@ def _plan(
     }
 
 
+def untying(name: str) -> str:
+    """The note on an output layer that quantising would part from its embedding."""
+    return (
+        f"{name} gets a weight of its own. The embedding keeps its floats, so those are not saved."
+    )
+
+
 def summary(
     layers: Sequence[Layer], rows: Sequence[int], left_out: Mapping[str, int], code: str
 ) -> dict[str, Any]:

@@ -40,7 +40,12 @@ def facts(model: nn.Module, request: Request) -> dict[str, Any]:
     found = discovery.find(model, request.include, request.exclude)
     described = [_layer(site, request, size, rows, as_it_is) for site in found]
     code = request.as_code("model = sparsekit.convert(model")
-    return layers.summary(described, rows, _left_out(model), code)
+    notes = [
+        layers.untying(site.name)
+        for site, layer in zip(found, described, strict=True)
+        if site.tied_to and layer.status == "to convert"
+    ]
+    return layers.summary(described, rows, _left_out(model), code) | {"notes": notes}
 
 
 def _layer(

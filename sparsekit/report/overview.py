@@ -1,12 +1,12 @@
 """The report on many layers: the verdict in plain words, then tables, and a picture."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidValueError
+from ..files.roles import without_numbers
 from . import text
 from .layers import NOTICEABLE, total_of
 
@@ -28,12 +28,13 @@ def describe(facts: Mapping[str, Any]) -> str:
     parts = ["\n".join(map(text.paragraph, head))]
     if facts["totals"]:
         parts += [_totals(facts["totals"]), _table(groups, facts["totals"])]
-    reasons = [
-        text.paragraph(f"{_label(name, group)}: {group[0]['reason']}", "  ")
-        for name, group in groups
-        if group[0]["reason"]
-    ]
-    return "\n\n".join(parts + (["Left as they are:\n" + "\n".join(reasons)] if reasons else []))
+    reasons = defaultdict(list)
+    for name, group in groups:
+        if reason := group[0]["reason"]:
+            heading = "Slower for now" if group[0]["status"] == "converted" else "Left as they are"
+            reasons[heading].append(text.paragraph(f"{_label(name, group)}: {reason}", "  "))
+    parts += ["\n".join([f"{heading}:", *lines]) for heading, lines in reasons.items()]
+    return "\n\n".join(parts)
 
 
 def _verdict(facts: Mapping[str, Any]) -> list[str]:
@@ -130,7 +131,7 @@ def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
     """Group the layers that differ only in the numbers in their names, and little in sparsity."""
     groups = defaultdict(list)
     for layer in layers:
-        name = re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", layer["name"])
+        name = without_numbers(layer["name"])
         kind = (
             *layer.get("shape", ()),
             layer.get("dtype"),

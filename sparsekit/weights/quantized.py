@@ -66,8 +66,8 @@ def refusal(dtype: torch.dtype, device: torch.device) -> str | None:
 def check_supported(dtype: torch.dtype, device: torch.device) -> None:
     if reason := refusal(dtype, device):
         raise UnsupportedError(
-            f"quantize='int8' cannot be used: {reason}. Convert the weight with .to(), or leave "
-            "`quantize` out."
+            f"quantize='int8' cannot be used: {reason}. Make it a float32 weight on the CPU, or "
+            "do without int8."
         )
 
 

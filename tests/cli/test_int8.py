@@ -68,6 +68,7 @@ def test_a_folder_is_explained_as_its_model_is(command, gpt2):
             ("to convert", "int8")
         }
         assert "quantize='int8'" in facts["code"]
+        assert any(note.startswith("lm_head gets a weight") for note in facts["notes"])
     assert of_folder["nbytes"] == of_model["nbytes"]
     assert "masks were not applied" not in command("explain --quantize int8", folder)[1]
 
@@ -76,7 +77,8 @@ def test_compress_rounds_what_convert_would_and_a_second_pass_keeps_it(command, 
     (model, folder), once, twice = gpt2, tmp_path / "a.safetensors", tmp_path / "b.safetensors"
     status, out, _ = command("compress --quantize int8", folder, once)
     assert status == 0
-    assert "and 6 more" in " ".join(out.split())
+    assert "transformer.h.*.mlp.c_fc.weight" in out
+    assert "wte" not in out
     assert command("compress", once, twice)[0] == 0
     assert twice.stat().st_size == once.stat().st_size
     expected = sk.convert(copy.deepcopy(model), quantize="int8", exclude="lm_head")

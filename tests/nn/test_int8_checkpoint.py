@@ -104,3 +104,18 @@ def test_impossible_codes_and_scales_are_refused(part, value, message, path):
         fields = found["tensors"]["weight"]
         parts = {name.removeprefix("weight:"): tensor for name, tensor in tensors.items()}
         fields["crc32"] = compact._entry(**fields).checksum(parts)
+
+
+@pytest.mark.filterwarnings("ignore:no layer was converted")
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_an_untied_model_also_loads_as_floats(device, is_restored, path):
+    model = sk.convert(MODELS["gpt2"][0](transformers).eval(), quantize="int8")
+    floats = sk.restore(copy.deepcopy(model))
+    sk.save(floats if is_restored else model, path)
+    with torch.device(device):
+        empty = MODELS["gpt2"][0](transformers).eval()
+    loaded = sk.load(empty, path, **{} if is_restored else {"quantize": None})
+    assert torch.equal(loaded.transformer.wte.weight, floats.transformer.wte.weight)
+    assert torch.equal(loaded.lm_head.weight, floats.lm_head.weight)
+    assert loaded.lm_head.weight.requires_grad

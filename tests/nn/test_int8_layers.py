@@ -44,6 +44,8 @@ class Twins(RuleBasedStateMachine):
     def write(self, how, seed):
         for module in self.modules:
             WRITES[how](module, pruned(SHAPE, 0.6, seed=seed))
+        if how in ("data =", "data = view", "to"):  # assigned memory is never rounded in place
+            self.call(1)
 
     @rule(how=st.sampled_from(list(ALIASES)))
     def hold(self, how):
@@ -97,19 +99,32 @@ def test_a_loan_shows_in_the_size_and_the_report():
     assert "held elsewhere" in layer.plan(1).reason
     assert layer.nbytes > view.nbytes + small
     assert "slower for now" in str(sk.explain(layer))
+    assert "Slower for now" in str(sk.explain(nn.Sequential(layer)))
     del view
     assert "held elsewhere" not in layer.plan(1).reason
     assert layer.nbytes == small
 
 
-def test_memory_that_came_from_elsewhere_is_followed_and_never_written():
-    layer, array, x = int8_layer(), np.random.default_rng(0).random(SHAPE, "f"), torch.randn(2, 24)
-    layer.weight.data = torch.from_numpy(array)
+@pytest.mark.parametrize("owner", [torch.clone, lambda tensor: torch.from_numpy(np.array(tensor))])
+def test_memory_that_was_assigned_is_followed_and_never_written(owner):
+    layer, theirs, x = int8_layer(), owner(torch.rand(SHAPE)), torch.randn(2, 24)
+    layer.weight.data = theirs
     for _ in range(2):
-        array *= 3
-        before = array.copy()
-        assert_int8_product(layer(x), x, rounded(torch.from_numpy(array)), layer.bias)
-        assert (array == before).all()
+        before = theirs.mul_(3).clone()
+        assert_int8_product(layer(x), x, rounded(before), layer.bias)
+        assert torch.equal(layer.weight, rounded(before))
+        assert torch.equal(theirs, before)
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_state_dict_from_before_keeps_its_floats(is_converted):
+    model = sk.convert(mlp(0.9, 64), backend="numba") if is_converted else mlp(0.9, 64)
+    backup = model.state_dict()
+    before = backup["0.weight"].clone()
+    sk.convert(model, quantize="int8")(torch.ones(64))
+    assert torch.equal(backup["0.weight"], before)
+    assert torch.equal(model[0].weight, rounded(before))
+    assert reasons(model) == {}
 
 
 def test_a_write_that_is_not_finite_is_refused_and_can_be_mended():
@@ -226,12 +241,17 @@ def test_a_tied_output_layer_gets_its_own_weight_and_the_embedding_keeps_its_flo
     assert (model(IDS).logits - logits).norm() < 0.03 * logits.norm()
 
 
-def test_lora_trains_over_it():
+@pytest.mark.parametrize("is_converted_first", [True, False])
+def test_lora_trains_over_it_and_merges(is_converted_first):
     peft = pytest.importorskip("peft")
-    base = sk.convert(MODELS["llama"][0](transformers), quantize="int8")
+    base = MODELS["llama"][0](transformers)
+    base.config.tie_word_embeddings, base.lm_head.weight = True, base.model.embed_tokens.weight
     layer = base.model.layers[0].self_attn.q_proj
-    weight = layer.weight.clone()
+    weight = rounded(layer.weight.detach())
+    if is_converted_first:
+        sk.convert(base, quantize="int8")
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
+    sk.convert(model, quantize="int8")
     optimiser, losses = torch.optim.Adam(model.parameters(), 0.02), []
     for _ in range(15):
         losses.append(model(IDS, labels=IDS).loss)
@@ -241,3 +261,5 @@ def test_lora_trains_over_it():
     assert losses[-1] < losses[0] - 0.2
     assert torch.equal(layer.weight, weight)
     assert "int8" in layer.plan(14).backend
+    logits = model(IDS).logits
+    assert (model.merge_and_unload()(IDS).logits - logits).norm() < 0.05 * logits.norm()

@@ -23,12 +23,18 @@ from sparsekit.weights.quantized import in_format
 from sparsekit.weights.synthetic import pruned
 
 from ..backends import counted_work
-from ..helpers import CPU_BACKENDS, problem
+from ..helpers import CPU_BACKENDS, INT8_BACKENDS, problem
 
 WEIGHT = pruned((512, 512), 0.6)
 # Cache misses of weights wider than any that calibration times. They cost the dearest like price.
 NEVER_TIMED = {"numba_block_128": {"lines_from_l3"}, "numba_lookup_deep": {"entries_from_l2"}}
-FILES = {"avx512": "avx512", "avx2": "avx2", "avx2_amd": "avx2", "portable": "portable"}
+FILES = {
+    "avx512": "avx512",
+    "avx512_amd": "avx512",
+    "avx2": "avx2",
+    "avx2_amd": "avx2",
+    "portable": "portable",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -116,6 +122,18 @@ def test_every_kind_of_cpu_has_a_price_for_all_of_todays_work(name, monkeypatch)
                     backend.name,
                     asked.format,
                 )
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_kind_of_cpu_has_a_price_for_all_int8_work(name, monkeypatch):
+    monkeypatch.setattr(packaged, "own_file", lambda: packaged.FOLDER / f"{name}.json")
+    section = packaged.section("int8")
+    assert 0.5 < section.control / packaged.section("float32").control < 2
+    for asked in counted_work.int8_problems(counted_work.CPUS[FILES[name]]):
+        for backend in map(BACKENDS.get, INT8_BACKENDS):
+            works = [backend.work(asked, rows) for rows in (1, 17, 2000)]
+            kinds = {kind for work in works for kind, count in work.items() if count}
+            assert kinds <= set(section.models[backend.name].prices)
 
 
 def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():

@@ -39,7 +39,8 @@ from ..jit.tracer import (
 from .steps import DEEPEST
 
 # A fine line is added when half the range is this many times the mean size. Gaussian numbers give
-# about 4. docs/int8.md has what other limits do to quality and speed.
+# about 4. At this limit a language model has about a tenth more lines; a lower one costs more than
+# that, and gains little beside the error of the weights.
 CREST = 24.0
 FINE_LEVELS = 252.0
 ROUNDER = 1.5 * 2**23  # a float32 sum with this is a whole number, whose low byte is the code
