@@ -16,9 +16,15 @@ from sparsekit.weights.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 GPU_ONLY = ["cutlass", "cusparselt"]
-INT8_BACKENDS = [name for name in sk.backend_names() if "int8" in name]
+EVERY_INT8_BACKEND = [name for name in sk.backend_names() if "int8" in name]
+# Those that this CPU runs. With VBMI it has no use for wide windows.
+INT8_BACKENDS = [
+    name
+    for name in EVERY_INT8_BACKEND
+    if "wide" not in name or not host_cpu().target.has("avx512vbmi")
+]
 # These two lists have the backends for floats.
-CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY + INT8_BACKENDS]
+CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY + EVERY_INT8_BACKEND]
 NUMBA = [name for name in CPU_BACKENDS if name.startswith("numba_")]
 
 

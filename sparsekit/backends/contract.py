@@ -155,6 +155,7 @@ class Backend(ABC):
     layout: Layout
     formats: tuple[Format, ...] = FLOAT_FORMATS
     revision = 1  # raise it when `work` or the speed changes, so that old prices are not used
+    priced_like: str | None = None  # a backend whose prices fit its counts, if it has none
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot take this weight, or None if it can. Subclasses add their own reasons."""

@@ -39,7 +39,8 @@ BACKENDS: dict[str, Backend] = {
         March(),
         DENSE_INT8,
         Int8Quads(keeps_zeros=False),
-        Int8Windows(),
+        Int8Windows(is_wide=False),
+        Int8Windows(is_wide=True),
     ]
 }
 

@@ -201,7 +201,8 @@ def _weight_names(site: Site) -> list[str]:
 
 def _entry_name(site: Site, reader: Reader) -> str | None:
     """The first of a weight's names under which the file has it."""
-    return next((name for name in _weight_names(site) if name in reader.entries), None)
+    stored = [name for name in _weight_names(site) if name in reader.entries]
+    return stored[0] if stored else None
 
 
 def _options(site: Site, reader: Reader, request: Request, working_set: int) -> Options:

@@ -52,6 +52,11 @@ def section(format_name: str) -> Section | None:
     if holders[0] is not by_file[0]:
         found[0] = on_scale_of(found[0], holders[0][FULLEST], by_file[0][FULLEST])
     models = current_models(found[0])
+    # A twin's prices from this kind of CPU are nearer than a backend's own from another kind.
+    for name, backend in BACKENDS.items():
+        if name not in models and backend.priced_like in models:
+            twin = models[backend.priced_like]
+            models[name] = dataclasses.replace(twin, revision=backend.revision)
     for other in found[1:]:
         for name, model in carried_over(other, found[0]).items():
             models[name] = models[name].completed_by(model) if name in models else model

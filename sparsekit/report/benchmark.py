@@ -138,7 +138,7 @@ def _alternatives(
         return PackedWeight(pack(DenseMatrix(values, owned=True), forced))
 
     found: dict[str, PackedWeight] = {}
-    if quantized.refusal(problem.dtype, problem.device):
+    if problem.hardware != "cpu" or quantized.refusal(problem.dtype, problem.device):
         return found
     if dense.element_size() == 2:
         name = DENSE.name if unavailable(PACKED, torch.float32) else PACKED

@@ -104,9 +104,8 @@ def in_force(
     else:
         packed, refusal = running(subject)
     estimator = packed.current_estimator()
-    if (
-        refusal is not None and not estimator.problem.format.is_quantized
-    ):  # it runs on values that were not analysed
+    runs_dense = refusal is not None and not estimator.problem.format.is_quantized
+    if runs_dense:  # on values that were not analysed
         matrix = as_matrix(packed.to_tensor())
         estimator = estimator_for(problem_of(matrix, packed.options.working_set))
     return estimator, packed.selection, packed.options, refusal

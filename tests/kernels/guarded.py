@@ -92,6 +92,7 @@ def check_int8():
     global at_end
     checked = 0
     shapes = [((1, 1), 0.0), ((37, 53), 0.5), ((64, 1024), 0.0), ((276, 1091), 0.95), ((16, 8), 1)]
+    shapes += [((1015, 70), 0.8)]  # whole blocks, in streams of unequal lengths
     for backend, dtype in itertools.product(INT8_BACKENDS, DTYPES[:2]):
         for (shape, sparsity), at_end in itertools.product(shapes, (True, False)):  # noqa: B007
             weight = weight_for(backend, shape, sparsity).to(dtype)

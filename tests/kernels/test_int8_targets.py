@@ -15,7 +15,7 @@ from sparsekit.kernels.jit.byte_simd import ByteSimd
 from sparsekit.kernels.jit.target import Target, host_target
 
 from ..backends.exact_int8 import assert_exact, whole_inputs, whole_weight
-from ..helpers import INT8_BACKENDS, assert_int8_product
+from ..helpers import EVERY_INT8_BACKEND, assert_int8_product
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
@@ -53,11 +53,16 @@ def target(request, monkeypatch):
     cpu = dataclasses.replace(contract.host_cpu(), target=target)
     monkeypatch.setattr(contract, "host_cpu", lambda: cpu)
     monkeypatch.setitem(vars(runtime()), "target", target)
+    return target
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", INT8_BACKENDS)
+@pytest.mark.parametrize("backend", EVERY_INT8_BACKEND)
 def test_the_kernels_are_exact_and_keep_the_bound(target, backend):
+    if "wide" in backend and target.has("avx512vbmi"):
+        with pytest.raises(sk.UnsupportedError, match="wider still"):
+            sk.prepare(torch.ones(4, 4), backend=backend, quantize="int8")
+        return
     for shape, sparsity, least in [((70, 1101), 0.5, 1), ((33, 200), 0, 120), ((5, 900), 0.97, 1)]:
         weight = whole_weight(torch.rand(shape) >= sparsity, least)
         packed = sk.prepare(weight, backend=backend, quantize="int8")
@@ -66,13 +71,16 @@ def test_the_kernels_are_exact_and_keep_the_bound(target, backend):
             x, bias = whole_inputs(rows, shape[1]), torch.randn(shape[0])
             assert_exact(sk.linear(x, packed, bias), x, weight, bias)
         x[::2, 3] *= 1e4
-        assert_int8_product(sk.linear(x, packed), x, weight)
+        for some in (x, x[:1]):
+            assert_int8_product(sk.linear(some, packed), some, weight)
 
 
 def every_operation(simd, memory):
     done = tracer.Variable(0)
     weights = simd.expand(memory, memory + 64, done)
     inputs = simd.fetch(memory + 128, simd.load_positions(memory + 256))
+    if simd.window == 16:
+        inputs += simd.fetch_wide(memory + 384, simd.load_wide_positions(memory + 448))
     sums = simd.add_signed_dots((memory + 320).read(simd.sums), weights, inputs)
     if simd.has_vnni or simd.adds_pairs:
         sums = simd.add_unsigned_dots(sums, simd.splat_quad(memory + done), weights)

@@ -23,7 +23,7 @@ from sparsekit.weights.quantized import in_format
 from sparsekit.weights.synthetic import pruned
 
 from ..backends import counted_work
-from ..helpers import CPU_BACKENDS, INT8_BACKENDS, problem
+from ..helpers import CPU_BACKENDS, EVERY_INT8_BACKEND, problem
 
 WEIGHT = pruned((512, 512), 0.6)
 # Cache misses of weights wider than any that calibration times. They cost the dearest like price.
@@ -130,10 +130,16 @@ def test_every_kind_of_cpu_has_a_price_for_all_int8_work(name, monkeypatch):
     section = packaged.section("int8")
     assert 0.5 < section.control / packaged.section("float32").control < 2
     for asked in counted_work.int8_problems(counted_work.CPUS[FILES[name]]):
-        for backend in map(BACKENDS.get, INT8_BACKENDS):
+        for backend in map(BACKENDS.get, EVERY_INT8_BACKEND):
             works = [backend.work(asked, rows) for rows in (1, 17, 2000)]
             kinds = {kind for work in works for kind, count in work.items() if count}
             assert kinds <= set(section.models[backend.name].prices)
+
+
+def test_wide_windows_are_priced_like_narrow_ones_where_they_could_not_be_timed(monkeypatch):
+    monkeypatch.setattr(packaged, "own_file", lambda: packaged.FOLDER / "avx512_amd.json")
+    models = packaged.section("int8").models
+    assert models["numba_int8_wide"].prices == models["numba_int8_windows"].prices
 
 
 def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():

@@ -22,6 +22,7 @@ from .numba_base import Arrays, NumbaBackend, too_empty
 # What a product costs without a dot-product instruction, where one with it costs 1. Counting that
 # here lets one CPU's prices serve another of the same width. Measured on Zen 5.
 SPELLED_OUT_DOT, SPELLED_OUT_WINDOW = 3.0, 1.75
+SECOND_PERMUTE = 1.3  # in a wide window; measured on Zen 3
 TABLE_EXPANSION = 1.5  # for each 16 bytes, where a whole vector's expansion by VBMI2 costs 1
 
 
@@ -51,7 +52,8 @@ class QuadLayout(Layout):
 
 
 class WindowLayout(Layout):
-    name = "int8_windows"
+    def __init__(self, is_wide: bool) -> None:
+        self.name, self.is_wide = "int8_wide" if is_wide else "int8_windows", is_wide
 
     @per_problem
     def count(self, problem: Problem) -> float:
@@ -67,20 +69,21 @@ class WindowLayout(Layout):
         by_chance = 1 + 1.7 * math.sqrt((1 - density) / (density * min(depth_for(n_in), n_in)))
         imbalance = structure.row_imbalance
         fullest = min(density * max(by_chance, min(0.9 * imbalance, 1 + math.log(imbalance))), 1)
-        reach = simd.window - windows.grain(problem.cpu.target) // 3
+        reach = windows.width_of(simd.target, self.is_wide) - windows.grain(simd.target) // 3
         for_a_column = math.hypot(fullest / QUAD, 1 / (reach + 1 / (simd.lanes * density)))
         for_a_column = min(for_a_column, (0.52 if structure.is_2_4 else 1.0) / QUAD)
         return min(for_a_column * n_in * ceil_div(n_out, simd.lanes), structure.nnz)
 
     def nbytes(self, problem: Problem) -> int:
         (n_out, n_in), simd = problem.structure.shape, _simd(problem)
-        each = windows.position_bytes(problem.cpu.target) + simd.size + 2
+        each = windows.position_bytes(simd.target, self.is_wide) + simd.size + 2
         starts = 8 * ceil_div(n_out, simd.lanes) * steps_for(n_in)
         return round(self.count(problem) * each) + starts + table_bytes(n_out, n_in)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Codes:
         scales = quantized(source.matrix).scales.numpy()
-        return Codes(windows.pack(source.csr, scales, runtime()), problem.dtype, windows)
+        packed = windows.pack(source.csr, scales, self.is_wide, runtime())
+        return Codes(packed, problem.dtype, windows)
 
 
 class _OnCodes(NumbaBackend):
@@ -118,20 +121,29 @@ class Int8Quads(_OnCodes):
 
 
 class Int8Windows(_OnCodes):
-    name = "numba_int8_windows"
-    layout: WindowLayout = WindowLayout()
+    def __init__(self, is_wide: bool) -> None:
+        self.layout: WindowLayout = WindowLayout(is_wide)
+        self.name = f"numba_{self.layout.name}"
+        self.priced_like = "numba_int8_windows" if is_wide else None
+
+    def refusal(self, problem: Problem) -> str | None:
+        if self.layout.is_wide and _simd(problem).window > 16:
+            return "this CPU's ordinary windows are wider still"
+        return super().refusal(problem)
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        cpu = problem.cpu
-        return window_product.tiling(cpu.target, cpu.caches, problem.structure.shape[1])
+        cpu, n_in = problem.cpu, problem.structure.shape[1]
+        return window_product.tiling(cpu.target, cpu.caches, n_in, self.layout.is_wide)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         (n_out, n_in), simd = problem.structure.shape, _simd(problem)
         count, tiles = self.layout.count(problem), ceil_div(n_out, simd.lanes) * steps_for(n_in)
-        passes = ceil_div(rows, window_product.most_lines(problem.cpu.target))
+        passes = ceil_div(rows, window_product.most_lines(simd.target, self.layout.is_wide))
+        each = 1.0 if _has_dots(simd) else SPELLED_OUT_WINDOW
+        each += SECOND_PERMUTE if self.layout.is_wide else 0.0
         return {
-            "products": count * rows * (1.0 if _has_dots(simd) else SPELLED_OUT_WINDOW),
+            "products": count * rows * each,
             "passes": 2 * count * passes,
             "tiles": 4 * tiles * passes,
             "sums": 2 * tiles * rows,

@@ -114,6 +114,22 @@ class ByteSimd:
             return pick_bytes(source, positions & 63)
         return call("llvm.x86.avx512.permvar.qi.512", self.octets, source.llvm, positions.llvm)
 
+    def load_wide_positions(self, pointer: Pointer) -> tuple[Value, Value]:
+        """Places in a window of 32 bytes, as an order for each half that skips the other's places.
+
+        Their low four bits are stored as for `load_positions`. The fifth bits follow, in a word for
+        each eight lanes: bit `8 * slot + lane`.
+        """
+        words = (pointer + self.size // 2).read(ir.VectorType(I32, max(self.lanes // 8, 1)))
+        shifts = ir.Constant(self.sums, [7 - lane % 8 for lane in range(self.lanes)])
+        by_lane = shuffle(words, None, [lane // 8 for lane in range(self.lanes)]) << Value(shifts)
+        in_first = self.load_positions(pointer) | by_lane.view(self.octets) & ZERO_BYTE
+        return in_first, in_first ^ ZERO_BYTE
+
+    def fetch_wide(self, window: Pointer, positions: tuple[Value, Value]) -> Value:
+        """As `fetch`, from 32 bytes. It is for targets whose own windows have 16."""
+        return self.fetch(window, positions[0]) | self.fetch(window + 16, positions[1])
+
     def expand(self, values: Pointer, mask: Pointer, done: Variable) -> Value:
         """Spread `values[done:]` over the bytes whose bits are set in `mask`, and advance `done`.
 

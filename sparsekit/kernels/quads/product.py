@@ -4,23 +4,36 @@ A *pass* takes a few lines past one tile of weights. Under a bitmask, the first 
 weights in registers, and leaves a dense copy in cache if other passes follow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
+from ..int8 import streams
 from ..int8.lines import HEADER, SPARE, Lines
 from ..int8.steps import DEEPEST, steps_for
+from ..int8.streams import AHEAD, STREAMS, Stream
 from ..int8.totals import Totals
 from ..jit.byte_simd import QUAD, byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import CACHE_LINE, I8, Pointer, Value, Variable, cases, choose, least, span, when
+from ..jit.tracer import (
+    CACHE_LINE,
+    I8,
+    Pointer,
+    Value,
+    Variable,
+    cases,
+    choose,
+    least,
+    raw,
+    span,
+    when,
+)
 from .layout import QUADS, Quads
 
-AHEAD = 4096  # bytes of values to prefetch ahead; the hardware alone falls short of the bandwidth
 BATCH = 128  # rows that share a reading of the weights
 
 
@@ -54,8 +67,8 @@ def tiling(target: Target, caches: Caches, n_in: int, keeps_zeros: bool) -> Tili
         grain=shape.lines,
         batch=batch,
         line=lines_for(target).scratch_for_a_row(steps_for(n_in)),
-        sums=shape.height,
-        spare=SPARE + shape.height + (0 if keeps_zeros else shape.height * DEEPEST // 4),
+        sums=shape.height,  # a lone row has a whole grain's, which is enough for its streams
+        spare=SPARE + shape.height * (STREAMS if keeps_zeros else 1 + DEEPEST // 4),
     )
 
 
@@ -139,12 +152,51 @@ def multiply_quads(
             run_pass(count * 0, shape.lines, expand_and_keep)
             dense_passes(copy, shape.lines)
 
-    def multiply(simd: Simd, call: Call, weight: Quads, unit: Unit) -> None:
+    def multiply_block(call: Call, weight: Quads, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             left, bias = slab * shape.height, unit.spare + SPARE
             totals = Totals(simd, call, weight, unit, left, weight.height, bias)
             for step in span(0, weight.steps):
                 multiply_tile(weight, unit, totals, slab, step)
             totals.finish()
+
+    def run_abreast(
+        weight: Quads, line: Pointer, runs: Sequence[Stream], step: Value, lines: int
+    ) -> None:
+        """A dense tile of each of these streams."""
+        slabs = [least(run.first, weight.slabs - 1) for run in runs]
+        tiles = [weight.values + weight.starts[slab * weight.steps + step] for slab in slabs]
+        sums = [[[Variable(octets.zero) for _ in places] for _ in range(lines)] for _ in runs]
+        for quad in span(0, least(weight.quads - (step * weight.depth >> 2), weight.depth >> 2)):
+            starts = (line + quad * QUAD + (HEADER + i * form.stride) for i in range(lines))
+            inputs = [octets.splat_quad(start) for start in starts]
+            for tile, own in zip(tiles, sums, strict=True):
+                codes = tile + quad * quad_bytes
+                codes.prefetch(AHEAD // STREAMS, quad_bytes)
+                for x, row in zip(inputs, own, strict=True):
+                    for total, place in zip(row, places, strict=True):
+                        total.set(add_dots(total, x, octets.load(codes + place), lines))
+        for run, own in zip(runs, sums, strict=True):
+            with when(run.first < run.end):
+                top = run.first * shape.height
+                run.totals.add(form, line, Value(raw(0)), own, step, top, shape.height)
+
+    def multiply_streams(call: Call, weight: Quads, unit: Unit) -> None:
+        one = Value(raw(1))
+        for place in span(*streams.share(weight, unit)):
+            runs = streams.open_streams(simd, call, weight, unit, place, one, shape.height)
+            for step in span(0, weight.steps):
+                count, line = form.of_step(unit, step)
+                for lines in cases(count[0], streams.MOST_LINES):
+                    fitting = STREAMS // lines  # streams whose sums the registers hold
+                    for first in range(0, STREAMS, fitting):
+                        run_abreast(weight, line, runs[first : first + fitting], step, lines)
+            for run in runs:
+                run.totals.finish()
+
+    def multiply(simd: Simd, call: Call, weight: Quads, unit: Unit) -> None:
+        # Expanding a bitmask by tables is slower than memory, so it has no use for streams.
+        for is_lone in streams.by_row_count(target, unit) if keeps_zeros else [False]:
+            (multiply_streams if is_lone else multiply_block)(call, weight, unit)
 
     return product_kernel(simd, QUADS, shape.lines, form.load, multiply)

@@ -4,6 +4,9 @@ A slab has a weight row for each lane of a vector. A *window* is a short run of 
 gives each row its next four non-zeros as far as they lie within the run: a vector of their
 positions, and then one of their codes. One byte permute then fetches all the inputs for one dot
 product. Tiles are stored step by step, so that a step's lines stay in L1 while its slabs go by.
+
+Where a permute reaches only 16 bytes, most slots of a very sparse weight stay empty. A *wide*
+window takes two permutes to reach twice as far.
 """
 
 from collections.abc import Callable
@@ -33,7 +36,7 @@ class Windows(NamedTuple):
     slabs: Count
     steps: Count
     height: Count  # weight rows in a slab
-    position_bytes: Count  # in a window; see `ByteSimd.load_positions`
+    position_bytes: Count  # in a window; see `ByteSimd.load_positions` and `load_wide_positions`
     plane_stride: Count
     scales: Buffer
     code_sums: Buffer
@@ -65,11 +68,19 @@ def grain(target: Target) -> int:
     return byte_simd(target).window // planes if planes > 1 else 1
 
 
-def position_bytes(target: Target) -> int:
-    return target.vector_bytes if byte_simd(target).window > 16 else target.vector_bytes // 2
+def width_of(target: Target, is_wide: bool) -> int:
+    """The columns in a window."""
+    return byte_simd(target).window * (2 if is_wide else 1)
 
 
-def pack(csr: Csr, scales: np.ndarray, runtime: Runtime) -> Windows:
+def position_bytes(target: Target, is_wide: bool) -> int:
+    simd = byte_simd(target)
+    if simd.window > 16:
+        return simd.size
+    return simd.size // 2 + (QUAD * ceil_div(simd.lanes, 8) if is_wide else 0)
+
+
+def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windows:
     target = runtime.target
     height = byte_simd(target).lanes
     slabs, steps = ceil_div(csr.n_out, height), steps_for(csr.n_in)
@@ -80,7 +91,7 @@ def pack(csr: Csr, scales: np.ndarray, runtime: Runtime) -> Windows:
         slabs,
         steps,
         height,
-        position_bytes(target),
+        position_bytes(target, is_wide),
         lines_for(target).plane_stride,
         scales=padded(scales, slabs * height),
         code_sums=memory.zeros(steps * slabs * height, np.float32),
@@ -88,13 +99,13 @@ def pack(csr: Csr, scales: np.ndarray, runtime: Runtime) -> Windows:
         places=np.zeros(0, np.uint16),
         contents=np.zeros(0, np.uint8),
     )
-    runtime.run(pack_windows, [], csr, Progress(True, csr.offsets.copy()), packed)
+    runtime.run(pack_windows, [is_wide], csr, Progress(True, csr.offsets.copy()), packed)
     count = packed.starts.cumsum(out=packed.starts)[-1]
     size = count * (packed.position_bytes + height * QUAD)
     packed = packed._replace(
         places=np.zeros(count, np.uint16), contents=memory.zeros(size, np.uint8)
     )
-    runtime.run(pack_windows, [], csr, Progress(False, csr.offsets.copy()), packed)
+    runtime.run(pack_windows, [is_wide], csr, Progress(False, csr.offsets.copy()), packed)
     return packed
 
 
@@ -109,20 +120,30 @@ def unpack(packed: Windows) -> np.ndarray:
     contents = packed.contents.reshape(-1, packed.position_bytes + size)
     for first in range(0, len(contents), CHUNK):
         positions, codes = np.hsplit(contents[first : first + CHUNK], [packed.position_bytes])
-        if packed.position_bytes < size:
-            positions = np.hstack([positions & 15, positions >> 4])
         used = np.flatnonzero(codes != 0)
-        places = corners[first : first + CHUNK, None] + rows + positions
+        places = corners[first : first + CHUNK, None] + rows + _as_bytes(positions, size)
         dense[places.take(used)] = codes.take(used).view(np.int8)
     return dense.reshape(packed.n_out, packed.n_in)
 
 
-def pack_windows(target: Target) -> Callable[[Any], None]:
+def _as_bytes(positions: np.ndarray, size: int) -> np.ndarray:
+    """Stored positions, with a byte for each of a window's `size` slots."""
+    if positions.shape[1] == size:
+        return positions
+    nibbles, fifth_bits = np.hsplit(positions, [size // 2])
+    found = np.hstack([nibbles & 15, nibbles >> 4])
+    if fifth_bits.size:
+        lanes, slots = np.divmod(np.arange(size, dtype=np.uint8), QUAD)
+        found |= (fifth_bits[:, lanes // 8 * QUAD + slots] >> lanes % 8 & 1) << 4
+    return found
+
+
+def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
     arguments = reader(csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS)
     simd, form = byte_simd(target), lines_for(target)
-    height, width, half = simd.lanes, simd.window, position_bytes(target)
-    multiple = grain(target)
-    planes, window_bytes = form.planes, half + simd.size
+    height, width, multiple = simd.lanes, width_of(target, is_wide), grain(target)
+    fifth_bits_at, codes_at = position_bytes(target, False), position_bytes(target, is_wide)
+    planes, window_bytes, low_bits = form.planes, codes_at + simd.size, simd.window - 1
     pair_limit = PAIR_LIMIT if simd.adds_pairs else 2 * 127
 
     @numba.njit(inline="always")
@@ -146,6 +167,20 @@ def pack_windows(target: Target) -> Callable[[Any], None]:
             codes |= (code & 255) << 8 * slot
             entry += 1
         return entry, positions, codes
+
+    @numba.njit(inline="always")
+    def write_quad(content: Any, lane: int, positions: int, codes: int) -> Any:
+        """Write what `fill_quad` found into a window, and return the sum of its codes."""
+        total = np.int64(0)
+        for slot in range(QUAD):
+            byte, code = lane * QUAD + slot, np.int8(codes >> 8 * slot)
+            position = positions >> 8 * slot & 255
+            content[byte % fifth_bits_at] |= (position & low_bits) << byte // fifth_bits_at * 4
+            if is_wide:
+                content[fifth_bits_at + lane // 8 * QUAD + slot] |= position >> 4 << lane % 8
+            content[codes_at + byte] = code
+            total += code
+        return total
 
     def kernel(job: Any) -> None:
         team, csr, progress, packed = arguments(job)
@@ -177,13 +212,7 @@ def pack_windows(target: Target) -> Callable[[Any], None]:
                         )
                         if progress.is_counting:
                             continue
-                        total = np.int64(0)
-                        for slot in range(QUAD):
-                            byte, code = (row - top) * QUAD + slot, np.int8(codes >> 8 * slot)
-                            position = positions >> 8 * slot & 255
-                            content[byte % half] |= position << byte // half * 4
-                            content[half + byte] = code
-                            total += code
+                        total = write_quad(content, row - top, positions, codes)
                         packed.code_sums[step * packed.slabs * height + row] += total
                     if not progress.is_counting:
                         plane = left // multiple % planes

@@ -4,52 +4,70 @@ A *pass* takes as many lines as there are registers for past one step of a block
 lines stay in L1, and the block stays in L2 from one pass to the next.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
+from ..int8 import streams
 from ..int8.lines import HEADER, SPARE
 from ..int8.steps import steps_for
+from ..int8.streams import AHEAD, STREAMS, Stream
 from ..int8.totals import Totals
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Value, Variable, cases, opaque, span
+from ..jit.tracer import Pointer, Value, Variable, cases, least, opaque, raw, span, when
 from .layout import WINDOWS, Windows, lines_for, position_bytes
 
-AHEAD = 4096  # bytes to prefetch ahead; the hardware alone falls short of the bandwidth
 BATCH = 64  # rows that share a reading of the weights
 BLOCK = 256  # weight rows in a block at most
 
 
-def most_lines(target: Target) -> int:
+def most_lines(target: Target, is_wide: bool) -> int:
     """How many lines a pass takes at most."""
-    return 16 if target.registers == 32 else 11
+    if target.registers == 32:
+        return 16
+    return 9 if is_wide else 11
 
 
-def tiling(target: Target, caches: Caches, n_in: int) -> Tiling:
+def tiling(target: Target, caches: Caches, n_in: int, is_wide: bool) -> Tiling:
     """How to cut a product: in batches whose lines stay within half of L2."""
-    form, lines = lines_for(target), most_lines(target)
+    form, lines, lanes = lines_for(target), most_lines(target, is_wide), byte_simd(target).lanes
     fitting = caches.l2 // 2 // max(n_in * form.planes, 1)
+    widest = BLOCK + 2 * STREAMS * lanes  # a share of the streams is rounded up twice
     return Tiling(
         recipe=multiply_windows,
+        settings=(is_wide,),
         grain=lines,
         batch=ceil_div(max(min(BATCH, fitting), 32), lines),
-        slabs=BLOCK // byte_simd(target).lanes,
+        slabs=BLOCK // lanes,
         line=form.scratch_for_a_row(steps_for(n_in)),
-        sums=BLOCK,
-        spare=SPARE + BLOCK,
+        sums=widest,
+        spare=SPARE + widest,
     )
 
 
-def multiply_windows(target: Target, precision: Precision) -> Callable[[Any], None]:
+def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Callable[[Any], None]:
     simd, octets, form = Simd(target, precision), byte_simd(target), lines_for(target)
-    most, codes_at = most_lines(target), position_bytes(target)
+    most, codes_at = most_lines(target, is_wide), position_bytes(target, is_wide)
     window_bytes = codes_at + octets.size
     add_dots = octets.add_unsigned_dots if form.are_unsigned else octets.add_signed_dots
+    load_positions: Any = octets.load_wide_positions if is_wide else octets.load_positions
+    fetch: Any = octets.fetch_wide if is_wide else octets.fetch
+
+    def add_window(
+        weight: Windows, window: Value, line: Pointer, sums: Sequence[Variable], ahead: int
+    ) -> None:
+        content = weight.contents + window * window_bytes
+        content.prefetch(ahead, window_bytes)
+        positions, codes = load_positions(content), octets.load(content + codes_at)
+        x = opaque(line + weight.places[window])
+        for number, total in enumerate(sums):
+            total.set(add_dots(total, fetch(x + (HEADER + number * form.stride), positions), codes))
 
     def run_pass(
         weight: Windows, unit: Unit, totals: Totals, step: Value, first: Value, lines: int
@@ -59,17 +77,11 @@ def multiply_windows(target: Target, precision: Precision) -> Callable[[Any], No
             tile = step * weight.slabs + slab
             sums = [Variable(octets.zero) for _ in range(lines)]
             for window in span(weight.starts[tile], weight.starts[tile + 1]):
-                content = weight.contents + window * window_bytes
-                content.prefetch(AHEAD, window_bytes)
-                positions, codes = octets.load_positions(content), octets.load(content + codes_at)
-                x = opaque(line + weight.places[window])
-                for number, total in enumerate(sums):
-                    inputs = octets.fetch(x + (HEADER + number * form.stride), positions)
-                    total.set(add_dots(total, inputs, codes))
+                add_window(weight, window, line, sums, AHEAD)
             by_line = [[total] for total in sums]
             totals.add(form, line, first, by_line, step, slab * simd.lanes, simd.lanes)
 
-    def multiply(simd: Simd, call: Call, weight: Windows, unit: Unit) -> None:
+    def multiply_block(call: Call, weight: Windows, unit: Unit) -> None:
         left, width = unit.first_slab * simd.lanes, (unit.end_slab - unit.first_slab) * simd.lanes
         totals = Totals(simd, call, weight, unit, left, width, unit.spare + SPARE)
         for step in span(0, weight.steps):
@@ -80,5 +92,39 @@ def multiply_windows(target: Target, precision: Precision) -> Callable[[Any], No
                 for lines in cases(count * (number + 1) // passes - first, most):
                     run_pass(weight, unit, totals, step, first, lines)
         totals.finish()
+
+    def run_abreast(
+        weight: Windows, line: Pointer, runs: Sequence[Stream], step: Value, at: Value, lines: int
+    ) -> None:
+        """A tile of each stream: together as far as the shortest goes, and then one by one."""
+        tiles = [step * weight.slabs + least(run.first + at, weight.slabs - 1) for run in runs]
+        firsts = [weight.starts[tile] for tile in tiles]
+        ends = [weight.starts[tile + 1] for tile in tiles]
+        shared = functools.reduce(least, map(Value.__sub__, ends, firsts))
+        sums = [[Variable(octets.zero) for _ in range(lines)] for _ in runs]
+        for window in span(0, shared):
+            for first, own in zip(firsts, sums, strict=True):
+                add_window(weight, first + window, line, own, AHEAD // STREAMS)
+        for run, first, end, own in zip(runs, firsts, ends, sums, strict=True):
+            with when(run.first + at < run.end):
+                for window in span(first + shared, end):
+                    add_window(weight, window, line, own, AHEAD // STREAMS)
+                by_line, top = [[total] for total in own], (run.first + at) * simd.lanes
+                run.totals.add(form, line, Value(raw(0)), by_line, step, top, simd.lanes)
+
+    def multiply_streams(call: Call, weight: Windows, unit: Unit) -> None:
+        first, end = streams.share(weight, unit)
+        runs = streams.open_streams(simd, call, weight, unit, first, end - first, simd.lanes)
+        for step in span(0, weight.steps):
+            count, line = form.of_step(unit, step)
+            for lines in cases(count[0], streams.MOST_LINES):
+                for at in span(0, end - first):
+                    run_abreast(weight, line, runs, step, at, lines)
+        for run in runs:
+            run.totals.finish()
+
+    def multiply(simd: Simd, call: Call, weight: Windows, unit: Unit) -> None:
+        for is_lone in streams.by_row_count(target, unit):
+            (multiply_streams if is_lone else multiply_block)(call, weight, unit)
 
     return product_kernel(simd, WINDOWS, most, form.load, multiply)
