@@ -83,7 +83,7 @@ def main() -> None:
         for rows in FEW_ROWS:
             few = compare(FEW_SHAPE, sparsity, rows, PAST_CACHE)
             results.append({"zeros": sparsity, "rows": rows, **few})
-    common.publish("int8_layers", results, on_the_cpu=False)
+    common.publish_int8("layers", results)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import common
 import torch
 from torch import nn
 
@@ -52,7 +53,13 @@ def onnx_runtime(encoder: States, ids, folder: Path):
 
     floats, codes = folder / "floats.onnx", folder / "codes.onnx"
     torch.onnx.export(encoder, (ids,), floats, input_names=["ids"], dynamo=False)
-    quantization.quantize_dynamic(floats, codes, op_types_to_quantize=["MatMul"], per_channel=True)
+    quantization.quantize_dynamic(
+        floats,
+        codes,
+        op_types_to_quantize=["MatMul"],
+        per_channel=True,
+        reduce_range=not common.HAS_VNNI,  # or its sums saturate
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its idle threads would otherwise spin through the others' turns.

@@ -1,7 +1,7 @@
 """Read the weights from several places at once, when there is only one row of x.
 
 Such a product waits on memory, and a core fetches four distant runs of addresses faster than one:
-on Zen 3, by a third. So the slabs are cut into equal *streams*, and a unit takes its share of each.
+on Zen 3, by 15%. So the slabs are cut into equal *streams*, and a unit takes its share of each.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ class Stream(NamedTuple):
 
 
 def uses_streams(target: Target) -> bool:
-    """Not on CPUs with VBMI, on which streams have never been timed."""
+    """Not with VBMI: on Zen 5, streams gain nothing when dense and cost the windows up to 15%."""
     return byte_simd(target).window == 16
 
 
