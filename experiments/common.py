@@ -16,7 +16,6 @@ from torch import Tensor, nn
 import sparsekit as sk
 from sparsekit.host import devices
 from sparsekit.host.timing import Timer
-from sparsekit.kernels.jit.byte_simd import byte_simd
 from sparsekit.kernels.jit.target import host_target
 from sparsekit.planning import store
 from sparsekit.report.environment import environment
@@ -24,7 +23,6 @@ from sparsekit.weights import synthetic
 from sparsekit.weights.numerics import Reference
 
 DATA = Path(__file__).parents[1] / "data"
-HAS_VNNI = byte_simd(host_target()).has_vnni
 Call = Callable[[], Any]
 
 torch.set_grad_enabled(False)
@@ -129,5 +127,5 @@ def publish(
 
 
 def publish_int8(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """int8's figures depend on VNNI more than on anything else, so each kind has its own files."""
-    publish(f"int8_{name}_{'vnni' if HAS_VNNI else 'no_vnni'}", rows, on_the_cpu=False)
+    """int8's figures differ much between CPUs, so each has its own files, under LLVM's name."""
+    publish(f"int8_{name}_{host_target().cpu}", rows, on_the_cpu=False)

@@ -11,9 +11,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import common
 import torch
 from torch import nn
+
+from sparsekit.kernels.jit.byte_simd import byte_simd
+from sparsekit.kernels.jit.target import host_target
 
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -58,7 +60,7 @@ def onnx_runtime(encoder: States, ids, folder: Path):
         codes,
         op_types_to_quantize=["MatMul"],
         per_channel=True,
-        reduce_range=not common.HAS_VNNI,  # or its sums saturate
+        reduce_range=not byte_simd(host_target()).has_vnni,  # or its sums saturate
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()

@@ -28,12 +28,16 @@ _decoded = functools.cache(decode)  # every format reads the same files
 
 
 def own_file() -> Traversable:
-    """This kind of CPU's file. AMD has its own, since MKL takes slower paths there."""
-    target = host_target().name
-    for_amd = FOLDER / f"{target}_amd.json"
-    if "AMD" in machine.cpu_name() and for_amd.is_file():
-        return for_amd
-    return FOLDER / f"{target}.json"
+    """The file for this very core, or else for its maker, or else for its vectors.
+
+    AMD has its own, since MKL takes slower paths there.
+    """
+    target = host_target()
+    kinds = [target.cpu, "amd"] if "AMD" in machine.cpu_name() else [target.cpu]
+    for kind in kinds:
+        if (file := FOLDER / f"{target.name}_{kind}.json").is_file():
+            return file
+    return FOLDER / f"{target.name}.json"
 
 
 @functools.cache
@@ -67,7 +71,7 @@ def section(format_name: str) -> Section | None:
 
 
 def _vectors(file: Traversable) -> str:
-    return file.name.removesuffix(".json").removesuffix("_amd")
+    return file.name.removesuffix(".json").partition("_")[0]
 
 
 def _sections(file: Traversable) -> dict[str, Section]:

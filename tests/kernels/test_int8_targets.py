@@ -9,13 +9,14 @@ from llvmlite import ir
 
 import sparsekit as sk
 from sparsekit.backends import contract
+from sparsekit.backends.registry import BACKENDS
 from sparsekit.backends.source import runtime
-from sparsekit.kernels.jit import tracer
+from sparsekit.kernels.jit import compiler, tracer
 from sparsekit.kernels.jit.byte_simd import ByteSimd
-from sparsekit.kernels.jit.target import Target, host_target
+from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
 
 from ..backends.exact_int8 import assert_exact, whole_inputs, whole_weight
-from ..helpers import EVERY_INT8_BACKEND, assert_int8_product
+from ..helpers import EVERY_INT8_BACKEND, assert_int8_product, problem
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
@@ -109,3 +110,14 @@ def test_the_vector_layer_compiles_to_the_real_instructions(name):
     machine = kind_of_machine.create_target_machine(target.cpu, target.features)
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
     assert [each for each in instructions.split() if each not in assembly] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(host_target().is_arm, reason="it reads x86 assembly")
+@pytest.mark.parametrize("backend", ["numba_int8_bitmask", "numba_int8_windows"])
+def test_zen_4_fetches_its_weights_into_l2(backend):
+    chosen = BACKENDS[backend].tiling(problem())
+    target = Target(host_target().triple, "znver4", ICE_LAKE)
+    assembly = compiler.assembly(chosen.recipe, target, PRECISIONS["float32"], *chosen.settings)
+    assert "prefetcht1" in assembly
+    assert "prefetcht0" not in assembly

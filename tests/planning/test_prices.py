@@ -31,6 +31,7 @@ NEVER_TIMED = {"numba_block_128": {"lines_from_l3"}, "numba_lookup_deep": {"entr
 FILES = {
     "avx512": "avx512",
     "avx512_amd": "avx512",
+    "avx512_znver4": "avx512",
     "avx2": "avx2",
     "avx2_amd": "avx2",
     "portable": "portable",
@@ -134,6 +135,21 @@ def test_every_kind_of_cpu_has_a_price_for_all_int8_work(name, monkeypatch):
             works = [backend.work(asked, rows) for rows in (1, 17, 2000)]
             kinds = {kind for work in works for kind, count in work.items() if count}
             assert kinds <= set(section.models[backend.name].prices)
+
+
+@pytest.mark.parametrize(
+    ("maker", "core", "expected"),
+    [
+        ("AMD EPYC", "znver4", "avx512_znver4.json"),
+        ("AMD EPYC", "znver5", "avx512_amd.json"),
+        ("Intel Xeon", "icelake-server", "avx512.json"),
+    ],
+)
+def test_a_cpu_takes_the_nearest_file(maker, core, expected, monkeypatch):
+    target = dataclasses.replace(counted_work.CPUS["avx512"].target, cpu=core)
+    monkeypatch.setattr(packaged, "host_target", lambda: target)
+    monkeypatch.setattr(packaged.machine, "cpu_name", lambda: maker)
+    assert packaged.own_file().name == expected
 
 
 def test_wide_windows_are_priced_like_narrow_ones_where_they_could_not_be_timed(monkeypatch):

@@ -16,7 +16,6 @@ from .lines import SPARE
 from .totals import Totals
 
 STREAMS = 4
-AHEAD = 4096  # bytes to prefetch ahead, over all streams
 MOST_LINES = 2  # that a step of one row can have
 
 
@@ -29,7 +28,7 @@ class Stream(NamedTuple):
 
 
 def uses_streams(target: Target) -> bool:
-    """Not with VBMI: on Zen 5, streams gain nothing when dense and cost the windows up to 15%."""
+    """Not with VBMI: on Zen 4 and Zen 5, streams gain nothing, and cost up to 15%."""
     return byte_simd(target).window == 16
 
 

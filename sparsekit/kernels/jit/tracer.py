@@ -146,11 +146,14 @@ class Pointer(Value):
         """Add one to an int64 atomically, and return what it held."""
         return Value(builder().atomic_rmw("add", self.llvm, I64(1), "monotonic"))
 
-    def prefetch(self, ahead: int = 0, size: int = CACHE_LINE) -> None:
-        """Start to load `size` bytes, from `ahead` bytes on. Never faults, whatever the address."""
-        start = self.to(I8)
+    def prefetch(self, ahead: int = 0, size: int = CACHE_LINE, level: int = 1) -> None:
+        """Start to load `size` bytes, from `ahead` bytes on, into the cache of this level.
+
+        It never faults, whatever the address.
+        """
+        start, locality = self.to(I8), I32(4 - level)
         for offset in range(ahead, ahead + size, CACHE_LINE):
-            call("llvm.prefetch.p0", ir.VoidType(), (start + offset).llvm, I32(0), I32(3), I32(1))
+            call("llvm.prefetch.p0", ir.VoidType(), (start + offset).llvm, I32(0), locality, I32(1))
 
 
 class Variable(Value):

@@ -13,8 +13,9 @@ from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
 from ..int8 import streams
 from ..int8.lines import HEADER, SPARE, Lines
+from ..int8.prefetching import prefetching_for
 from ..int8.steps import DEEPEST, steps_for
-from ..int8.streams import AHEAD, STREAMS, Stream
+from ..int8.streams import STREAMS, Stream
 from ..int8.totals import Totals
 from ..jit.byte_simd import QUAD, byte_simd
 from ..jit.simd import Simd
@@ -79,6 +80,7 @@ def multiply_quads(
     shape, form = shape_for(target), lines_for(target)
     quad_bytes = shape.height * QUAD  # one quad of each row of a slab
     places = range(0, quad_bytes, octets.size)
+    distance, level = prefetching_for(target)
 
     def add_dots(sums: Value, x: Value, weights: Value, lines: int) -> Value:
         if form.are_unsigned:
@@ -98,17 +100,17 @@ def multiply_quads(
         # A lone pass prefetches just ahead of itself. Several share out the next tile, so that
         # reading and multiplying overlap throughout.
         passes = (count + (shape.lines - 1)) // shape.lines
-        ahead = Variable(choose(passes > 1, end, start + AHEAD))
-        masks_ahead = Variable(choose(passes > 1, quads * (quad_bytes // 8), AHEAD // 4) * 16)
+        ahead = Variable(choose(passes > 1, end, start + distance))
+        masks_ahead = Variable(choose(passes > 1, quads * (quad_bytes // 8), distance // 4) * 16)
         pace = (end - start) // (passes * quads) + 1
         masks_pace = Value(passes.llvm.type(quad_bytes * 2)) // passes + 1
 
         def prefetch(lines: int) -> None:
             share = 2 if lines == shape.lines else 1
-            (weight.values + ahead).prefetch(0, max(quad_bytes // share, CACHE_LINE))
+            (weight.values + ahead).prefetch(0, max(quad_bytes // share, CACHE_LINE), level)
             ahead.set(ahead + pace)
             if not keeps_zeros:
-                (masks + (masks_ahead >> 4)).prefetch()
+                (masks + (masks_ahead >> 4)).prefetch(level=level)
                 masks_ahead.set(masks_ahead + masks_pace)
 
         def run_pass(first: Value, lines: int, read: Callable[[Value], list[Value]]) -> None:
@@ -172,7 +174,7 @@ def multiply_quads(
             inputs = [octets.splat_quad(start) for start in starts]
             for tile, own in zip(tiles, sums, strict=True):
                 codes = tile + quad * quad_bytes
-                codes.prefetch(AHEAD // STREAMS, quad_bytes)
+                codes.prefetch(distance // STREAMS, quad_bytes, level)
                 for x, row in zip(inputs, own, strict=True):
                     for total, place in zip(row, places, strict=True):
                         total.set(add_dots(total, x, octets.load(codes + place), lines))

@@ -14,8 +14,9 @@ from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
 from ..int8 import streams
 from ..int8.lines import HEADER, SPARE
+from ..int8.prefetching import prefetching_for
 from ..int8.steps import steps_for
-from ..int8.streams import AHEAD, STREAMS, Stream
+from ..int8.streams import STREAMS, Stream
 from ..int8.totals import Totals
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
@@ -55,6 +56,7 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
     simd, octets, form = Simd(target, precision), byte_simd(target), lines_for(target)
     most, codes_at = most_lines(target, is_wide), position_bytes(target, is_wide)
     window_bytes = codes_at + octets.size
+    distance, level = prefetching_for(target)
     add_dots = octets.add_unsigned_dots if form.are_unsigned else octets.add_signed_dots
     load_positions: Any = octets.load_wide_positions if is_wide else octets.load_positions
     fetch: Any = octets.fetch_wide if is_wide else octets.fetch
@@ -63,7 +65,7 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
         weight: Windows, window: Value, line: Pointer, sums: Sequence[Variable], ahead: int
     ) -> None:
         content = weight.contents + window * window_bytes
-        content.prefetch(ahead, window_bytes)
+        content.prefetch(ahead, window_bytes, level)
         positions, codes = load_positions(content), octets.load(content + codes_at)
         x = opaque(line + weight.places[window])
         for number, total in enumerate(sums):
@@ -77,7 +79,7 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
             tile = step * weight.slabs + slab
             sums = [Variable(octets.zero) for _ in range(lines)]
             for window in span(weight.starts[tile], weight.starts[tile + 1]):
-                add_window(weight, window, line, sums, AHEAD)
+                add_window(weight, window, line, sums, distance)
             by_line = [[total] for total in sums]
             totals.add(form, line, first, by_line, step, slab * simd.lanes, simd.lanes)
 
@@ -104,11 +106,11 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
         sums = [[Variable(octets.zero) for _ in range(lines)] for _ in runs]
         for window in span(0, shared):
             for first, own in zip(firsts, sums, strict=True):
-                add_window(weight, first + window, line, own, AHEAD // STREAMS)
+                add_window(weight, first + window, line, own, distance // STREAMS)
         for run, first, end, own in zip(runs, firsts, ends, sums, strict=True):
             with when(run.first + at < run.end):
                 for window in span(first + shared, end):
-                    add_window(weight, window, line, own, AHEAD // STREAMS)
+                    add_window(weight, window, line, own, distance // STREAMS)
                 by_line, top = [[total] for total in own], (run.first + at) * simd.lanes
                 run.totals.add(form, line, Value(raw(0)), by_line, step, top, simd.lanes)
 
