@@ -193,7 +193,15 @@ def _offers(
                         grown.append((i, _Offer((*offer.layouts, layout), size, best)))
         offers += [offer for _, offer in grown]
         newest = grown
-    return [o for o in offers if all(_earns(each, o, costs, sizes) for each in o.layouts)]
+    # A set that is no better than a refused one could have earned only by a weaker member.
+    refused = [o for o in offers if not all(_earns(each, o, costs, sizes) for each in o.layouts)]
+    return [o for o in offers if len(o.layouts) == 1 or not any(_matches(r, o) for r in refused)]
+
+
+def _matches(offer: _Offer, other: _Offer) -> bool:
+    """Whether an offer is no larger than another, and at least ties with it in speed."""
+    slower_by = (sum(offer.costs) - sum(other.costs)) / len(offer.costs)
+    return offer.size <= other.size and slower_by <= math.log(TIE)
 
 
 def _earns(

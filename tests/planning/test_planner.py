@@ -111,6 +111,13 @@ def test_a_layout_that_doubles_the_bytes_must_gain_a_quarter(many, expected):
     assert [plan.backend for plan in plans] == [EXPAND, expected]
 
 
+def test_a_weaker_partner_does_not_earn_a_layout_its_memory():
+    # Beside the lists the bitmask gains 20%, and beside the slower deep lists it gains 60%.
+    times = {LOOKUP: (0.3, 9), LISTS: (9, 0.6), EXPAND: (0.9, 9), WALK: (9, 0.5)}
+    deep = {"numba_lookup_deep": (0.3, 9), "numba_interleave_deep": (9, 0.8)}
+    assert [plan.backend for plan in decide(times | deep, sparsity=0.9)] == [LOOKUP, LISTS]
+
+
 @pytest.mark.parametrize(("sparsity", "budget", "count"), [(0.5, 1, 1), (0.5, 2, 2), (0.8, 1, 2)])
 def test_int8_layouts_together_stay_near_a_byte_a_weight(sparsity, budget, count):
     times = {
