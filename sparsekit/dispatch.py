@@ -1,7 +1,7 @@
 """Call a planned weight from torch: check the operands, and choose the route to the product.
 
 There are three routes. Operands like earlier ones go straight to their backend. Others are checked
-first, and recorded for autograd if need be. What no kernel can take goes to `F.linear`.
+first. Both are recorded for autograd if need be. What no kernel can take goes to `F.linear`.
 """
 
 import math
@@ -13,6 +13,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled, strided
 from torch.autograd import forward_ad
 
 from . import gradients
+from .backends.contract import Run
 from .backends.registry import DENSE
 from .errors import InvalidTypeError, OperandError
 from .host import torch_private
@@ -21,7 +22,7 @@ from .host.torch_private import Check, is_instrumented
 from .options import AS_USUAL, Use
 from .planned import PlannedWeight, Route, remember
 from .weights.matrix import dtype_name
-from .weights.memory import check_memory, is_plain
+from .weights.memory import check_memory, is_plain, is_row_major
 
 
 def apply(
@@ -33,11 +34,13 @@ def apply(
 ) -> Tensor:
     """`F.linear` with a packed weight. `weight` is the tensor that gets its gradient, if any."""
     recording = is_grad_enabled() and _any_requires_grad(x, bias, weight)
-    if not (recording or is_instrumented()):
+    if not is_instrumented():
         route = packed.last_route  # which is most often the one, and is quicker to try than to find
         if route is None or not route.accepts(x, bias):
             route = _known_route(x, packed, bias)
         if route is not None:
+            if recording:
+                return _record_on_route(x, packed, bias, weight, use, route)
             return route.run(x, bias)
     if not takes(x, weight, bias):
         if weight is not None and torch_private.is_jit_tracing():
@@ -54,9 +57,11 @@ def apply(
             y = _record(x, packed, bias, weight, use, is_cast=dtype != packed.dtype)
             return y.to(dtype)
     if recording:
-        return _record(x, packed, bias, weight, use, is_cast=False)
-    y = multiply(x, packed, bias)
-    _remember_route(x, packed, bias)
+        y = _record(x, packed, bias, weight, use, is_cast=False)
+    else:
+        y = multiply(x, packed, bias)
+    if not torch_private.count_dispatch_modes():
+        _remember_route(x, packed, bias)
     return y
 
 
@@ -109,7 +114,7 @@ def _product(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
     """Bring the operands into the form that a backend takes, and run it."""
     leading, n_out = x.shape[:-1], packed.shape[0]
     run, x = packed.run_for(leading), x.resolve_neg().contiguous()
-    if bias is None or (_is_ready(bias) and bias.shape == (n_out,)):
+    if bias is None or (is_row_major(bias) and bias.shape == (n_out,)):
         return run(x, bias)
     result = (*leading, n_out)
     sizes = zip(bias.shape[::-1], result[::-1], strict=False)
@@ -148,7 +153,7 @@ def _known_route(x: Any, packed: PlannedWeight, bias: Any) -> Route | None:
 def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> None:
     """Let operands like these, which have passed the checks, skip them from now on."""
     operands = [x] if bias is None else [x, bias]
-    fits = all(map(_is_ready, operands)) and (bias is None or bias.shape == packed.shape[:1])
+    fits = all(map(is_row_major, operands)) and (bias is None or bias.shape == packed.shape[:1])
     if fits and (is_like := torch_private.likeness(*operands)):
         route = Route(_acceptor(is_like, x, bias), packed.run_for(x.shape[:-1]))
         remember(packed.routes, (x.shape, bias is None, get_num_threads()), route)
@@ -189,14 +194,13 @@ def _acceptor(is_like: Check, x: Tensor, bias: Tensor | None) -> Check:
     return without_bias if bias is None else with_bias
 
 
-def _is_ready(tensor: Tensor) -> bool:
-    """Whether a backend can read it without a copy."""
-    return tensor.is_contiguous() and not tensor.is_neg()
-
-
 def _any_requires_grad(*operands: Any) -> bool:
+    """It is a loop, since a small layer would notice a generator."""
     with torch_private.without_subclass_functions():
-        return any(getattr(operand, "requires_grad", False) for operand in operands)
+        for operand in operands:  # noqa: SIM110
+            if getattr(operand, "requires_grad", False):
+                return True
+        return False
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:
@@ -240,14 +244,32 @@ def _record(
     """
     is_copied, (n_out, n_in) = is_cast or weight is None, packed.shape
     if not _any_requires_grad(weight):  # then x is not saved at all
-        return _Linear.apply(x, weight, bias, packed, use, is_copied)
+        return _Linear.apply(x, weight, bias, packed, use, is_copied, None)
     if is_cast:
         x = _checked("x", x, packed).clone()
     leading = x.shape[:-1]
     if x.ndim == 2 or x.shape[-1:] != (n_in,) or (bias is not None and bias.ndim > 1):
-        return _Linear.apply(x, weight, bias, packed, use, is_copied)
+        return _Linear.apply(x, weight, bias, packed, use, is_copied, None)
     flat = _checked("x", x, packed).reshape(math.prod(leading), n_in)
-    return _Linear.apply(flat, weight, bias, packed, use, is_copied).view(*leading, n_out)
+    return _Linear.apply(flat, weight, bias, packed, use, is_copied, None).view(*leading, n_out)
+
+
+def _record_on_route(
+    x: Tensor,
+    packed: PlannedWeight,
+    bias: Tensor | None,
+    weight: Tensor | None,
+    use: Use,
+    route: Route,
+) -> Tensor:
+    """`_record`, without the checks that a route has made already."""
+    if x.ndim == 2 or not _any_requires_grad(weight):
+        return _apply_directly(x, weight, bias, packed, use, weight is None, route.run)
+    leading, (n_out, n_in) = x.shape[:-1], packed.shape
+    rows = leading.numel()
+    run = packed.run_for((rows,))
+    y = _apply_directly(x.view(rows, n_in), weight, bias, packed, use, False, run)
+    return y.view(*leading, n_out)
 
 
 class _Linear(torch.autograd.Function):
@@ -260,10 +282,15 @@ class _Linear(torch.autograd.Function):
         packed: PlannedWeight,
         use: Use,
         is_copied: bool,
+        run: Run | None,
     ) -> Tensor:
+        """`run` is given if the operands are known to suit it."""
         gradients.save(ctx, x, weight, bias, use, is_copied)
         # Autograd forbids in-place operations on a view that is made in here, so y must not be one.
-        if torch_private.count_dispatch_modes():  # which must see the product, and may trace it
+        if run is not None:
+            y = run(x, bias)
+            y = y.detach() if torch_private.is_view(y) else y
+        elif torch_private.count_dispatch_modes():  # which must see the product, and may trace it
             y = stock(x, _dense(packed) if weight is None else weight, bias, use).clone()
         else:
             y = multiply(x, packed, bias).detach()
@@ -277,7 +304,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         copied = _dense(ctx.copy) if isinstance(ctx.copy, PlannedWeight) else ctx.copy
-        return *gradients.backward(ctx, grad, copied), None, None, None
+        return *gradients.backward(ctx, grad, copied), None, None, None, None
+
+
+_apply_directly = torch_private.direct_apply(_Linear)
 
 
 def autocast_dtype(weight: PlannedWeight | Tensor) -> torch.dtype | None:

@@ -22,7 +22,7 @@ from .planned import PlannedWeight, estimator_for, problem_of, unanalysed
 from .planning import planner
 from .planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from .planning.planner import Selection
-from .weights.matrix import DenseMatrix, Matrix, Weight, as_matrix, as_tensor
+from .weights.matrix import DenseMatrix, InPlaceMatrix, Matrix, Weight, as_matrix, as_tensor
 
 GAMBLE = 0.05  # of the dense time: the most to spend on finding out whether a raw weight is sparse
 
@@ -114,15 +114,17 @@ def _needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _pack_for_one_call(matrix: Matrix, rows: int, is_kept: bool) -> PlannedWeight:
     """The plan with the least time in all. One that `is_kept` for a backward pass is a copy."""
-    options, is_dense = Options(rows=(rows,)), isinstance(matrix, DenseMatrix)
+    options = Options(rows=(rows,))
+    in_place: tuple[Backend, ...] = ()
     if isinstance(matrix, DenseMatrix):
         tensor = matrix.to_dense() if is_kept else matrix.tensor
         as_it_is = unanalysed(tensor, options)
         if not _is_worth_analysing(as_it_is.estimator, rows):
             return as_it_is
-        matrix = DenseMatrix(tensor, owned=True)  # it is only read
+        matrix = InPlaceMatrix(tensor)
+        in_place = as_it_is.selection.backends
     estimator = estimator_for(problem_of(matrix))
-    selection = Selection.only(_cheapest(estimator, rows, is_dense))
+    selection = Selection.only(_cheapest(estimator, rows, in_place))
     return PlannedWeight(Source(matrix, may_time=False), estimator, selection, options)
 
 
@@ -133,19 +135,22 @@ def _is_worth_analysing(estimator: planner.Estimator, rows: int) -> bool:
     return analysis <= GAMBLE * estimator(DENSE, rows).seconds
 
 
-def _cheapest(estimator: planner.Estimator, rows: int, is_dense: bool) -> Backend:
-    """The backend with the least time for packing and one product."""
+def _cheapest(estimator: planner.Estimator, rows: int, in_place: tuple[Backend, ...]) -> Backend:
+    """The backend with the least time for packing and one product.
+
+    `in_place` has those that can read the weight as it is, and is empty if that is sparse.
+    """
     problem, models = estimator.problem, estimator.pricing.models
     if problem.hardware != "cpu":  # a sparse weight, which is not to be made dense
         return DENSE if BACKENDS["torch_csr"].refusal(problem) else BACKENDS["torch_csr"]
 
     def seconds(backend: Backend) -> float:
-        if is_dense and backend is DENSE:
-            return estimator(backend, rows).seconds
+        if in_place and backend.layout is DENSE.layout:
+            return estimator(backend, rows).seconds if backend in in_place else math.inf
         model = models.get(packing(backend.layout.name))
         if model is None or not estimator.knows(backend, rows):
             return math.inf
-        work = packing_work(problem, is_dense or backend.layout.is_dense)
+        work = packing_work(problem, bool(in_place) or backend.layout.is_dense)
         return model.seconds(work) + estimator(backend, rows).seconds
 
     return min(planner.candidates(problem, None), key=seconds)

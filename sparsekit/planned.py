@@ -23,7 +23,8 @@ from .planning import planner, store
 from .planning.measuring import measured
 from .planning.planner import Estimator, Plan, Selection
 from .planning.prices import with_stock_of
-from .weights.matrix import DenseMatrix, Matrix, as_matrix, dtype_name
+from .weights.matrix import DenseMatrix, InPlaceMatrix, Matrix, as_matrix, dtype_name
+from .weights.memory import is_row_major
 from .weights.quantized import as_asked
 from .weights.structure import Structure, imagined, survey
 
@@ -157,9 +158,11 @@ def _run_for_graphs(
 
 def unanalysed(tensor: torch.Tensor, options: Options) -> PlannedWeight:
     """A dense plan on the tensor's own memory. Nothing is copied, so it sees later writes."""
-    matrix = DenseMatrix(tensor, owned=True)
-    problem = Problem.here(imagined(matrix.shape, 0.0), matrix.dtype, matrix.device)
-    return PlannedWeight(Source(matrix), estimator_for(problem), Selection.only(DENSE), options)
+    matrix = InPlaceMatrix(tensor)
+    structure, working_set = imagined(matrix.shape, 0.0), options.working_set or 0
+    estimator = estimator_for(Problem.here(structure, matrix.dtype, matrix.device, working_set))
+    selection = planner.select_in_place(estimator, options, is_row_major(tensor))
+    return PlannedWeight(Source(matrix), estimator, selection, options)
 
 
 def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeight:

@@ -9,7 +9,8 @@ from ..weights.formats import Format
 from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
-from .cpu.bitmask import Expand, Walk
+from .cpu.bitmask import Expand, Spread, Walk
+from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
 from .cpu.onednn import DensePacked
@@ -21,6 +22,7 @@ from .torch_csr import TorchCsr
 
 CPU = torch.device("cpu")
 DENSE = Dense()
+DENSE_SIMD = DenseSimd()
 DENSE_INT8 = Int8Quads(keeps_zeros=True)
 
 BACKENDS: dict[str, Backend] = {
@@ -32,11 +34,13 @@ BACKENDS: dict[str, Backend] = {
         Cutlass(),
         Cusparselt(),
         Expand(),
+        Spread(),
         Walk(),
         *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
         Block(MIDDLE),
         Pick(),
         March(),
+        DENSE_SIMD,
         DENSE_INT8,
         Int8Quads(keeps_zeros=False),
         Int8Windows(is_wide=False),

@@ -89,6 +89,7 @@ tree_map_only = _required("torch.utils._pytree:tree_map_only")
 PARAMETER_FLAG = "_is_param"  # the attribute that makes an instance of a subclass a Parameter
 
 is_zero_tensor = _required("torch:Tensor._is_zerotensor")
+is_view = _required("torch:Tensor._is_view")
 WrappedHook = _required("torch.nn.modules.module:_WrappedHook")
 Convolution = _required("torch.nn.modules.conv:_ConvNd")
 
@@ -191,6 +192,11 @@ def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * size)
     return functools.partial(_guards()._empty_strided_cpu, tuple(shape), tuple(strides), dtype)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python wrapper, which only serves functorch's transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def has_aliases(tensor: Tensor) -> bool | None:

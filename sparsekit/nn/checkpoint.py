@@ -25,7 +25,7 @@ from . import aliases, discovery, stock, swap
 from .conversion import Model
 from .discovery import Globs, Site
 from .tally import Tally
-from .verdict import Request, check_model, judge, last_request
+from .verdict import Request, Verdict, check_model, judge, last_request
 from .weight import SparseWeight, is_frozen
 
 
@@ -108,7 +108,8 @@ class _Staged:
     values: dict[Tensor, Tensor] = field(default_factory=dict)  # for tensors that have memory
     successors: dict[Tensor, Tensor] = field(default_factory=dict)  # for those that have none
     weights: list[tuple[Site, SparseWeight]] = field(default_factory=list)
-    untied: list[tuple[Site, nn.Parameter]] = field(default_factory=list)  # heads that stay stock
+    untied: list[tuple[Site, nn.Parameter]] = field(default_factory=list)  # heads that stay plain
+    in_place: list[tuple[Site, Options]] = field(default_factory=list)
 
     def add(self, tensor: Tensor, values: Tensor) -> None:
         if not tensor.is_meta:
@@ -131,6 +132,8 @@ class _Staged:
         for site, own in self.untied:
             for layer in site.modules:
                 layer._parameters["weight"] = own
+        for site, options in self.in_place:
+            swap.make_sparse_in_place(site, options)
         while self.weights:
             site, weight = self.weights[-1]
             is_packed = weight.backing.packed is not None  # if not, it was filled in place
@@ -181,10 +184,14 @@ def _stage(
             own, entry = values, _entry_name(site, reader)
             if entry and reader.entries[entry].crc32 != reader.entries[name].crc32:
                 own = reader.read(entry).to_dense().to(values.device, values.dtype)
-            weight = _sparse_weight(site, own, _options(site, reader, request, size), tally)
+            verdict = _verdict(site, own, _options(site, reader, request, size), tally)
+            if verdict and verdict.stays_in_place:
+                staged.in_place.append((site, verdict.options))
+            elif verdict:
+                weight = verdict.parameter(site, tally.warned)
             if weight is None and own is not values:
                 staged.untied.append((site, swap.inherit(nn.Parameter(own, False), tensor)))
-            del own
+            del own, verdict
         if site and weight is not None:
             staged.weights.append((site, weight))
         if weight is None or is_shared or (site and site.tied_to):
@@ -216,14 +223,14 @@ def _options(site: Site, reader: Reader, request: Request, working_set: int) -> 
     return options
 
 
-def _sparse_weight(site: Site, values: Tensor, options: Options, tally: Tally) -> Any:
-    """The weight to install, or None if the layer is to be left."""
+def _verdict(site: Site, values: Tensor, options: Options, tally: Tally) -> Verdict | None:
+    """The plan for a layer, or None if it is to be left."""
     if refusal := site.refusal_with(options):
         tally.leave(site, refusal)
     elif stock.is_masked(site.layer):
         tally.leave(site, "it has a pruning mask, which convert would fold in")
     elif tally.weigh(site, verdict := judge(site, values, options)):
-        return verdict.parameter(site, tally.warned)
+        return verdict
     return None
 
 

@@ -38,7 +38,8 @@ def convert(
     given. `explain(model)` says why any layer was left. Use the result: a model that is itself a
     linear layer comes back replaced.
 
-    With `quantize`, an output layer that is tied to an embedding gets a weight of its own.
+    An output layer that is tied to an embedding stays tied, and reads the table in place. With
+    `quantize`, it gets a weight of its own.
 
     Args:
         include: Globs for the names of the layers to convert, or of modules around them.
@@ -76,9 +77,12 @@ def _convert(model: Any, site: Site, request: Request, working_set: int, tally: 
     if isinstance(weight, SparseWeight) and not (stock.is_masked(site.layer) or site.tied_to):
         return _convert_again(model, site, options, tally)
     verdict = judge(site, stock.current_parameter(site.layer, "weight"), options)
-    if tally.weigh(site, verdict):
-        return swap.install(model, site, verdict.parameter(site, tally.warned))
-    return model
+    if not tally.weigh(site, verdict):
+        return model
+    if verdict.stays_in_place:
+        swap.make_sparse_in_place(site, verdict.options)
+        return model
+    return swap.install(model, site, verdict.parameter(site, tally.warned))
 
 
 def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> Any:

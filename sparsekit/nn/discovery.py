@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..backends.registry import DENSE_SIMD
 from ..errors import InvalidTypeError, SparsekitWarning
 from ..options import Options
 from ..weights.matrix import FLOATS, dtype_name
@@ -48,15 +49,24 @@ class Site:
         """Whether another process may write to its weight."""
         return aliases.is_in_shared_memory(stock.source(self.layer, "weight"))
 
+    def stays_in_place(self, options: Options) -> bool:
+        """Whether it is tied, and our dense kernel may read the very table."""
+        if self.tied_to is None or self.refusal is not None or not allow_in_place(options):
+            return False
+        is_as_stored = not (stock.is_masked(self.layer) or stock.is_transposed(self.layer))
+        return is_as_stored and is_plain(stock.source(self.layer, "weight"))
+
     def refusal_with(self, options: Options) -> str | None:
         """Why it cannot be converted with these options, whatever its values.
 
-        Quantising gives a tied layer a weight of its own. In floats, a copy would only go stale.
+        Quantising gives a tied layer a weight of its own. In floats, a copy would only go stale, so
+        it can be converted only to read its weight in place.
         """
         if self.refusal is not None:
             return self.refusal
         if options.quantize is None:
-            return self.tied_to and _needed_dense(self.tied_to)
+            is_free = self.tied_to is None or self.stays_in_place(options)
+            return None if is_free else needed_dense(self.tied_to)
         if self.is_adapter:
             return "it is part of an adapter, which rounding would freeze"
         if self.is_in_shared_memory:
@@ -69,6 +79,11 @@ class Site:
         if refusal is None and stock.source(self.layer, "weight").is_meta:
             return "its weight is on the meta device"
         return refusal
+
+
+def allow_in_place(options: Options) -> bool:
+    """Whether these options let a tied layer run on our dense kernel."""
+    return options.quantize is None and options.backend in (None, DENSE_SIMD.name)
 
 
 def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
@@ -184,7 +199,7 @@ def _is_table(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
-def _needed_dense(holder: str) -> str:
+def needed_dense(holder: str | None) -> str:
     return f"its weight is tied to {holder}, which needs it dense"
 
 
@@ -193,7 +208,7 @@ def _by_sharing(site: Site, sharers: list[tuple[str, nn.Module, Tensor]]) -> Ite
     owners = {stock.owner(module, "weight") for module in modules}
     for name, owner, tensor in sharers:
         if tensor is not weight or owner not in owners:
-            yield _needed_dense(name)
+            yield needed_dense(name)
     if len(modules) > 1 and any(map(stock.is_masked, modules)):
         yield "its weight is tied to another layer's, and only their masks part them"
     if len({stock.is_transposed(module) for module in modules}) > 1:

@@ -18,7 +18,7 @@ from ..options import AS_USUAL, LayerArguments, Options, Use, checked, takes_opt
 from ..planned import PlannedWeight, pack, unanalysed
 from ..planning.planner import Plan
 from ..weights.matrix import DenseMatrix, as_matrix, format_of
-from . import graphs, optimizers
+from . import graphs, optimizers, plain
 from .pattern import PatternWatch
 from .stock import (
     current_parameter,
@@ -50,7 +50,7 @@ class SparseLayer(nn.Module):
                 raise
             return self.forward(input)
         if type(weight) is not SparseWeight:
-            return dispatch.stock(input, self.weight, bias, use)
+            return plain.linear(self, input, self.weight, bias, use)
         if is_compiling():
             return graphs.linear(input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise
@@ -95,12 +95,12 @@ class SparseLayer(nn.Module):
         self._options, self._use = options, Use(options.keep_pattern, is_transposed(self))
         optimizers.set_keep_pattern(self, options.keep_pattern)
 
-    def _adopt(self, plain: Tensor) -> None:
+    def _adopt(self, old: Tensor) -> None:
         """Take over a parameter's very memory, to be packed at the first call."""
-        weight = parameter(plain, self._options, self._use.transposed)
-        vars(weight).update(attributes(plain))
-        weight.grad = plain.grad
-        let_train(weight, is_meant_to_train(plain))
+        weight = parameter(old, self._options, self._use.transposed)
+        vars(weight).update(attributes(old))
+        weight.grad = old.grad
+        let_train(weight, is_meant_to_train(old))
         self.weight = weight
 
     def _apply_to_others(self, fn: Callable[[Tensor], Tensor], recurse: bool, packed: Any) -> None:
@@ -234,7 +234,7 @@ def running(layer: SparseLayer) -> tuple[PlannedWeight, str | None]:
     """What a call would run on now, and why that is not the planned layouts, if it is not."""
     weight = current_parameter(layer, "weight")
     if not isinstance(weight, SparseWeight) or weight.use != layer._use:
-        refusal = "the weight is a plain tensor, which sparsekit.convert would pack"
+        refusal = "the weight is a plain tensor, which sparsekit.convert packs unless it is tied"
         return unanalysed(layer._use.orient(weight.data), layer._options), refusal
     packed = weight.backing.settle()
     if packed is weight.backing.packed:

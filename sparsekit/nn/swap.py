@@ -20,8 +20,9 @@ from torch.nn.utils import parametrize
 from ..host import machine, torch_private
 from ..host.concurrency import complete
 from ..host.modes import unwatched
+from ..options import AS_USUAL, Options
 from ..weights.memory import is_plain
-from . import aliases, optimizers, stock
+from . import aliases, optimizers, plain, stock
 from .discovery import Site
 from .layers import SparseLayer, sparse_class
 from .weight import SparseWeight, attributes, is_frozen, is_meant_to_train, let_train
@@ -81,9 +82,7 @@ class _Change:
 
     def __init__(self, layer: Any, weight: SparseWeight) -> None:
         self.layer, self.weight = layer, weight
-        self.kind = parametrize.type_before_parametrizations(layer)
-        if not isinstance(layer, SparseLayer):
-            self.kind = sparse_class(self.kind)
+        self.kind = _sparse_kind(layer)
         self.hooks = {key: hook._tensor_name for key, hook in stock.pruning_hooks(layer).items()}
         self.bias, self.old_bias = (
             stock.current_parameter(layer, "bias"),
@@ -112,6 +111,25 @@ class _Change:
             retire(self.old_bias)
 
 
+def _sparse_kind(layer: nn.Module) -> Any:
+    kind: Any = parametrize.type_before_parametrizations(layer)
+    return kind if isinstance(layer, SparseLayer) else sparse_class(kind)
+
+
+def make_sparse_in_place(site: Site, options: Options) -> None:
+    """Make a site's layers sparse ones that keep their parameters."""
+    kinds = {layer: _sparse_kind(layer) for layer in site.modules}
+
+    def commit() -> None:
+        for layer, kind in kinds.items():
+            vars(layer).update(_options=options, _use=AS_USUAL)
+            layer.__class__ = kind
+            optimizers.set_keep_pattern(layer, False)
+            plain.forget(layer)
+
+    complete(commit)
+
+
 def make_stock(layer: Any) -> None:
     """Give a sparse layer its stock class back."""
     kind = layer._stock
@@ -130,11 +148,11 @@ def make_stock(layer: Any) -> None:
 def make_plain(weight: SparseWeight, places: list[tuple[nn.Module, str]]) -> None:
     """Put one ordinary Parameter in all the places that hold a packed weight."""
     with unwatched():
-        plain = inherit(nn.Parameter(weight.data), weight)
+        ordinary = inherit(nn.Parameter(weight.data), weight)
 
     def commit() -> None:
         for module, name in places:
-            module._parameters[name] = plain
+            module._parameters[name] = ordinary
         retire(weight)
 
     complete(commit)

@@ -14,8 +14,10 @@ from ..backends.source import Source
 from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
 from ..options import Given, Options, checked
-from ..planned import PlannedWeight, decide
-from ..planning.planner import Estimator, Selection, until_calibrated
+from ..planned import PlannedWeight, decide, estimator_for, problem_of
+from ..planning.planner import Estimator, Selection, select_in_place, until_calibrated
+from ..weights.matrix import DenseMatrix
+from ..weights.memory import is_row_major
 from ..weights.quantized import as_asked, check_finite, check_supported
 from . import discovery, stock
 from .discovery import Globs, Site
@@ -79,6 +81,7 @@ class Verdict:
     selection: Selection
     options: Options
     refusal: str | None  # None if it is to be converted
+    stays_in_place: bool = False  # the layer keeps its own parameter, which is tied
 
     def parameter(self, site: Site, warned: list[bool]) -> SparseWeight:
         """The weight to install: packed, unless another process shares the one that is there."""
@@ -93,6 +96,8 @@ class Verdict:
 
 def judge(site: Site, values: Tensor, options: Options) -> Verdict:
     """Plan a layer. `values` is its weight with any mask applied, and is only read."""
+    if site.stays_in_place(options):
+        return _judge_in_place(site, values, options)
     with unwatched(), naming(site.name or "the layer"):
         matrix = matrix_for(_plain(values).resolve_neg(), stock.is_transposed(site.layer))
         source = Source(as_asked(matrix, options.quantize))
@@ -104,6 +109,18 @@ def judge(site: Site, values: Tensor, options: Options) -> Verdict:
     )
     refusal = None if is_due else refusal_by_plan(estimator, selection, options)
     return Verdict(source, estimator, selection, options, refusal)
+
+
+def _judge_in_place(site: Site, values: Tensor, options: Options) -> Verdict:
+    """Plan a tied layer. Its zeros are the embedding's, so they are not kept from training."""
+    options = dataclasses.replace(options, keep_pattern=False)
+    with unwatched(), naming(site.name):
+        source = Source(DenseMatrix(values.detach()))
+        estimator = estimator_for(problem_of(source.matrix, options.working_set))
+    selection = select_in_place(estimator, options, is_row_major(values))
+    is_due = selection.backends != (DENSE,) or isinstance(site.layer, SparseLayer)
+    refusal = None if is_due else discovery.needed_dense(site.tied_to)
+    return Verdict(source, estimator, selection, options, refusal, stays_in_place=True)
 
 
 def check_quantizable(site: Site) -> None:
@@ -135,7 +152,7 @@ def refusal_by_plan(estimator: Estimator, selection: Selection, options: Options
     if options.keep_pattern and problem.structure.nnz == 0:
         return "it is all zeros, as a new adapter is, and keep_pattern would never let it train"
     has_pattern = options.keep_pattern and problem.structure.nnz < problem.weights
-    if selection.layouts != (DENSE.layout,) or options.backend is not None or has_pattern:
+    if selection.backends != (DENSE,) or options.backend is not None or has_pattern:
         return None
     if not estimator.knows(DENSE, options.rows[0]):
         return f"it would run dense {until_calibrated(problem)}"
@@ -144,6 +161,9 @@ def refusal_by_plan(estimator: Estimator, selection: Selection, options: Options
 
 def is_settled(site: Site, options: Options) -> bool:
     """Whether a site's layers are converted already, with these options."""
+    if site.stays_in_place(options):
+        own = dataclasses.replace(options, keep_pattern=False)
+        return all(isinstance(each, SparseLayer) and each._options == own for each in site.modules)
     weight: Any = site.layer._parameters.get("weight")
     return (
         all(isinstance(each, SparseLayer) and not stock.is_masked(each) for each in site.modules)

@@ -13,6 +13,7 @@ from importlib.resources.abc import Traversable
 import torch
 
 from ..backends.contract import Problem
+from ..backends.cpu.numba_base import NumbaBackend
 from ..backends.registry import BACKENDS, CPU
 from ..host import machine
 from ..kernels.jit.target import host_target
@@ -107,7 +108,8 @@ def on_scale_of(section: Section, source: Section, target: Section) -> Section:
 
 def _is_library(name: str) -> bool:
     """Whether it names a backend that is a dense library's."""
-    return name in BACKENDS and BACKENDS[name].layout.is_dense and not name.startswith("numba_")
+    backend = BACKENDS.get(name)
+    return backend is not None and backend.layout.is_dense and not isinstance(backend, NumbaBackend)
 
 
 def _slowdown(source: Section, target: Section, is_dense: bool) -> float:

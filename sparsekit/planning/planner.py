@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..backends.contract import Backend, Layout, Problem
-from ..backends.registry import DENSE, requested
+from ..backends.registry import DENSE, DENSE_SIMD, requested
 from ..errors import UnsupportedError
 from ..options import Options
 from .prices import UNKNOWN, Pricing
@@ -15,6 +15,7 @@ from .prices import UNKNOWN, Pricing
 TIE = 1.03  # closer than this, the smaller wins, and then dense
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
 LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
+LEAST_DENSE_GAIN = 1.05  # over F.linear, for which a layer is given our own dense kernel
 MOST_LAYOUTS = 3
 EARNING = 0.25  # a layout that doubles the bytes must be this much faster at a planned row count
 LARGEST_SET = 1.3  # times its format's dense size: what several layouts may take of a budget of 1
@@ -118,6 +119,8 @@ def select(estimator: Estimator, options: Options) -> Selection:
     problem = estimator.problem
     budget = options.memory_budget * max(problem.dense_bytes, 1)
     able = _worth_considering(estimator, options, budget)
+    if DENSE in able and DENSE_SIMD in able and not _own_dense_pays(estimator, options):
+        able.remove(DENSE_SIMD)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
@@ -139,15 +142,38 @@ def select(estimator: Estimator, options: Options) -> Selection:
         return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
     largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
-    if DENSE.layout in singles:
+    if DENSE in able and DENSE.layout in singles:
+        stock = [estimator(DENSE, rows) for rows in options.rows]
         offers = [
-            o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, costs, doubts)
+            o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts)
         ]
     enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(options.rows)
     tied = [offer for offer in offers if sum(offer.costs) <= enough]
     return selection(
         min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
     )
+
+
+def select_in_place(estimator: Estimator, options: Options, is_row_major: bool = True) -> Selection:
+    """Choose the backends for a dense weight that is to stay where it is."""
+    problem = estimator.problem
+    backends: tuple[Backend, ...] = (DENSE,)
+    if is_row_major and options.backend != DENSE.name and DENSE_SIMD.refusal(problem) is None:
+        if options.backend == DENSE_SIMD.name:
+            backends = (DENSE_SIMD,)
+        elif _own_dense_pays(estimator, options):
+            backends = (DENSE, DENSE_SIMD)
+    return Selection((DENSE.layout,), backends, problem.dense_bytes)
+
+
+def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
+    """Whether our dense kernel surely gains, taken at the row counts where it is the faster."""
+    if not estimator.knows(DENSE_SIMD, options.rows[0]):
+        return False
+    times = [(estimator(DENSE, rows), estimator(DENSE_SIMD, rows)) for rows in options.rows]
+    gains = [max(math.log(stock.seconds / ours.seconds), 0.0) for stock, ours in times]
+    doubt = max(math.hypot(_doubt(stock), _doubt(ours)) for stock, ours in times)
+    return sum(gains) / len(gains) >= math.log(max(LEAST_DENSE_GAIN, 1 + doubt))
 
 
 def _worth_considering(estimator: Estimator, options: Options, budget: float) -> list[Backend]:
@@ -163,7 +189,7 @@ def _worth_considering(estimator: Estimator, options: Options, budget: float) ->
         and backend.refusal(problem) is None
     ]
     is_dense_too_large = options.backend is None and problem.dense_bytes > budget
-    if not priced or (priced == [DENSE] and is_dense_too_large):
+    if not priced or (is_dense_too_large and all(b.layout is DENSE.layout for b in priced)):
         return candidates(problem, options.backend)
     return priced
 
@@ -221,16 +247,14 @@ def _doubt(time: Estimate) -> float:
     return time.error if time.basis in ("measured", "calibrated") else 0.0
 
 
-def _beats_stock(
-    offer: _Offer, costs: Mapping[Layout, list[float]], doubts: Mapping[Layout, float]
-) -> bool:
+def _beats_stock(offer: _Offer, stock: Sequence[Estimate], doubts: Mapping[Layout, float]) -> bool:
     """Whether the offer beats `F.linear` overall, and loses little to it at any one row count.
 
     The less sure the times are, the smaller is the loss that may be predicted.
     """
-    doubt = math.hypot(doubts[DENSE.layout], max(doubts[layout] for layout in offer.layouts))
+    doubt = math.hypot(max(map(_doubt, stock)), max(doubts[layout] for layout in offer.layouts))
     margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
-    losses = [ours - stock for ours, stock in zip(offer.costs, costs[DENSE.layout], strict=True)]
+    losses = [ours - math.log(time.seconds) for ours, time in zip(offer.costs, stock, strict=True)]
     # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
     saves_memory = not all(layout.is_dense for layout in offer.layouts)
     least_gain = 0.0 if saves_memory else math.log(1 + 2 * doubt)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..backends.counting import KNOTS
-from ..backends.registry import BACKENDS, DENSE, unavailable
+from ..backends.registry import BACKENDS, DENSE, DENSE_SIMD, unavailable
 from ..weights.formats import FORMATS
 from . import packaged
 from .cost_model import Model
@@ -15,7 +15,7 @@ from .profiles import Profile, Section
 UNKNOWN = (
     "unknown"  # the basis of a backend that has no prices; it is never chosen over one that has
 )
-CAUTION = 1.05  # on an unmeasured machine, a sparse backend must win by this much more
+CAUTION = 1.05  # on an unmeasured machine, a kernel of ours must win by this much more
 LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
 
 
@@ -80,7 +80,8 @@ def _packaged_models(format_name: str, related: Section | None) -> dict[str, Mod
     models = {}
     for name, model in section.models.items():
         is_sparse = name in BACKENDS and not BACKENDS[name].layout.is_dense
-        models[name] = _as_guess((_cautious(model) if is_sparse else model).scaled(scale))
+        is_risky = is_sparse or name == DENSE_SIMD.name
+        models[name] = _as_guess((_cautious(model) if is_risky else model).scaled(scale))
     return models
 
 
@@ -93,7 +94,7 @@ def _on_a_gpu(section: Section | None) -> Pricing:
 
 
 def _cautious(model: Model) -> Model:
-    """A sparse backend's packaged model, raised by `CAUTION`.
+    """A packaged model, raised by `CAUTION`.
 
     A product is also made no cheaper at fewer rows. The fit can put its cost down to reading
     instead, which does not carry over to other sizes.

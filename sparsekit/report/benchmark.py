@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ..backends.contract import Problem
 from ..backends.cpu.numba_base import too_empty
-from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, unavailable
+from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, DENSE_SIMD, unavailable
 from ..backends.source import Source
 from ..errors import KernelError
 from ..functional import linear
@@ -33,7 +33,7 @@ ROUNDS = 15
 CONTENDER = 2  # times the fastest
 WIDENED = "a float32 copy"
 PACKED = "dense_packed"
-_FLOAT_BASELINES = {WIDENED, DENSE.name, PACKED}
+_FLOAT_BASELINES = {WIDENED, DENSE.name, PACKED, DENSE_SIMD.name}
 
 
 def benchmark(

@@ -113,7 +113,7 @@ def plot(profile: Profile, path: Path) -> None:
         np.unique(np.geomspace(1, 1024, 41).round().astype(int)),
     )
     names, backends = list(BACKENDS), list(BACKENDS.values())
-    greys = iter(["0.92", "0.8", "0.68"])
+    greys = iter(["0.92", "0.82", "0.72", "0.62"])
     hues = (colormaps["Set3"](i % 12) for i in itertools.count() if i % 12 != 8)  # 8 is grey
     colours = [next(greys) if backend.layout.is_dense else next(hues) for backend in backends]
     sections = _present(profile)

@@ -56,7 +56,7 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
     notes += [
         layers.untying(linear.name)
         for linear, layer in zip(linears, described, strict=True)
-        if linear.is_tied_to_a_table and layer.status == "to convert"
+        if linear.is_tied_to_a_table and layer.is_to_be_rounded
     ]
     if not (archive.config or request.options.quantize) and (table := roles.lacks_a_head(archive)):
         notes.append(
@@ -98,11 +98,11 @@ class _Reading:
         item, request, options = self.archive.items[linear.key], self.request, self.options
         shape: Any = item.shape[::-1] if linear.transposed else item.shape
         dtype = self.dtype(item.dtype)
-        chosen = discovery.by_choice([linear.name], request.include, request.exclude)
+        by_choice = next(discovery.by_choice([linear.name], request.include, request.exclude), None)
         if item.scaled and "quantize" not in request.given and self.supposing.device == CPU:
             options = dataclasses.replace(options, quantize=INT8.name)  # as `load` does
         is_untied = linear.is_tied_to_a_table and options.quantize
-        refusal, matrix = next(chosen, None if is_untied else linear.refusal), None
+        refusal, matrix = by_choice or (None if is_untied else linear.refusal), None
         format = FORMATS[options.quantize] if options.quantize and not refusal else None
         if format:
             check_supported(dtype, self.supposing.device)
@@ -122,7 +122,10 @@ class _Reading:
         place, working_set = self.supposing.device, options.working_set or 0
         problem = Problem.here(structure, dtype, place, working_set, format)
         estimator = estimator_for(problem)
-        if refusal:
+        if linear.is_tied_to_a_table and not by_choice and discovery.allow_in_place(options):
+            selection = planner.select_in_place(estimator, options)
+            refusal = refusal if selection.backends == (DENSE,) else None
+        elif refusal:
             options = Options(options.rows)
             selection = Selection((DENSE.layout,), (DENSE,), problem.dense_bytes)
         else:

@@ -29,6 +29,11 @@ class Layer:
     nbytes: int = 0
     plans: Sequence[dict[str, Any]] = ()
 
+    @property
+    def is_to_be_rounded(self) -> bool:
+        is_quantized = self.estimator is not None and self.estimator.problem.format.is_quantized
+        return is_quantized and self.status == "to convert"
+
     def planned(
         self,
         estimator: Estimator,

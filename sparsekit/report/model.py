@@ -43,7 +43,7 @@ def facts(model: nn.Module, request: Request) -> dict[str, Any]:
     notes = [
         layers.untying(site.name)
         for site, layer in zip(found, described, strict=True)
-        if site.tied_to and layer.status == "to convert"
+        if site.tied_to and layer.is_to_be_rounded
     ]
     return layers.summary(described, rows, _left_out(model), code) | {"notes": notes}
 
@@ -58,6 +58,8 @@ def _layer(
         return named
     if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):
         estimator, selection, options, refusal = in_force(layer)
+        if site.stays_in_place(options):  # a plain weight is then what was intended
+            refusal = None
         is_dense = refusal is not None and not estimator.problem.format.is_quantized
         status = "dense for now" if is_dense else "converted"
         named = dataclasses.replace(named, status=status, reason=refusal)

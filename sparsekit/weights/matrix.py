@@ -12,7 +12,7 @@ from ..errors import DtypeError, InvalidTypeError, InvalidValueError, OperandErr
 from ..host.concurrency import cached_property
 from . import sparse_input
 from .formats import FLOAT_FORMATS, FORMATS, Format
-from .memory import check_memory, is_plain
+from .memory import check_memory, is_plain, is_row_major
 
 Weight: TypeAlias = torch.Tensor | np.ndarray | scipy.sparse.sparray | scipy.sparse.spmatrix
 
@@ -90,7 +90,15 @@ class DenseMatrix(Matrix):
             yield self.tensor[top : top + height + overlap] != 0
 
     def to_dense(self) -> torch.Tensor:
-        return self.tensor if self.owned else row_major_copy(self.tensor)
+        is_fit = self.owned and is_row_major(self.tensor)
+        return self.tensor if is_fit else row_major_copy(self.tensor)
+
+
+class InPlaceMatrix(DenseMatrix):
+    """A strided tensor that is to be read where it lies, whatever its strides."""
+
+    def to_dense(self) -> torch.Tensor:
+        return self.tensor
 
 
 class SparseMatrix(Matrix):

@@ -20,6 +20,11 @@ def is_plain(tensor: object) -> bool:
     )
 
 
+def is_row_major(tensor: Tensor) -> bool:
+    """Whether a kernel can read a plain tensor without a copy."""
+    return tensor.is_contiguous() and not tensor.is_neg()
+
+
 def extent(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():  # as an empty tensor always is

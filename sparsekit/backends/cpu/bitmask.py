@@ -1,24 +1,35 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
-import functools
-
-from ...kernels.bitmask import few_rows, many_rows
+from ...kernels.bitmask import few_rows, many_rows, some_rows, tiles
 from ...kernels.bitmask import layout as bitmask
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
-from ..contract import Cpu, Layout, Problem, Work, per_problem
+from ...kernels.jit.pair_simd import has_subnormals
+from ..contract import Layout, Problem, Work, per_problem
 from ..source import Source, runtime
-from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+from .dense import band_operations
+from .numba_base import (
+    Arrays,
+    NumbaBackend,
+    fastest_simd_for,
+    panel_operations,
+    past_whole_vectors,
+    too_empty,
+)
 
 
-@functools.cache
-def _depth(cpu: Cpu) -> int:
-    return many_rows.fitting_depth(cpu.target, cpu.caches)
+def _depth(problem: Problem) -> int:
+    return many_rows.fitting_depth(fastest_simd_for(problem), problem.cpu.caches)
 
 
 def _row_steps(problem: Problem) -> int:
     n_out, n_in = problem.structure.shape
-    return round_up(n_out, GROUP) * ceil_div(n_in, _depth(problem.cpu))
+    return round_up(n_out, GROUP) * ceil_div(n_in, _depth(problem))
+
+
+def _vectors(problem: Problem) -> float:
+    """How many vectors the weight expands to."""
+    return _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
 
 
 class BitmaskLayout(Layout):
@@ -26,13 +37,14 @@ class BitmaskLayout(Layout):
 
     @per_problem
     def nbytes(self, problem: Problem) -> int:
-        starts = problem.weights * 8 // (GROUP * _depth(problem.cpu))
+        starts = problem.weights * 8 // (GROUP * _depth(problem))
         return problem.structure.nnz * problem.format.value_bytes + problem.weights // 8 + starts
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        return Arrays(
-            bitmask.pack(source.csr, _depth(problem.cpu), runtime()), problem.dtype, bitmask
-        )
+        packed = bitmask.pack(source.csr, _depth(problem), runtime())
+        if fastest_simd_for(problem).per_lane > 1:
+            packed = packed._replace(subnormals=int(has_subnormals(packed.values)))
+        return Arrays(packed, problem.dtype, bitmask)
 
 
 class _OnBitmask(NumbaBackend):
@@ -44,41 +56,73 @@ class _OnBitmask(NumbaBackend):
 
 class Expand(_OnBitmask):
     name = "numba_expand"
+    revision = 2
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return few_rows.tiling(simd_for(problem), problem.cpu.caches, _depth(problem.cpu))
+        return few_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, _depth(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        vectors = _row_steps(problem) * _depth(problem.cpu) / simd_for(problem).lanes
+        vectors = _vectors(problem)
         if rows == 1:
             return {"lone_expansions": 3 * vectors}
         return {"expansions": 3 * vectors * batches, "products": vectors * rows}
 
 
-class Walk(_OnBitmask):
-    name = "numba_walk"
+class Spread(_OnBitmask):
+    name = "numba_spread"
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return many_rows.tiling(
-            simd_for(problem), problem.cpu.caches, problem.structure.shape[1], _depth(problem.cpu)
-        )
+        return some_rows.tiling(fastest_simd_for(problem), _depth(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        depth = _depth(problem)
+        stretch = some_rows.stretch_steps(fastest_simd_for(problem), depth) * depth
+        stretches, vectors = ceil_div(problem.structure.shape[1], stretch), _vectors(problem)
+        operations = band_operations(problem, rows, batches, vectors, stretches)
+        return operations | {"expansions": 3 * vectors * batches}
+
+
+class Walk(_OnBitmask):
+    name = "numba_walk"
+    revision = 2
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        n_in, simd = problem.structure.shape[1], fastest_simd_for(problem)
+        return many_rows.tiling(simd, problem.cpu.caches, n_in, _depth(problem))
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        simd, row_steps = fastest_simd_for(problem), _row_steps(problem)
+        if tiles.is_tiled(simd, ceil_div(rows, simd.lanes * batches)):
+            return self._tiled_operations(problem, rows, batches)
         nnz = problem.structure.nnz
-        operations = panel_operations(
-            problem, rows, batches, _depth(problem.cpu), nnz, _row_steps(problem)
-        )
-        if ceil_div(rows, simd_for(problem).lanes) <= many_rows.NARROW * batches:
+        operations = panel_operations(problem, rows, batches, _depth(problem), nnz, row_steps)
+        if ceil_div(rows, simd.lanes) <= many_rows.NARROW * batches:
             operations["narrow_entries"] = operations.pop("entries")
             operations["narrow_row_steps"] = operations.pop("row_steps")
         else:  # with fewer sums than it takes to hide their latency, it is no quicker
             operations["products"] = max(operations["products"], nnz * many_rows.VECTORS * batches)
         return operations
 
-    @per_problem
-    def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
+    def _tiled_operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        simd, structure = fastest_simd_for(problem), problem.structure
+        empty = structure.sparsity  # the chance that a weight row skips a line of the panel
+        if simd.per_lane > 1:
+            empty *= (4 * empty - 1) / 3 if structure.is_2_4 else empty
+        lines, vectors = problem.weights / simd.per_lane, ceil_div(rows, simd.lanes)
+        height = tiles.tile_height(simd, ceil_div(vectors, batches))
+        depth, entries = _depth(problem) // simd.per_lane, lines * (1 - empty)
+        operations = panel_operations(problem, rows, batches, depth, entries, _row_steps(problem))
+        trips = lines * (1 - empty**height) / height
+        return operations | {"trips": trips * batches, "loads": trips * vectors}
+
+    def leftover(self, problem: Problem, rows: int) -> int:
         # For each vector of weights: expanding it costs about as much as three products do, and
         # a further vector of rows costs a product for each of its non-zeros.
-        return Expand(), int(problem.structure.density * simd_for(problem).lanes) - 3
+        lanes = fastest_simd_for(problem).lanes
+        return past_whole_vectors(rows, lanes, int(problem.structure.density * lanes) - 3)
+
+    def for_few_rows(self) -> NumbaBackend:
+        return Expand()

@@ -19,7 +19,14 @@ from ...weights.structure import Structure
 from ..contract import Layout, Problem, Work, per_problem
 from ..counting import beyond
 from ..source import Source, runtime
-from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+from .numba_base import (
+    Arrays,
+    NumbaBackend,
+    panel_operations,
+    past_whole_vectors,
+    simd_for,
+    too_empty,
+)
 
 ENTRIES_PER_DEEP_STEP = 12  # in a row, on average: enough to pay for entering its loop
 
@@ -131,12 +138,15 @@ class Lookup(_OnLists):
 class Interleave(_OnLists):
     family = "interleave"
     bundle = 1
+    revision = 2
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         structure = problem.structure
         depth = self.layout.depth(structure)
-        return many_rows.tiling(simd_for(problem), structure.shape[1], depth, self.bundle)
+        return many_rows.tiling(
+            simd_for(problem), structure.shape[1], depth, self.bundle, self.layout is not DEEP
+        )
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         operations = panel_operations(problem, rows, batches, *self.layout.extent(problem)[:3])
@@ -145,10 +155,16 @@ class Interleave(_OnLists):
             operations["thin_products"] = operations.pop("products")
         return operations
 
-    @per_problem
-    def tail(self, problem: Problem) -> tuple[NumbaBackend, int] | None:
-        is_quick = few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP)
-        return (Lookup(self.layout), 1) if is_quick else None
+    def leftover(self, problem: Problem, rows: int) -> int:
+        if self.tiling(problem).last_rows is None:
+            return 0
+        lanes = simd_for(problem).lanes
+        if rows == lanes // 2 + 1 and self.layout is SHALLOW:  # the others fit a thin panel
+            return 1
+        return past_whole_vectors(rows, lanes, many_rows.MOST_LEFTOVER)
+
+    def for_few_rows(self) -> NumbaBackend:
+        return Lookup(self.layout)
 
 
 class Block(Interleave):

@@ -20,6 +20,7 @@ from ...kernels.frame import product
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.jit import compiler
+from ...kernels.jit.pair_simd import fastest_simd
 from ...kernels.jit.simd import Simd
 from ...kernels.jit.target import PRECISIONS
 from ...weights.matrix import dtype_name, raw_bits
@@ -67,9 +68,14 @@ def simd_for(problem: Problem) -> Simd:
     return _simd(problem.cpu, problem.dtype)
 
 
+def fastest_simd_for(problem: Problem) -> Simd:
+    """The vector layer of a kernel that uses bfloat16 dot products where they pay."""
+    return _simd(problem.cpu, problem.dtype, fastest_simd)
+
+
 @functools.cache
-def _simd(cpu: Cpu, dtype: torch.dtype) -> Simd:
-    return Simd(cpu.target, PRECISIONS[dtype_name(dtype)])
+def _simd(cpu: Cpu, dtype: torch.dtype, make: Callable[..., Simd] = Simd) -> Simd:
+    return make(cpu.target, PRECISIONS[dtype_name(dtype)])
 
 
 class NumbaBackend(Backend):
@@ -85,75 +91,71 @@ class NumbaBackend(Backend):
             return f"its 32-bit indices stop at {WIDEST:,} columns"
         return super().refusal(problem) or cpu_only(problem)
 
-    def tail(self, problem: Problem) -> tuple["NumbaBackend", int] | None:
-        """The backend that takes rows left over after whole vectors, and the most that it takes.
+    def leftover(self, problem: Problem, rows: int) -> int:
+        """How many of the last rows the kernel multiplies by its layout's method for few rows.
 
-        Without it, a 129th row would cost as much as 16 more. It must share this one's layout.
+        Without that, a 17th row would cost as much as 16 more.
         """
-        return None
+        return 0
+
+    def for_few_rows(self) -> "NumbaBackend":
+        """The backend whose method that is."""
+        return self
 
     def work(self, problem: Problem, rows: int) -> Work:
-        (_, body), *tails = self._pieces(problem, rows)
+        leftover = self.leftover(problem, rows)
+        body = rows - leftover
         batches = self.tiling(problem).batches(body)
         operations = self.operations(problem, body, batches)
         parts = _parts(problem, operations, batches)
         work = {kind: count / parts for kind, count in operations.items()}
-        for backend, count in tails:
+        if leftover:
             # Too rare in calibration for a price of its own. A unit takes about two products.
-            work["products"] += 2 * sum(backend.operations(problem, count, 1).values()) / parts
+            units = sum(self.for_few_rows().operations(problem, leftover, 1).values())
+            kind = "thin_products" if "thin_products" in work else "products"
+            work[kind] += 2 * units / parts
         # Each thread copies the batches that it has a share in.
         straddled = 0.5 if parts > 1 else 0.0
         loaded = body / batches * min(batches, ceil_div(batches, parts) + straddled)
         work["inputs"] = loaded * problem.structure.shape[1]
         work["outputs"] = rows * problem.structure.shape[0] / parts
         work["call"] = 1.0
-        work["launch"] = len(tails) + (1 if parts > 1 else 0)
-        return work | traffic(problem, self.layout.nbytes(problem), parts, batches + len(tails))
+        work["launch"] = 1 if parts > 1 else 0
+        return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
 
     def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
-        rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
-        pieces = self._pieces(problem, rows)
-        body, *tails = (backend._product(stored, problem, count) for backend, count in pieces)
-        x_skip, y_skip = (pieces[0][1] * width * problem.dtype.itemsize for width in (n_in, n_out))
+        return self._bound(stored.fields, problem, leading)
+
+    def _bound(self, fields: Any, problem: Problem, leading: tuple[int, ...]) -> Callable[..., Any]:
+        """A `Run`, which also takes the address of a weight that is read in place."""
+        rows, n_out = math.prod(leading), problem.structure.shape[0]
+        tiling, precision = self.tiling(problem), simd_for(problem).precision
+        leftover = self.leftover(problem, rows)
+        body = rows - leftover
+        batches = tiling.batches(body)
+        parts = _parts(problem, self.operations(problem, body, batches), batches)
+        multiply = product.bind(runtime(), precision, tiling, fields, body, leftover, parts)
         empty = allocator((*leading, n_out), problem.dtype)
         is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
 
-        def run_small(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            y = empty()
-            body(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr())
-            return y
-
-        def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        def run(x: torch.Tensor, bias: torch.Tensor | None, weight: int = 0) -> torch.Tensor:
             y = empty()
             if is_large:
                 ask_for_huge_pages(y)
-            x_at, y_at, bias_at = x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr()
-            body(x_at, y_at, bias_at)
-            for last_rows in tails:
-                last_rows(x_at + x_skip, y_at + y_skip, bias_at)
+            multiply(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), weight)
             return y
 
-        return run if tails or is_large else run_small
+        return run
 
     def load(self, problem: Problem) -> None:
         tiling, precision = self.tiling(problem), simd_for(problem).precision
         compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings)
-        if tail := self.tail(problem):
-            tail[0].load(problem)
 
-    def _pieces(self, problem: Problem, rows: int) -> list[tuple["NumbaBackend", int]]:
-        odd = rows % simd_for(problem).lanes
-        if 0 < odd < rows and (tail := self.tail(problem)) and odd <= tail[1]:
-            return [(self, rows - odd), (tail[0], odd)]
-        return [(self, rows)]
 
-    def _product(
-        self, stored: Arrays, problem: Problem, rows: int
-    ) -> Callable[[int, int, int], None]:
-        tiling, precision = self.tiling(problem), simd_for(problem).precision
-        batches = tiling.batches(rows)
-        parts = _parts(problem, self.operations(problem, rows, batches), batches)
-        return product.bind(runtime(), precision, tiling, stored.fields, rows, parts)
+def past_whole_vectors(rows: int, lanes: int, most: int) -> int:
+    """The rows that are left after one or more whole vectors, if they are `most` or fewer."""
+    odd = rows % lanes
+    return odd if odd < rows and odd <= most else 0
 
 
 def _parts(problem: Problem, operations: Work, batches: int) -> int:

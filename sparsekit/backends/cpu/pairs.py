@@ -7,7 +7,14 @@ from ...kernels.pairs import layout as pairs
 from ...weights.formats import FLOAT_FORMATS
 from ..contract import Layout, Problem, Work, per_problem
 from ..source import Source, runtime
-from .numba_base import Arrays, NumbaBackend, panel_operations, simd_for, too_empty
+from .numba_base import (
+    Arrays,
+    NumbaBackend,
+    panel_operations,
+    past_whole_vectors,
+    simd_for,
+    too_empty,
+)
 
 
 def _row_steps(problem: Problem) -> int:
@@ -50,6 +57,7 @@ class Pick(_OnPairs):
 
 class March(_OnPairs):
     name = "numba_march"
+    revision = 2
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
@@ -60,6 +68,9 @@ class March(_OnPairs):
         entries = row_steps * (pairs.DEPTH // 2)
         return panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
 
-    @per_problem
-    def tail(self, problem: Problem) -> tuple[NumbaBackend, int]:
-        return Pick(), simd_for(problem).lanes // 2
+    def leftover(self, problem: Problem, rows: int) -> int:
+        simd = simd_for(problem)
+        return past_whole_vectors(rows, simd.lanes, many_rows.most_leftover(simd))
+
+    def for_few_rows(self) -> NumbaBackend:
+        return Pick()

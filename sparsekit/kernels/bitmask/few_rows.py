@@ -4,19 +4,21 @@ The weights stream through once for each batch of input rows. Each pair of a wei
 input row has a vector of partial sums in L1, whose lanes are added up at the end of the slab.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit, clear, load_rows, store_slab
-from ..frame.product import Tiling, product_kernel
+from ..frame.prefetching import prefetching_for
+from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
+from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, count_ones, span, when
 from .layout import Bitmask, bitmask_record, mask_row
-
-AHEAD = 4096  # bytes of values to prefetch ahead; the hardware alone falls short of the bandwidth
+from .spreading import expand_next
 
 
 def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
@@ -32,78 +34,92 @@ def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
 
 
 def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:
-    simd = Simd(target, precision)
-    lanes = simd.lanes
+    simd = fastest_simd(target, precision)
+    return product_kernel(simd, bitmask_record(precision.stored), 1, load_rows, stage(simd, depth))
+
+
+def stage(simd: Simd, depth: int) -> Stage:
+    """The code that multiplies a batch by a block of slabs."""
+    target, precision, fetch = simd.target, simd.precision, prefetching_for(simd.target)
+    lanes, columns = simd.lanes, simd.columns
     # The expanded weights, `together` rows by `across` vectors, fill about half the registers.
     together = target.registers // 8
-    across = 3 if depth // lanes % 3 == 0 else min(4, depth // lanes)
+    across = 3 if depth // columns % 3 == 0 else min(4, depth // columns)
 
     def expand_run(weight: Bitmask, mask: Pointer, left: int, done: Variable) -> list[Value]:
         """`across` vectors of one row's weights, from column `left` of its step."""
         vectors = []
-        for column in range(left, left + across * lanes, lanes):
+        for column in range(left, left + across * columns, columns):
             if column * precision.itemsize % CACHE_LINE == 0:  # a burst of these would stall
-                (weight.values + done).prefetch(AHEAD)
-            bits = (mask + column // 8).bits(column % 8 + lanes) >> column % 8
-            vectors.append(simd.expand(weight.values + done, bits))
-            done += count_ones(bits)
+                (weight.values + done).prefetch(fetch.ahead, level=fetch.level)
+            vectors.append(expand_next(simd, mask, column, weight.values, done))
         return vectors
 
-    def add_products(sums: Pointer, weights: list[Value], inputs: list[Value]) -> None:
+    def add_products(simd: Simd, sums: Pointer, weights: list[Value], inputs: list[Value]) -> None:
         total = simd.load(sums)
         for vector, part in zip(weights, inputs, strict=True):
-            total += vector * part
+            total = simd.add_products(total, vector, part)
         simd.store(sums, total)
 
     def load_inputs(x: Pointer) -> list[Value]:
-        return [simd.load(x + v * lanes) for v in range(across)]
+        return [simd.operand(x + v * columns) for v in range(across)]
 
     def one_row(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
         """Multiply one row of x, which stays in registers, using each weight as it is expanded."""
-        inputs = {left: load_inputs(x + left) for left in range(0, depth, across * lanes)}
+        inputs = {left: load_inputs(x + left) for left in range(0, depth, across * columns)}
         for top in span(0, GROUP, together):
             for r in range(together):
                 mask, sums = mask_row(weight, tile, top + r, depth), unit.sums + (top + r) * lanes
                 for left, run in inputs.items():
-                    add_products(sums, expand_run(weight, mask, left, done), run)
+                    add_products(simd, sums, expand_run(weight, mask, left, done), run)
 
-    def several_rows(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
+    def several_rows(
+        weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable, simd: Simd = simd
+    ) -> None:
         """Multiply several rows of x, each going past the weights, which stay in registers."""
         for top in span(0, GROUP, together):
             masks = [mask_row(weight, tile, top + r, depth) for r in range(together)]
             cursors = [done] * together
-            if across * lanes < depth:  # rows take turns, so each needs its own place in the values
+            if (
+                across * columns < depth
+            ):  # rows take turns, so each needs its own place in the values
                 for r in range(together - 1):
                     cursors[r] = Variable(done)
                     done += count_ones(masks[r].bits(depth))
-            for left in range(0, depth, across * lanes):
+            for left in range(0, depth, across * columns):
                 weights = [expand_run(weight, masks[r], left, cursors[r]) for r in range(together)]
                 for row in span(0, unit.rows):
                     inputs = load_inputs(x + row * unit.line + left)
                     for r in range(together):
                         add_products(
-                            unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs
+                            simd, unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs
                         )
 
     def sum_slab(weight: Bitmask, unit: Unit, slab: Value, add_tile: Callable[..., None]) -> None:
         done = Variable(weight.starts[slab * weight.steps])
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
-            mask_row(weight, tile, 0, depth).prefetch(AHEAD // 4, GROUP * depth // 8)
-            add_tile(weight, unit, tile, unit.inputs + step * depth, done)
+            mask_row(weight, tile, 0, depth).prefetch(
+                fetch.ahead // 4, GROUP * depth // 8, fetch.level
+            )
+            add_tile(weight, unit, tile, simd.held(unit.inputs) + step * depth, done)
 
     def multiply(simd: Simd, call: Call, weight: Bitmask, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * (GROUP * lanes))
-            with when(unit.rows.equals(1)):
-                sum_slab(weight, unit, slab, one_row)
-            with when(unit.rows > 1):
-                sum_slab(weight, unit, slab, several_rows)
+            for used in simd.ways(unit.subnormals + weight.subnormals):
+                if used is not simd:
+                    sum_slab(weight, unit, slab, functools.partial(several_rows, simd=used))
+                    continue
+                with when(unit.rows.equals(1)):
+                    sum_slab(weight, unit, slab, one_row)
+                with when(unit.rows > 1):
+                    sum_slab(weight, unit, slab, several_rows)
             for row in span(0, unit.rows):
                 sums = unit.sums + row * (GROUP * lanes)
                 for top in range(0, GROUP, lanes):
                     square = [simd.load(sums + (top + r) * lanes) for r in range(lanes)]
-                    simd.store(sums + top, simd.totals(square))
+                    simd.store(sums + top, simd.folded(square))
                 store_slab(simd, call, weight, slab, unit.first_row + row, sums)
 
-    return product_kernel(simd, bitmask_record(precision.stored), 1, load_rows, multiply)
+    return multiply

@@ -25,13 +25,14 @@ MASK_SLACK = 8  # a row's mask is read as 64 bits, whatever the depth
 class Bitmask(NamedTuple):
     n_out: Count
     n_in: Count
-    depth: Count  # 32, 48 or 64
+    depth: Count  # 32, 48 or 64, or twice that for bfloat16 dot products
     slabs: Count
     steps: Count
     first_rows: Buffer
     starts: Buffer
     masks: Buffer  # uint8, little bit order
     values: Buffer
+    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
 
 
 def mask_row(weight: Bitmask, tile: Count, row: Count, depth: int) -> Buffer:
@@ -57,7 +58,7 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Bitmask:
         first_rows,
         starts=np.full(slabs * steps + 1, nnz, np.int64),
         masks=memory.zeros(slabs * steps * GROUP * depth // 8 + MASK_SLACK, np.uint8),
-        values=memory.zeros(nnz + SLACK, csr.values.dtype),
+        values=memory.zeros(nnz + 2 * SLACK, csr.values.dtype),
     )
     runtime.run(pack_bitmask, [csr.values.dtype], csr, Cursors(csr.offsets.copy()), packed)
     return packed
@@ -82,7 +83,6 @@ def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, csr, cursors, packed = arguments(job)
-        mask_bytes = packed.depth // 8
         while True:
             slab = next_unit(team, packed.slabs)
             if slab < 0:
@@ -93,16 +93,17 @@ def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                 tile, left = slab * packed.steps + step, step * packed.depth
                 packed.starts[tile] = slot
                 for row in range(top, min(top + GROUP, csr.n_out)):
-                    entry, end, mask = cursors.entries[row], csr.offsets[row + 1], 0
-                    while entry < end and csr.columns[entry] < left + packed.depth:
-                        mask |= 1 << (csr.columns[entry] - left & 63)
-                        packed.values[slot] = csr.values[entry]
-                        slot, entry = slot + 1, entry + 1
+                    entry, end = cursors.entries[row], csr.offsets[row + 1]
+                    masks = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
+                    for first in range(0, packed.depth, 64):
+                        mask, stop = 0, min(first + 64, packed.depth)
+                        while entry < end and csr.columns[entry] < left + stop:
+                            mask |= 1 << (csr.columns[entry] - left & 63)
+                            packed.values[slot] = csr.values[entry]
+                            slot, entry = slot + 1, entry + 1
+                        for column in range(first, stop, 8):
+                            masks[column >> 3] = mask >> (column & 63)
                     cursors.entries[row] = entry
-                    for byte in range(mask_bytes):
-                        packed.masks[(tile * GROUP + row - top) * mask_bytes + byte] = (
-                            mask >> 8 * byte
-                        )
 
     return kernel
 

@@ -1,16 +1,21 @@
-"""Many rows on the bitmask layout: walk the set bits of each mask."""
+"""Many rows on the bitmask layout: walk the set bits of each mask.
+
+With AVX-512, several weight rows walk together, in the register tiles of `tiles.py`.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
+from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, choose, count_ones, lowest_one, span
+from ..jit.tracer import I64, Pointer, Value, Variable, choose, count_ones, lowest_one, span
+from . import few_rows, tiles
 from .layout import Bitmask, bitmask_record, mask_row
 
 VECTORS = 8  # two FMA units with a latency of four cycles need eight independent sums
@@ -18,10 +23,18 @@ OVERFLOW = 2
 NARROW = 5  # up to this many vectors, two sets of sums take turns
 
 
-def fitting_depth(target: Target, caches: Caches) -> int:
+class _Cursor(NamedTuple):
+    """A place in a tile's values."""
+
+    values: Pointer
+    done: Variable
+    ahead: Pointer  # the next tile's values
+
+
+def fitting_depth(simd: Simd, caches: Caches) -> int:
     """The deepest step whose lines leave a quarter of L1 to the weights and sums."""
-    lines = caches.l1 * 3 // 4 // (VECTORS * target.vector_bytes)
-    return max(32, min(64, lines // 16 * 16))
+    lines = caches.l1 * 3 // 4 // (VECTORS * simd.target.vector_bytes)
+    return max(32, min(64, lines // 16 * 16)) * simd.per_lane
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int, depth: int) -> Tiling:
@@ -37,30 +50,54 @@ def tiling(simd: Simd, caches: Caches, n_in: int, depth: int) -> Tiling:
         slabs=slabs,
         sums=slabs * GROUP,
         spare=GROUP * depth,
+        last_rows=few_rows.tiling(simd, caches, depth),
     )
 
 
 def walk(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:
-    simd = Simd(target, precision)
+    simd = fastest_simd(target, precision)
+
+    def add_rows(weight: Bitmask, step: Step, cursor: _Cursor, top: Value, height: int) -> None:
+        """Add the products of `height` of the slab's rows, from `top` on."""
+        values, done, ahead = cursor
+        rows, sums = [], step.sums + top * step.width
+        for r in range(height):
+            (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
+            mask = mask_row(weight, step.tile, top + r, depth)
+            rows.append(tiles.read_row(step, mask, depth, values, done, step.spare + r * depth))
+        if tiles.is_tiled(simd, step.vectors):
+            tiles.add_tile(step, rows, sums)
+        else:
+            _walk_row(simd, step, rows[0].lines, rows[0].weights, sums)
 
     def sweep(weight: Bitmask, step: Step) -> None:
         start = weight.starts[step.tile]
-        count = weight.starts[step.tile + 1] - start
-        values = widened(simd, weight.values + start, count, step.spare)
-        # The next tile is in the slab below, too far away for the hardware to foresee.
-        below = step.tile + weight.steps
-        below = choose(below < weight.slabs * weight.steps, below, step.tile)
-        ahead = weight.values + weight.starts[below]
-        mask_row(weight, below, 0, depth).prefetch(size=GROUP * depth // 8 + 1)
-        (weight.starts + below + weight.steps).prefetch()
-        done = Variable(0)
-        for row in span(0, GROUP):
-            (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
-            mask = mask_row(weight, step.tile, row, depth).bits(depth)
-            _walk_row(simd, step, mask, values + done, step.sums + row * step.width)
-            done += count_ones(mask)
+        values = weight.values + start
+        if not tiles.spreads_weights(step):
+            values = widened(simd, values, weight.starts[step.tile + 1] - start, step.spare)
+        cursor = _Cursor(values, Variable(0), _prefetch_below(weight, step.tile, depth))
+        for way in simd.ways(step.subnormals + weight.subnormals):
+            height = tiles.tile_height(simd, step.vectors) if way is simd else 1
+            whole = GROUP // height * height
+            for top in span(0, whole, height):
+                add_rows(weight, step._replace(simd=way), cursor, top, height)
+            if whole < GROUP:
+                add_rows(weight, step, cursor, Value(I64(whole)), GROUP - whole)
 
-    return panel_kernel(simd, bitmask_record(precision.stored), VECTORS + OVERFLOW, sweep)
+    layout, last_rows = bitmask_record(precision.stored), few_rows.stage(simd, depth)
+    return panel_kernel(simd, layout, VECTORS + OVERFLOW, sweep, last_rows)
+
+
+def _prefetch_below(weight: Bitmask, tile: Value, depth: int) -> Pointer:
+    """Fetch the next tile's masks, and return where its values are.
+
+    It is in the slab below, too far away for the hardware to foresee.
+    """
+    below = tile + weight.steps
+    below = choose(below < weight.slabs * weight.steps, below, tile)
+    mask_row(weight, below, 0, depth).prefetch(size=GROUP * depth // 8 + 1)
+    (weight.starts + below + weight.steps).prefetch()
+    return weight.values + weight.starts[below]
 
 
 def _walk_row(simd: Simd, step: Step, bits: Value, values: Pointer, sums: Pointer) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba.core import types
 
 from ..jit.job import Buffer, Count, record
@@ -17,17 +18,20 @@ class Call(NamedTuple):
     x: Buffer
     y: Buffer
     bias: Buffer  # or null
+    weight: Buffer  # null, unless it is read in place
     scratch: Buffer
 
 
 class Split(NamedTuple):
     """How a product is cut into units: a batch of input rows times a block of slabs."""
 
-    rows: Count
+    rows: Count  # in all the batches
+    leftover: Count  # further rows, which go with the last batch, by another method
     batches: Count
     blocks: Count
     line: Count  # scratch for one row of x: its columns, padded to whole steps and a little more
-    sums_at: Count  # a thread's scratch holds a batch of x, then sums, then spare room
+    leftover_at: Count  # a thread's scratch holds a batch, the leftover rows, sums and spare room
+    sums_at: Count
     spare_at: Count
     scratch_stride: Count
 
@@ -43,23 +47,32 @@ class Unit(NamedTuple):
     inputs: Buffer
     sums: Buffer
     spare: Buffer
+    subnormals: Count  # zero unless the batch has any that its kernel must beware of
 
 
 def call_record(precision: Precision) -> types.Type:
     stored = precision.stored
-    return record(Call, x=stored, y=stored, bias=stored, scratch=precision.summed)
+    return record(Call, x=stored, y=stored, bias=stored, weight=stored, scratch=precision.summed)
 
 
 def clear(simd: Simd, target: Pointer, count: Value | int) -> None:
-    """Zero `count` sums, a whole number of vectors."""
+    """Zero `count` numbers, a whole number of vectors."""
     for i in span(0, count, simd.lanes):
         simd.store(target + i, simd.zero)
 
 
 def copy(simd: Simd, source: Pointer, target: Pointer, count: Value) -> None:
-    """Copy exactly `count` stored numbers into the summed format."""
+    """Copy exactly `count` stored numbers, as they are or into the summed format."""
     for i, lanes in _pieces(simd, count):
-        simd.store(target + i, simd.load(source + i, lanes))
+        move(simd, source + i, target + i, lanes)
+
+
+def move(simd: Simd, source: Pointer, target: Pointer, lanes: int) -> None:
+    """`copy` for one vector, or part of one."""
+    if source.element == target.element:
+        target.write(source.read(ir.VectorType(source.element, lanes)))
+    else:
+        simd.store(target, simd.load(source, lanes))
 
 
 def _pieces(simd: Simd, count: Value) -> Iterator[tuple[Value, int]]:
@@ -78,13 +91,18 @@ def widened(simd: Simd, values: Pointer, count: Value | int, spare: Pointer) -> 
     return spare
 
 
-def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
-    """Copy a batch of x, one row to each `unit.line`, with zeros to the end of the last step."""
-    whole = weight.n_in & -simd.lanes
+def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> Value:
+    """Copy a batch of x, one row to each `unit.line`, with zeros to the end of the last step.
+
+    It returns the value for `unit.subnormals`.
+    """
+    whole, padded, subnormals = weight.n_in & -simd.lanes, weight.steps * weight.depth, Variable(0)
     for row in span(0, unit.rows):
-        target = unit.inputs + row * unit.line
-        clear(simd, target + whole, weight.steps * weight.depth - whole)
+        target = simd.held(unit.inputs) + row * unit.line
+        clear(simd, target + whole, padded - whole)
         copy(simd, call.x + (unit.first_row + row) * weight.n_in, target, weight.n_in)
+        subnormals += simd.count_subnormals(target, padded)
+    return subnormals
 
 
 def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:

@@ -13,8 +13,8 @@ from numba.core import types
 from ...host.machine import Caches
 from ..jit.simd import Simd
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
-from .operands import Call, Unit, clear, load_bias
-from .product import product_kernel
+from .operands import Call, Unit, clear, load_bias, move
+from .product import Stage, product_kernel
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
 
@@ -29,6 +29,7 @@ class Step(NamedTuple):
     lines: Pointer  # this step's part of the panel
     sums: Pointer  # one line for each row of the slab
     spare: Pointer
+    subnormals: Value  # as in a `Unit`
 
     @property
     def width(self) -> int:
@@ -54,7 +55,7 @@ class Totals:
 
     def add(self, weight: Value, line: Sequence[Value]) -> None:
         for total, inputs in zip(self.vectors, line, strict=True):
-            total += weight * inputs
+            total.set(self._simd.add_products(total, weight, inputs))
 
     def load(self, sums: Pointer) -> "Totals":
         for v, total in enumerate(self.vectors):
@@ -92,10 +93,12 @@ def panel_kernel(
     layout: types.Type,
     widest: int,
     sweep: Callable[[Any, Step], None],
+    last_rows: Stage | None,
     thin: bool = False,
 ) -> Callable[[Any], None]:
     """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
 
+    `last_rows` multiplies those that are left over after whole vectors.
     If `thin`, a batch that fits half a vector uses half vectors, which load faster.
     """
 
@@ -109,16 +112,18 @@ def panel_kernel(
         with when(unit.rows < half.lanes + 1):
             yield half, 1
 
-    def load(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
+    def load(_: Simd, call: Call, weight: Any, unit: Unit) -> Value:
         for used, _most in widths(unit):
             _load_panel(used, call, weight, unit)
+        columns = weight.n_in + (simd.per_lane - 1) & -simd.per_lane
+        return simd.count_subnormals(simd.held(unit.inputs), columns * _width(simd, unit))
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
             _sum_block(used, weight, unit, most, sweep)
             _store_block(used, call, weight, unit)
 
-    return product_kernel(simd, layout, simd.lanes, load, multiply)
+    return product_kernel(simd, layout, simd.lanes, load, multiply, last_rows)
 
 
 def _sum_block(
@@ -130,11 +135,14 @@ def _sum_block(
         for step in span(0, weight.steps):
             left = step * weight.depth
             columns = least(weight.n_in - left, weight.depth)
-            lines = unit.inputs + left * (vectors * simd.lanes)
+            lines = unit.inputs + left * (vectors * simd.lanes // simd.per_lane)
             for slab in span(unit.first_slab, unit.end_slab):
                 sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
                 tile = slab * weight.steps + step
-                sweep(weight, Step(simd, tile, columns, vectors, lines, sums, unit.spare))
+                sweep(
+                    weight,
+                    Step(simd, tile, columns, vectors, lines, sums, unit.spare, unit.subnormals),
+                )
 
 
 def _width(simd: Simd, unit: Unit) -> Value:
@@ -148,17 +156,21 @@ def _row(unit: Unit, lane: Value) -> Value:
 
 def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
     lanes, width = simd.lanes, _width(simd, unit)
-    whole = weight.n_in & -lanes
+    whole, per_lane = weight.n_in & -simd.columns, simd.per_lane
+    if per_lane > 1:  # the last column may have no partner
+        clear(simd, unit.inputs + (weight.n_in - 1) // per_lane * width, width)
     for first in span(0, width, lanes):
         lines = unit.inputs + first
         rows = [call.x + _row(unit, first + i) * weight.n_in for i in range(lanes)]
-        for column in span(0, whole, lanes):
-            for i, line in enumerate(simd.transpose([simd.load(row + column) for row in rows])):
-                simd.store(lines + (column + i) * width, line)
+        for column in span(0, whole, simd.columns):
+            square = simd.transpose([simd.operand(row + column) for row in rows])
+            for i, line in enumerate(square):
+                simd.store(lines + (column // per_lane + i) * width, line)
         for column in span(whole, weight.n_in):
             for lane in span(0, lanes):
                 source = call.x + _row(unit, first + lane) * weight.n_in + column
-                simd.store(lines + column * width + lane, simd.load(source, 1))
+                target = simd.held(lines + column // per_lane * width + lane)
+                move(simd, source, target + (column & per_lane - 1), 1)
 
 
 def _store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:

@@ -13,12 +13,14 @@ from ..jit.runtime import Runtime
 from ..jit.schedule import next_unit
 from ..jit.simd import Simd
 from ..jit.target import Precision
-from ..jit.tracer import tile
+from ..jit.tracer import Value, tile
 from . import memory
-from .operands import Call, Split, Unit, call_record
+from .operands import Call, Split, Unit, call_record, load_rows
 from .slabs import GROUP, ceil_div, round_up
 
-Stage = Callable[[Simd, Call, Any, Unit], None]
+Stage = Callable[[Simd, Call, Any, Unit], Value | None]
+
+Product = Callable[[int, int, int, int], None]
 
 UNITS_PER_THREAD = 8  # enough for a thread that finishes early to find some left
 LINE_PADDING = 16  # keeps rows of a power-of-two length out of each other's cache sets
@@ -27,21 +29,32 @@ _call = struct.Struct(f"{len(Call._fields)}q").pack
 
 
 def product_kernel(
-    simd: Simd, layout: types.Type, grain: int, load: Stage, multiply: Stage
+    simd: Simd,
+    layout: types.Type,
+    grain: int,
+    load: Stage,
+    multiply: Stage,
+    last_rows: Stage | None = None,
 ) -> Callable[[Any], None]:
     """Make the kernel that takes units of work until none is left.
 
-    Batches are cut at multiples of `grain` rows.
+    Batches are cut at multiples of `grain` rows. `load` may return `unit.subnormals`.
+    `last_rows` multiplies the leftover rows by each block straight after the last batch, while the
+    block's weights are still in cache.
     """
     arguments = reader(call_record(simd.precision), record(Split), layout)
     load_batch = tile(lambda *operands: load(simd, *operands))
     multiply_block = tile(lambda *operands: multiply(simd, *operands))
+    load_leftover = tile(lambda *operands: load_rows(simd, *operands) if last_rows else None)
+    multiply_leftover = tile(lambda *operands: last_rows(simd, *operands) if last_rows else None)
 
     def kernel(job: Any) -> None:
         team, call, split, weight = arguments(job)
         inputs = at(call.scratch, team.part * split.scratch_stride)
+        leftover = at(inputs, split.leftover_at)
         sums, spare = at(inputs, split.sums_at), at(inputs, split.spare_at)
         grains, loaded = (split.rows + grain - 1) // grain, -1
+        subnormals = leftover_subnormals = 0
         while True:
             number = next_unit(team, split.batches * split.blocks)
             if number < 0:
@@ -51,11 +64,17 @@ def product_kernel(
             rows = min(grains * (batch + 1) // split.batches * grain, split.rows) - first_row
             first_slab = weight.slabs * block // split.blocks
             end_slab = weight.slabs * (block + 1) // split.blocks
-            unit = Unit(first_row, rows, first_slab, end_slab, split.line, inputs, sums, spare)
+            place = first_row, rows, first_slab, end_slab, split.line, inputs, sums, spare
             if batch != loaded:
-                load_batch(call, weight, unit)
-                loaded = batch
-            multiply_block(call, weight, unit)
+                subnormals = load_batch(call, weight, Unit(*place, subnormals))
+            multiply_block(call, weight, Unit(*place, subnormals))
+            if split.leftover > 0 and batch == split.batches - 1:
+                first_row, rows = split.rows, split.leftover
+                place = first_row, rows, first_slab, end_slab, split.line, leftover, sums, spare
+                if batch != loaded:
+                    leftover_subnormals = load_leftover(call, weight, Unit(*place, subnormals))
+                multiply_leftover(call, weight, Unit(*place, leftover_subnormals))
+            loaded = batch
 
     return kernel
 
@@ -73,36 +92,45 @@ class Tiling:
     line: int | None = None  # scratch for a row of x, unless that is held as it is summed
     sums: int  # scratch for each row of a batch
     spare: int = 0  # further scratch
+    last_rows: "Tiling | None" = None  # that of the method for leftover rows, if the kernel has one
 
     def batches(self, rows: int) -> int:
         return max(1, ceil_div(ceil_div(rows, self.grain) - self.overflow, self.batch))
 
 
 def bind(
-    runtime: Runtime, precision: Precision, tiling: Tiling, weight: Any, rows: int, parts: int
-) -> Callable[[int, int, int], None]:
-    """The product for one packed weight and row count, on `parts` threads at most.
+    runtime: Runtime,
+    precision: Precision,
+    tiling: Tiling,
+    weight: Any,
+    rows: int,
+    leftover: int,
+    parts: int,
+) -> Product:
+    """The product for one packed weight and `rows + leftover` rows, on `parts` threads at most.
 
-    It takes the addresses of x, y and the bias: the caller has checked their shapes, and keeps
-    them alive.
+    It takes the addresses in a `Call`, but for the scratch: the caller has checked their shapes,
+    and keeps them alive.
     """
     batches = tiling.batches(rows)
     wanted = ceil_div(parts * UNITS_PER_THREAD, batches) if parts > 1 else 1
     blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
     widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
     line = tiling.line or round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
-    sums_at = widest * line
-    spare_at = sums_at + widest * tiling.sums
-    stride = spare_at + round_up(tiling.spare, GROUP)
-    split = Split(rows, batches, blocks, line, sums_at, spare_at, stride)
+    last_rows = tiling.last_rows or tiling
+    leftover_at = widest * line
+    sums_at = leftover_at + leftover * line
+    spare_at = sums_at + max(widest * tiling.sums, leftover * last_rows.sums)
+    stride = spare_at + round_up(max(tiling.spare, last_rows.spare), GROUP)
+    split = Split(rows, leftover, batches, blocks, line, leftover_at, sums_at, spare_at, stride)
 
     parts = min(parts, batches * blocks)
     size = parts * stride * precision.summed.itemsize
     kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
     launch = runtime.threads.launcher(kernel, words(*split, *weight), parts, runtime.thread_count())
 
-    def product(x: int, y: int, bias: int, _keeps_alive: Any = weight) -> None:
+    def product(x: int, y: int, bias: int, in_place: int, _keeps_alive: Any = weight) -> None:
         scratch, _owner = memory.scratch(size)
-        launch(_call(x, y, bias, scratch))
+        launch(_call(x, y, bias, in_place, scratch))
 
     return product

@@ -25,6 +25,7 @@ from .tracer import (
     hidden,
     shuffle,
     span,
+    when,
 )
 
 ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm alike
@@ -33,9 +34,12 @@ ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm
 class Simd:
     """Vectors of sums for one target and precision. 16-bit data widens as it is loaded."""
 
+    per_lane = 1  # columns in each lane of an operand
+
     def __init__(self, target: Target, precision: Precision) -> None:
         self.target, self.precision = target, precision
         self.lanes = lanes_of(target, precision)
+        self.columns = self.lanes * self.per_lane
         self.scalar = ir.DoubleType() if precision.itemsize == 8 else ir.FloatType()
         self.vector = ir.VectorType(self.scalar, self.lanes)
         self.zero = Value(constant(self.vector, 0.0))
@@ -53,6 +57,29 @@ class Simd:
         pointer.write(
             sixteen_bits.narrow(vector, self.precision, self.target) if is_half else vector
         )
+
+    def held(self, scratch: Pointer) -> Pointer:
+        """Scratch space, counting in the numbers that `operand` takes most quickly."""
+        return scratch
+
+    def operand(self, pointer: Pointer) -> Value:
+        """`columns` numbers, ready for `add_products`."""
+        return self.load(pointer)
+
+    def add_products(self, total: Value, left: Value, right: Value) -> Value:
+        return total + left * right
+
+    def count_subnormals(self, start: Pointer, count: Value) -> Value:
+        """A number that is zero unless `count` columns hold one that `add_products` would lose."""
+        return Value(I64(0))
+
+    def ways(self, subnormals: Value) -> Iterator["Simd"]:
+        """Emit the body for each way to multiply, and run the fastest that loses no subnormal."""
+        yield self
+
+    def splat_operand(self, pointer: Pointer) -> Value:
+        """One lane's worth of numbers, in every lane."""
+        return self.splat(pointer)
 
     def splat(self, pointer: Pointer) -> Value:
         """One number in every lane."""
@@ -84,12 +111,17 @@ class Simd:
             distance //= 2
         return vectors
 
-    def totals(self, rows: Sequence[Value]) -> Value:
-        """A vector whose lane i is the sum of the lanes of `rows[i]`."""
-        vectors = list(rows)
-        while half := len(vectors) // 2:
-            pairs = [self._swap(vectors[i], vectors[i + half], half) for i in range(half)]
-            vectors = [left + right for left, right in pairs]
+    def folded(self, vectors: Sequence[Value], each: int = 1) -> Value:
+        """One vector for the partial sums of several, which hold those of `each` totals.
+
+        Of n totals, the lanes i, i + n, i + 2n and so on add up to the i-th. So `lanes` vectors
+        with one total each fold into a vector of their totals.
+        """
+        while len(vectors) > 1:
+            pairs = [
+                self._swap(vectors[i], vectors[i + 1], each) for i in range(0, len(vectors), 2)
+            ]
+            vectors, each = [left + right for left, right in pairs], each * 2
         return vectors[0]
 
     def lookup(self, table: Pointer, size: int | None) -> Callable[[Pointer], Value]:
@@ -141,17 +173,13 @@ class Simd:
         Reads a whole vector of values, however few are used.
         """
         if self.target.name == "avx512":
-            bits = Value(builder().trunc(mask.llvm, ir.IntType(self.lanes)))
-            name = f"llvm.x86.avx512.mask.expand.{self._suffix}"
-            wanted = bits.view(ir.VectorType(I1, self.lanes))
-            return call(name, self.vector, self.load(values).llvm, self.zero.llvm, wanted.llvm)
+            if self.precision.itemsize == 2 and self.target.has("avx512vbmi2"):
+                stored = values.read(ir.VectorType(I16, self.lanes))
+                return self._widen(expand_lanes(self.target, stored, mask))
+            return expand_lanes(self.target, self.load(values), mask)
         if self.target.name == "avx2" and self.precision.name != "float16":
             return self._expand_halves(values, mask)
         return self._expand_bytes(values, mask)
-
-    @property
-    def _suffix(self) -> str:
-        return f"v{self.lanes}{self.scalar.intrinsic_name}"
 
     def _widen(self, vector: Value) -> Value:
         is_half = vector.llvm.type.element == I16
@@ -208,6 +236,24 @@ class Simd:
 
         start = constant_table(f"expand_{self.lanes}_{lane_bytes}_{run}", entries)
         return (start + mask * width).read(ir.VectorType(I8, width))
+
+
+def expand_lanes(target: Target, source: Value, mask: Value) -> Value:
+    """AVX-512: the first lanes of `source`, spread over those whose bits are set in `mask`."""
+    kind, emit = source.llvm.type, builder()
+    zeros = constant(kind, 0)
+    if target.is_emulated:
+        result = Variable(Value(zeros))
+        for lane in span(0, kind.count):
+            with when((mask >> lane & 1) > 0):
+                before = count_ones(mask ^ mask >> lane << lane)
+                value = emit.extract_element(source.llvm, before.llvm)
+                result.set(Value(emit.insert_element(result.llvm, value, lane.llvm)))
+        return Value(result.llvm)
+    bits = Value(emit.trunc(mask.llvm, ir.IntType(kind.count))).view(ir.VectorType(I1, kind.count))
+    name = f"llvm.x86.avx512.mask.expand.v{kind.count}{kind.element.intrinsic_name}"
+    # Zen 4's zeroing form waits for whatever its destination last held, so zeros are merged in.
+    return call(name, kind, source.llvm, hidden(Value(zeros), "v").llvm, bits.llvm)
 
 
 def shuffle_bytes(target: Target, source: Value, order: Value) -> Value:

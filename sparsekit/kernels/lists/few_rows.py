@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..frame.operands import Call, Unit, clear, load_rows, store_slab
-from ..frame.product import Tiling, product_kernel
+from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -34,7 +34,13 @@ def lookup(
     target: Target, precision: Precision, index: np.dtype, window: int | None
 ) -> Callable[[Any], None]:
     simd = Simd(target, precision)
-    lanes = simd.lanes
+    layout = lists_record(precision.stored, index)
+    return product_kernel(simd, layout, 1, load_rows, stage(simd, window, BATCH))
+
+
+def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
+    """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
+    lanes, precision = simd.lanes, simd.precision
 
     def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
         finders, slot = [simd.lookup(x, window) for x in xs], Variable(weight.starts[tile])
@@ -89,13 +95,13 @@ def lookup(
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             if shares_decoding(simd, window is not None):
-                for count in cases(unit.rows, BATCH):
+                for count in cases(unit.rows, most_rows):
                     sum_slab(call, weight, unit, slab, 0, count)
             else:
                 for row in span(0, unit.rows):
                     sum_slab(call, weight, unit, slab, row, 1)
 
-    return product_kernel(simd, lists_record(precision.stored, index), 1, load_rows, multiply)
+    return multiply
 
 
 def _width(rows: int) -> int:

@@ -12,10 +12,12 @@ from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, span
+from . import few_rows
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
+MOST_LEFTOVER = 2  # rows: looking each up costs about a quarter of what a further vector does
 AHEAD = 512  # slots to prefetch ahead
 
 
@@ -34,12 +36,14 @@ def is_thin(target: Target) -> bool:
     return target.name == "avx512"
 
 
-def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
+def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:
+    """How to cut a product. Where a step of x fits `in_registers`, leftover rows look it up."""
     vectors = _vectors(simd.target, bundle)
     batch = fitting_vectors(simd, n_in, vectors)
     overflow = OVERFLOW if batch == vectors else 0
     spare = GROUP * depth if simd.precision.itemsize == 2 else 0
-    settings = (index_type(depth), bundle)
+    looks_up = few_rows.shares_decoding(simd, in_registers)
+    settings = (index_type(depth), bundle, depth if looks_up else None)
     return Tiling(
         recipe=interleave,
         settings=settings,
@@ -49,11 +53,12 @@ def tiling(simd: Simd, n_in: int, depth: int, bundle: int) -> Tiling:
         slabs=1,
         sums=TALLEST,
         spare=spare,
+        last_rows=few_rows.tiling(depth, in_registers) if looks_up else None,
     )
 
 
 def interleave(
-    target: Target, precision: Precision, index: np.dtype, bundle: int
+    target: Target, precision: Precision, index: np.dtype, bundle: int, window: int | None
 ) -> Callable[[Any], None]:
     """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
@@ -91,4 +96,6 @@ def interleave(
             totals[r].add(value, line)
 
     widest = _vectors(target, bundle) + OVERFLOW
-    return panel_kernel(simd, lists_record(precision.stored, index), widest, sweep, is_thin(target))
+    layout = lists_record(precision.stored, index)
+    last_rows = few_rows.stage(simd, window, MOST_LEFTOVER) if window else None
+    return panel_kernel(simd, layout, widest, sweep, last_rows, is_thin(target))

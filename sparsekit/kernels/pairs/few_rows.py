@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..frame.operands import Call, Unit, load_rows, store_slab
-from ..frame.product import Tiling, product_kernel
+from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -21,7 +21,12 @@ def tiling() -> Tiling:
 
 def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = Simd(target, precision)
-    lanes = simd.lanes
+    return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, stage(simd, BATCH))
+
+
+def stage(simd: Simd, most_rows: int) -> Stage:
+    """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
+    lanes, precision = simd.lanes, simd.precision
 
     def sum_rows(weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int) -> None:
         """Sum as many of the slab's rows as one vector holds."""
@@ -46,10 +51,10 @@ def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
 
     def multiply(simd: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
-            for rows in cases(unit.rows, BATCH):
+            for rows in cases(unit.rows, most_rows):
                 for top in span(0, GROUP, lanes):
                     sum_rows(weight, unit, slab, top, rows)
             for row in span(0, unit.rows):
                 store_slab(simd, call, weight, slab, unit.first_row + row, unit.sums + row * GROUP)
 
-    return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, multiply)
+    return multiply

@@ -11,10 +11,15 @@ from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Variable, bit_field, span
+from . import few_rows
 from .layout import TILE, Pairs, pairs_record
 
 VECTORS = 8
 OVERFLOW = 2
+
+
+def most_leftover(simd: Simd) -> int:
+    return simd.lanes // 2
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
@@ -29,6 +34,7 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
         slabs=slabs,
         sums=slabs * GROUP,
         spare=TILE,
+        last_rows=few_rows.tiling(),
     )
 
 
@@ -62,4 +68,5 @@ def march(target: Target, precision: Precision) -> Callable[[Any], None]:
             for own, target in zip(totals, sums, strict=True):
                 own.store(target)
 
-    return panel_kernel(simd, pairs_record(precision.stored), VECTORS + OVERFLOW, sweep)
+    last_rows = few_rows.stage(simd, most_leftover(simd))
+    return panel_kernel(simd, pairs_record(precision.stored), VECTORS + OVERFLOW, sweep, last_rows)

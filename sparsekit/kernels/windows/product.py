@@ -10,11 +10,11 @@ from typing import Any
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit
+from ..frame.prefetching import prefetching_for
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
 from ..int8 import streams
 from ..int8.lines import HEADER, SPARE
-from ..int8.prefetching import prefetching_for
 from ..int8.steps import steps_for
 from ..int8.streams import STREAMS, Stream
 from ..int8.totals import Totals

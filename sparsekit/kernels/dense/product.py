@@ -1,0 +1,80 @@
+"""Any number of rows on a row-major weight, which is read where it lies."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...host.machine import Caches
+from ..frame import bands
+from ..frame.bands import Ahead, Stretch
+from ..frame.operands import Call, Unit, clear, copy, load_rows
+from ..frame.product import Tiling, product_kernel
+from ..frame.slabs import GROUP, ceil_div
+from ..jit.pair_simd import fastest_simd
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import Pointer, Value, Variable, choose, least, repeat, span, when
+from .layout import RowMajor, row_major_record
+
+STRETCH = 64  # vectors
+SMALLEST_BATCH, LARGEST_BATCH = 24, 96
+FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than dot products save
+
+
+def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
+    """How to cut a product: in batches of x that fill half of L2."""
+    row_bytes = ceil_div(max(n_in, 1), simd.columns) * simd.target.vector_bytes
+    batch = min(max(caches.l2 // 2 // row_bytes, SMALLEST_BATCH), LARGEST_BATCH)
+    return Tiling(
+        recipe=in_place,
+        batch=batch,
+        overflow=batch // 4,
+        sums=bands.slab_sums(simd),
+        spare=bands.band_height(simd) * simd.columns,
+    )
+
+
+def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
+    simd = fastest_simd(target, precision)
+    height, columns = bands.band_height(simd), simd.columns
+
+    def add_band(call: Call, weight: RowMajor, unit: Unit, slab: Value, band: Value) -> None:
+        """Rows past the weight's last repeat that one, and their sums are never stored."""
+        top = slab * GROUP + band * height
+        rows = [call.weight + least(top + r, weight.n_out - 1) * weight.n_in for r in range(height)]
+        tiles = bands.count_tiles(simd, unit)
+        pace = (tiles + (height * columns * precision.itemsize - 1)) // tiles
+        ahead = Ahead(call.weight + (top + height) * weight.n_in, Variable(0), pace)
+        whole, left = weight.n_in & -columns, Variable(0)
+        edges = [unit.spare.to(call.weight.element) + r * columns for r in range(height)]
+        for _ in repeat(lambda: left < weight.n_in):
+            # A last, partial vector is copied out, so that nothing is read past a row's end.
+            is_edge = left.equals(whole)
+            with when(is_edge):
+                clear(simd, edges[0], height * columns)
+                for row, edge in zip(rows, edges, strict=True):
+                    copy(simd, row + whole, edge, weight.n_in - whole)
+            starts = [
+                Pointer(choose(is_edge, edge, row + left).llvm, row.element)
+                for row, edge in zip(rows, edges, strict=True)
+            ]
+            count = choose(is_edge, columns, least(whole - left, STRETCH * columns))
+            stretch = Stretch(band, starts, left, count, ahead)
+            bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
+            left.set(left + count)
+
+    def possible_subnormals(unit: Unit, stretch: Stretch) -> Value:
+        """The weight may have changed since the last call, so it is searched each time."""
+        count = Variable(choose(unit.rows < FEWEST_PAIRED, 1, unit.subnormals))
+        with when(count.equals(0)):
+            for row in stretch.weights:
+                count += simd.count_subnormals(row, stretch.columns)
+        return count
+
+    def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
+        for slab in span(unit.first_slab, unit.end_slab):
+            clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
+            for band in span(0, GROUP // height):
+                add_band(call, weight, unit, slab, band)
+            bands.store_bands(simd, call, weight, unit, slab)
+
+    return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

@@ -1,0 +1,108 @@
+"""The dense register tile, for weights that lie along their rows as x does.
+
+Vectors run along the rows of both operands, so nothing is transposed, and each further row of x
+costs the same. A *band* is four weight rows. It is taken a *stretch* of columns at a time, which
+stays in L1 while the rows of x go past it, as many at once as the registers have sums for.
+
+Each row of x has a vector of partial sums for each band of the slab.
+"""
+
+from typing import Any, NamedTuple
+
+from ..jit.simd import Simd
+from ..jit.tracer import Pointer, Value, Variable, cases, choose, span
+from .operands import Call, Unit, store_slab
+from .slabs import GROUP
+
+
+class Ahead(NamedTuple):
+    """Weights that are fetched into L2 at an even pace, while earlier ones are multiplied."""
+
+    start: Pointer
+    done: Variable  # bytes
+    pace: Value  # how many more for each vector of columns in each tile
+
+    def advance(self, simd: Simd) -> None:
+        most = band_height(simd) * simd.columns * simd.precision.itemsize
+        self.start.moved(self.done).prefetch(size=most, level=2)
+        self.done.set(self.done + self.pace)
+
+
+class Stretch(NamedTuple):
+    """Part of a band, and the same columns of x."""
+
+    band: Value  # within its slab
+    weights: list[Pointer]  # one for each of its rows
+    left: Value  # the first column
+    columns: Value  # whole vectors
+    ahead: Ahead
+
+
+def band_height(simd: Simd) -> int:
+    return min(4, simd.lanes)
+
+
+def slab_sums(simd: Simd) -> int:
+    """How many partial sums a row of x has."""
+    return GROUP // band_height(simd) * simd.lanes
+
+
+def rows_at_once(simd: Simd) -> int:
+    """How many rows of x leave registers for the operands."""
+    if simd.target.registers == 32:
+        return 6
+    return 3 if simd.target.name == "avx2" else 2  # without FMA, a product needs a register too
+
+
+def count_tiles(simd: Simd, unit: Unit) -> Value:
+    return (unit.rows + (rows_at_once(simd) - 1)) // rows_at_once(simd)
+
+
+def add_stretch(simd: Simd, unit: Unit, stretch: Stretch, subnormals: Value) -> None:
+    """Add a stretch's products with every row of the batch to their partial sums."""
+    for way in simd.ways(subnormals):
+        if way is not simd:  # too rare to be worth more code
+            for row in span(0, unit.rows):
+                _add_tile(way, unit, stretch, row, 1)
+            continue
+        # The rows are shared out evenly, since a tile of one or two is bound by loads.
+        first, tiles = Variable(0), count_tiles(simd, unit)
+        each = unit.rows // tiles
+        for number in span(0, tiles):
+            count = each + choose(number < unit.rows - each * tiles, 1, 0)
+            for rows in cases(count, rows_at_once(simd)):
+                _add_tile(simd, unit, stretch, first, rows)
+            first += count
+
+
+def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int) -> None:
+    """Add the products with `rows` rows of x, from `first` on."""
+    totals = [[Variable(simd.zero) for _ in stretch.weights] for _ in range(rows)]
+    inputs = [simd.held(unit.inputs) + (first + i) * unit.line + stretch.left for i in range(rows)]
+    # The operands of which there are fewer stay in registers while the others go by.
+    kept, passing, by_passing = stretch.weights, inputs, totals
+    if len(passing) < len(kept):
+        kept, passing, by_passing = passing, kept, [list(own) for own in zip(*totals, strict=True)]
+    for column in span(0, stretch.columns, simd.columns):
+        stretch.ahead.advance(simd)
+        held = [simd.operand(each + column) for each in kept]
+        for own, each in zip(by_passing, passing, strict=True):
+            operand = simd.operand(each + column)
+            for total, other in zip(own, held, strict=True):
+                total.set(simd.add_products(total, operand, other))
+    for i, own in enumerate(totals):
+        sums = unit.sums + (first + i) * slab_sums(simd) + stretch.band * simd.lanes
+        simd.store(sums, simd.load(sums) + simd.folded(own))
+
+
+def store_bands(simd: Simd, call: Call, weight: Any, unit: Unit, slab: Value) -> None:
+    """Add up a slab's partial sums, and store them in y."""
+    height, lanes = band_height(simd), simd.lanes
+    for row in span(0, unit.rows):
+        sums = unit.sums + row * slab_sums(simd)
+        for top in range(0, GROUP, lanes):
+            bands = range(top // height, (top + lanes) // height)
+            simd.store(
+                sums + top, simd.folded([simd.load(sums + b * lanes) for b in bands], height)
+            )
+        store_slab(simd, call, weight, slab, unit.first_row + row, sums)

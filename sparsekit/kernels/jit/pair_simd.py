@@ -1,0 +1,115 @@
+"""The vector layer for bfloat16 dot products, in which each lane holds a pair of columns.
+
+The instruction takes a subnormal operand for zero, which could put a result outside the error
+bound. So a kernel looks for subnormals first, and if there are any, takes the pairs apart.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from llvmlite import ir
+
+from .simd import Simd, expand_lanes
+from .target import Precision, Target
+from .tracer import (
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    builder,
+    call,
+    choose,
+    constant,
+    count_ones,
+    least,
+    span,
+    when,
+)
+
+SMALLEST_NORMAL = 0x0080  # as the bits of a bfloat16
+
+
+class _Brain(ir.Type):
+    """LLVM's bfloat16."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BRAIN = _Brain()  # llvmlite tells such types apart by identity
+
+
+class PairSimd(Simd):
+    """An operand is 32 bfloat16 numbers as they are stored, in a vector that is typed as sums."""
+
+    per_lane = 2
+
+    def __init__(self, target: Target, precision: Precision, is_exact: bool = False) -> None:
+        super().__init__(target, precision)
+        self.is_exact = is_exact
+        self._brains = ir.VectorType(BRAIN, self.columns)
+        self._halves = ir.VectorType(I16, self.columns)
+
+    def ways(self, subnormals: Value) -> Iterator[Simd]:
+        with when(subnormals.equals(0)):
+            yield self
+        with when(subnormals > 0):
+            yield PairSimd(self.target, self.precision, is_exact=True)
+
+    def held(self, scratch: Pointer) -> Pointer:
+        return scratch.to(I16)
+
+    def operand(self, pointer: Pointer) -> Value:
+        return pointer.read(self.vector)
+
+    def splat_operand(self, pointer: Pointer) -> Value:
+        return self.splat(pointer.to(self.scalar))
+
+    def expand(self, values: Pointer, mask: Value) -> Value:
+        return expand_lanes(self.target, values.read(self._halves), mask).view(self.vector)
+
+    def add_products(self, total: Value, left: Value, right: Value) -> Value:
+        if self.is_exact or self.target.is_emulated:
+            for one, other in zip(self._apart(left), self._apart(right), strict=True):
+                total = total + one * other
+            return total
+        pairs = [each.view(self._brains).llvm for each in (left, right)]
+        return call("llvm.x86.avx512bf16.dpbf16ps.512", self.vector, total.llvm, *pairs)
+
+    def count_subnormals(self, start: Pointer, count: Value) -> Value:
+        smallest = Variable(Value(constant(self._halves, SMALLEST_NORMAL)))
+        for i in span(0, count, self.columns):
+            # Taking one away first turns a zero of either sign into the largest size.
+            smallest.set(least((start + i).read(self._halves) - 1 & 0x7FFF, smallest))
+        found = (smallest < SMALLEST_NORMAL - 1).view(ir.IntType(self.columns))
+        return count_ones(Value(builder().zext(found.llvm, I64)))
+
+    def _apart(self, pairs: Value) -> list[Value]:
+        """Each lane's two numbers, in float32. An emulation loses subnormals, as it should."""
+        words = pairs.view(ir.VectorType(I32, self.lanes))
+        both = [words << 16, words & -0x10000]
+        if not self.is_exact:
+            both = [choose((each & 0x7F800000).equals(0), 0, each) for each in both]
+        return [each.view(self.vector) for each in both]
+
+
+def has_subnormals(bits: np.ndarray) -> bool:
+    """What `PairSimd.count_subnormals` tells a kernel, for an array of bfloat16 bit patterns."""
+    return bool((bits - np.uint16(1) & np.uint16(0x7FFF)).min() < SMALLEST_NORMAL - 1)
+
+
+def has_pair_products(target: Target, precision: Precision) -> bool:
+    """Whether bfloat16 dot products are to be used.
+
+    They are twice as fast as float32's multiply-adds on Zen 4. They have never been timed on the
+    Intel CPUs that have them, which are those with AMX, and so are left alone there.
+    """
+    is_able = target.name == "avx512" and target.has("avx512bf16", "avx512vbmi2")
+    return precision.name == "bfloat16" and is_able and not target.has("amx-bf16")
+
+
+def fastest_simd(target: Target, precision: Precision) -> Simd:
+    """The vector layer for a kernel that can take its columns one or two to a lane."""
+    return (PairSimd if has_pair_products(target, precision) else Simd)(target, precision)
