@@ -21,9 +21,9 @@ FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than do
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    """How to cut a product: in batches of x that fill half of L2."""
+    """How to cut a product: in batches of x that fill a third of L2."""
     row_bytes = ceil_div(max(n_in, 1), simd.columns) * simd.target.vector_bytes
-    batch = min(max(caches.l2 // 2 // row_bytes, SMALLEST_BATCH), LARGEST_BATCH)
+    batch = min(max(caches.l2 // 3 // row_bytes, SMALLEST_BATCH), LARGEST_BATCH)
     return Tiling(
         recipe=in_place,
         batch=batch,

@@ -11,7 +11,7 @@ class Prefetching(NamedTuple):
 
 
 def prefetching_for(target: Target) -> Prefetching:
-    """On Zen 4, fetching into L2 speeds up few rows from memory by up to 1.8 times.
+    """On Zen 4, fetching into L2 speeds up few rows from memory: in int8 by up to 1.8 times.
 
     Zen 3 gains nothing from it, and no other CPU has been timed both ways.
     """

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..frame.operands import Call, Unit, clear, load_rows, store_slab
+from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
@@ -14,7 +15,6 @@ from ..jit.tracer import Pointer, Value, Variable, cases, span
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BATCH = 4
-AHEAD = 1024  # slots to prefetch ahead
 
 
 def tiling(depth: int, in_registers: bool) -> Tiling:
@@ -40,20 +40,21 @@ def lookup(
 
 def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
     """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
-    lanes, precision = simd.lanes, simd.precision
+    lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
+    ahead = fetch.ahead // 4  # in slots
 
     def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
         finders, slot = [simd.lookup(x, window) for x in xs], Variable(weight.starts[tile])
         for group in span(weight.groups[tile], weight.groups[tile + 1]):
             rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
-            rows.prefetch(AHEAD // 2)
-            counts.prefetch(AHEAD // 2)
+            rows.prefetch(ahead // 2, level=fetch.level)
+            counts.prefetch(ahead // 2, level=fetch.level)
             totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in xs]
             end = slot + counts[0] * GROUP
             for i in span(slot, end, GROUP):
                 values, columns = weight.values + i, weight.columns + i
-                (values + AHEAD).prefetch(size=GROUP * precision.itemsize)
-                (columns + AHEAD).prefetch()
+                (values + ahead).prefetch(size=GROUP * precision.itemsize, level=fetch.level)
+                (columns + ahead).prefetch(level=fetch.level)
                 for find, own in zip(finders, totals, strict=True):
                     for v, total in enumerate(own):
                         total += simd.load(values + v * lanes) * find(columns + v * lanes)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..frame.operands import Call, Unit, load_rows, store_slab
+from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
@@ -12,7 +13,6 @@ from ..jit.tracer import Value, Variable, cases, span
 from .layout import DEPTH, TILE, Pairs, pairs_record
 
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
-AHEAD = 4096  # bytes of values to prefetch ahead
 
 
 def tiling() -> Tiling:
@@ -26,7 +26,7 @@ def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
 
 def stage(simd: Simd, most_rows: int) -> Stage:
     """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
-    lanes, precision = simd.lanes, simd.precision
+    lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
 
     def sum_rows(weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int) -> None:
         """Sum as many of the slab's rows as one vector holds."""
@@ -34,11 +34,11 @@ def stage(simd: Simd, most_rows: int) -> Stage:
         totals = [[Variable(simd.zero) for _ in range(chains)] for _ in range(rows)]
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
-            (weight.selectors + tile * GROUP).prefetch(AHEAD // 4)
+            (weight.selectors + tile * GROUP).prefetch(fetch.ahead // 4, level=fetch.level)
             selectors = Variable(simd.load_words(weight.selectors + tile * GROUP + top))
             for four in span(0, DEPTH // 4):
                 values = weight.values + tile * TILE + four * (2 * GROUP) + top
-                values.prefetch(AHEAD, 2 * GROUP * precision.itemsize)
+                values.prefetch(fetch.ahead, 2 * GROUP * precision.itemsize, fetch.level)
                 pair = [(simd.load(values + j * GROUP), selectors >> 2 * j) for j in range(2)]
                 x = unit.inputs + step * DEPTH + four * 4
                 for row, own in enumerate(totals):
