@@ -10,6 +10,7 @@ import sys
 import tempfile
 
 import common
+import torch
 
 import sparsekit as sk
 from sparsekit.planning import planner
@@ -36,6 +37,10 @@ def calls():
     }
     times = common.race({name: lambda layer=layer: layer(x) for name, layer in named.items()}, 31)
     yield from ((f"a whole call of a 16x16 {name}", seconds) for name, seconds in times.items())
+    with torch.enable_grad():
+        trained = {name: layer.requires_grad_() for name, layer in named.items()}
+        times = common.race({name: lambda m=layer: m(x) for name, layer in trained.items()}, 31)
+    yield from ((f"a 16x16 {name}, with gradients on", seconds) for name, seconds in times.items())
 
 
 def planning():

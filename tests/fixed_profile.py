@@ -13,7 +13,8 @@ from sparsekit.weights.formats import FORMATS
 THREADS = 2
 
 
-def fixed_profile():
+def fixed_profile(own_dense_wins=False):
+    """Unless `own_dense_wins`, `dense_simd` is never chosen."""
     usual = packaged.section("float32")
     free = {kind: 0.0 for model in usual.models.values() for kind in model.prices}
     reading = dict.fromkeys(READING, 1e-10)
@@ -23,7 +24,7 @@ def fixed_profile():
         own = {"call": 1.0}
         if name == "dense":
             own = {"call": 2e-6} | reading | products
-        elif name.startswith("numba_"):
+        elif (name == "dense_simd" and own_dense_wins) or name.startswith("numba_"):
             own = {"call": 4e-6} | reading
         models[name] = Model(free | own, 0.01, backend.revision)
     sections = [Section("cpu", name, THREADS, usual.control, models, 0.01) for name in FORMATS]

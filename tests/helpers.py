@@ -26,6 +26,7 @@ INT8_BACKENDS = [
 # These two lists have the backends for floats.
 CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY + EVERY_INT8_BACKEND]
 NUMBA = [name for name in CPU_BACKENDS if name.startswith("numba_")]
+OWN_KERNELS = [*NUMBA, "dense_simd"]
 
 
 def pattern_for(backend):

@@ -14,10 +14,9 @@ from ..backends.source import Source
 from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
 from ..options import Given, Options, checked
-from ..planned import PlannedWeight, decide, estimator_for, problem_of
-from ..planning.planner import Estimator, Selection, select_in_place, until_calibrated
+from ..planned import PlannedWeight, decide, unanalysed
+from ..planning.planner import Estimator, Selection, until_calibrated
 from ..weights.matrix import DenseMatrix
-from ..weights.memory import is_row_major
 from ..weights.quantized import as_asked, check_finite, check_supported
 from . import discovery, stock
 from .discovery import Globs, Site
@@ -115,9 +114,9 @@ def _judge_in_place(site: Site, values: Tensor, options: Options) -> Verdict:
     """Plan a tied layer. Its zeros are the embedding's, so they are not kept from training."""
     options = dataclasses.replace(options, keep_pattern=False)
     with unwatched(), naming(site.name):
+        planned = unanalysed(values.detach(), options)
         source = Source(DenseMatrix(values.detach()))
-        estimator = estimator_for(problem_of(source.matrix, options.working_set))
-    selection = select_in_place(estimator, options, is_row_major(values))
+    estimator, selection = planned.estimator, planned.selection
     is_due = selection.backends != (DENSE,) or isinstance(site.layer, SparseLayer)
     refusal = None if is_due else discovery.needed_dense(site.tied_to)
     return Verdict(source, estimator, selection, options, refusal, stays_in_place=True)

@@ -181,6 +181,7 @@ def describe(facts: Mapping[str, Any]) -> str:
         f"{text.printable(facts['name'])}: "
         f"{text.weight_summary(facts['structure'], facts['dtype'], facts['quantize'])}",
         f"Timed with {text.place(facts['device'], facts['threads'])}.",
+        text.NO_GRAD,
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
     sections = [_describe_rows(result) for result in facts["results"]]

@@ -60,8 +60,8 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
     ]
     if not (archive.config or request.options.quantize) and (table := roles.lacks_a_head(archive)):
         notes.append(
-            f"If an output layer is tied to {table!r}, it stays dense and the gain is smaller than "
-            "this. With the model's config.json beside the file, that would be counted."
+            f"If an output layer is tied to {table!r}, it stays dense, and the gain is likely "
+            "smaller. With the model's config.json beside the file, that would be counted."
         )
     if supposing.sparsity is not None:
         to = "2:4" if supposing.sparsity == "2:4" else f"{supposing.sparsity * 100:g}% zeros"

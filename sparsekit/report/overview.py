@@ -23,7 +23,8 @@ def describe(facts: Mapping[str, Any]) -> str:
             )
         )
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
-    head = [*_verdict(facts), *facts["notes"], _left_out(facts), *text.basis_note(bases)]
+    head = [*_verdict(facts), *facts["notes"], _left_out(facts), text.NO_GRAD]
+    head += text.basis_note(bases)
     groups = _folded(facts["layers"])
     parts = ["\n".join(map(text.paragraph, head))]
     if facts["totals"]:

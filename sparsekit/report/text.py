@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 WIDTH = 100
+NO_GRAD = (
+    "Times are for torch.no_grad(). With gradients on, each call takes some microseconds more."
+)
 
 
 def duration(seconds: float) -> str:

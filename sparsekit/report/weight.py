@@ -32,6 +32,7 @@ def describe(facts: Mapping[str, Any]) -> str:
         f"as {' + '.join(facts['layouts'])}. "
         f"Planned for {text.place(facts['device'], facts['threads'])}.",
         *facts["notes"],
+        text.NO_GRAD,
         *text.basis_note(plan["basis"] for plan in facts["plans"]),
     ]
     sections = [_describe_plan(plan) for plan in facts["plans"]]

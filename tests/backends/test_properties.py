@@ -18,7 +18,7 @@ from sparsekit.weights.synthetic import pruned
 from ..helpers import (
     CPU_BACKENDS,
     DTYPES,
-    NUMBA,
+    OWN_KERNELS,
     assert_product,
     pattern_for,
     small_integers,
@@ -135,7 +135,7 @@ def test_matches_float64(backend, dtype, eager_threads, data):
     assert torch.equal(packed.to_dense(), weight)
     assert y.is_contiguous()
     assert_product(y, x, weight, bias)
-    if exact and backend in NUMBA:  # summed in float32 and rounded once
+    if exact and backend in OWN_KERNELS:  # summed in float32 and rounded once
         assert torch.equal(
             y,
             F.linear(x.double(), weight.double(), None if bias is None else bias.double()).to(

@@ -29,7 +29,7 @@ def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
             result["chosen"]
             == sk.prepare(pruned((512, 512), 0.9), rows=[1, 40]).plan(result["rows"]).backend
         )
-        best = min(found[name]["seconds"] for name in ("dense", "dense_packed"))
+        best = min(found[name]["seconds"] for name in ("dense", "dense_packed", "dense_simd"))
         for each in found.values():
             assert each["correct"]
             assert each["speedup"] == pytest.approx(found["dense"]["seconds"] / each["seconds"])

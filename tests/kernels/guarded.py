@@ -1,6 +1,7 @@
 """Run every kernel with each of its buffers against an unreadable page. A stray access crashes."""
 
 import ctypes
+import dataclasses
 import itertools
 import mmap
 import sys
@@ -10,12 +11,20 @@ import torch
 
 import sparsekit as sk
 from sparsekit.backends.cpu import numba_base
+from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
 from sparsekit.kernels.frame import memory, product
 from sparsekit.kernels.jit.runtime import Runtime
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 
-from ..helpers import DTYPES, INT8_BACKENDS, NUMBA, assert_int8_product, assert_product, weight_for
+from ..helpers import (
+    DTYPES,
+    INT8_BACKENDS,
+    OWN_KERNELS,
+    assert_int8_product,
+    assert_product,
+    weight_for,
+)
 
 at_end = True
 
@@ -41,7 +50,7 @@ def guarded_tensor(tensor):
 
 
 def install():
-    run, bind = Runtime.run, product.bind
+    run, bind, bind_in_place = Runtime.run, product.bind, DenseSimd.bind
 
     def run_guarded(self, recipe, settings, *arguments):
         copies = [guarded_fields(fields) for fields in arguments]
@@ -59,6 +68,9 @@ def install():
     product.bind = lambda runtime, precision, tiling, weight, *rest: bind(
         runtime, precision, tiling, guarded_fields(weight), *rest
     )
+    DenseSimd.bind = lambda self, stored, *rest: bind_in_place(
+        self, dataclasses.replace(stored, tensor=guarded_tensor(stored.tensor)), *rest
+    )
     numba_base.allocator = lambda shape, dtype: (
         lambda: guarded_tensor(torch.zeros(shape, dtype=dtype))
     )
@@ -67,7 +79,7 @@ def install():
 def check_floats():
     global at_end
     checked = 0
-    for backend, dtype in [(b, d) for b in NUMBA for d in DTYPES if not unavailable(b, d)]:
+    for backend, dtype in [(b, d) for b in OWN_KERNELS for d in DTYPES if not unavailable(b, d)]:
         for shape, sparsity in [
             ((4, 4), 0.0),
             ((36, 52), 0.5),
@@ -78,7 +90,7 @@ def check_floats():
                 weight = weight_for(backend, shape, sparsity).to(dtype)
                 packed = sk.prepare(weight, backend=backend)
                 assert torch.equal(packed.to_dense(), weight)
-                for rows in (1, 7, 21, 161):
+                for rows in (1, 7, 17, 21, 161):
                     x, bias = (
                         guarded_tensor(torch.randn(s).to(dtype))
                         for s in [(rows, shape[1]), shape[0]]

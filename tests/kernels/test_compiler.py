@@ -1,13 +1,13 @@
 import re
 
-import llvmlite.binding as llvm
 import pytest
-from numba.core import codegen
 
 from sparsekit.host.machine import Caches
 from sparsekit.kernels.bitmask import few_rows as expand
 from sparsekit.kernels.bitmask import many_rows as walk
+from sparsekit.kernels.bitmask import some_rows as spread
 from sparsekit.kernels.csr.layout import compress_rows
+from sparsekit.kernels.dense import product as in_place
 from sparsekit.kernels.jit import compiler
 from sparsekit.kernels.jit.simd import Simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
@@ -104,25 +104,16 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
         lambda simd: expand.tiling(simd, Caches(), 64),
         lambda simd: walk.tiling(simd, Caches(), 512, 64),
         lambda simd: lookup.tiling(128, True),
-        lambda simd: interleave.tiling(simd, 512, 128, 1),
+        lambda simd: interleave.tiling(simd, 512, 128, 1, True),
         lambda simd: pick.tiling(),
         lambda simd: march.tiling(simd, Caches(), 512),
+        lambda simd: spread.tiling(simd, 64),
+        lambda simd: in_place.tiling(simd, Caches(), 512),
     ],
-    ids=["expand", "walk", "lookup", "interleave", "pick", "march"],
+    ids=["expand", "walk", "lookup", "interleave", "pick", "march", "spread", "in place"],
 )
 @pytest.mark.slow
-def test_the_portable_kernels_compile_to_neon(tiling, name, monkeypatch):
-    # numba would also make machine code for this CPU, and abort on Arm's instructions.
-    for step in ("_add_module", "set_env"):
-        monkeypatch.setattr(codegen.JITCPUCodegen, step, lambda *_: None)
-    monkeypatch.setattr(codegen.JITCodeLibrary, "_finalize_specific", lambda _: None)
-    monkeypatch.setattr(
-        codegen.JITCodeLibrary,
-        "get_pointer_to_function",
-        lambda self, _: self._ensure_finalized() or 1,
-    )
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+def test_the_portable_kernels_compile_to_neon(tiling, name, cross_compiling):
     arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
     chosen = tiling(Simd(arm, PRECISIONS[name]))
     assembly = compiler.assembly(chosen.recipe, arm, PRECISIONS[name], *chosen.settings)

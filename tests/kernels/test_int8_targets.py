@@ -1,27 +1,20 @@
 """The int8 kernels for every instruction set: run where this CPU has it, and else emulated."""
 
-import dataclasses
-
 import llvmlite.binding as llvm
 import pytest
 import torch
 from llvmlite import ir
 
 import sparsekit as sk
-from sparsekit.backends import contract
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.backends.source import runtime
 from sparsekit.kernels.jit import compiler, tracer
 from sparsekit.kernels.jit.byte_simd import ByteSimd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
 
 from ..backends.exact_int8 import assert_exact, whole_inputs, whole_weight
 from ..helpers import EVERY_INT8_BACKEND, assert_int8_product, problem
+from .targets import ARM, AVX2, AVX512, ICE_LAKE, X86, pose_as
 
-X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-AVX2 = "+avx2,+fma,+f16c"
-AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-ICE_LAKE = f"{AVX512},+avx512vnni,+avx512vbmi,+avx512vbmi2"
 TARGETS = {  # and instructions that must be used
     "ice lake": (Target(X86, "x86-64", ICE_LAKE), "vpdpbusd vpermb vpexpandb"),
     "cascade lake": (Target(X86, "x86-64", f"{AVX512},+avx512vnni"), "vpdpbusd vpshufb"),
@@ -36,25 +29,12 @@ TARGETS = {  # and instructions that must be used
 ALWAYS_EMULATED = ["ice lake", "haswell"]  # so that the emulation is itself tested on every host
 
 
-def can_run(target):
-    host, features = host_target(), target.features.replace("+", "").split(",")
-    return host.is_arm == target.is_arm and host.has(*features)
-
-
 @pytest.fixture(
     params=[*((n, False) for n in TARGETS), *((n, True) for n in ALWAYS_EMULATED)], ids=str
 )
 def target(request, monkeypatch):
     name, is_emulated = request.param
-    target = TARGETS[name][0]
-    if is_emulated or not can_run(target):
-        target = dataclasses.replace(target, is_emulated=True)
-    else:
-        target = dataclasses.replace(target, triple=host_target().triple)
-    cpu = dataclasses.replace(contract.host_cpu(), target=target)
-    monkeypatch.setattr(contract, "host_cpu", lambda: cpu)
-    monkeypatch.setitem(vars(runtime()), "target", target)
-    return target
+    return pose_as(TARGETS[name][0], monkeypatch, is_emulated)
 
 
 @pytest.mark.slow
@@ -115,7 +95,7 @@ def test_the_vector_layer_compiles_to_the_real_instructions(name):
 @pytest.mark.slow
 @pytest.mark.skipif(host_target().is_arm, reason="it reads x86 assembly")
 @pytest.mark.parametrize("backend", ["numba_int8_bitmask", "numba_int8_windows"])
-def test_zen_4_fetches_its_weights_into_l2(backend):
+def test_zen_4_fetches_its_weights_into_l2(backend, cross_compiling):
     chosen = BACKENDS[backend].tiling(problem())
     target = Target(host_target().triple, "znver4", ICE_LAKE)
     assembly = compiler.assembly(chosen.recipe, target, PRECISIONS["float32"], *chosen.settings)

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import sparsekit as sk
+from sparsekit import dispatch
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import pruned_linear
@@ -86,6 +87,35 @@ def test_a_change_between_the_passes(compiler, kind, x_needs_grad, between):
         run = torch.compile(model, backend=compiler, fullgraph=True) if compiler else model
         found.append(outcome(model, run, x_needs_grad, BETWEEN[between]))
     assert_alike(found[1], found[0])
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+@pytest.mark.parametrize("shape", [(5, 16), (5, 1, 16)], ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_repeated_call_skips_the_checks_and_records_the_same(
+    is_frozen, shape, between, monkeypatch
+):
+    found = []
+    for model in twins():
+        model[0].weight.requires_grad_(not is_frozen)
+        model(X.clone().requires_grad_().view(shape))
+
+        def run(x, model=model):
+            with monkeypatch.context() as patch:
+                patch.delattr(dispatch, "takes")
+                return model[0](x.view(shape)).relu_()
+
+        found.append(outcome(model, run, between=BETWEEN[between]))
+    assert_alike(found[1], found[0])
+
+
+def test_a_repeated_call_still_serves_torch_func():
+    found = []
+    for model in twins():
+        model(X), model(X[0])
+        slope = torch.func.grad(lambda x, model=model: model(x).sum())
+        found.append([slope(X), torch.func.vmap(slope)(X)])
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.slow

@@ -160,7 +160,8 @@ def test_wide_windows_are_priced_like_narrow_ones_where_they_could_not_be_timed(
 
 def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():
     section = packaged.section("float32")
-    own = dataclasses.replace(section, models={"numba_walk": Model({"call": 0.5}, 0.1)})
+    stored = Model({"call": 0.5}, 0.1, BACKENDS["numba_walk"].revision)
+    own = dataclasses.replace(section, models={"numba_walk": stored})
     found = prices.price(Profile({}, (own,)), "cpu", "float32", 2).models["numba_walk"].prices
     assert found["call"] == 0.5
     assert found["products"] == pytest.approx(section.models["numba_walk"].prices["products"], 0.1)

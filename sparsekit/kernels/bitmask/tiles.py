@@ -15,7 +15,6 @@ from ..jit.tracer import (
     Value,
     Variable,
     count_ones,
-    hidden,
     lowest_one,
     opaque,
     repeat,
@@ -113,7 +112,7 @@ def _add_pattern(step: Step, lines: Value, members: list[tuple[Row, Totals]]) ->
         for v in range(step.vectors):
             inputs = simd.load(start + v * simd.lanes)
             if len(members) > 1:  # or LLVM would load it again for each use
-                inputs = hidden(inputs, "v")
+                inputs = simd.in_register(inputs)
             for weight, (_row, own) in zip(weights, members, strict=True):
                 own.vectors[v].set(simd.add_products(own.vectors[v], weight, inputs))
         left.set(left & left - 1)

@@ -8,7 +8,7 @@ import functools
 
 from llvmlite import ir
 
-from .simd import ZERO_BYTE, pick_bytes, shuffle_bytes
+from .simd import ZERO_BYTE, pick_lanes, shuffle_bytes
 from .target import Target
 from .tracer import (
     I1,
@@ -111,7 +111,7 @@ class ByteSimd:
         if self.window == 16:
             return shuffle_bytes(self.target, joined([source] * (self.size // 16)), positions)
         if self.target.is_emulated:
-            return pick_bytes(source, positions & 63)
+            return pick_lanes(source, positions & 63)
         return call("llvm.x86.avx512.permvar.qi.512", self.octets, source.llvm, positions.llvm)
 
     def load_wide_positions(self, pointer: Pointer) -> tuple[Value, Value]:

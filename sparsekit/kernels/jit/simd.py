@@ -92,9 +92,15 @@ class Simd:
             return
         for first in range(0, count, 4):
             # Hidden, or LLVM would turn the shuffles back into loads, which are the bottleneck.
-            four = hidden(self.splat_four(pointer + first), "v" if self.lanes == 16 else "x")
+            four = self.in_register(self.splat_four(pointer + first))
             for i in range(4):
                 yield shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
+
+    def in_register(self, vector: Value) -> Value:
+        """x86: the same vector, with its origin hidden from the optimiser."""
+        if self.target.is_emulated:
+            return vector
+        return hidden(vector, "v" if self.target.name == "avx512" else "x")
 
     def lane(self, vector: Value, index: int, count: int = 1) -> Value:
         """`count` lanes from `index` on, as a shorter vector."""
@@ -136,10 +142,7 @@ class Simd:
 
         def find(indices: Pointer) -> Value:
             wanted = _extend(indices.read(ir.VectorType(indices.element, 16)))
-            name, bit = "llvm.x86.avx512.vpermi2var.ps.512", 32
-            found = [
-                call(name, self.vector, low.llvm, wanted.llvm, high.llvm) for low, high in pairs
-            ]
+            found, bit = [self._permute(low, high, wanted) for low, high in pairs], 32
             while len(found) > 1:
                 is_low = (wanted & bit).equals(0)
                 found = [choose(is_low, *found[i : i + 2]) for i in range(0, len(found), 2)]
@@ -164,6 +167,8 @@ class Simd:
             return shuffle_bytes(self.target, four.view(octets), order.view(octets)).view(
                 self.vector
             )
+        if self.target.is_emulated:
+            return pick_lanes(four, words & 3)
         name = "avx512.vpermilvar.ps.512" if self.lanes == 16 else "avx.vpermilvar.ps.256"
         return call(f"llvm.x86.{name}", self.vector, four.llvm, words.llvm)
 
@@ -190,6 +195,14 @@ class Simd:
         lanes = range(self.lanes)
         evens = [self.lanes + i - distance if i & distance else i for i in lanes]
         return shuffle(left, right, evens), shuffle(left, right, [i + distance for i in evens])
+
+    def _permute(self, low: Value, high: Value, indices: Value) -> Value:
+        """AVX-512: in each lane, the one of two vectors' numbers that the index's low bits name."""
+        if self.target.is_emulated:
+            both = [pick_lanes(each, indices & 15) for each in (low, high)]
+            return choose((indices & 16).equals(0), *both)
+        name = "llvm.x86.avx512.vpermi2var.ps.512"
+        return call(name, self.vector, low.llvm, indices.llvm, high.llvm)
 
     def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
         vector = self.zero.llvm
@@ -268,16 +281,16 @@ def shuffle_bytes(target: Target, source: Value, order: Value) -> Value:
         name = "aarch64.neon.tbl1.v16i8" if target.is_arm else f"x86.{x86}"
         return call(f"llvm.{name}", source.llvm.type, source.llvm, order.llvm)
     runs = Value(ir.Constant(order.llvm.type, [i & -16 for i in range(count)]))
-    return choose(order > -1, pick_bytes(source, order & 15 | runs), 0)
+    return choose(order > -1, pick_lanes(source, order & 15 | runs), 0)
 
 
-def pick_bytes(source: Value, order: Value) -> Value:
-    """Byte `order[i]` of `source` in each lane, fetched one by one. Indices must be in range."""
+def pick_lanes(source: Value, order: Value) -> Value:
+    """Lane `order[i]` of `source` in each lane, fetched one by one. Indices must be in range."""
     emit, result = builder(), Variable(source)
     for lane in span(0, order.llvm.type.count):
         index = emit.zext(emit.extract_element(order.llvm, lane.llvm), I64)
-        byte = emit.extract_element(source.llvm, index)
-        result.set(Value(emit.insert_element(result.llvm, byte, lane.llvm)))
+        picked = emit.extract_element(source.llvm, index)
+        result.set(Value(emit.insert_element(result.llvm, picked, lane.llvm)))
     return Value(result.llvm)
 
 

@@ -18,7 +18,7 @@ class Target:
     triple: str
     cpu: str
     features: str
-    is_emulated: bool = False  # its byte instructions are spelled out, so that any host can test it
+    is_emulated: bool = False  # its own instructions are spelled out, so that any host can test it
 
     def has(self, *features: str) -> bool:
         return {f"+{feature}" for feature in features} <= set(self.features.split(","))

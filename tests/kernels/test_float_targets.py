@@ -1,0 +1,109 @@
+"""The float kernels' AVX-512 paths: run where this CPU has them, and else emulated."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsekit as sk
+from sparsekit.backends.contract import host_cpu
+from sparsekit.backends.registry import BACKENDS
+from sparsekit.kernels.jit import compiler, pair_simd
+from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
+
+from ..helpers import assert_product, problem, small_integers, weight_for
+from .targets import ICE_LAKE, X86, ZEN_4, pose_as
+
+pytestmark = pytest.mark.slow
+
+TARGETS = {
+    "ice lake": Target(X86, "x86-64", ICE_LAKE),
+    "zen 4": Target(X86, "znver4", ZEN_4),
+    "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
+}
+PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
+ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for more in (0, 1, 2, 9))]
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "backend"),
+    [
+        *(("zen 4", "bfloat16", backend) for backend in PAIRED),  # dot products
+        ("zen 4", "float32", "numba_walk"),  # tiles of two rows
+        ("ice lake", "float32", "numba_walk"),  # tiles of three
+        ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
+        ("ice lake", "float32", "dense_simd"),
+        ("ice lake", "float32", "numba_interleave_64"),  # leftover rows, looked up
+        ("ice lake", "float32", "numba_march"),  # leftover rows, picked
+    ],
+)
+def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
+    pose_as(TARGETS[target], monkeypatch)
+    dtype, shape = getattr(torch, dtype), (37, 204 if backend == "numba_march" else 203)
+    weight = (weight_for(backend, shape, 0.4) != 0) * small_integers(shape, dtype)
+    x, bias = small_integers((max(ROWS), shape[1]), dtype), small_integers(shape[:1], dtype)
+    exact = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
+    packed = sk.prepare(weight, backend=backend)
+    assert torch.equal(packed.to_dense(), weight)
+    assert [n for n in ROWS if not torch.equal(sk.linear(x[:n], packed, bias), exact[:n])] == []
+
+
+def tiny_times_huge(rows, column, is_in_weight):
+    """A weight and x whose last output is 2⁻³⁰, from one subnormal; all the others are zero."""
+    weight, x = torch.zeros(20, 203), torch.zeros(rows, 203)
+    tiny, huge = 2.0**-130, 2.0**100
+    weight[-1, column], x[-1, column] = (tiny, huge) if is_in_weight else (huge, tiny)
+    weight[:, :100:2] += 1  # enough non-zeros for leftover rows to go to the few-row method
+    weight[:, 102:200] += 1
+    return weight.bfloat16(), x.bfloat16()
+
+
+@pytest.mark.parametrize("backend", PAIRED)
+@pytest.mark.parametrize("is_in_weight", [True, False])
+def test_dot_products_lose_no_subnormal(backend, is_in_weight, monkeypatch):
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    for column in (1, 100, 202):
+        for rows in (1, 2, 5, 16, 17, 70):
+            weight, x = tiny_times_huge(rows, column, is_in_weight)
+            y = sk.linear(x, sk.prepare(weight, backend=backend))
+            assert y[-1, -1] == 2.0**-30
+            assert_product(y, x, weight)
+
+
+def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(monkeypatch):
+    """So the test above can fail, even in emulation."""
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    monkeypatch.setattr("sparsekit.backends.cpu.bitmask.has_subnormals", lambda values: False)
+    weight, x = tiny_times_huge(5, 1, is_in_weight=True)
+    assert sk.linear(x, sk.prepare(weight, backend="numba_expand"))[-1, -1] == 0
+
+
+def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
+    paired = [
+        (name, precision.name)
+        for name, target in TARGETS.items()
+        for precision in PRECISIONS.values()
+        if pair_simd.has_pair_products(target, precision)
+    ]
+    assert paired == [("zen 4", "bfloat16")]
+
+
+@pytest.mark.skipif(host_target().is_arm, reason="it reads x86 assembly")
+@pytest.mark.parametrize(
+    ("target", "dtype", "backend", "instructions"),
+    [
+        ("ice lake", "float16", "numba_expand", "vpexpandw"),
+        ("ice lake", "float32", "numba_walk", "vexpandps"),
+        ("zen 4", "bfloat16", "numba_expand", "vpexpandw vdpbf16ps prefetcht1"),
+        ("zen 4", "bfloat16", "dense_simd", "vdpbf16ps"),
+    ],
+)
+def test_a_kernel_compiles_to_the_real_instructions(
+    target, dtype, backend, instructions, cross_compiling
+):
+    target = dataclasses.replace(TARGETS[target], triple=host_target().triple)
+    cpu = dataclasses.replace(host_cpu(), target=target)
+    tiling = BACKENDS[backend].tiling(problem(dtype=getattr(torch, dtype), cpu=cpu))
+    assembly = compiler.assembly(tiling.recipe, target, PRECISIONS[dtype], *tiling.settings)
+    assert [each for each in instructions.split() if each not in assembly] == []
