@@ -1,4 +1,4 @@
-"""The float kernels' AVX-512 paths: run where this CPU has them, and else emulated."""
+"""The float kernels' paths for each CPU: run where this one can, and else emulated."""
 
 import dataclasses
 
@@ -13,13 +13,14 @@ from sparsekit.kernels.jit import compiler, pair_simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
 
 from ..helpers import assert_product, problem, small_integers, weight_for
-from .targets import ICE_LAKE, X86, ZEN_4, pose_as
+from .targets import AVX2, ICE_LAKE, X86, ZEN_4, pose_as
 
 pytestmark = pytest.mark.slow
 
 TARGETS = {
     "ice lake": Target(X86, "x86-64", ICE_LAKE),
     "zen 4": Target(X86, "znver4", ZEN_4),
+    "zen 3": Target(X86, "znver3", AVX2),
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
 PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
@@ -36,6 +37,10 @@ ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for mor
         ("ice lake", "float32", "dense_simd"),
         ("ice lake", "float32", "numba_interleave_64"),  # leftover rows, looked up
         ("ice lake", "float32", "numba_march"),  # leftover rows, picked
+        ("zen 3", "float32", "numba_lookup_128"),  # byte planes
+        ("zen 3", "bfloat16", "numba_lookup_128"),
+        ("zen 3", "float16", "numba_lookup_64"),
+        ("zen 3", "bfloat16", "dense_simd"),  # widened once
     ],
 )
 def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
@@ -47,6 +52,16 @@ def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
     packed = sk.prepare(weight, backend=backend)
     assert torch.equal(packed.to_dense(), weight)
     assert [n for n in ROWS if not torch.equal(sk.linear(x[:n], packed, bias), exact[:n])] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_byte_planes_carry_every_bit_of_every_column(dtype, monkeypatch):
+    """Row r is 1 at column r, and at a last column whose input is zero, to make a pair."""
+    pose_as(TARGETS["zen 3"], monkeypatch)
+    weight, x = torch.eye(127, 128, dtype=dtype), torch.randn(40, 128).to(dtype)
+    weight[:, -1], x[:, -1], x[0, :-1] = 1, 0, x[0, :-1] * torch.finfo(dtype).smallest_normal
+    packed = sk.prepare(weight, backend="numba_lookup_128")
+    assert torch.equal(sk.linear(x, packed), x[:, :-1])
 
 
 def tiny_times_huge(rows, column, is_in_weight):

@@ -113,6 +113,7 @@ class _OnLists(NumbaBackend):
 
 class Lookup(_OnLists):
     family = "lookup"
+    revision = 2
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:

@@ -50,17 +50,13 @@ def tile_height(simd: Simd, vectors: int) -> int:
     """
     if not is_tiled(simd, vectors):
         return 1
-    return min(2 if _is_zen(simd) else 3, (simd.target.registers - 1) // (vectors + 1))
+    return min(2 if simd.target.is_zen else 3, (simd.target.registers - 1) // (vectors + 1))
 
 
 def spreads_weights(step: Step) -> bool:
     """Whether a row is spread out first. Counting bits to find each weight is faster on Zen 4."""
     simd = step.simd
-    return is_tiled(simd, step.vectors) and (simd.per_lane > 1 or not _is_zen(simd))
-
-
-def _is_zen(simd: Simd) -> bool:
-    return simd.target.cpu.startswith("znver")
+    return is_tiled(simd, step.vectors) and (simd.per_lane > 1 or not simd.target.is_zen)
 
 
 def read_row(

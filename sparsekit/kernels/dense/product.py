@@ -6,7 +6,7 @@ from typing import Any
 from ...host.machine import Caches
 from ..frame import bands
 from ..frame.bands import Ahead, Stretch
-from ..frame.operands import Call, Unit, clear, copy, load_rows
+from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
 from ..jit.pair_simd import fastest_simd
@@ -18,6 +18,7 @@ from .layout import RowMajor, row_major_record
 STRETCH = 64  # vectors
 SMALLEST_BATCH, LARGEST_BATCH = 24, 96
 FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than dot products save
+FEWEST_WIDENED = 18  # rows
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
@@ -29,8 +30,16 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
         batch=batch,
         overflow=batch // 4,
         sums=bands.slab_sums(simd),
-        spare=bands.band_height(simd) * simd.columns,
+        spare=bands.band_height(simd) * simd.columns * (1 + STRETCH if _widens_first(simd) else 1),
     )
+
+
+def _widens_first(simd: Simd) -> bool:
+    """Whether a stretch is widened once for many rows, and not again in each tile.
+
+    With AVX2, a tile has only three rows of x, and bfloat16 takes two instructions to widen.
+    """
+    return simd.precision.name == "bfloat16" and simd.target.name == "avx2"
 
 
 def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
@@ -58,9 +67,21 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 for row, edge in zip(rows, edges, strict=True)
             ]
             count = choose(is_edge, columns, least(whole - left, STRETCH * columns))
-            stretch = Stretch(band, starts, left, count, ahead)
-            bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
+            add_stretch(unit, Stretch(band, starts, left, count, ahead))
             left.set(left + count)
+
+    def add_stretch(unit: Unit, stretch: Stretch) -> None:
+        if not _widens_first(simd):
+            bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
+            return
+        with when(unit.rows < FEWEST_WIDENED):
+            bands.add_stretch(simd, unit, stretch, unit.subnormals)
+        with when(unit.rows > FEWEST_WIDENED - 1):
+            rows = [
+                widened(simd, row, stretch.columns, unit.spare + (height + r * STRETCH) * columns)
+                for r, row in enumerate(stretch.weights)
+            ]
+            bands.add_stretch(simd, unit, stretch._replace(weights=rows), unit.subnormals)
 
     def possible_subnormals(unit: Unit, stretch: Stretch) -> Value:
         """The weight may have changed since the last call, so it is searched each time."""

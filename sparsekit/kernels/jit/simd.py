@@ -86,15 +86,23 @@ class Simd:
         return shuffle(self.load(pointer, 1), None, [0] * self.lanes)
 
     def splats(self, pointer: Pointer, count: int) -> Iterator[Value]:
-        """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them."""
-        if count % 4 or self.lanes < 8 or self.precision.itemsize == 8:
+        """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them.
+
+        With AVX2, that pays even for two.
+        """
+        shared = 2 if count == 2 and self.target.name == "avx2" else 4
+        if count % shared or self.lanes < 8 or self.precision.itemsize == 8:
             yield from (self.splat(pointer + i) for i in range(count))
             return
-        for first in range(0, count, 4):
+        lanes = range(self.lanes)
+        for first in range(0, count, shared):
+            repeated = shuffle(
+                self.load(pointer + first, shared), None, [i % shared for i in lanes]
+            )
             # Hidden, or LLVM would turn the shuffles back into loads, which are the bottleneck.
-            four = self.in_register(self.splat_four(pointer + first))
-            for i in range(4):
-                yield shuffle(four, None, [lane // 4 * 4 + i for lane in range(self.lanes)])
+            repeated = self.in_register(repeated)
+            for i in range(shared):
+                yield shuffle(repeated, None, [lane // shared * shared + i for lane in lanes])
 
     def in_register(self, vector: Value) -> Value:
         """x86: the same vector, with its origin hidden from the optimiser."""

@@ -9,6 +9,7 @@ from ..frame.operands import Call, Unit, clear, load_rows, store_slab
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
+from ..jit.planes import Planes, planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, cases, span
@@ -43,18 +44,31 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
     lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
     ahead = fetch.ahead // 4  # in slots
 
+    def entries_at(weight: Lists, slot: Value, count: int) -> tuple[Pointer, Pointer]:
+        """The values and columns from a slot on. As many are fetched from further ahead."""
+        values, columns = weight.values + slot, weight.columns + slot
+        (values + ahead).prefetch(size=count * precision.itemsize, level=fetch.level)
+        (columns + ahead).prefetch(level=fetch.level)
+        return values, columns
+
     def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
         finders, slot = [simd.lookup(x, window) for x in xs], Variable(weight.starts[tile])
+        planes = Planes(simd, xs[0], window) if window and planes_pay(simd, window) else None
         for group in span(weight.groups[tile], weight.groups[tile + 1]):
             rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
             rows.prefetch(ahead // 2, level=fetch.level)
             counts.prefetch(ahead // 2, level=fetch.level)
             totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in xs]
             end = slot + counts[0] * GROUP
+            if planes:  # which take two entries of each row at once, and leave an odd one
+                (own,) = totals
+                for i in span(slot, end - GROUP, 2 * GROUP):
+                    values, columns = entries_at(weight, i, 2 * GROUP)
+                    for v, inputs in enumerate(planes.find(columns)):
+                        own[v % len(own)] += simd.load(values + v * lanes) * inputs
+                slot += (counts[0] & -2) * GROUP
             for i in span(slot, end, GROUP):
-                values, columns = weight.values + i, weight.columns + i
-                (values + ahead).prefetch(size=GROUP * precision.itemsize, level=fetch.level)
-                (columns + ahead).prefetch(level=fetch.level)
+                values, columns = entries_at(weight, i, GROUP)
                 for find, own in zip(finders, totals, strict=True):
                     for v, total in enumerate(own):
                         total += simd.load(values + v * lanes) * find(columns + v * lanes)
