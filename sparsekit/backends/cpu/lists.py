@@ -157,12 +157,13 @@ class Interleave(_OnLists):
         return operations
 
     def leftover(self, problem: Problem, rows: int) -> int:
-        if self.tiling(problem).last_rows is None:
-            return 0
-        lanes = simd_for(problem).lanes
-        if rows == lanes // 2 + 1 and self.layout is SHALLOW:  # the others fit a thin panel
+        simd = simd_for(problem)
+        window = None if self.layout is DEEP else self.layout.depth(problem.structure)
+        most = many_rows.most_leftover(simd, window, self.bundle)
+        is_past_thin = many_rows.is_thin(simd.target) and rows == simd.lanes // 2 + 1
+        if most and is_past_thin and self.layout is SHALLOW:  # the others fit a thin panel
             return 1
-        return past_whole_vectors(rows, lanes, many_rows.MOST_LEFTOVER)
+        return past_whole_vectors(rows, simd.lanes, most)
 
     def for_few_rows(self) -> NumbaBackend:
         return Lookup(self.layout)

@@ -9,6 +9,7 @@ from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, rows_together
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
+from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, span
@@ -17,7 +18,7 @@ from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
-MOST_LEFTOVER = 2  # rows: looking each up costs about a quarter of what a further vector does
+QUICKEST_PLANES = 256  # bytes in a step of x
 AHEAD = 512  # slots to prefetch ahead
 
 
@@ -36,13 +37,26 @@ def is_thin(target: Target) -> bool:
     return target.name == "avx512"
 
 
+def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
+    """How many rows past whole vectors are quicker to look up than to give a vector of their own.
+
+    `window` is the depth, if that is fixed. A row costs about a quarter of a vector with AVX-512,
+    and three quarters by byte planes.
+    """
+    if few_rows.shares_decoding(simd, window is not None):
+        return 2
+    if window is None or bundle > 1 or not planes_pay(simd, window):
+        return 0
+    return 1 if window * simd.precision.itemsize <= QUICKEST_PLANES else 0
+
+
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:
     """How to cut a product. Where a step of x fits `in_registers`, leftover rows look it up."""
     vectors = _vectors(simd.target, bundle)
     batch = fitting_vectors(simd, n_in, vectors)
     overflow = OVERFLOW if batch == vectors else 0
     spare = GROUP * depth if simd.precision.itemsize == 2 else 0
-    looks_up = few_rows.shares_decoding(simd, in_registers)
+    looks_up = most_leftover(simd, depth if in_registers else None, bundle) > 0
     settings = (index_type(depth), bundle, depth if looks_up else None)
     return Tiling(
         recipe=interleave,
@@ -97,5 +111,6 @@ def interleave(
 
     widest = _vectors(target, bundle) + OVERFLOW
     layout = lists_record(precision.stored, index)
-    last_rows = few_rows.stage(simd, window, MOST_LEFTOVER) if window else None
+    leftover = most_leftover(simd, window, bundle)
+    last_rows = few_rows.stage(simd, window, leftover) if leftover else None
     return panel_kernel(simd, layout, widest, sweep, last_rows, is_thin(target))
