@@ -11,6 +11,7 @@ from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
 from ...weights.memory import is_row_major
 from ..contract import Problem, Run, Work, per_problem
+from ..counting import beyond
 from ..dense import Dense
 from .numba_base import NumbaBackend, fastest_simd_for
 
@@ -30,7 +31,11 @@ class DenseSimd(NumbaBackend):
         vectors = height * (whole + bool(edge))
         stretches = ceil_div(whole, product.STRETCH) + bool(edge)
         operations = band_operations(problem, rows, batches, vectors, stretches)
-        return operations | {"edges": height * edge * batches}
+        batch_bytes = rows / batches * whole * simd.target.vector_bytes
+        return operations | {
+            "edges": height * edge * batches,
+            "products_from_l3": vectors * rows * beyond(batch_bytes, problem.cpu.caches.l2 * 2 / 3),
+        }
 
     def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
         multiply, weight = self.for_any_weight(problem, leading), stored.tensor

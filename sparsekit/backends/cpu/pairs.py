@@ -45,6 +45,7 @@ class _OnPairs(NumbaBackend):
 
 class Pick(_OnPairs):
     name = "numba_pick"
+    revision = 2
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:

@@ -9,10 +9,11 @@ from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Value, Variable, cases, span
+from ..jit.tracer import Pointer, Value, Variable, cases, span
 from .layout import DEPTH, TILE, Pairs, pairs_record
 
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
+ONE_PASS = 8  # vectors of sums, at most
 
 
 def tiling() -> Tiling:
@@ -28,32 +29,47 @@ def stage(simd: Simd, most_rows: int) -> Stage:
     """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
     lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
 
-    def sum_rows(weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int) -> None:
-        """Sum as many of the slab's rows as one vector holds."""
-        chains = 2 if rows <= 4 else 1  # few rows need more sums to hide the latency
-        totals = [[Variable(simd.zero) for _ in range(chains)] for _ in range(rows)]
+    def sum_rows(
+        weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int, vectors: int
+    ) -> None:
+        """Sum as many of the slab's rows as `vectors` vectors hold."""
+        chains = 2 if rows * vectors <= 4 else 1  # few sums need company to hide the latency
+        tops = [top + v * lanes for v in range(vectors)]
+        totals = [[[Variable(simd.zero) for _ in range(chains)] for _ in tops] for _ in range(rows)]
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
-            (weight.selectors + tile * GROUP).prefetch(fetch.ahead // 4, level=fetch.level)
-            selectors = Variable(simd.load_words(weight.selectors + tile * GROUP + top))
+            words = weight.selectors + tile * GROUP
+            words.prefetch(fetch.ahead // 4, level=fetch.level)
+            selectors = [Variable(simd.load_words(words + each)) for each in tops]
             for four in span(0, DEPTH // 4):
-                values = weight.values + tile * TILE + four * (2 * GROUP) + top
-                values.prefetch(fetch.ahead, 2 * GROUP * precision.itemsize, fetch.level)
-                pair = [(simd.load(values + j * GROUP), selectors >> 2 * j) for j in range(2)]
+                values = weight.values + tile * TILE + four * (2 * GROUP)
+                (values + top).prefetch(fetch.ahead, 2 * GROUP * precision.itemsize, fetch.level)
                 x = unit.inputs + step * DEPTH + four * 4
-                for row, own in enumerate(totals):
-                    inputs = simd.splat_four(x + row * unit.line)
-                    for j, (weights, choices) in enumerate(pair):
-                        own[j % chains] += weights * simd.select(inputs, choices)
-                selectors.set(selectors >> 4)
+                for v, choices in enumerate(selectors):
+                    sums = [own[v] for own in totals]
+                    add_pair(values + tops[v], choices, x, unit.line, sums)
+                    choices.set(choices >> 4)
         for row, own in enumerate(totals):
-            simd.store(unit.sums + row * GROUP + top, sum(own[1:], own[0]))
+            for each, sums in zip(tops, own, strict=True):
+                simd.store(unit.sums + row * GROUP + each, sum(sums[1:], sums[0]))
+
+    def add_pair(
+        values: Pointer, selectors: Value, x: Pointer, line: Value, totals: list[list[Variable]]
+    ) -> None:
+        """Add the products of one group of four columns, for each row of x."""
+        pair = [(simd.load(values + j * GROUP), selectors >> 2 * j) for j in range(2)]
+        for row, own in enumerate(totals):
+            inputs = simd.splat_four(x + row * line)
+            for j, (weights, choices) in enumerate(pair):
+                own[j % len(own)] += weights * simd.select(inputs, choices)
 
     def multiply(simd: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             for rows in cases(unit.rows, most_rows):
-                for top in span(0, GROUP, lanes):
-                    sum_rows(weight, unit, slab, top, rows)
+                # One pass keeps memory busy all the time. It needs registers for the whole slab.
+                vectors = GROUP // lanes if rows * GROUP // lanes <= ONE_PASS else 1
+                for top in span(0, GROUP, vectors * lanes):
+                    sum_rows(weight, unit, slab, top, rows, vectors)
             for row in span(0, unit.rows):
                 store_slab(simd, call, weight, slab, unit.first_row + row, unit.sums + row * GROUP)
 
