@@ -3,6 +3,7 @@
 python experiments/overheads.py
 """
 
+import functools
 import itertools
 import os
 import subprocess
@@ -15,6 +16,7 @@ import torch
 import sparsekit as sk
 from sparsekit.planning import planner
 
+REPEATS = 100  # calls for each change of the gradient mode
 FIRST_CALL = """
 import time, torch, sparsekit as sk
 from sparsekit.weights.synthetic import pruned
@@ -28,19 +30,27 @@ print(built - start, time.perf_counter() - built)
 """
 
 
+def layer_calls(weight, is_training):
+    layers = {"nn.Linear": common.stock_layer(weight)}
+    for name in ("numba", "dense"):
+        layers[f"SparseLinear on {name}"] = common.sparse_layer(weight, backend=name)
+    x, mode = common.inputs(weight, 1), "with gradients" if is_training else "under no_grad"
+
+    def repeat(layer):
+        with torch.set_grad_enabled(is_training):
+            for _ in range(REPEATS):
+                layer(x)
+
+    return {
+        f"a 16x16 {name}, {mode}": functools.partial(repeat, layer.requires_grad_(is_training))
+        for name, layer in layers.items()
+    }
+
+
 def calls():
     weight = common.pruned((16, 16), 0.5)
-    x, stock = common.inputs(weight, 1), common.stock_layer(weight)
-    layers = {name: common.sparse_layer(weight, backend=name) for name in ("numba", "dense")}
-    named = {"nn.Linear": stock} | {
-        f"SparseLinear on {name}": layer for name, layer in layers.items()
-    }
-    times = common.race({name: lambda layer=layer: layer(x) for name, layer in named.items()}, 31)
-    yield from ((f"a whole call of a 16x16 {name}", seconds) for name, seconds in times.items())
-    with torch.enable_grad():
-        trained = {name: layer.requires_grad_() for name, layer in named.items()}
-        times = common.race({name: lambda m=layer: m(x) for name, layer in trained.items()}, 31)
-    yield from ((f"a 16x16 {name}, with gradients on", seconds) for name, seconds in times.items())
+    times = common.race(layer_calls(weight, False) | layer_calls(weight, True), 61)
+    yield from ((name, seconds / REPEATS) for name, seconds in times.items())
 
 
 def planning():

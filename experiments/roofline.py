@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 PAST_CACHE = 128 << 20
 CASES = [((4096, 4096), (1, 4, 16), PAST_CACHE), ((3072, 768), (128,), None)]
-SPARSITIES = [0.5, "2:4", 0.7, 0.9]
+SPARSITIES = [0.0, 0.5, "2:4", 0.7, 0.9]
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def measure(shape, sparsity, dtype, counts, working_set):
         common.check(layers[-1](x), x, weight, backend)
         calls = common.dense_calls(weight, x, dense_copies)
         ours = {"ours": lambda x=x: [layer(x) for layer in layers]}
-        times = common.race(calls | ceilings() | ours, rounds=5, slot=0.001)
+        times = common.race(calls | ceilings() | ours, rounds=11, slot=0.001)
         seconds = times["ours"] / len(layers)
         bandwidth = (256 << 20) / min(times["sum"], times["stream"])
         read = layout_bytes(backend)
