@@ -54,14 +54,15 @@ class OneDnnLinear(nn.Module):
 
 
 def make(variant: str, model: nn.Module, memory_budget: float) -> nn.Module:
-    """In place. oneDNN takes every layer that conversion could, so not one that is tied."""
+    """In place. oneDNN takes every linear layer, and a copy of a weight that is tied."""
     if variant == CONVERTED:
         sk.warm_up(sk.convert(model, memory_budget=memory_budget))
     elif variant == ONEDNN:
         table = model.get_input_embeddings().weight
         for name in [n for n, m in model.named_modules() if type(m) is nn.Linear]:
-            if (linear := model.get_submodule(name)).weight is not table:
-                model.set_submodule(name, OneDnnLinear(linear))
+            linear = model.get_submodule(name)
+            model.set_submodule(name, OneDnnLinear(linear))
+            if linear.weight is not table:
                 machine.release_mapped_pages(linear.weight.data_ptr(), linear.weight.nbytes)
     return model
 

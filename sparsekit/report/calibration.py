@@ -114,7 +114,8 @@ def plot(profile: Profile, path: Path) -> None:
     )
     names, backends = list(BACKENDS), list(BACKENDS.values())
     greys = iter(["0.92", "0.82", "0.72", "0.62"])
-    hues = (colormaps["Set3"](i % 12) for i in itertools.count() if i % 12 != 8)  # 8 is grey
+    palette = 0.35 + 0.65 * colormaps["tab20"](np.arange(20))  # pale, so that contours show
+    hues = itertools.cycle(tuple(c) for c in palette if len(set(c[:3])) > 1)  # no greys
     colours = [next(greys) if backend.layout.is_dense else next(hues) for backend in backends]
     sections = _present(profile)
     figure = Figure(figsize=(2 + 4 * len(sections), 4.2), layout="constrained")
