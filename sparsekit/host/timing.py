@@ -13,6 +13,8 @@ Name = TypeVar("Name", bound=Hashable)
 BUSY_SPREAD = 0.25  # a quiet machine stays near 0.05
 QUORUM = 5  # candidates: with fewer, one's own noise would pass for drift
 LONG_CALL = 0.004  # seconds: beyond this, what the previous candidate left in cache is negligible
+# Zen 3's L3 takes about five passes to give a weight the room that the previous candidate had.
+SETTLING_CALLS, SETTLING = 5, 0.002  # the most untimed calls before a sample, and seconds for them
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Timer:
 
     def _sample(self, call: Callable[[], object], once: float) -> float:
         if once < LONG_CALL:
-            call()
+            for _ in range(min(max(1, int(SETTLING / once)), SETTLING_CALLS)):
+                call()
         return self._time(call, max(1, int(self.slot / once)))
 
     def _time(self, call: Callable[[], object], repeats: int) -> float:

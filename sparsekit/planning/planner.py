@@ -272,9 +272,7 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     tied = [backend for backend, time in times.items() if time.seconds <= enough]
     winner = tied[0]
     if len(tied) > 1:
-        winner = min(
-            tied, key=lambda b: (b.layout.nbytes(problem), b is not DENSE, times[b].seconds)
-        )
+        winner = min(tied, key=lambda b: (b.layout.nbytes(problem), times[b].seconds))
     stock = estimator(DENSE, rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain)

@@ -43,6 +43,13 @@ def test_drift_that_all_share_is_not_counted_as_spread():
     assert all(t.spread < 0.02 for t in timings)
 
 
+def test_a_weight_that_takes_several_calls_to_settle_in_cache_is_timed_settled():
+    machine = Machine(lambda now: 1 if len(set(machine.log[-6:])) == 1 else 3)
+    calls = {name: machine.call(name, 1e-4) for name in "ab"}
+    timings = Timer(rounds=4, slot=4e-4, clock=lambda: machine.now).race(calls)
+    assert [t.seconds for t in timings.values()] == pytest.approx([1e-4, 1e-4])
+
+
 def test_candidates_take_turns():
     machine = Machine()
     machine.race(rounds=4)

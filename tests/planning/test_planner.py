@@ -78,6 +78,13 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
         pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
         pytest.param({"dense_packed": (0.95, 0.95)}, {}, ["dense"] * 2, id="or a doubtful gain"),
+        pytest.param({"dense_simd": (0.95, 0.95)}, {}, ["dense"] * 2, id="even by our own kernel"),
+        pytest.param(
+            {"dense_simd": (0.5, 1.01)}, {}, ["dense_simd", "dense"], id="which shares the weight"
+        ),
+        pytest.param(
+            {"dense_simd": (0.5, 0.99)}, {}, ["dense_simd"] * 2, id="and then needs no margin"
+        ),
         pytest.param(
             {"dense_packed": (1.05, 0.4)}, {}, ["dense_packed"] * 2, id="a better dense kernel"
         ),
