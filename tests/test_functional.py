@@ -119,7 +119,7 @@ def test_a_raw_weight_is_never_cached_and_pays_for_its_packing():
         functional._pack_for_one_call(matrix, rows, False).plan(rows).backend
         for rows in (1, 100_000)
     ]
-    assert chosen[0] == "dense"
+    assert chosen[0] in ("dense", "dense_simd")  # neither packs
     assert chosen[1].startswith("numba")
 
 

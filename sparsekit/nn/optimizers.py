@@ -126,6 +126,7 @@ def _packed(weight: Tensor) -> PlannedWeight | None:
     return weight.backing.packed if isinstance(weight, SparseWeight) else None
 
 
+@uncompiled
 def _warn_of_replaced(optimizer: Optimizer, *_: Any) -> None:
     if _replaced and any(
         each.grad is None and each in _replaced for each in _parameters(optimizer)

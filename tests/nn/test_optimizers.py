@@ -122,7 +122,11 @@ def test_the_users_hooks_may_prune_and_regrow_and_see_no_filled_zeros():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_compiled_step():
-    model = converted()
+    """A replaced weight is kept alive, so that the hook which warns of those has work to do."""
+    model = mlp(0.5, 32)[:1]
+    replaced = model[0].weight
+    model = sk.convert(model, backend="numba_walk", keep_pattern=True)
+    assert model[0].weight is not replaced
     optimizer = torch.optim.Adam(model.parameters())
     train(model, optimizer)
     model[0].weight.data[:16] = 0
