@@ -50,8 +50,8 @@ def stage(simd: Simd, most_rows: int) -> Stage:
                     add_pair(values + tops[v], choices, x, unit.line, sums)
                     choices.set(choices >> 4)
         for row, own in enumerate(totals):
-            for each, sums in zip(tops, own, strict=True):
-                simd.store(unit.sums + row * GROUP + each, sum(sums[1:], sums[0]))
+            for each, chained in zip(tops, own, strict=True):
+                simd.store(unit.sums + row * GROUP + each, sum(chained[1:], chained[0]))
 
     def add_pair(
         values: Pointer, selectors: Value, x: Pointer, line: Value, totals: list[list[Variable]]
