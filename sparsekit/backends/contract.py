@@ -2,9 +2,9 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 
@@ -155,6 +155,8 @@ class Backend(ABC):
     layout: Layout
     formats: tuple[Format, ...] = FLOAT_FORMATS
     revision = 1  # raise it when `work` or the speed changes, so that old prices are not used
+    # For a revision that only added kinds of work: those kinds. Earlier prices then still hold.
+    added_work: ClassVar[Mapping[int, tuple[str, ...]]] = {}
     priced_like: str | None = None  # a backend whose prices fit its counts, if it has none
 
     def refusal(self, problem: Problem) -> str | None:

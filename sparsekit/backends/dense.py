@@ -1,13 +1,16 @@
 """`F.linear` on a plain tensor."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 
 from .contract import Backend, Layout, Problem, Run, Stored, Work
-from .counting import library_work
+from .counting import beyond, library_work
 from .source import Source
+
+COPYING_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,23 @@ class DenseLayout(Layout):
 class Dense(Backend):
     name = "dense"
     layout = DenseLayout()
+    revision = 2
+    added_work: ClassVar = {2: ("copies", "tall_copies")}
 
     def refusal(self, problem: Problem) -> str | None:
         return None  # a weight of any format has dense values
 
     def work(self, problem: Problem, rows: int) -> Work:
-        return library_work(problem, rows, problem.weights, problem.dense_bytes)
+        work = library_work(problem, rows, problem.weights, problem.dense_bytes)
+        if problem.gpu:
+            return work
+        # BLAS copies the weight into blocks at each call, at a cost that stops growing with the
+        # rows. On Zen 3 that cost doubles once the outputs of so many rows have outgrown L2.
+        first_rows = min(rows, COPYING_ROWS)
+        copies = problem.weights * first_rows / problem.threads
+        outputs = first_rows * problem.structure.shape[0] * 4
+        is_tall = beyond(outputs, problem.cpu.caches.l2)
+        return work | {"copies": copies, "tall_copies": copies * is_tall}
 
     def bind(self, stored: Plain, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, linear = stored.tensor, F.linear

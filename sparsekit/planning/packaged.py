@@ -81,11 +81,22 @@ def _sections(file: Traversable) -> dict[str, Section]:
 
 def current_models(section: Section) -> dict[str, Model]:
     """Those whose backends still do the work that they were fitted to."""
+    models = {name: _migrated(name, model) for name, model in section.models.items()}
     return {
         name: model
-        for name, model in section.models.items()
+        for name, model in models.items()
         if name not in BACKENDS or BACKENDS[name].revision == model.revision
     }
+
+
+def _migrated(name: str, model: Model) -> Model:
+    """The model, past each revision that only added work. Its predictions stay as they were."""
+    added = BACKENDS[name].added_work if name in BACKENDS else {}
+    while kinds := added.get(model.revision + 1):
+        model = Model(
+            {**model.prices, **dict.fromkeys(kinds, 0.0)}, model.error, model.revision + 1
+        )
+    return model
 
 
 def carried_over(source: Section, target: Section) -> dict[str, Model]:

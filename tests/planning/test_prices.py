@@ -168,6 +168,17 @@ def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():
     assert found["products"] == pytest.approx(section.models["numba_walk"].prices["products"], 0.1)
 
 
+def test_prices_outlive_a_revision_that_only_added_work():
+    stored = Model({"call": 1e-6, "products_at_256_rows": 1e-11, "bytes_from_l2": 1e-12}, 0.1, 1)
+    usual = packaged.section("float32")
+    own = dataclasses.replace(usual, models={**usual.models, "dense": stored})
+    assert "dense" not in prices.outdated(own)
+    found = prices.price(Profile({}, (own,)), "cpu", "float32", 2).models["dense"]
+    assert found.revision == DENSE.revision
+    assert found.prices["copies"] == found.prices["tall_copies"] == 0
+    assert found.prices["products_at_256_rows"] == 1e-11
+
+
 def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypatch):
     monkeypatch.setitem(FORMATS, "int4", new := Format("int4", "i4", 1, "float32"))
     assert new not in FLOAT_FORMATS
