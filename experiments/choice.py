@@ -26,6 +26,7 @@ from sparsekit.files.matrices import read_matrix
 from sparsekit.options import Options
 from sparsekit.planned import problem_of
 from sparsekit.planning import planner
+from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.prices import price
 from sparsekit.report import calibration
 from sparsekit.weights.matrix import as_matrix, dtype_name
@@ -74,7 +75,7 @@ def score(profile, cases):
     for problem, rows, rough, times in cases:
         pricing = price(profile, "cpu", dtype_name(problem.dtype), problem.threads)
         estimator, options = (
-            planner.Estimator(problem, pricing),
+            Estimator(problem, pricing),
             Options((rows,), None, float("inf")),
         )
         chosen = planner.plan(estimator, planner.select(estimator, options), options, rows).backend

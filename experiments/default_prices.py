@@ -15,6 +15,7 @@ from sparsekit.backends.registry import BACKENDS
 from sparsekit.calibration.run import measure_section
 from sparsekit.planning import packaged
 from sparsekit.planning.cost_model import packing
+from sparsekit.planning.prices import MATRIX_MODELS
 from sparsekit.planning.profiles import Profile, decode, encode, this_machine
 from sparsekit.weights.formats import FORMATS
 
@@ -22,6 +23,7 @@ from sparsekit.weights.formats import FORMATS
 def with_backends(profile, measured, backends):
     """The packaged profile, with these backends' models taken from the measured sections."""
     names = {*backends, *(packing(BACKENDS[name].layout.name) for name in backends)}
+    names |= MATRIX_MODELS if names & MATRIX_MODELS else set()
     sections = {section.dtype: section for section in profile.sections}
     for new in measured:
         if new.dtype not in sections:  # a new format, which takes its scale from the first
@@ -44,6 +46,8 @@ def main() -> None:
     measured, file = [], packaged.own_file()
     named = [BACKENDS[name] for name in arguments.backend or BACKENDS]
     wanted = {packaged.FULLEST, *(each.name for backend in named for each in backend.formats)}
+    if set(arguments.backend or BACKENDS) <= MATRIX_MODELS:
+        wanted = {packaged.FULLEST}
     formats = [each for each in FORMATS.values() if each.name in wanted]
     for each in formats:
         seconds = arguments.seconds / len(formats)

@@ -1,7 +1,7 @@
 """Call a planned weight from torch: check the operands, and choose the route to the product.
 
 There are three routes. Operands like earlier ones go straight to their backend. Others are checked
-first. Both are recorded for autograd if need be. What no kernel can take goes to `F.linear`.
+first. Both are recorded for autograd if need be. What no kernel can take goes to torch.
 """
 
 import math
@@ -10,19 +10,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, get_num_threads, is_grad_enabled, strided
-from torch.autograd import forward_ad
 
-from . import gradients
+from . import companions, gradients
 from .backends.contract import Run
 from .backends.registry import DENSE
-from .errors import InvalidTypeError, OperandError
+from .backends.transposing import row_major
+from .errors import OperandError
 from .host import torch_private
-from .host.modes import unwatched
+from .host.modes import needs_torchs_rules, unwatched
 from .host.torch_private import Check, is_instrumented
+from .matrices import linear as with_entries
+from .operands import (
+    autocast_dtype,
+    autocast_operands,
+    check_bias,
+    check_tensors,
+    check_width,
+    checked,
+)
 from .options import AS_USUAL, Use
 from .planned import PlannedWeight, Route, remember
-from .weights.matrix import dtype_name
-from .weights.memory import check_memory, is_plain, is_row_major
+from .weights.memory import is_plain, is_row_major
 
 
 def apply(
@@ -48,7 +56,7 @@ def apply(
                 "torch.jit.trace would keep a packed weight, which it cannot save; trace the "
                 "layer's to_linear() instead"
             )
-        return stock(x, _dense(packed) if weight is None else weight, bias, use)
+        return _by_torch(x, packed, bias, weight, use)
     if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
         with torch.autocast(packed.device.type, enabled=False):
             x, bias = autocast_operands(x, bias, packed)
@@ -74,9 +82,7 @@ def takes(x: Any, weight: Any, bias: Any) -> bool:
     """
     if not (is_plain(x) and (bias is None or is_plain(bias))):
         return False
-    if torch_private.are_transforms_active() or torch_private.is_jit_tracing():
-        return False
-    if torch_private.is_forward_ad_active() and any(map(_has_tangent, (x, weight, bias))):
+    if needs_torchs_rules(x, weight, bias) or not torch_private.has_storage(x):
         return False
     if torch_private.count_dispatch_modes() == 0:
         return True
@@ -85,57 +91,27 @@ def takes(x: Any, weight: Any, bias: Any) -> bool:
 
 def multiply(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
     """Check plain tensors, and return their product, without autograd or autocast."""
-    shape, (n_out, n_in) = x.shape, packed.shape
-    if not shape or shape[-1] != n_in:
-        raise OperandError(
-            f"x has shape {tuple(shape)}, and the weight ({n_out}, {n_in}); the last dimension "
-            f"of x must be {n_in}"
-        )
-    x = _checked("x", x, packed)
+    check_width(x, packed)
+    x = checked("x", x, packed)
     if bias is not None:
-        bias = _checked("the bias", bias, packed)
+        bias = checked("the bias", bias, packed)
     if not torch_private.is_profiling():
         return _product(x, packed, bias)
-    with torch.profiler.record_function(f"sparsekit::{packed.plan(math.prod(shape[:-1])).backend}"):
+    backend = packed.plan(math.prod(x.shape[:-1])).backend
+    with torch.profiler.record_function(f"sparsekit::{backend}"):
         return _product(x, packed, bias)
-
-
-def _checked(name: str, tensor: Tensor, packed: PlannedWeight) -> Tensor:
-    """The operand, once it is known to suit the weight and to have memory behind it."""
-    if tensor.dtype is not packed.dtype or tensor.device != packed.device:
-        raise _mismatch(name, tensor, packed)
-    if torch_private.is_zero_tensor(tensor):  # a compiled graph can pass one on
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    check_memory(name, tensor)
-    return tensor
 
 
 def _product(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Tensor:
     """Bring the operands into the form that a backend takes, and run it."""
     leading, n_out = x.shape[:-1], packed.shape[0]
-    run, x = packed.run_for(leading), x.resolve_neg().contiguous()
+    run, x = packed.run_for(leading), row_major(x)
     if bias is None or (is_row_major(bias) and bias.shape == (n_out,)):
         return run(x, bias)
-    result = (*leading, n_out)
-    sizes = zip(bias.shape[::-1], result[::-1], strict=False)
-    if bias.ndim > len(result) or any(own not in (1, needed) for own, needed in sizes):
-        raise OperandError(
-            f"the bias has shape {tuple(bias.shape)}, and the result {result}; "
-            f"give a bias of shape ({n_out},)"
-        )
+    check_bias(bias, (*leading, n_out))
     if bias.ndim > 1:
         return run(x, None).add_(bias)
     return run(x, bias.resolve_neg().expand(n_out).clone(memory_format=torch.contiguous_format))
-
-
-def _mismatch(name: str, tensor: Tensor, packed: PlannedWeight) -> OperandError:
-    if tensor.device != packed.device:
-        found, needed = f"on {tensor.device}", f"on {packed.device}"
-        remedy = f".to({str(packed.device)!r})"
-    else:
-        found, needed = dtype_name(tensor.dtype), dtype_name(packed.dtype)
-        remedy = f".to({packed.dtype})"
-    return OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
 
 
 def _known_route(x: Any, packed: PlannedWeight, bias: Any) -> Route | None:
@@ -154,17 +130,20 @@ def _remember_route(x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> No
     """Let operands like these, which have passed the checks, skip them from now on."""
     operands = [x] if bias is None else [x, bias]
     fits = all(map(is_row_major, operands)) and (bias is None or bias.shape == packed.shape[:1])
-    if fits and (is_like := torch_private.likeness(*operands)):
-        route = Route(_acceptor(is_like, x, bias), packed.run_for(x.shape[:-1]))
+    if fits and (accepts := acceptor(x, bias)):
+        route = Route(accepts, packed.run_for(x.shape[:-1]))
         remember(packed.routes, (x.shape, bias is None, get_num_threads()), route)
 
 
-def _acceptor(is_like: Check, x: Tensor, bias: Tensor | None) -> Check:
+def acceptor(x: Tensor, bias: Tensor | None) -> Check | None:
     """A test that other operands are like these, have their memory, and get as many threads.
 
     `is_like` would abort the process on a tensor that has no strides, so that is ruled out first.
     `check_memory` is written out, since a small layer would notice the calls.
     """
+    is_like = torch_private.likeness(*([x] if bias is None else [x, bias]))
+    if is_like is None:
+        return None
     kind, threads, size, x_bytes = type(x), get_num_threads(), x.itemsize, x.nbytes
     usual_bias, bias_bytes = bias, 0 if bias is None else bias.nbytes
 
@@ -203,10 +182,6 @@ def _any_requires_grad(*operands: Any) -> bool:
         return False
 
 
-def _has_tangent(tensor: Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def stock(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -> Tensor:
     """torch's own dense product."""
     check_tensors(x, bias)
@@ -215,13 +190,13 @@ def stock(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -
     return F.linear(x, use.orient(weight), bias)
 
 
-def check_tensors(x: Any, bias: Any) -> None:
-    operands = {"x": x} if bias is None else {"x": x, "the bias": bias}
-    for name, operand in operands.items():
-        if not isinstance(operand, Tensor):
-            raise InvalidTypeError(
-                f"{name} is of type {type(operand).__name__}; pass a tensor (matmul takes arrays)"
-            )
+def _by_torch(
+    x: Tensor, packed: PlannedWeight, bias: Tensor | None, weight: Tensor | None, use: Use
+) -> Tensor:
+    """The product in torch's own operations. A sparse matrix stays sparse."""
+    if weight is None and packed.is_matrix:
+        return with_entries.linear(x, companions.entries(packed), bias)
+    return stock(x, _dense(packed) if weight is None else weight, bias, use)
 
 
 def _dense(packed: PlannedWeight) -> Tensor:
@@ -246,11 +221,11 @@ def _record(
     if not _any_requires_grad(weight):  # then x is not saved at all
         return _Linear.apply(x, weight, bias, packed, use, is_copied, None)
     if is_cast:
-        x = _checked("x", x, packed).clone()
+        x = checked("x", x, packed).clone()
     leading = x.shape[:-1]
     if x.ndim == 2 or x.shape[-1:] != (n_in,) or (bias is not None and bias.ndim > 1):
         return _Linear.apply(x, weight, bias, packed, use, is_copied, None)
-    flat = _checked("x", x, packed).reshape(math.prod(leading), n_in)
+    flat = checked("x", x, packed).reshape(math.prod(leading), n_in)
     return _Linear.apply(flat, weight, bias, packed, use, is_copied, None).view(*leading, n_out)
 
 
@@ -291,7 +266,7 @@ class _Linear(torch.autograd.Function):
             y = run(x, bias)
             y = y.detach() if torch_private.is_view(y) else y
         elif torch_private.count_dispatch_modes():  # which must see the product, and may trace it
-            y = stock(x, _dense(packed) if weight is None else weight, bias, use).clone()
+            y = _by_torch(x, packed, bias, weight, use).clone()
         else:
             y = multiply(x, packed, bias).detach()
         ctx.copy = None
@@ -303,27 +278,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        copied = _dense(ctx.copy) if isinstance(ctx.copy, PlannedWeight) else ctx.copy
-        return *gradients.backward(ctx, grad, copied), None, None, None, None
+        packed = ctx.copy
+        if isinstance(packed, PlannedWeight) and packed.is_matrix and ctx.weight is None:
+            with torch_private.without_autocast():
+                grad_x = apply(grad, companions.transposed(packed), None)
+            return grad_x, None, gradients.of_bias(ctx, grad), None, None, None, None
+        return *gradients.backward(ctx, grad, packed), None, None, None, None
 
 
 _apply_directly = torch_private.direct_apply(_Linear)
-
-
-def autocast_dtype(weight: PlannedWeight | Tensor) -> torch.dtype | None:
-    """The dtype that autocast wants a product with this weight to have, if it wants any."""
-    kind = weight.device.type
-    applies = torch.is_autocast_enabled(kind) and weight.dtype is not torch.float64
-    return torch.get_autocast_dtype(kind) if applies else None
-
-
-def autocast_operands(
-    x: Tensor, bias: Tensor | None, weight: PlannedWeight | Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """x and the bias in the weight's dtype. Under autocast, only the result is rounded."""
-
-    def cast(tensor: Tensor) -> Tensor:
-        is_cast = tensor.is_floating_point() and tensor.dtype is not torch.float64
-        return tensor.to(weight.dtype) if is_cast else tensor
-
-    return cast(x), None if bias is None else cast(bias)

@@ -27,6 +27,10 @@ class OperandError(SparsekitError, RuntimeError):
     """The operands of a product do not fit together. `nn.Linear` raises RuntimeError here too."""
 
 
+class ShapeError(OperandError, ValueError):
+    """The operands' shapes do not fit: a RuntimeError to torch, and a ValueError to scipy."""
+
+
 class DtypeError(InvalidTypeError, OperandError):
     """A weight's dtype cannot be used: a RuntimeError to torch, and a TypeError to NumPy."""
 

@@ -1,17 +1,36 @@
-"""The backward pass of a product with a packed weight. It is dense.
+"""The backward pass of a product with a packed weight.
+
+It is sparse where `companions` finds that this pays, and dense otherwise. It is also dense wherever
+torch must see it: for a second derivative, under a mode or transform, and in a compiled graph.
 
 Autograd must see what it would with a stock layer, so the same tensors are saved: x only for the
 weight's gradient, and the weight only for that of x. A write to one of them before the backward
 pass is then an error just when it would be for `nn.Linear`.
 """
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import companions
+from .backends.source import runtime
+from .backends.transposing import row_major
+from .errors import KernelError
+from .host import torch_private
+from .host.modes import needs_torchs_rules, unwatched
+from .kernels.dense import zeros
+from .matrices import compute, weight_gradient
 from .options import Use
+from .planned import PlannedWeight
+from .weights.matrix import raw_bits
+from .weights.memory import check_memory
+
+_Unpack = Callable[[PlannedWeight], Tensor]
 
 
 def save(
@@ -31,30 +50,80 @@ def save(
 
 
 def backward(
-    ctx: Any, grad: Tensor, copied: Tensor | None = None
+    ctx: Any, grad: Tensor, copied: Tensor | PlannedWeight | None = None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of x, the weight and the bias. `copied` is that copy, as (out, in)."""
-    x, values = ctx.saved_tensors
+    x, saved = ctx.saved_tensors
     for_x, for_weight = ctx.needs_input_grad[:2]
     rows = math.prod(grad.shape[:-1])
     flat = grad.reshape(rows, grad.shape[-1])
-    grad_x = grad_weight = grad_bias = None
+    unpacked = functools.cache(_unpacked)  # both gradients may need it
+    grad_x = grad_weight = None
     if for_x:
-        if copied is not None:
-            values = ctx.use.orient(copied)
-        if for_weight and ctx.saved_an_alias and torch.is_grad_enabled():
-            values = _Linked.apply(ctx.weight, values)
-        # A view of a packed weight would borrow it, so the other operand is transposed.
-        grad_x = values.mm(flat.T).T if ctx.use.transposed else flat.mm(values)
+        grad_x = _of_x(ctx, flat, saved if copied is None else copied, saved is None, unpacked)
         grad_x = grad_x.reshape(*grad.shape[:-1], grad_x.shape[-1])
     if for_weight:
-        inputs = x.reshape(rows, x.shape[-1])
-        grad_weight = inputs.T.mm(flat) if ctx.use.transposed else flat.T.mm(inputs)
-        if ctx.use.keep_pattern:
-            grad_weight = grad_weight.masked_fill(ctx.weight == 0, 0)
-    if ctx.bias_shape is not None and ctx.needs_input_grad[2]:
-        grad_bias = grad.sum_to_size(ctx.bias_shape)
-    return grad_x, grad_weight, grad_bias
+        grad_weight = _of_weight(ctx, flat, x.reshape(rows, x.shape[-1]), unpacked)
+    return grad_x, grad_weight, of_bias(ctx, grad)
+
+
+def of_bias(ctx: Any, grad: Tensor) -> Tensor | None:
+    is_wanted = ctx.bias_shape is not None and ctx.needs_input_grad[2]
+    return grad.sum_to_size(ctx.bias_shape) if is_wanted else None
+
+
+def _of_x(ctx: Any, grad: Tensor, values: Any, is_copy: bool, unpacked: _Unpack) -> Tensor:
+    if packed := _packed_for_kernels(values, grad):
+        if transposed := companions.transposed_if_it_pays(packed, len(grad)):
+            return transposed.run_for((len(grad),))(row_major(grad), None)
+        return grad.mm(unpacked(packed))
+    if is_copy:
+        values = ctx.use.orient(unpacked(values) if isinstance(values, PlannedWeight) else values)
+    if ctx.needs_input_grad[1] and ctx.saved_an_alias and torch.is_grad_enabled():
+        values = _Linked.apply(ctx.weight, values)
+    # A view of a packed weight would borrow it, so the other operand is transposed.
+    return values.mm(grad.T).T if ctx.use.transposed else grad.mm(values)
+
+
+def _of_weight(ctx: Any, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
+    use = ctx.use
+    if use.keep_pattern and (packed := _packed_for_kernels(ctx.weight, grad, x)):
+        with contextlib.suppress(KernelError):
+            return row_major(use.orient(_at_nonzeros(packed, grad, x, unpacked)))
+    whole = x.T.mm(grad) if use.transposed else grad.T.mm(x)
+    return whole.masked_fill(ctx.weight == 0, 0) if use.keep_pattern else whole
+
+
+def _at_nonzeros(packed: PlannedWeight, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
+    """The weight's gradient as (out, in), with zeros where the weight has them."""
+    if pattern := companions.pattern_if_it_pays(packed, len(x)):
+        return weight_gradient.at_entries(pattern, x, grad, packed.estimator.problem)
+    whole = grad.T.mm(x)
+    zeros.keep_where(raw_bits(whole), raw_bits(row_major(unpacked(packed))), runtime())
+    return whole
+
+
+def _packed_for_kernels(weight: Any, grad: Tensor, x: Tensor | None = None) -> PlannedWeight | None:
+    """The weight's packed form, if it has one now, and if kernels may take the other operands."""
+    tensors = [grad] if x is None else [grad, x]
+    if torch.is_grad_enabled() or needs_torchs_rules(*tensors) or torch.compiler.is_compiling():
+        return None
+    if torch_private.is_any_autocast_enabled() or not compute.is_for_kernels(*tensors):
+        return None
+    packed = weight if isinstance(weight, PlannedWeight) else getattr(weight, "packed_now", None)
+    if packed is None or packed.device.type != "cpu" or not grad.numel():
+        return None
+    sizes = zip(tensors, packed.shape, strict=False)  # `.data` may have been assigned since
+    if any(each.dtype is not packed.dtype or each.shape[1] != size for each, size in sizes):
+        return None
+    for each in tensors:
+        check_memory("a tensor of the backward pass", each)
+    return packed
+
+
+def _unpacked(packed: PlannedWeight) -> Tensor:
+    with unwatched():
+        return packed.readable()
 
 
 class _Linked(torch.autograd.Function):

@@ -1,43 +1,123 @@
 """`prepare`, and the public face of the weight that it returns."""
 
 import dataclasses
-from typing import Any, Unpack
+import functools
+from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
 import torch
 
-from .host.modes import unwatched
+from . import companions, products
+from .backends.contract import LINEAR, MATMUL
+from .backends.registry import NUMBA_CSR
+from .errors import InvalidTypeError, ShapeError
+from .host.modes import is_watched, unwatched
+from .matrices.entries import Entries
+from .matrices.pattern import Pattern
+from .operands import check_kind
 from .options import Options, WeightArguments, checked, takes_options
 from .planned import PlannedWeight, pack
 from .planning.planner import Plan
-from .weights.matrix import Matrix, Weight, as_matrix, dtype_name
+from .weights.matrix import Matrix, Weight, as_matrix, as_tensor, dtype_name, format_of
+from .weights.memory import check_memory, is_plain
 from .weights.structure import Structure
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
 
 
 class PackedWeight:
     """A private, read-only copy of a weight, in the layouts that run it fastest.
 
-    Make one with `prepare`, and pass it to `linear` or `matmul`.
+    Make one with `prepare`. Multiply by it with `@`, `linear` or `matmul`.
     """
 
+    __array_ufunc__ = None  # so that `array @ packed` comes here
+    __array_priority__ = 100
+
     def __init__(self, planned: PlannedWeight) -> None:
-        self.structure: Structure = planned.structure
+        self._operand: products.Own = planned
         self.shape: tuple[int, int] = planned.shape
         self.dtype: torch.dtype = planned.dtype
         self.device: torch.device = planned.device
-        self._planned = planned
+
+    @property
+    def _planned(self) -> PlannedWeight:
+        assert isinstance(self._operand, PlannedWeight)
+        return self._operand
+
+    @property
+    def structure(self) -> Structure:
+        return self._planned.structure
 
     @property
     def nbytes(self) -> int:
-        """All the storage that it holds."""
+        """All the storage that it holds, with its transpose once that has been needed."""
         return self._planned.nbytes
 
+    @property
+    def T(self) -> "PackedWeight":
+        """The transpose. It is packed when it is first needed, and kept."""
+        return PackedWeight(companions.transposed(self._planned))
+
     def plan(self, rows: int) -> Plan:
-        """How a product with this many rows runs, at torch's present thread count."""
-        return self._planned.plan(rows)
+        """How a product with this many rows runs, at torch's present thread count.
+
+        For a weight that arrived sparse, that is `self @ b`, where b has this many columns.
+        """
+        planned = self._planned
+        return planned.plan(rows, MATMUL if planned.is_matrix else LINEAR)
 
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""
         return self._planned.to_dense()
+
+    def with_values(self, values: torch.Tensor | np.ndarray) -> "PackedWeight":
+        """The same pattern, with a copy of these values. They get their gradient from its products.
+
+        Args:
+            values: One for each non-zero, in CSR order: by row, and then by column.
+        """
+        pattern = self._pattern()
+        if isinstance(values, np.ndarray):
+            values = as_tensor(values)
+        if not isinstance(values, torch.Tensor) or values.layout is not torch.strided:
+            raise InvalidTypeError(f"values is a {type(values).__name__}; pass a dense vector")
+        if values.shape != pattern.indices.shape:
+            raise ShapeError(
+                f"values has shape {tuple(values.shape)}; give a vector of {len(pattern.indices)}, "
+                "one for each non-zero. `prepare` sums duplicates and drops stored zeros."
+            )
+        format_of(values.dtype)
+        check_kind("values", values, torch.empty(0, dtype=values.dtype, device=self.device))
+        if is_plain(values) and not is_watched():
+            check_memory("values", values)
+        return _Revalued(Entries(pattern, values.clone()))
+
+    def as_linear_operator(self) -> "LinearOperator":
+        """An operator for `scipy.sparse.linalg`. Its adjoint packs the transpose at first use."""
+        from scipy.sparse.linalg import LinearOperator  # late, since it is slow to import
+
+        def adjoint(b: np.ndarray) -> np.ndarray:
+            return self.T @ b
+
+        return LinearOperator(
+            self.shape,
+            matvec=self.__matmul__,
+            matmat=self.__matmul__,
+            rmatvec=adjoint,
+            rmatmat=adjoint,
+            dtype=products.numpy_dtype(self.dtype),
+        )
+
+    def _pattern(self) -> Pattern:
+        return companions.pattern(self._planned)
+
+    def __matmul__(self, b: Any) -> Any:
+        return products.matmul(self._operand, operand_of(b))
+
+    def __rmatmul__(self, a: Any) -> Any:
+        return products.matmul(a, self._operand)
 
     def __repr__(self) -> str:
         n_out, n_in = self.shape
@@ -53,7 +133,51 @@ class PackedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the values and the options. Layouts suit one machine, so loading packs again."""
-        return _unpickle, (self._planned.to_tensor(), dataclasses.asdict(self._planned.options))
+        planned = self._planned
+        options = dataclasses.asdict(planned.options)
+        return _unpickle, (planned.to_tensor(), options, planned.structure.layout)
+
+
+class _Revalued(PackedWeight):
+    """What `with_values` returns. It runs on the shared pattern, with nothing planned or packed."""
+
+    _operand: Entries
+
+    def __init__(self, entries: Entries) -> None:
+        self._operand = entries
+        self.shape, self.dtype, self.device = entries.shape, entries.dtype, entries.device
+
+    @functools.cached_property
+    def _planned(self) -> PlannedWeight:
+        """A packed copy, made only to describe it."""
+        backend = NUMBA_CSR.name if self.device.type == "cpu" else None
+        with unwatched():
+            return pack(as_matrix(self._operand.to_sparse()), Options(backend=backend))
+
+    @property
+    def nbytes(self) -> int:
+        return self._operand.pattern.nbytes + self._operand.values.nbytes
+
+    @property
+    def T(self) -> PackedWeight:
+        return _Revalued(self._operand.transposed())
+
+    def to_dense(self) -> torch.Tensor:
+        values = self._operand.values
+        return values.new_zeros(self.shape).index_put(self._operand.pattern.coordinates(), values)
+
+    def _pattern(self) -> Pattern:
+        pattern = self._operand.pattern
+        return pattern.reordered()[0] if pattern.by_column else pattern
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pattern = self._operand.pattern
+        arrays = pattern.offsets, pattern.indices, self._operand.values.detach()
+        return _unpickle_revalued, (
+            *(each.clone() for each in arrays),
+            self.shape,
+            pattern.by_column,
+        )
 
 
 @takes_options
@@ -76,13 +200,34 @@ def planned_of(packed: PackedWeight) -> PlannedWeight:
     return packed._planned
 
 
+def operand_of(operand: Any) -> Any:
+    """What products take in place of a prepared weight. Anything else is returned as it is."""
+    return operand._operand if isinstance(operand, PackedWeight) else operand
+
+
 def matrix_of(weight: Weight | PackedWeight) -> Matrix:
     if isinstance(weight, PackedWeight):
-        return as_matrix(planned_of(weight).to_tensor())
+        return planned_of(weight).to_matrix()
     return as_matrix(weight)
 
 
-def _unpickle(weight: torch.Tensor, options: dict[str, Any]) -> PackedWeight:
-    """Pack a pickled weight again. Released pickles call this."""
+def _unpickle(weight: torch.Tensor, options: dict[str, Any], layout: str = "") -> PackedWeight:
+    """Pack a pickled weight again. Released pickles call this, and 0.1.0's have no `layout`."""
     with unwatched():
-        return PackedWeight(pack(as_matrix(weight), Options(**options)))
+        matrix = as_matrix(weight)
+        matrix.layout = layout or matrix.layout
+        return PackedWeight(pack(matrix, Options(**options)))
+
+
+def _unpickle_revalued(
+    offsets: torch.Tensor,
+    indices: torch.Tensor,
+    values: torch.Tensor,
+    shape: tuple[int, int],
+    by_column: bool,
+) -> PackedWeight:
+    """Released pickles call this."""
+    pattern = Pattern(offsets.int().contiguous(), indices.int().contiguous(), shape, by_column)
+    pattern.check()
+    private = _Revalued(Entries(dataclasses.replace(pattern, is_private=True), values))
+    return private.T.with_values(values).T if by_column else private.with_values(values)

@@ -1,33 +1,39 @@
 """Analyse a weight, choose its layouts, and pack it. Layers and `PackedWeight` run the result."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
 import warnings
+import weakref
 from typing import Any
 
 import torch
 
-from .backends.contract import Layout, Problem, Run, Stored
-from .backends.cpu.numba_base import too_empty
+from .backends.contract import LINEAR, Layout, Problem, Run, Stored
 from .backends.dense import Plain
-from .backends.registry import BACKENDS, DENSE
-from .backends.source import Source, warn_of_failure
+from .backends.registry import BACKENDS, DENSE, TORCH_CSR
+from .backends.source import Source, runtime, warn_of_failure
 from .errors import KernelError, SparsekitWarning
 from .host import devices
 from .host.modes import unwatched
 from .host.torch_private import Check
+from .kernels.dense import zeros
+from .matrices.pattern import Pattern
 from .options import Options, checked_rows
 from .planning import planner, store
+from .planning.estimator import Estimator
 from .planning.measuring import measured
-from .planning.planner import Estimator, Plan, Selection
+from .planning.planner import Plan, Selection
 from .planning.prices import with_stock_of
-from .weights.matrix import DenseMatrix, InPlaceMatrix, Matrix, as_matrix, dtype_name
+from .weights.matrix import InPlaceMatrix, Matrix, as_matrix, dtype_name, raw_bits
 from .weights.memory import is_row_major
 from .weights.quantized import as_asked
+from .weights.spread import spread_of
 from .weights.structure import Structure, imagined, survey
 
+SIZE_ERROR, PADDING = 1.1, 64 << 10  # a factor, and bytes: what a predicted size is good for
 REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
 
 
@@ -51,44 +57,88 @@ class PlannedWeight:
         self.dtype: torch.dtype = problem.dtype
         self.device: torch.device = problem.device
         self.estimator, self.selection, self.options = estimator, selection, options
-        self.routes: dict[tuple[torch.Size, bool, int], Route] = {}  # filled by `dispatch`
-        self.last_route: Route | None = None
-        self._plans: dict[tuple[int, int], Plan] = {}
-        self._runs: dict[tuple[tuple[int, ...], int], Run] = {}
+        self.is_matrix = problem.is_matrix
+        # These four are made by `companions`, when they are first needed.
+        self.transpose: PlannedWeight | None = None
+        self.transpose_of: weakref.ref[PlannedWeight] | None = None
+        self.pattern: Pattern | None = None
+        self.declined: dict[int, bool] = {}  # the row counts at which a transpose would not pay
+        self._plans: dict[tuple[int, str, int], Plan] = {}
+        self._forget_runs()
         self._has_kernels = False
         try:
-            self._stored = self._packed(source, selection)
+            self.stored = self._packed(source, selection)
         except KernelError as error:
             self._fall_back(source, error)
+
+    def _forget_runs(self) -> None:
+        self.routes: dict[tuple[torch.Size, bool | str, int], Route] = {}  # filled by its callers
+        self.last_route: Route | None = None
+        self.last_matmul_route: Route | None = None
+        self._runs: dict[tuple[tuple[int, ...], str, int], Run] = {}
 
     @property
     def nbytes(self) -> int:
         """All the storage that it holds."""
-        return sum(stored.nbytes for stored in self._stored.values())
+        size = sum(stored.nbytes for stored in self.stored.values())
+        if self.pattern is not None:
+            size += self.pattern.nbytes
+            if TORCH_CSR.layout in self.stored:  # whose arrays it has
+                size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
+        return size + (self.transpose.nbytes if self.transpose else 0)
 
-    def plan(self, rows: int) -> Plan:
+    def plan(self, rows: int, operation: str = LINEAR) -> Plan:
         """How a product with this many rows runs, at torch's present thread count."""
-        plans, key = self._plans, (rows, torch.get_num_threads())
+        plans, key = self._plans, (rows, operation, torch.get_num_threads())
         plan = plans.get(key) if type(rows) is int else None
         if plan is None:
-            rows = checked_rows(rows, 0)
-            plan = planner.plan(self.current_estimator(), self.selection, self.options, rows)
+            estimator = self.current_estimator().doing(operation)
+            plan = planner.plan(estimator, self.selection, self.options, checked_rows(rows, 0))
             remember(plans, key, plan)
         return plan
 
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""
         with unwatched():
-            return next(iter(self._stored.values())).to_dense()
+            return next(iter(self.stored.values())).to_dense()
 
     def to_tensor(self) -> torch.Tensor:
         """Like `to_dense`, but sparse if the weight may be too large to be dense."""
+        stored = next(iter(self.stored.values()))
         with unwatched():
-            return next(iter(self._stored.values())).to_tensor()
+            return stored.to_sparse() if self.is_matrix else stored.to_tensor()
+
+    def to_matrix(self) -> Matrix:
+        """The weight, to be packed again as one that arrived in the same layout."""
+        matrix = as_matrix(self.to_tensor())
+        matrix.layout = self.structure.layout
+        return matrix
+
+    def refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
+        """The same plan on the values of a dense CPU matrix; None if its zeros are elsewhere."""
+        in_memory = values if values.is_contiguous() else values.T
+        if not is_row_major(in_memory):
+            return None
+        try:
+            is_as_full = zeros.count_nonzeros(raw_bits(in_memory), runtime()) == self.structure.nnz
+            return self._refilled(values) if is_as_full else None
+        except KernelError:
+            return None
+
+    def _refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
+        twin = copy.copy(self)
+        twin.stored, twin.transpose_of = {}, None
+        twin._forget_runs()
+        for layout, stored in self.stored.items():
+            if (fresh := stored.refilled(values, self.structure.nnz)) is None:
+                return None
+            twin.stored[layout] = fresh
+        twin.transpose = self.transpose and self.transpose._refilled(values.T)
+        return twin
 
     def readable(self) -> torch.Tensor:
         """The dense weight, without a copy if it is held that way. Only its layer may write."""
-        plain = self._stored.get(DENSE.layout)
+        plain = self.stored.get(DENSE.layout)
         return plain.tensor if isinstance(plain, Plain) else self.to_dense()
 
     def current_estimator(self) -> Estimator:
@@ -98,18 +148,21 @@ class PlannedWeight:
             return self.estimator
         return estimator_for(dataclasses.replace(problem, threads=threads))
 
-    def run_for(self, leading: tuple[int, ...]) -> Run:
-        """The product for an x whose shape, less its width, is `leading`."""
-        key = leading, torch.get_num_threads()
+    def run_for(self, leading: tuple[int, ...], operation: str = LINEAR) -> Run:
+        """The product for one shape: `leading` is x's less its width, or b's less its height."""
+        key = leading, operation, torch.get_num_threads()
         run = self._runs.get(key)
         if run is None:
             if 0 in leading or 0 in self.shape:
-                return self._run_empty
+                n_out = self.shape[0]
+                shape = (*leading, n_out) if operation == LINEAR else (n_out, *leading)
+                return functools.partial(_run_empty, shape)
             if not self._has_kernels:
                 self._load_kernels()
-            backend = BACKENDS[self.plan(math.prod(leading)).backend]
-            stored = self._stored[backend.layout]
-            run = backend.bind(stored, self.current_estimator().problem, leading)
+            backend = BACKENDS[self.plan(math.prod(leading), operation).backend]
+            stored = self.stored[backend.layout]
+            bind = backend.bind if operation == LINEAR else backend.bind_matmul
+            run = bind(stored, self.current_estimator().problem, leading)
             if self.device.type == "cuda":
                 run = functools.partial(_run_for_graphs, run, stored)
             remember(self._runs, key, run)
@@ -126,22 +179,22 @@ class PlannedWeight:
                 backend.load(self.estimator.problem)
         except KernelError as error:
             with unwatched():
-                self._fall_back(Source(as_matrix(self.to_tensor()), may_time=False), error)
+                self._fall_back(Source(self.to_matrix(), may_time=False), error)
         self._has_kernels = True
 
     def _fall_back(self, source: Source, error: KernelError) -> None:
-        """Hold the weight in a layout that needs no kernel: dense, unless that would be huge."""
-        problem, csr = self.estimator.problem, BACKENDS["torch_csr"]
-        is_huge = too_empty(problem) and not isinstance(source.matrix, DenseMatrix)
-        backend = csr if is_huge and csr.refusal(problem) is None else DENSE
+        """Hold the weight where it needs no kernel: in CSR if it is a matrix, and else dense."""
+        problem, csr = self.estimator.problem, TORCH_CSR
+        backend = csr if problem.is_matrix and csr.refusal(problem) is None else DENSE
         size = backend.layout.nbytes(problem)
         selection = Selection((backend.layout,), (backend,), size, is_fallback=True)
-        self._stored, self.selection, self._plans = self._packed(source, selection), selection, {}
+        self.stored, self.selection, self._plans = self._packed(source, selection), selection, {}
         warn_of_failure(error)
 
-    def _run_empty(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        y = x.new_zeros(*x.shape[:-1], self.shape[0])
-        return y if bias is None else y.add_(bias)
+
+def _run_empty(shape: tuple[int, ...], x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    y = x.new_zeros(shape)
+    return y if bias is None else y.add_(bias)
 
 
 _captured: dict[int, Stored] = {}  # kept for good: nothing tells when a CUDA graph is dropped
@@ -169,15 +222,27 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
     """Plan and pack a weight, with a warning if it cannot be held within the budget."""
     source = Source(as_asked(matrix, options.quantize), may_time)
     estimator, selection = decide(source, options)
-    if selection.over_budget:
-        share = selection.nbytes / max(estimator.problem.dense_bytes, 1)
-        warnings.warn(
-            f"no layout fits memory_budget={options.memory_budget:g}, so this weight holds the "
-            f"smallest, at {share:.2f} of its dense size. Raise the budget, or prune further.",
-            SparsekitWarning,
-            stacklevel=3,
+    packed = PlannedWeight(source, estimator, selection, options)
+    dense_bytes, budget = max(estimator.problem.dense_bytes, 1), options.memory_budget
+    expected = max(budget * dense_bytes, selection.nbytes) * SIZE_ERROR + PADDING
+    if selection.over_budget and selection.nbytes > budget * dense_bytes:
+        _warn(
+            f"no layout fits memory_budget={budget:g}, so this weight holds the smallest, at "
+            f"{selection.nbytes / dense_bytes:.2f} of its dense size. Raise the budget, or prune "
+            "further."
         )
-    return PlannedWeight(source, estimator, selection, options)
+    elif packed.nbytes > expected and not (options.backend or packed.selection.is_fallback):
+        share = packed.nbytes / dense_bytes
+        _warn(
+            f"this weight holds {share:.2g} of its dense size, past memory_budget={budget:g}: its "
+            "non-zeros lie so unevenly that they needed more padding than was predicted. "
+            "backend='numba_csr' needs none."
+        )
+    return packed
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SparsekitWarning, stacklevel=4)
 
 
 def decide(source: Source, options: Options) -> tuple[Estimator, Selection]:
@@ -192,7 +257,9 @@ def decide(source: Source, options: Options) -> tuple[Estimator, Selection]:
 def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
     """Analyse a weight, as a problem on this machine."""
     format = matrix.format  # which refuses a dtype before any time is spent on it
-    return Problem.here(survey(matrix), matrix.dtype, matrix.device, working_set or 0, format)
+    problem = Problem.here(survey(matrix), matrix.dtype, matrix.device, working_set or 0, format)
+    is_matrix = matrix.layout != "strided" and not format.is_quantized
+    return dataclasses.replace(problem, spread=spread_of(matrix), is_matrix=is_matrix)
 
 
 def estimator_for(problem: Problem) -> Estimator:

@@ -1,6 +1,7 @@
 """What a backend must do: refuse with a reason, count its work, prepare a weight, and run."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,10 +16,15 @@ from ..host.machine import Caches
 from ..kernels.jit.target import Target, host_target
 from ..weights.formats import FLOAT_FORMATS, Format
 from ..weights.matrix import format_of
+from ..weights.spread import EVEN, Spread
 from ..weights.structure import Structure
 from .source import Source
+from .transposing import TRANSPOSING, row_major
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+LINEAR, MATMUL = "linear", "matmul"  # the operations: x · Wᵀ, and W · b for a row-major b
+MAPPED = 32 << 20  # bytes from which malloc takes new pages from the system each time
 
 Work = dict[str, float]
 """How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
@@ -56,6 +62,9 @@ class Problem:
     cpu: Cpu
     working_set: int = 0
     gpu: Gpu | None = None
+    operation: str = LINEAR  # for MATMUL, "rows" are b's columns
+    spread: Spread = EVEN
+    is_matrix: bool = False  # it arrived sparse, so it is never made dense unless that is as small
 
     @classmethod
     def here(
@@ -133,6 +142,17 @@ class Stored(ABC):
         """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
         return self.to_dense()
 
+    def to_sparse(self) -> torch.Tensor:
+        """Like `to_dense`, but in COO."""
+        return self.to_dense().to_sparse()
+
+    def refilled(self, values: torch.Tensor, nnz: int) -> "Stored | None":
+        """The same pattern of `nnz` entries, with what a dense CPU matrix has there.
+
+        None if any of those is zero, or if this layout cannot do it.
+        """
+        return None
+
 
 class Layout(ABC):
     """A way to store a weight. Backends that share one share its memory."""
@@ -178,8 +198,35 @@ class Backend(ABC):
         `stored` is what this backend's layout packed, and `leading` is x's shape, less its width.
         """
 
+    def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
+        """The work of the problem's operation, under the name of each model that prices a part."""
+        own = [(self.name, self.work(problem, rows))]
+        return own if problem.operation == LINEAR else own + transposing_work(problem, rows)
+
+    def bind_matmul(self, stored: Any, problem: Problem, trailing: tuple[int, ...]) -> Run:
+        """Return `W @ b`, for a b whose shape, less its height, is `trailing`. It takes no bias."""
+        run, n_out = self.bind(stored, problem, trailing), problem.structure.shape[0]
+        if math.prod(trailing) == 1:
+            return lambda b, _: run(b.view(*trailing, -1), None).view(n_out, *trailing)
+        return lambda b, _: row_major(run(row_major(b.T), None).T)
+
     def load(self, problem: Problem) -> None:  # noqa: B027
         """Compile or load all that any row count could need."""
+
+
+def transposing_work(problem: Problem, rows: int) -> list[tuple[str, Work]]:
+    """What it takes to do one operation by the other: a transpose before, and one after."""
+    if rows == 1 or problem.gpu:
+        return []
+    sizes = [side * rows * problem.dtype.itemsize for side in problem.structure.shape]
+    kind = "thin_bytes" if rows < 16 else "bytes"
+    moved = {kind: sum(sizes), "fresh_bytes": sum(map(fresh_pages, sizes))}
+    return [(TRANSPOSING, {"call": 1.0} | {k: n / problem.threads for k, n in moved.items()})]
+
+
+def fresh_pages(size: int) -> int:
+    """How many of a new tensor's bytes the system must first clear."""
+    return size if size >= MAPPED else 0
 
 
 def cpu_only(problem: Problem) -> str | None:

@@ -57,6 +57,13 @@ class Dense(Backend):
         is_tall = beyond(outputs, problem.cpu.caches.l2)
         return work | {"copies": copies, "tall_copies": copies * is_tall}
 
+    def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
+        return [(self.name, self.work(problem, rows))]
+
+    def bind_matmul(self, stored: Plain, problem: Problem, trailing: tuple[int, ...]) -> Run:
+        weight = stored.tensor
+        return lambda b, _: weight @ b
+
     def bind(self, stored: Plain, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, linear = stored.tensor, F.linear
         return lambda x, bias: linear(x, weight, bias)

@@ -10,6 +10,7 @@ from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
 from .cpu.bitmask import Expand, Spread, Walk
+from .cpu.csr import NumbaCsr
 from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
@@ -23,6 +24,7 @@ from .torch_csr import TorchCsr
 CPU = torch.device("cpu")
 DENSE = Dense()
 DENSE_SIMD = DenseSimd()
+NUMBA_CSR, TORCH_CSR = NumbaCsr(), TorchCsr()
 DENSE_INT8 = Int8Quads(keeps_zeros=True)
 
 BACKENDS: dict[str, Backend] = {
@@ -30,7 +32,7 @@ BACKENDS: dict[str, Backend] = {
     for backend in [
         DENSE,
         DensePacked(),
-        TorchCsr(),
+        TORCH_CSR,
         Cutlass(),
         Cusparselt(),
         Expand(),
@@ -40,6 +42,7 @@ BACKENDS: dict[str, Backend] = {
         Block(MIDDLE),
         Pick(),
         March(),
+        NUMBA_CSR,
         DENSE_SIMD,
         DENSE_INT8,
         Int8Quads(keeps_zeros=False),

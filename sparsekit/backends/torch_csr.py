@@ -9,8 +9,19 @@ import torch
 
 from ..host.concurrency import in_new_thread
 from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
-from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only
+from .contract import (
+    LINEAR,
+    Backend,
+    Layout,
+    Problem,
+    Run,
+    Stored,
+    Work,
+    cpu_only,
+    transposing_work,
+)
 from .counting import library_work
+from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work
 from .cuda import trial
 from .source import WIDEST, Source
 
@@ -20,9 +31,13 @@ class Compressed(Stored):
     tensor: torch.Tensor
 
     @property
+    def arrays(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The offsets, the columns and the values."""
+        return self.tensor.crow_indices(), self.tensor.col_indices(), self.tensor.values()
+
+    @property
     def nbytes(self) -> int:
-        csr = self.tensor
-        return csr.crow_indices().nbytes + csr.col_indices().nbytes + csr.values().nbytes
+        return sum(array.nbytes for array in self.arrays)
 
     def to_dense(self) -> torch.Tensor:
         """Assign the values into zeros. torch's own way adds, which on a GPU flushes subnormals."""
@@ -33,17 +48,27 @@ class Compressed(Stored):
         )
 
     def to_tensor(self) -> torch.Tensor:
+        return self.to_sparse()
+
+    def to_sparse(self) -> torch.Tensor:
         return self.tensor.to_sparse_coo()
+
+    def refilled(self, values: torch.Tensor, nnz: int) -> "Compressed | None":
+        offsets, columns, _ = self.arrays
+        found = values[torch.repeat_interleave(offsets.diff(), output_size=nnz), columns]
+        if not found.all():
+            return None
+        return Compressed(_csr_tensor(offsets, columns, found, (len(values), values.shape[1])))
 
 
 class CsrLayout(Layout):
     name = "csr"
 
     def nbytes(self, problem: Problem) -> int:
-        structure = problem.structure
-        return structure.nnz * (problem.format.value_bytes + 4) + (structure.shape[0] + 1) * 4
+        return csr_bytes(problem)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Compressed:
+        _missing(torch.float32)  # for the notices that it uses up
         matrix = source.matrix
         if problem.gpu and isinstance(matrix, DenseMatrix):
             made = matrix.tensor.to_sparse_csr()  # where it is
@@ -56,15 +81,19 @@ class CsrLayout(Layout):
         return Compressed(_csr_tensor(offsets, columns, values, matrix.shape))
 
 
+def too_large(problem: Problem) -> str | None:
+    if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
+        return f"its 32-bit indices stop at {WIDEST:,} rows, columns and non-zeros"
+    return None
+
+
 class TorchCsr(Backend):
     name = "torch_csr"
     layout = CsrLayout()
 
     def refusal(self, problem: Problem) -> str | None:
-        if refusal := super().refusal(problem):
+        if refusal := super().refusal(problem) or too_large(problem):
             return refusal
-        if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
-            return f"its 32-bit indices stop at {WIDEST:,} rows, columns and non-zeros"
         if problem.gpu is None:
             return cpu_only(problem) or _missing(problem.dtype)
         if problem.dtype is torch.bfloat16 and problem.gpu.capability < (8, 0):
@@ -75,6 +104,18 @@ class TorchCsr(Backend):
         work = library_work(problem, rows, problem.structure.nnz, self.layout.nbytes(problem))
         threads = 1 if problem.gpu else problem.threads
         return work | {"weight_rows": problem.structure.shape[0] / threads}
+
+    def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
+        """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
+        is_like_a_layer = problem.operation == LINEAR and not problem.is_matrix
+        if is_like_a_layer or problem.gpu or problem.dtype.itemsize == 2:
+            return [(self.name, self.work(problem, rows))]
+        own = [(TORCH_MATMUL, csr_work(problem, rows, problem.threads))]
+        return own + transposing_work(problem, rows) if problem.operation == LINEAR else own
+
+    def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
+        weight, shape = stored.tensor, (problem.structure.shape[0], *trailing)
+        return lambda b, _: _multiply(weight, b.view(len(b), -1).T).T.contiguous().view(shape)
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
         weight, (n_out, n_in) = stored.tensor, problem.structure.shape

@@ -40,13 +40,13 @@ def cases() -> Iterator[Case]:
         size, aspect, density, *places = (0.5 + number * strides) % 1
         is_cold = number % 3 == 2
         # Leaning towards large weights: they matter most, and have the most regimes.
-        weights = _between(LARGEST / 25 if is_cold else SMALLEST, LARGEST, size**0.7)
-        n_out = (weights * _between(1 / 5, 5, aspect)) ** 0.5
+        weights = between(LARGEST / 25 if is_cold else SMALLEST, LARGEST, size**0.7)
+        n_out = (weights * between(1 / 5, 5, aspect)) ** 0.5
         multiple = 4 if number % 5 == 4 else 32
         shape = _round(n_out, multiple), _round(weights / n_out, multiple)
         most = max(1, int(LARGEST_PRODUCT / weights))
         rows = {
-            min(round(_between(*band, at)), most)
+            min(round(between(*band, at)), most)
             for band, at in zip(_ROW_BANDS, [0, *places], strict=True)
         }
         # Real row counts are often whole vectors, where kernels are at their best.
@@ -54,7 +54,7 @@ def cases() -> Iterator[Case]:
         pattern = _PATTERNS[number % len(_PATTERNS)]
         # Only a weight that is large when packed tells what reading from memory costs.
         sparsest = 0.08 if is_cold else 0.003
-        sparsity = 0.5 if pattern == "2:4" else 1 - _between(0.85, sparsest, density**1.6)
+        sparsity = 0.5 if pattern == "2:4" else 1 - between(0.85, sparsest, density**1.6)
         working_set = 4 * machine.caches().l3 + (64 << 20) if is_cold else 0
         yield Case(shape, sparsity, pattern, tuple(sorted(rows)), working_set)
 
@@ -67,19 +67,19 @@ def gpu_cases() -> Iterator[Case]:
     ]
     for number in itertools.count():
         size, aspect, density, *places = (0.5 + number * strides) % 1
-        weights = _between(*GPU_WEIGHTS, size**0.7)
-        n_out = (weights * _between(1 / 4, 4, aspect)) ** 0.5
+        weights = between(*GPU_WEIGHTS, size**0.7)
+        n_out = (weights * between(1 / 4, 4, aspect)) ** 0.5
         multiple = 8 if number % 5 == 4 else 128
         shape = _round(n_out, multiple), _round(weights / n_out, multiple)
-        rows = [round(_between(*band, at)) for band, at in zip(bands, places, strict=True)]
+        rows = [round(between(*band, at)) for band, at in zip(bands, places, strict=True)]
         rows = [_round(count, 8) if number % 3 else count for count in rows]
         if number % 2:
-            yield Case(shape, 1 - _between(0.2, 0.001, density), "unstructured", (1, *rows), 0)
+            yield Case(shape, 1 - between(0.2, 0.001, density), "unstructured", (1, *rows), 0)
         else:
             yield Case(shape, 0.5, "2:4", (1, *rows), 0)
 
 
-def _between(low: float, high: float, place: float) -> float:
+def between(low: float, high: float, place: float) -> float:
     return float(low * (high / low) ** place)
 
 

@@ -11,23 +11,26 @@ from typing import Any
 
 import torch
 
-from ..backends.registry import BACKENDS, CPU, unavailable
+from ..backends.registry import CPU
 from ..errors import InvalidValueError, SparsekitWarning
 from ..host import devices
 from ..host.progress import Bar
 from ..host.timing import Timer
 from ..planning import store
 from ..planning.cost_model import Model
-from ..planning.prices import Pricing, price
+from ..planning.prices import MATRIX_FORMAT, Pricing, price, timed_in
 from ..planning.profiles import Profile, Section, this_machine
 from ..weights.formats import FORMATS, Format
 from ..weights.quantized import check_supported
 from .cases import cases, gpu_cases
 from .fitting import control_seconds, fit_models, held_out_error
+from .matrices import matrix_races
 from .sampling import Race, layer_overhead, sample, working_clock
 
-SECONDS = {"quick": 10, "default": 80, "thorough": 400}  # of timing in all, compilation aside
+SECONDS = {"quick": 10, "default": 76, "thorough": 400}  # of timing weights, compilation aside
+MATRIX_SHARE = 0.6  # of float32's seconds: the time that sparse matrices get besides
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
+FEWEST_MATRICES = 3
 MOST_THREADS = 1024
 
 
@@ -106,6 +109,8 @@ def measure_section(
         if bar is not None:
             bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
         spent += step
+    has_matrices = format.name == MATRIX_FORMAT and not gpu
+    matrices = _time_matrices(seconds * MATRIX_SHARE, timer, overhead(0)) if has_matrices else []
     priors = guide.models if guide else {}
     raced = [race for races in weights for race in races[1:]]
     return Section(
@@ -113,18 +118,26 @@ def measure_section(
         dtype=format.name,
         threads=1 if gpu else torch.get_num_threads(),
         control=control_seconds(weights),
-        models=_completed(fit_models(weights, priors), priors, format),
+        models=_completed(fit_models(weights + matrices, priors), priors, format),
         held_out_error=held_out_error(weights, priors),
         busy=sum(race.busy for race in raced) * 4 > len(raced),
     )
+
+
+def _time_matrices(seconds: float, timer: Timer, overhead: float) -> list[list[Race]]:
+    start, matrices = working_clock(), []
+    for races in matrix_races(timer, overhead):
+        matrices.append(races)
+        if working_clock() - start >= seconds and len(matrices) >= FEWEST_MATRICES:
+            break
+    return matrices
 
 
 def _completed(
     models: dict[str, Model], priors: Mapping[str, Model], format: Format
 ) -> dict[str, Model]:
     """The models, and the prior of each backend that was too slow to time in any case."""
-    untimed = [name for name in BACKENDS if name in priors and unavailable(name, format) is None]
-    return {name: priors[name] for name in untimed} | models
+    return {name: priors[name] for name in timed_in(format) if name in priors} | models
 
 
 def _formats(dtypes: Any, device: torch.device) -> list[Format]:

@@ -18,8 +18,9 @@ from ..options import Options
 from ..planned import PlannedWeight, problem_of
 from ..planning import planner
 from ..planning.cost_model import ANALYSIS, packing, packing_work, setup_work
+from ..planning.estimator import Estimator
 from ..planning.measuring import Contest, eviction
-from ..planning.prices import Pricing, price
+from ..planning.prices import MATRIX_FORMAT, MATRIX_MODELS, Pricing, price
 from ..weights import synthetic
 from ..weights.formats import Format
 from ..weights.matrix import DenseMatrix
@@ -65,7 +66,7 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
     # Built from its parts, since planning would read the very profile that is being replaced.
     source = Source(DenseMatrix(x))
     problem = problem_of(source.matrix, working_set)
-    estimator = planner.Estimator(problem, price(None, "cpu", "float32", 1))
+    estimator = Estimator(problem, price(None, "cpu", "float32", 1))
 
     def calls() -> dict[str, Callable[[], object]]:
         packed = PlannedWeight(source, estimator, planner.Selection.only(DENSE), Options())
@@ -123,11 +124,13 @@ def sample(
 
 def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backend]:
     able = planner.contenders(problem)
+    if problem.format.name != MATRIX_FORMAT:
+        able = [backend for backend in able if backend.name not in MATRIX_MODELS]
     if problem.gpu and problem.structure.density > 0.3:  # CSR would take seconds
         return [backend for backend in able if backend.name != "torch_csr"]
     if guide is None:
         return able
-    estimator = planner.Estimator(problem, guide)
+    estimator = Estimator(problem, guide)
     times = {b: estimator(b, rows).seconds for b in able if estimator.knows(b, rows)}
     limit = max(HOPELESS * min(times.values(), default=0), BRIEF)
     return [

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 
 from . import torch_private
 
@@ -18,6 +19,18 @@ def is_watched() -> bool:
         torch_private.are_transforms_active()
         or torch_private.count_dispatch_modes() > 0
         or torch_private.is_jit_tracing()
+    )
+
+
+def needs_torchs_rules(*tensors: Any) -> bool:
+    """Whether a transform, a tracer or forward-mode AD needs a product in torch's own operations.
+
+    The answer does not depend on dispatch modes, or on a forward-AD level that has no tangent here.
+    """
+    if torch_private.are_transforms_active() or torch_private.is_jit_tracing():
+        return True
+    return torch_private.is_forward_ad_active() and any(
+        each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors
     )
 
 

@@ -89,6 +89,7 @@ tree_map_only = _required("torch.utils._pytree:tree_map_only")
 PARAMETER_FLAG = "_is_param"  # the attribute that makes an instance of a subclass a Parameter
 
 is_zero_tensor = _required("torch:Tensor._is_zerotensor")
+has_storage = _required("torch:_C._has_storage")  # a batched gradient has none
 is_view = _required("torch:Tensor._is_view")
 WrappedHook = _required("torch.nn.modules.module:_WrappedHook")
 Convolution = _required("torch.nn.modules.conv:_ConvNd")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import dispatch, gradients
+from .. import dispatch, gradients, operands
 from ..host import torch_private
 from ..options import Use
 from .handles import storage_behind
@@ -35,10 +35,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
         return dispatch.stock(x, weight, bias, use)
     if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
         return dispatch.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
-    dtype = dispatch.autocast_dtype(weight)
+    dtype = operands.autocast_dtype(weight)
     if dtype is None:
         return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)
-    x, bias = dispatch.autocast_operands(x, bias, weight)
+    x, bias = operands.autocast_operands(x, bias, weight)
     return LINEAR(x, weight, bias, use.keep_pattern, use.transposed).to(dtype)
 
 

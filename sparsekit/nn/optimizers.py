@@ -22,17 +22,17 @@ from ..errors import SparsekitWarning
 from ..host.concurrency import Lock
 from ..host.modes import uncompiled
 from ..planned import PlannedWeight
-from . import stock
+from . import masks, stock
 from .weight import SparseWeight
 
 _HOOK_KEY = -1  # in an optimiser's tables of hooks, where torch's own keys count up from zero
 
 
 class _Zeros(NamedTuple):
-    """Where a weight was zero before a step."""
+    """A weight's pattern before a step."""
 
     weight: Tensor
-    mask: Tensor
+    mask: Tensor  # true where it was not zero
     packed: PlannedWeight | None  # if the weight still holds this afterwards, nothing wrote to it
 
 
@@ -110,7 +110,7 @@ def _note_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tupl
         if weight.requires_grad or weight.grad is not None:
             # With a gradient, the step is about to borrow it anyway, so it is unpacked just once.
             values = weight if weight.grad is None else weight.data
-            carrying.zeros.append(_Zeros(weight, values == 0, _packed(weight)))
+            carrying.zeros.append(_Zeros(weight, masks.nonzeros(values), _packed(weight)))
     return args, carrying
 
 
@@ -119,7 +119,7 @@ def _restore_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> N
     for weight, mask, packed in getattr(kwargs, "zeros", []):
         if packed is None or packed is not _packed(weight):
             with torch.no_grad():
-                weight.data.masked_fill_(mask, 0)
+                masks.keep_only(weight.data, mask)
 
 
 def _packed(weight: Tensor) -> PlannedWeight | None:

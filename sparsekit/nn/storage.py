@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..companions import runs_sparse_floats
 from ..errors import InvalidValueError
 from ..host import devices, torch_private
 from ..host.concurrency import Lock
@@ -33,6 +34,7 @@ class _Loan:
     is_foreign: bool  # it may have users that cannot be counted, so it is never packed unasked
     is_assigned: bool = False  # it came from the caller, who may want its values as they are
     dense: PlannedWeight | None = None  # the plan that runs on it
+    before: PlannedWeight | None = None  # kept for `keep_pattern`, to take the new values
     rounded: tuple[QuantizedMatrix, PlannedWeight] | None = None  # its codes, and their plan
 
     @property
@@ -76,7 +78,7 @@ class WeightStorage:
                 return self.packed.nbytes
             loan = self._lent()
             if loan.rounded is None:
-                return loan.buffer.nbytes
+                return loan.buffer.nbytes + (loan.before.nbytes if loan.before else 0)
             return loan.buffer.nbytes + loan.rounded[0].dense_codes.nbytes + loan.rounded[1].nbytes
 
     @property
@@ -118,7 +120,8 @@ class WeightStorage:
         with self.lock.current, unwatched():
             if self.packed is not None:
                 buffer = self.read() if unpacked is None else unpacked
-                self._loan = _Loan(buffer.data, is_foreign=False)
+                is_kept = self.options.keep_pattern and runs_sparse_floats(self.packed)
+                self._loan = _Loan(buffer.data, False, before=self.packed if is_kept else None)
                 self.packed = None
             return self._lent().buffer.detach()
 
@@ -164,8 +167,11 @@ class WeightStorage:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
         with self.lock.current, unwatched():
             if self.packed is None:
-                matrix = matrix_for(self._lent().buffer, self.use.transposed, owned)
-                self.packed = pack(matrix, self.options, may_time)
+                buffer, before = self._lent().buffer, self._lent().before
+                check_memory("the weight", buffer)
+                self.packed = (before and before.refilled(self.use.orient(buffer))) or pack(
+                    matrix_for(buffer, self.use.transposed, owned), self.options, may_time
+                )
                 self._loan = None
                 self.watch.compare(self.packed)
             return self.packed
@@ -175,7 +181,7 @@ class WeightStorage:
         with self.lock.current:
             self.options, self.use = other.options, other.use
             if self.packed is None:
-                self._lent().dense = self._lent().rounded = None
+                self._lent().dense = self._lent().rounded = self._lent().before = None
 
     def take_values(self, other: "WeightStorage", is_newly_rounded: bool) -> None:
         """Take the values of a packed storage that has the same shape, dtype and device.

@@ -15,7 +15,8 @@ from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
 from ..options import Given, Options, checked
 from ..planned import PlannedWeight, decide, unanalysed
-from ..planning.planner import Estimator, Selection, until_calibrated
+from ..planning.estimator import Estimator
+from ..planning.planner import Selection, until_calibrated
 from ..weights.matrix import DenseMatrix
 from ..weights.quantized import as_asked, check_finite, check_supported
 from . import discovery, stock

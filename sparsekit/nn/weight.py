@@ -72,6 +72,11 @@ class SparseWeight(Tensor):
         return "backing" not in vars(self)
 
     @property
+    def packed_now(self) -> PlannedWeight | None:
+        """Its values as (out, in), unless they are lent or it is being traced."""
+        return None if self.is_traced else self.backing.packed
+
+    @property
     def for_backward(self) -> Tensor:
         """The tensor to save for a backward pass, so that autograd sees what it would with stock.
 

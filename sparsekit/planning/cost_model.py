@@ -13,7 +13,7 @@ from typing import Any
 
 from ..backends.contract import Problem, Work
 
-FIXED = frozenset({"call", "cold_call", "launch"})
+FIXED = frozenset({"call", "cold_call", "launch", "biases", "transposing_calls"})
 READING = ("bytes_from_l2", "bytes_from_l3", "bytes_from_memory")  # from near to far
 HOST = frozenset({"host_call", "host_padding"})
 

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from ..backends.contract import Backend, Problem, Stored
-from ..backends.registry import BACKENDS, DENSE
+from ..backends.contract import LINEAR, Backend, Problem, Stored
+from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source
 from ..errors import InvalidValueError
 from ..host import machine
 from ..host.timing import Cold, Timer, Timing
 from ..options import Options
-from .planner import Estimate, Estimator, candidates
+from .estimator import Estimate, Estimator
+from .planner import allowance, candidates, is_beyond_layers
 from .prices import UNKNOWN
 
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
@@ -91,7 +92,10 @@ class Contest:
         x, bias = operands(self.problem, rows)
 
         def call(backend: Backend, stored: Stored) -> Callable[[], object]:
-            return functools.partial(backend.bind(stored, self.problem, (rows,)), x, bias)
+            if self.problem.operation == LINEAR:
+                return functools.partial(backend.bind(stored, self.problem, (rows,)), x, bias)
+            run = backend.bind_matmul(stored, self.problem, (rows,))
+            return functools.partial(run, x.view(-1, rows), None)
 
         return {b.name: in_turn([call(b, s) for s in self.stored(b, shared)]) for b in backends}
 
@@ -114,11 +118,22 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
     problem = estimator.problem
     able = candidates(problem, options.backend)
     if options.backend is None:
-        budget = options.memory_budget * problem.dense_bytes
-        able = [each for each in able if each.layout.nbytes(problem) <= budget]
+        able = [each for each in able if each.layout.nbytes(problem) <= allowance(problem, options)]
+        if is_beyond_layers(problem):
+            able = [each for each in able if each.layout is TORCH_CSR.layout]
     if len(able) < 2 or problem.weights == 0:
         return estimator
     check_room(problem.structure.shape, max(options.rows), for_each_weight=0)
+    known: dict[tuple[str, str, int], Estimate] = {}
+    for each in estimator.uses:
+        known |= _timings(source, each, able, options)
+    return dataclasses.replace(estimator, known=known)
+
+
+def _timings(
+    source: Source, estimator: Estimator, able: list[Backend], options: Options
+) -> dict[tuple[str, str, int], Estimate]:
+    problem = estimator.problem
     contest, known = Contest(source, problem, options.rows), {}
     for rows in options.rows:
         predicted = {each: estimator(each, rows) for each in dict.fromkeys([*able, DENSE])}
@@ -130,7 +145,7 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
             if predicted[b].basis == UNKNOWN
             or predicted[b].seconds <= best * max(CLOSE, 1 + 4 * predicted[b].error)
         ]
-        if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL:
+        if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL and not problem.is_matrix:
             close.append(DENSE)
         timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
         priced = [b for b in close if predicted[b].basis != UNKNOWN]
@@ -140,9 +155,11 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
         fastest = min(timing.seconds for timing in timings.values())
         for each, guess in predicted.items():
             if timing := timings.get(each.name):
-                known[each.name, rows] = Estimate(timing.seconds, timing.spread, "measured")
+                known[each.name, problem.operation, rows] = Estimate(
+                    timing.seconds, timing.spread, "measured"
+                )
             else:  # put on the timings' scale, and never ahead of them
-                known[each.name, rows] = guess._replace(
+                known[each.name, problem.operation, rows] = guess._replace(
                     seconds=max(guess.seconds * scale, fastest * CLOSE)
                 )
-    return dataclasses.replace(estimator, known=known)
+    return known

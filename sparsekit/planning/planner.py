@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.contract import Backend, Layout, Problem
-from ..backends.registry import DENSE, DENSE_SIMD, requested
+from ..backends.contract import MATMUL, Backend, Layout, Problem
+from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
 from ..errors import UnsupportedError
 from ..options import Options
-from .prices import UNKNOWN, Pricing
+from .estimator import Estimate, Estimator
+from .prices import UNKNOWN
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
@@ -19,6 +20,9 @@ LEAST_DENSE_GAIN = 1.05  # over F.linear, for which a layer is given our own den
 MOST_LAYOUTS = 3
 EARNING = 0.25  # a layout that doubles the bytes must be this much faster at a planned row count
 LARGEST_SET = 1.3  # times its format's dense size: what several layouts may take of a budget of 1
+MATRIX_ALLOWANCE = 1.5  # times its size in CSR: the most that a sparse matrix takes of that budget
+SMALL_MATRIX = 256 << 10  # bytes that any matrix may take
+SPARSEST_TIMED = 0.003  # the density below which calibration times only the CSR backends
 
 
 @dataclass(frozen=True)
@@ -28,39 +32,6 @@ class Plan:
     backend: str
     seconds: float  # NaN where the backend has no prices, as on a GPU that is not calibrated
     reason: str
-
-
-class Estimate(NamedTuple):
-    seconds: float
-    error: float  # relative
-    basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
-
-
-UNPRICED = Estimate(seconds=1.0, error=1.0, basis=UNKNOWN)  # alike for all, so that size decides
-
-
-@dataclass(frozen=True)
-class Estimator:
-    """A problem's times: measured where they were, and otherwise predicted."""
-
-    problem: Problem
-    pricing: Pricing
-    known: Mapping[tuple[str, int], Estimate] = field(default_factory=dict)
-
-    def __call__(self, backend: Backend, rows: int) -> Estimate:
-        if known := self.known.get((backend.name, rows)):
-            return known
-        model = self.pricing.models.get(backend.name)
-        if model is None:
-            return UNPRICED
-        seconds = model.seconds(backend.work(self.problem, max(rows, 1)))
-        return Estimate(seconds, model.error, self.pricing.bases[backend.name])
-
-    def knows(self, backend: Backend, rows: int) -> bool:
-        """Whether the backend has been timed at this row count, or has prices."""
-        if known := self.known.get((backend.name, rows)):
-            return known.basis != UNKNOWN
-        return backend.name in self.pricing.models
 
 
 @dataclass(frozen=True)
@@ -114,17 +85,35 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
     )
 
 
+def allowance(problem: Problem, options: Options) -> float:
+    """The most bytes to hold. For a sparse matrix, its size in CSR is a limit too."""
+    budget = options.memory_budget * max(problem.dense_bytes, 1)
+    if not problem.is_matrix:
+        return budget
+    usual = max(MATRIX_ALLOWANCE * TORCH_CSR.layout.nbytes(problem), SMALL_MATRIX)
+    return min(budget, usual * max(options.memory_budget, 1))
+
+
+def is_beyond_layers(problem: Problem) -> bool:
+    """Whether it is a matrix so sparse that the prices of the layers' kernels say nothing of it."""
+    return problem.is_matrix and problem.structure.density < SPARSEST_TIMED
+
+
+def _times(estimator: Estimator, backend: Backend, options: Options) -> list[Estimate]:
+    return [each(backend, rows) for each in estimator.uses for rows in options.rows]
+
+
 def select(estimator: Estimator, options: Options) -> Selection:
     """Choose the layouts that fit the budget and give the least geometric mean of time."""
     problem = estimator.problem
-    budget = options.memory_budget * max(problem.dense_bytes, 1)
+    budget = allowance(problem, options)
     able = _worth_considering(estimator, options, budget)
     if DENSE in able and DENSE_SIMD in able and not _own_dense_pays(estimator, options):
         able.remove(DENSE_SIMD)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
-        times = [estimator(backend, rows) for rows in options.rows]
+        times = _times(estimator, backend, options)
         own = [math.log(time.seconds) for time in times]
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
@@ -143,11 +132,11 @@ def select(estimator: Estimator, options: Options) -> Selection:
     largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
     if DENSE in able and DENSE.layout in singles:
-        stock = [estimator(DENSE, rows) for rows in options.rows]
+        stock = _times(estimator, DENSE, options)
         offers = [
             o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts)
         ]
-    enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(options.rows)
+    enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(offers[0].costs)
     tied = [offer for offer in offers if sum(offer.costs) <= enough]
     return selection(
         min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
@@ -188,6 +177,8 @@ def _worth_considering(estimator: Estimator, options: Options, budget: float) ->
         if (backend is DENSE or estimator.knows(backend, options.rows[0]))
         and backend.refusal(problem) is None
     ]
+    if is_beyond_layers(problem):
+        priced = [each for each in priced if each.layout is TORCH_CSR.layout] or priced
     is_dense_too_large = options.backend is None and problem.dense_bytes > budget
     if not priced or (is_dense_too_large and all(b.layout is DENSE.layout for b in priced)):
         return candidates(problem, options.backend)
@@ -273,10 +264,15 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     winner = tied[0]
     if len(tied) > 1:
         winner = min(tied, key=lambda b: (b.layout.nbytes(problem), times[b].seconds))
-    stock = estimator(DENSE, rows)
+    stock = estimator(_baseline(problem), rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain)
     return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
+
+
+def _baseline(problem: Problem) -> Backend:
+    """What a plan's reason compares it with: what would run without sparsekit."""
+    return TORCH_CSR if problem.is_matrix and problem.operation == MATMUL else DENSE
 
 
 def _unpriced_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
@@ -311,9 +307,10 @@ def _reason(
     problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
 ) -> str:
     structure = problem.structure
-    speed = (
-        "" if winner is DENSE or math.isnan(gain) else f"{gain:.2f}x the speed of F.linear expected"
-    )
+    baseline, speed = _baseline(problem), ""
+    if winner is not baseline and not math.isnan(gain):
+        other = "F.linear" if baseline is DENSE else "torch CSR"
+        speed = f"{gain:.2f}x the speed of {other} expected"
     if selection.is_fallback:
         cause = "a kernel could not be compiled"
     elif options.backend is not None:
@@ -322,7 +319,9 @@ def _reason(
         cause = "nothing fits the memory budget, and this layout is the smallest"
     elif not winner.layout.is_dense:
         cause = f"{structure.sparsity:.1%} zeros"
-        if gain < 1:
+        if is_beyond_layers(problem):
+            cause = f"{structure.nnz / structure.shape[0]:.3g} entries a row"
+        if gain < 1 and baseline is DENSE:
             cause += ", and the memory budget leaves no room for a layout that is faster here"
     elif structure.nnz == problem.weights:
         cause = "the weight has no zeros"

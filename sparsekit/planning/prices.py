@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..backends.counting import KNOTS
-from ..backends.registry import BACKENDS, DENSE, DENSE_SIMD, unavailable
-from ..weights.formats import FORMATS
+from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL
+from ..backends.registry import BACKENDS, DENSE, DENSE_SIMD, NUMBA_CSR, unavailable
+from ..backends.transposing import TRANSPOSING
+from ..weights.formats import FORMATS, Format
 from . import packaged
 from .cost_model import Model
 from .profiles import Profile, Section
 
-UNKNOWN = (
-    "unknown"  # the basis of a backend that has no prices; it is never chosen over one that has
-)
+UNKNOWN = "unknown"  # the basis of a backend with no prices, never chosen over one that has some
+# These count bytes and vectors, so one set of prices serves every float format. It is in float32's.
+MATRIX_FORMAT = "float32"
+MATRIX_MODELS = frozenset({NUMBA_CSR.name, TORCH_MATMUL, SCIPY, TRANSPOSING, SAMPLING})
 CAUTION = 1.05  # on an unmeasured machine, a kernel of ours must win by this much more
 LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
 
@@ -33,7 +36,13 @@ def outdated(section: Section) -> list[str]:
     current, format = packaged.current_models(section), FORMATS.get(section.dtype)
     if format is None or section.device != "cpu":
         return [name for name in section.models if name not in current]
-    return [name for name in BACKENDS if name not in current and unavailable(name, format) is None]
+    return [name for name in timed_in(format) if name not in current]
+
+
+def timed_in(format: Format) -> list[str]:
+    """The backends that a format's section holds prices for, on this CPU."""
+    elsewhere = () if format.name == MATRIX_FORMAT else MATRIX_MODELS
+    return [n for n in BACKENDS if n not in elsewhere and unavailable(n, format) is None]
 
 
 def nearest(profile: Profile, device: str, format_name: str | None, threads: int) -> Section | None:
@@ -56,6 +65,10 @@ def price(profile: Profile | None, device: str, format_name: str, threads: int) 
             whole = model.completed_by(models[name]) if name in models else model
             models[name] = whole if is_exact else _as_guess(whole)
             bases[name] = "calibrated" if is_exact else "estimated"
+    if format_name != MATRIX_FORMAT:
+        shared = price(profile, device, MATRIX_FORMAT, threads)
+        for name in MATRIX_MODELS & shared.models.keys():
+            models[name], bases[name] = shared.models[name], shared.bases[name]
     wider = FORMATS[format_name].widens_to
     return Pricing(models, bases, price(profile, device, wider, threads) if wider else None)
 

@@ -22,8 +22,9 @@ from ..nn.verdict import Request, naming, refusal_by_plan
 from ..options import Options
 from ..planned import estimator_for
 from ..planning import planner
+from ..planning.estimator import Estimator
 from ..planning.measuring import measured
-from ..planning.planner import Estimator, Selection
+from ..planning.planner import Selection
 from ..weights import synthetic
 from ..weights.formats import FORMATS, INT8
 from ..weights.matrix import FLOATS, Matrix, as_matrix

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE, DENSE_INT8
 from ..planned import estimator_for
-from ..planning.planner import Estimator
+from ..planning.estimator import Estimator
 from ..planning.prices import UNKNOWN, Pricing
 from ..weights import quantized
 from ..weights.formats import FORMATS, INT8

@@ -9,7 +9,8 @@ from typing import Any
 from ..backends.registry import BACKENDS, DENSE
 from ..options import Options
 from ..planning import planner
-from ..planning.planner import Estimator, Selection
+from ..planning.estimator import Estimator
+from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import dtype_name
 from . import crossover

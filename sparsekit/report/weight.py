@@ -16,7 +16,8 @@ from ..options import Options
 from ..packed import PackedWeight, matrix_of, planned_of
 from ..planned import decide, estimator_for, problem_of
 from ..planning import planner
-from ..planning.planner import Estimator, Selection
+from ..planning.estimator import Estimator
+from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import as_matrix, dtype_name
 from ..weights.quantized import as_asked

@@ -1,11 +1,18 @@
-"""Check that a tensor's memory is there, before anything follows its address."""
+"""Tensors' memory: check that it is there before anything follows an address, and get more."""
+
+import ctypes
+import math
+import mmap
+import sys
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..errors import OperandError
-from ..host import torch_private
+from ..host import machine, torch_private
 
+HUGE_PAGE = 2 << 20
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -43,3 +50,32 @@ def check_memory(name: str, tensor: Tensor) -> None:
             f"{name} needs {needed:,} bytes, and its storage has {held:,}; it has been freed or "
             "resized, so fill it again first"
         )
+
+
+def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """A function that makes an empty tensor on the CPU, for a kernel to fill."""
+    empty = torch_private.allocator(shape, dtype)
+    if math.prod(shape) * dtype.itemsize < 2 * HUGE_PAGE:
+        return empty
+    return lambda: _with_huge_pages(empty())
+
+
+def fresh(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return maker(shape, dtype)()
+
+
+def zeroed(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    tensor = _with_huge_pages(torch.empty(tuple(shape), dtype=dtype, device="cpu"))
+    if tensor.nbytes >= HUGE_PAGE:
+        return tensor.zero_()
+    ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)  # on one thread
+    return tensor
+
+
+def _with_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask Linux for 2 MB pages, so that filling a new tensor does not fault at every 4 KB."""
+    if sys.platform == "linux":
+        start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+        machine.advise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -17,12 +17,7 @@ def canonical(weight: Any) -> scipy.sparse.csr_array:
 
     scipy has no 16-bit floats, so those come back as float32.
     """
-    rows, columns, values = _from_torch(weight) if torch.is_tensor(weight) else _from_scipy(weight)
-    if not rows.shape == columns.shape == values.shape:
-        sizes = f"{rows.size} row indices, {columns.size} column indices and {values.size} values"
-        raise InvalidValueError(f"the sparse weight has {sizes}; they must be equal. {_REMEDY}")
-    _check_range(rows, weight.shape[0], "row index")
-    _check_range(columns, weight.shape[1], "column index")
+    rows, columns, values = _checked_triples(weight)
     if values.dtype == np.float16:
         values = values.astype(np.float32)
     result = scipy.sparse.coo_array((values, (rows, columns)), tuple(weight.shape)).tocsr()
@@ -31,7 +26,70 @@ def canonical(weight: Any) -> scipy.sparse.csr_array:
     return result
 
 
+def check_indices(matrix: Any) -> None:
+    """Raise an error if scipy or torch would follow an index of this matrix out of bounds."""
+    if not torch.is_tensor(matrix):
+        _check_scipy(matrix)
+    elif matrix.layout == torch.sparse_coo:
+        coordinates = _array(matrix.detach()._indices())
+        _check_coordinates(coordinates, matrix.detach()._values(), matrix.shape)
+    elif matrix.ndim == 2:
+        _checked_triples(matrix)
+    else:
+        _check_stack(matrix.detach())
+
+
+def _check_scipy(matrix: Any) -> None:
+    if matrix.format == "lil":
+        matrix = matrix.tocsr()
+    if matrix.format in ("csr", "csc"):
+        shape, stored = (1, *matrix.shape)[-2:], min(len(matrix.indices), len(matrix.data))
+        check_compressed(shape, matrix.indptr, matrix.indices, stored, matrix.format == "csc")
+    elif matrix.format == "coo":
+        _check_coordinates(matrix.coords, matrix.data, matrix.shape)
+    elif matrix.format == "bsr":
+        _checked_triples(matrix)
+
+
+def _check_stack(matrix: torch.Tensor) -> None:
+    arrays = _compressed_arrays(matrix)[1]
+    try:
+        torch.sparse_compressed_tensor(
+            *arrays, matrix.shape, layout=matrix.layout, device=matrix.device, check_invariants=True
+        )
+    except RuntimeError as error:
+        raise InvalidValueError(f"the sparse weight is malformed: {error}. {_REMEDY}") from error
+
+
+def _check_coordinates(coordinates: Any, values: Any, shape: tuple[int, ...]) -> None:
+    names = ["row index", "column index"] if len(shape) == 2 else ["index"] * len(shape)
+    for indices, size, name in zip(coordinates, shape, names, strict=False):
+        if len(indices) != len(values):
+            found = f"{len(indices)} indices and {len(values)} values"
+            raise InvalidValueError(f"the sparse weight has {found}; they must be equal. {_REMEDY}")
+        _check_range(indices, size, name)
+
+
+def check_compressed(
+    shape: tuple[int, ...], offsets: np.ndarray, indices: np.ndarray, stored: int, by_column: bool
+) -> None:
+    """Check the arrays of CSR or CSC, which hold `stored` entries."""
+    _check_offsets(shape, offsets, shape[by_column], stored)
+    what = "row index" if by_column else "column index"
+    _check_range(indices[: offsets[-1]], shape[not by_column], what)
+
+
 _Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _checked_triples(weight: Any) -> _Triples:
+    rows, columns, values = _from_torch(weight) if torch.is_tensor(weight) else _from_scipy(weight)
+    if not rows.shape == columns.shape == values.shape:
+        sizes = f"{rows.size} row indices, {columns.size} column indices and {values.size} values"
+        raise InvalidValueError(f"the sparse weight has {sizes}; they must be equal. {_REMEDY}")
+    _check_range(rows, weight.shape[0], "row index")
+    _check_range(columns, weight.shape[1], "column index")
+    return rows, columns, values
 
 
 def _from_scipy(weight: Any) -> _Triples:
@@ -54,12 +112,16 @@ def _from_torch(weight: torch.Tensor) -> _Triples:
         found = np.nonzero(values)  # a hybrid tensor stores whole rows, or the whole matrix
         rows = indices[0, found[0]] if len(indices) else found[1]
         return rows, found[-1], values[found]
-    if weight.layout in (torch.sparse_csc, torch.sparse_bsc):
-        by_column, parts = True, (weight.ccol_indices(), weight.row_indices(), weight.values())
-    else:
-        by_column, parts = False, (weight.crow_indices(), weight.col_indices(), weight.values())
+    by_column, parts = _compressed_arrays(weight)
     offsets, indices, values = map(_array, parts)
     return _from_compressed(weight.shape, offsets, indices, values, by_column=by_column)
+
+
+def _compressed_arrays(weight: torch.Tensor) -> tuple[bool, tuple[Any, Any, Any]]:
+    """Whether it is stored by column, and its offsets, indices and values."""
+    if weight.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return True, (weight.ccol_indices(), weight.row_indices(), weight.values())
+    return False, (weight.crow_indices(), weight.col_indices(), weight.values())
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
@@ -77,13 +139,7 @@ def _from_compressed(
     height, width = values.shape[1:] if values.ndim == 3 else (1, 1)
     lines = shape[1] // width if by_column else shape[0] // height
     stored = min(len(indices), len(values))
-    if offsets.shape != (lines + 1,):
-        found = f"{offsets.size} offsets where its shape {tuple(shape)} needs {lines + 1}"
-        raise InvalidValueError(f"the sparse weight has {found}. {_REMEDY}")
-    if offsets[0] != 0 or offsets[-1] > stored or (offsets[1:] < offsets[:-1]).any():
-        found = np.array2string(offsets, threshold=8, separator=", ")
-        needed = f"start at 0, never fall, and end within its {stored} entries"
-        raise InvalidValueError(f"the sparse weight's offsets {found} must {needed}. {_REMEDY}")
+    _check_offsets(shape, offsets, lines, stored)
     major = np.repeat(np.arange(lines, dtype=offsets.dtype), np.diff(offsets))
     minor, values = indices[: len(major)], values[: len(major)]
     rows, columns = (minor, major) if by_column else (major, minor)
@@ -94,6 +150,16 @@ def _from_compressed(
     block, down, across = np.nonzero(values)
     rows, columns = rows.astype(np.int64)[block], columns.astype(np.int64)[block]
     return rows * height + down, columns * width + across, values[block, down, across]
+
+
+def _check_offsets(shape: tuple[int, ...], offsets: np.ndarray, lines: int, stored: int) -> None:
+    if offsets.shape != (lines + 1,):
+        found = f"{offsets.size} offsets where its shape {tuple(shape)} needs {lines + 1}"
+        raise InvalidValueError(f"the sparse weight has {found}. {_REMEDY}")
+    if offsets[0] != 0 or offsets[-1] > stored or (offsets[1:] < offsets[:-1]).any():
+        found = np.array2string(offsets, threshold=8, separator=", ")
+        needed = f"start at 0, never fall, and end within its {stored} entries"
+        raise InvalidValueError(f"the sparse weight's offsets {found} must {needed}. {_REMEDY}")
 
 
 def _check_range(indices: np.ndarray, size: int, what: str) -> None:

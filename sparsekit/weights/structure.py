@@ -1,6 +1,6 @@
 """Measure where a weight's zeros are."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,19 @@ def imagined(
     """The structure of a weight whose zeros are evenly spread, for predicting without a weight."""
     nnz = round(shape[0] * shape[1] * (1 - sparsity))
     return Structure(shape, nnz, "strided", is_2_4, block, 0, 0, 1.0)
+
+
+def supposed_transpose(structure: Structure) -> Structure:
+    """What is known of the transpose without looking at it. It is not taken for 2:4."""
+    block = structure.block_shape
+    return replace(
+        structure,
+        shape=(structure.shape[1], structure.shape[0]),
+        is_2_4=False,
+        block_shape=block and (block[1], block[0]),
+        empty_rows=structure.empty_columns,
+        empty_columns=structure.empty_rows,
+    )
 
 
 def analyze(weight: Weight) -> Structure:

@@ -1,6 +1,7 @@
-"""Random pruned weights, for calibration and benchmarks."""
+"""Random pruned weights and sparse matrices, for calibration and benchmarks."""
 
 import numpy as np
+import scipy.sparse
 import torch
 
 
@@ -22,6 +23,26 @@ def pruned(
     values = random.standard_normal(shape, np.float32) * np.float32(0.2)
     values += np.copysign(np.float32(0.01), values)  # so that none is rounded to zero
     return torch.from_numpy(values * kept + np.float32(0))  # no -0.0
+
+
+def graph(nodes: int, entries: int, skew: float, seed: int = 0) -> scipy.sparse.csr_array:
+    """A float32 adjacency matrix with at most this many entries, and its nodes in no order.
+
+    The k-th busiest node's share of the edges falls as k to the power of `-skew`, which is below 1.
+    """
+    random = np.random.default_rng(seed)
+    ranks = (random.random((2, entries)) ** (1 / (1 - skew)) * nodes).astype(np.int32)
+    ends = random.permutation(nodes).astype(np.int32)[ranks]
+    values = np.abs(nonzero_values((entries,), seed))
+    return scipy.sparse.csr_array((values, tuple(ends)), (nodes, nodes))
+
+
+def banded(size: int, diagonals: int) -> scipy.sparse.csr_array:
+    """A float32 matrix like a stencil's on a square grid: runs of three diagonals, a side apart."""
+    runs, within = np.divmod(np.arange(diagonals), 3)
+    offsets = runs * max(int(size**0.5), 3) + within
+    values = nonzero_values((diagonals, size))
+    return scipy.sparse.dia_array((values, offsets - offsets[-1] // 2), (size, size)).tocsr()
 
 
 def nonzero_values(shape: tuple[int, ...], seed: int = 0) -> np.ndarray:

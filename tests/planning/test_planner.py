@@ -8,7 +8,7 @@ from sparsekit.backends.registry import BACKENDS
 from sparsekit.options import Options
 from sparsekit.planning import planner
 from sparsekit.planning.cost_model import Model
-from sparsekit.planning.planner import Estimate, Estimator
+from sparsekit.planning.estimator import Estimate, Estimator
 from sparsekit.planning.prices import Pricing
 from sparsekit.weights.formats import INT8
 

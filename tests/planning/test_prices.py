@@ -17,6 +17,7 @@ from sparsekit.options import Options
 from sparsekit.planned import pack
 from sparsekit.planning import packaged, planner, prices, store
 from sparsekit.planning.cost_model import Model
+from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.profiles import Profile, decode, encode
 from sparsekit.weights.formats import FLOAT_FORMATS, FORMATS, Format
 from sparsekit.weights.quantized import in_format
@@ -99,7 +100,7 @@ def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch,
         monkeypatch.setattr(packaged, "own_file", lambda name=name: tmp_path / f"{name}.json")
         forget_prices()
         asked = problem(sparsity=0.6, cpu=counted_work.CPUS[target])
-        estimator = planner.Estimator(asked, prices.price(None, "cpu", "float32", 2))
+        estimator = Estimator(asked, prices.price(None, "cpu", "float32", 2))
         ratio = (
             estimator(copy_of_walk, rows).seconds / estimator(BACKENDS["numba_walk"], rows).seconds
         )
@@ -184,7 +185,7 @@ def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypa
     assert new not in FLOAT_FORMATS
     asked = dataclasses.replace(problem(sparsity=0.5, is_2_4=True, block=(4, 2)), format=new)
     assert planner.candidates(asked, None) == [DENSE]
-    estimator = planner.Estimator(asked, prices.price(None, "cpu", "int4", 2))
+    estimator = Estimator(asked, prices.price(None, "cpu", "int4", 2))
     plan = planner.plan(estimator, planner.select(estimator, Options()), Options(), 8)
     assert (plan.backend, math.isnan(plan.seconds)) == ("dense", True)
 

@@ -7,7 +7,7 @@ import sparsekit as sk
 from sparsekit.host.timing import Timer, Timing
 from sparsekit.planning import measuring
 from sparsekit.planning.cost_model import Model
-from sparsekit.planning.planner import Estimator
+from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.prices import Pricing, price
 from sparsekit.report import crossover, text
 from sparsekit.weights.synthetic import pruned

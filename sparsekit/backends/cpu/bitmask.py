@@ -1,5 +1,7 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
+import torch
+
 from ...kernels.bitmask import few_rows, many_rows, some_rows, tiles
 from ...kernels.bitmask import layout as bitmask
 from ...kernels.frame.product import Tiling
@@ -32,6 +34,18 @@ def _vectors(problem: Problem) -> float:
     return _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
 
 
+class _Paired(Arrays):
+    """A bitmask for bfloat16 dot products, which must know of any subnormal."""
+
+    def refilled(self, values: torch.Tensor, nnz: int) -> Arrays | None:
+        stored = super().refilled(values, nnz)
+        return stored and _paired(stored.fields, self.dtype)
+
+
+def _paired(packed: bitmask.Bitmask, dtype: torch.dtype) -> _Paired:
+    return _Paired(packed._replace(subnormals=int(has_subnormals(packed.values))), dtype, bitmask)
+
+
 class BitmaskLayout(Layout):
     name = "bitmask"
 
@@ -43,7 +57,7 @@ class BitmaskLayout(Layout):
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = bitmask.pack(source.csr, _depth(problem), runtime())
         if fastest_simd_for(problem).per_lane > 1:
-            packed = packed._replace(subnormals=int(has_subnormals(packed.values)))
+            return _paired(packed, problem.dtype)
         return Arrays(packed, problem.dtype, bitmask)
 
 

@@ -34,6 +34,12 @@ class Codes(Arrays):
         codes, scales = self.layout.unpack(self.fields), self.fields.scales[: self.fields.n_out]
         return dequantized(torch.from_numpy(codes), torch.from_numpy(scales), self.dtype)
 
+    def to_sparse(self) -> torch.Tensor:
+        return self.to_dense().to_sparse()
+
+    def refilled(self, values: torch.Tensor, nnz: int) -> None:
+        return None  # new values need new scales
+
 
 class QuadLayout(Layout):
     def __init__(self, name: str, keeps_zeros: bool) -> None:

@@ -7,14 +7,12 @@ Each depth is a backend of its own, so the calibrated prices choose between them
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.lists import few_rows, many_rows
 from ...kernels.lists import layout as lists
-from ...weights.matrix import from_raw_bits
 from ...weights.structure import Structure
 from ..contract import Layout, Problem, Work, per_problem
 from ..counting import beyond
@@ -33,12 +31,7 @@ ENTRIES_PER_DEEP_STEP = 12  # in a row, on average: enough to pay for entering i
 
 class _Lists(Arrays):
     def to_tensor(self) -> torch.Tensor:
-        rows, columns, values = lists.entries(self.fields)
-        indices, shape = torch.from_numpy(np.stack([rows, columns])), self.fields[:2]
-        values_ = from_raw_bits(values, self.dtype)
-        return torch.sparse_coo_tensor(
-            indices, values_, shape, device="cpu", check_invariants=False
-        )
+        return self.to_sparse()
 
 
 class Extent(NamedTuple):
@@ -82,7 +75,8 @@ class ListsLayout(Layout):
         row_steps = cells * -math.expm1(-nnz / cells)
         # A tile's padding is half of GROUP times the gap between its longest and shortest row.
         gap = min(5 * math.sqrt(nnz / row_steps * structure.sparsity), depth)
-        return Extent(depth, nnz + tiles * gap * GROUP / 2, row_steps, tiles)
+        padding = max(tiles * gap * GROUP / 2, problem.spread.padding)  # or rows differ by more
+        return Extent(depth, nnz + padding, row_steps, tiles)
 
     @per_problem
     def nbytes(self, problem: Problem) -> int:

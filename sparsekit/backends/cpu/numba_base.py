@@ -1,9 +1,8 @@
 """What the numba backends share: storage, the call from torch, and the count of a panel's work."""
 
+import dataclasses
 import functools
 import math
-import mmap
-import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,7 @@ import numpy as np
 import torch
 
 from ...errors import KernelError
-from ...host import machine
-from ...host.torch_private import allocator
+from ...kernels.dense import zeros
 from ...kernels.frame import product
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
@@ -23,14 +21,14 @@ from ...kernels.jit import compiler
 from ...kernels.jit.pair_simd import fastest_simd
 from ...kernels.jit.simd import Simd
 from ...kernels.jit.target import PRECISIONS
-from ...weights.matrix import dtype_name, raw_bits
+from ...weights.matrix import dtype_name, from_raw_bits, raw_bits
+from ...weights.memory import maker, zeroed
 from ..contract import Backend, Cpu, Problem, Run, Stored, Work, cpu_only
 from ..counting import beyond, traffic
 from ..source import WIDEST, runtime, warn_of_failure
 
 THREAD_WORTH = 20_000  # instructions: with less to do, waking a thread costs more than it saves
 HUGE_WEIGHT, EMPTIEST = 1 << 28, 1000  # elements, and elements for each non-zero
-HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -39,22 +37,17 @@ class Arrays(Stored):
 
     fields: Any
     dtype: torch.dtype
-    layout: ModuleType  # which has `unpack` and `entries`
+    layout: ModuleType  # which has `unpack`, `entries` and `refilled`
 
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields if isinstance(field, np.ndarray))
 
     def to_dense(self) -> torch.Tensor:
-        dense = torch.empty(self.fields.n_out, self.fields.n_in, dtype=self.dtype, device="cpu")
+        dense = zeroed(self.fields[:2], self.dtype)
         if dense.numel() == 0:
             return dense
-        ask_for_huge_pages(dense)
         bits = raw_bits(dense)
-        if dense.nbytes < HUGE_PAGE:
-            bits.fill(0)  # on one thread
-        else:
-            dense.zero_()
         try:
             self.layout.unpack(self.fields, bits, runtime())
         except KernelError as error:  # this is the only copy of the values, so it must not fail
@@ -62,6 +55,22 @@ class Arrays(Stored):
             rows, columns, values = self.layout.entries(self.fields)
             bits[rows, columns] = values
         return dense
+
+    def to_sparse(self) -> torch.Tensor:
+        rows, columns, bits = self.layout.entries(self.fields)
+        indices, values = torch.from_numpy(np.stack([rows, columns])), bits.copy()
+        return torch.sparse_coo_tensor(
+            indices,
+            from_raw_bits(values, self.dtype),
+            self.fields[:2],
+            device="cpu",
+            check_invariants=False,
+        )
+
+    def refilled(self, values: torch.Tensor, nnz: int) -> "Arrays | None":
+        fields = self.layout.refilled(self.fields, raw_bits(values), runtime())
+        is_whole = zeros.count_nonzeros(fields.values, runtime()) == nnz
+        return dataclasses.replace(self, fields=fields) if is_whole else None
 
 
 def simd_for(problem: Problem) -> Simd:
@@ -135,13 +144,10 @@ class NumbaBackend(Backend):
         batches = tiling.batches(body)
         parts = _parts(problem, self.operations(problem, body, batches), batches)
         multiply = product.bind(runtime(), precision, tiling, fields, body, leftover, parts)
-        empty = allocator((*leading, n_out), problem.dtype)
-        is_large = rows * n_out * problem.dtype.itemsize >= 2 * HUGE_PAGE
+        empty = maker((*leading, n_out), problem.dtype)
 
         def run(x: torch.Tensor, bias: torch.Tensor | None, weight: int = 0) -> torch.Tensor:
             y = empty()
-            if is_large:
-                ask_for_huge_pages(y)
             multiply(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), weight)
             return y
 
@@ -193,11 +199,3 @@ def panel_operations(
         "lines_from_l3": n_in * vectors * ceil_div(n_out, 256) * beyond(n_in * line, caches.l2),
         "transposes": (n_in + n_out) * vectors,
     }
-
-
-def ask_for_huge_pages(fresh: torch.Tensor) -> None:
-    """Ask Linux for 2 MB pages, so that filling a new tensor does not fault at every 4 KB."""
-    if sys.platform == "linux":
-        start = -(-fresh.data_ptr() // HUGE_PAGE) * HUGE_PAGE
-        size = (fresh.data_ptr() + fresh.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-        machine.advise(start, size, mmap.MADV_HUGEPAGE)

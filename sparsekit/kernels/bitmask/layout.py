@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ..csr.layout import CURSORS, Csr, Cursors, Dense, csr_record
+from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, SLACK, ceil_div
 from ..jit.job import Buffer, Count, at, reader, record
@@ -67,6 +68,13 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Bitmask:
 def unpack(packed: Bitmask, dense: np.ndarray, runtime: Runtime) -> None:
     """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
     runtime.run(unpack_bitmask, [dense.dtype], packed, Dense(dense))
+
+
+def refilled(packed: Bitmask, dense: np.ndarray, runtime: Runtime) -> Bitmask:
+    """The same pattern, with the values that a matrix of raw bits has there."""
+    fresh = packed._replace(values=memory.zeros(len(packed.values), dense.dtype))
+    runtime.run(refill_bitmask, [dense.dtype], fresh, Strided.of(dense))
+    return fresh
 
 
 def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -128,5 +136,30 @@ def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                         present = mask[column >> 3] >> (column & 7) & 1
                         target[column] = packed.values[slot] * bits.type(present)
                         slot += present
+
+    return kernel
+
+
+def refill_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(bitmask_record(bits), record(Strided, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, dense = arguments(job)
+        while (slab := next_unit(team, packed.slabs)) >= 0:
+            top = slab * GROUP
+            for step in range(packed.steps):
+                tile, left = slab * packed.steps + step, step * packed.depth
+                slot = packed.starts[tile]
+                for row in range(top, min(top + GROUP, packed.n_out)):
+                    masks = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
+                    for first in range(0, packed.depth, 64):
+                        start = row * dense.row_stride + (left + first) * dense.column_stride
+                        mask = 0
+                        for column in range(first, min(first + 64, packed.depth), 8):
+                            mask |= masks[column >> 3] << (column & 63)
+                        while mask != 0:
+                            place = start + trailing_zeros(mask) * dense.column_stride
+                            packed.values[slot] = dense.values[place]
+                            slot, mask = slot + 1, mask & mask - 1
 
     return kernel

@@ -28,6 +28,18 @@ class Dense(NamedTuple):
     values: Buffer
 
 
+class Strided(NamedTuple):
+    """A matrix of raw bits in any order. Strides count in elements."""
+
+    values: Buffer
+    row_stride: Count
+    column_stride: Count
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "Strided":
+        return cls(matrix, *(stride // matrix.itemsize for stride in matrix.strides))
+
+
 class Cursors(NamedTuple):
     """For each row, the next entry of a `Csr` to read."""
 
@@ -72,5 +84,23 @@ def compress_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                 value = source[column]
                 csr.values[entry], csr.columns[entry] = value, column
                 entry += (value & all_but_sign) != 0  # a zero is overwritten: nothing to mispredict
+
+    return kernel
+
+
+def unpack(csr: Csr, dense: np.ndarray, runtime: Runtime) -> None:
+    """Write the values into a zeroed, C-contiguous matrix of raw bits."""
+    runtime.run(unpack_rows, [dense.dtype], csr, Dense(dense))
+
+
+def unpack_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(csr_record(bits), record(Dense, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, csr, dense = arguments(job)
+        while (row := next_unit(team, csr.n_out)) >= 0:
+            target = at(dense.values, row * csr.n_in)
+            for entry in range(csr.offsets[row], csr.offsets[row + 1]):
+                target[csr.columns[entry]] = csr.values[entry]
 
     return kernel

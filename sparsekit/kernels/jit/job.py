@@ -35,6 +35,7 @@ class Team(NamedTuple):
     part: Count  # which one this thread is
     parts: Count
     taken: Buffer  # int64, COUNTER_STRIDE apart: how many units of each part are taken
+    # The word after the first of those counts the units that are finished.
 
 
 def team_words(parts: int, thread_number: int = 0) -> bytes:

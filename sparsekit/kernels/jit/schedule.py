@@ -24,3 +24,9 @@ def next_unit(team: Team, units: Value) -> Value:
             unit.set(choose(claimed < end, claimed, -1))
         visited.set(visited + 1)
     return unit
+
+
+@tile
+def count_finished(team: Team, units: Value) -> Value:
+    """Add this thread's units to those that are finished, and return how many that makes."""
+    return (team.taken + 1).publish(units)

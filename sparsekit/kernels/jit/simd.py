@@ -138,6 +138,26 @@ class Simd:
             vectors, each = [left + right for left, right in pairs], each * 2
         return vectors[0]
 
+    def totals(self, vector: Value, count: int = 1) -> Value:
+        """A vector of `count` lanes, for one in which `folded` left that many totals."""
+        while (half := vector.llvm.type.count // 2) >= count:
+            vector = self.lane(vector, 0, half) + self.lane(vector, half, half)
+        return vector
+
+    def first_lanes(self, vector: Value, count: Value) -> Value:
+        """The vector, with zeros after its first `count` lanes. `count` must fit 31 bits."""
+        return choose(self._is_before(count), vector, self.zero)
+
+    def later_lanes(self, vector: Value, count: Value) -> Value:
+        """The vector, with zeros in its first `count` lanes."""
+        return choose(self._is_before(count), self.zero, vector)
+
+    def _is_before(self, count: Value) -> Value:
+        word = I64 if self.precision.itemsize == 8 else I32
+        one = Value(builder().trunc(count.llvm, word)).view(ir.VectorType(word, 1))
+        numbers = ir.Constant(ir.VectorType(word, self.lanes), list(range(self.lanes)))
+        return Value(numbers) < shuffle(one, None, [0] * self.lanes)
+
     def lookup(self, table: Pointer, size: int | None) -> Callable[[Pointer], Value]:
         """A function that loads a vector of indices and gives `table[index]` in each lane.
 

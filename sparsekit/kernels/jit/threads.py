@@ -14,6 +14,15 @@ from .job import team_words
 _IMPORTED_BY = os.getpid()
 
 
+class _Caller(threading.local):
+    # NumPy's BLAS has threads of its own, which spin after each call just as OpenMP's do, and each
+    # team would wait for cores that the other holds. Python threads sleep, and are not waited for.
+    uses_numpy = False
+
+
+caller = _Caller()
+
+
 class Threads:
     """Borrows the OpenMP team of a loaded library, or else uses Python threads.
 
@@ -55,7 +64,7 @@ class Threads:
         by_number = last + team_words(parts, thread_number)
 
         def launch(first: bytes) -> None:
-            if self._openmp is None:  # forked since
+            if self._openmp is None or caller.uses_numpy:  # the first, if it has forked since
                 self._helpers.run(kernel, first + by_ticket, parts)
             else:
                 parallel(address, first + by_number, team, 0)

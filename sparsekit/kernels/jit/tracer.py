@@ -146,6 +146,10 @@ class Pointer(Value):
         """Add one to an int64 atomically, and return what it held."""
         return Value(builder().atomic_rmw("add", self.llvm, I64(1), "monotonic"))
 
+    def publish(self, amount: Value) -> Value:
+        """Add to an int64, and return the sum. Whoever adds next sees all earlier writes."""
+        return Value(builder().atomic_rmw("add", self.llvm, amount.llvm, "acq_rel")) + amount
+
     def prefetch(self, ahead: int = 0, size: int = CACHE_LINE, level: int = 1) -> None:
         """Start to load `size` bytes, from `ahead` bytes on, into the cache of this level.
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
-from ..csr.layout import CURSORS, Csr, Cursors, Dense, csr_record
+from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, SLACK, ceil_div, round_up
 from ..jit.job import Buffer, Count, at, reader, record
@@ -99,6 +99,13 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
 def unpack(packed: Lists, dense: np.ndarray, runtime: Runtime) -> None:
     """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
     runtime.run(unpack_lists, [dense.dtype, packed.columns.dtype], packed, Dense(dense))
+
+
+def refilled(packed: Lists, dense: np.ndarray, runtime: Runtime) -> Lists:
+    """The same pattern, with the values that a matrix of raw bits has there."""
+    fresh = packed._replace(values=memory.zeros(len(packed.values), dense.dtype))
+    runtime.run(refill_lists, [dense.dtype, packed.columns.dtype], fresh, Strided.of(dense))
+    return fresh
 
 
 def entries(packed: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -198,6 +205,28 @@ def unpack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], 
                         for i in range(packed.counts[group * GROUP + lane]):
                             entry = slot + i * GROUP + lane
                             target[packed.columns[entry]] = packed.values[entry]
+                    slot += packed.counts[group * GROUP] * GROUP
+
+    return kernel
+
+
+def refill_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(lists_record(bits, index), record(Strided, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, dense = arguments(job)
+        while (slab := next_unit(team, packed.slabs)) >= 0:
+            for step in range(packed.steps):
+                tile = slab * packed.steps + step
+                slot, left = packed.starts[tile], step * packed.depth * dense.column_stride
+                for group in range(packed.groups[tile], packed.groups[tile + 1]):
+                    for lane in range(GROUP):
+                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
+                        source = at(dense.values, row * dense.row_stride + left)
+                        for i in range(packed.counts[group * GROUP + lane]):
+                            entry = slot + i * GROUP + lane
+                            column = np.int64(packed.columns[entry])
+                            packed.values[entry] = source[column * dense.column_stride]
                     slot += packed.counts[group * GROUP] * GROUP
 
     return kernel

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
-from ..csr.layout import Csr, Dense, csr_record
+from ..csr.layout import Csr, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, ceil_div
-from ..jit.job import Buffer, Count, reader, record
+from ..jit.job import Buffer, Count, at, reader, record
 from ..jit.runtime import Runtime
 from ..jit.schedule import next_unit
 from ..jit.target import Target
@@ -59,6 +59,13 @@ def pack(csr: Csr, runtime: Runtime) -> Pairs:
 def unpack(packed: Pairs, dense: np.ndarray, runtime: Runtime) -> None:
     """Write the non-zeros into a zeroed, C-contiguous matrix of raw bits."""
     runtime.run(unpack_pairs, [dense.dtype], packed, Dense(dense))
+
+
+def refilled(packed: Pairs, dense: np.ndarray, runtime: Runtime) -> Pairs:
+    """The same pattern, with the values that a matrix of raw bits has there."""
+    fresh = packed._replace(values=memory.zeros(len(packed.values), dense.dtype))
+    runtime.run(refill_pairs, [dense.dtype], packed, fresh, Strided.of(dense))
+    return fresh
 
 
 def entries(packed: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -111,5 +118,25 @@ def unpack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                         if value != 0:
                             choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
                             dense.values[left + i // 2 * 4 + choice] = value
+
+    return kernel
+
+
+def refill_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments = reader(pairs_record(bits), pairs_record(bits), record(Strided, values=bits))
+
+    def kernel(job: Any) -> None:
+        team, packed, fresh, dense = arguments(job)
+        while (slab := next_unit(team, packed.slabs)) >= 0:
+            for step in range(packed.steps):
+                tile = slab * packed.steps + step
+                for lane in range(GROUP):
+                    row = at(dense.values, (slab * GROUP + lane) * dense.row_stride)
+                    for i in range(DEPTH // 2):
+                        slot = tile * TILE + i * GROUP + lane
+                        if packed.values[slot] != 0:
+                            choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
+                            column = step * DEPTH + i // 2 * 4 + choice
+                            fresh.values[slot] = row[column * dense.column_stride]
 
     return kernel

@@ -1,0 +1,102 @@
+"""The numba kernels that run straight on CSR, with no transposes for a row-major b."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...kernels.csr import launch
+from ...kernels.csr.frame import Lines
+from ...kernels.csr.many_columns import many_columns
+from ...kernels.csr.one_column import one_column
+from ...kernels.jit import compiler
+from ...weights.matrix import dtype_name
+from ...weights.memory import maker
+from ..contract import LINEAR, Backend, Problem, Run, Work, cpu_only, host_cpu
+from ..csr_counting import csr_work
+from ..source import runtime
+from ..torch_csr import Compressed, TorchCsr, too_large
+from ..transposing import row_major
+
+
+def summed(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the kernels' dense operands."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def product_recipe(columns: int) -> compiler.Recipe:
+    return one_column if columns == 1 else many_columns
+
+
+def bound(
+    recipe: compiler.Recipe, a: Lines, dtype: str, index_bytes: int, columns: int
+) -> launch.Launch:
+    """A kernel for matrices of a's sizes, on torch's present number of threads."""
+    units = launch.count_units(a.rows, a.stored, columns)
+    prefetches = a.width * columns * (8 if dtype == "float64" else 4) > host_cpu().caches.l2 // 2
+    threads = torch.get_num_threads()
+    return launch.bind(runtime(), recipe, dtype, index_bytes, columns, units, prefetches, threads)
+
+
+class NumbaCsr(Backend):
+    name = "numba_csr"
+    layout = TorchCsr.layout
+
+    def refusal(self, problem: Problem) -> str | None:
+        return super().refusal(problem) or too_large(problem) or cpu_only(problem)
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        (n_out, n_in), nnz = problem.structure.shape, problem.structure.nnz
+        parts = launch.count_parts(launch.count_units(n_out, nnz, rows), problem.threads)
+        work = csr_work(problem, rows, parts)
+        if problem.operation == LINEAR:
+            work["biases"] = 1.0
+            if rows > 1:
+                work |= {"transposing_calls": 1.0, "transposes": (n_in + n_out) * rows / parts}
+        return work
+
+    def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
+        return [(self.name, self.work(problem, rows))]
+
+    def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
+        rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
+        multiply, dtype = _summing(stored, problem, rows, (n_out, rows)), problem.dtype
+        wide = summed(dtype)
+
+        def run(x: Tensor, bias: Tensor | None) -> Tensor:
+            y = multiply(row_major(x.view(rows, n_in).to(wide).T))
+            y = row_major(y.T).view(*leading, n_out)
+            return (y if bias is None else y.add_(bias)).to(dtype)
+
+        return run
+
+    def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
+        shape, dtype = (problem.structure.shape[0], *trailing), problem.dtype
+        multiply = _summing(stored, problem, math.prod(trailing), shape)
+        if dtype is summed(dtype):
+            return multiply
+        return lambda b, _: multiply(b.float()).to(dtype)
+
+    def load(self, problem: Problem) -> None:
+        for columns in (1, 2):
+            a = Lines(1, 1, 0, 0, 0, 0, is_trusted=True)
+            bound(product_recipe(columns), a, dtype_name(problem.dtype), 4, columns)
+
+
+def _summing(
+    stored: Compressed, problem: Problem, columns: int, shape: tuple[int, ...]
+) -> Callable[..., Tensor]:
+    """The product with a contiguous b. Both it and the result have the dtype of the sums."""
+    arrays = stored.arrays
+    addresses = (array.data_ptr() for array in arrays)
+    a = Lines(*problem.structure.shape, len(arrays[1]), *addresses, is_trusted=True)  # type: ignore[misc]
+    multiply = bound(product_recipe(columns), a, dtype_name(problem.dtype), 4, columns)
+    empty = maker(shape, summed(problem.dtype))
+
+    def run(b: Tensor, _bias: None = None, _keeps_alive: object = arrays) -> Tensor:
+        y = empty()
+        multiply(a, b.data_ptr(), 0, y.data_ptr())
+        return y
+
+    return run

@@ -1,0 +1,40 @@
+"""Make a dense matrix row-major. torch's own copy of a transpose is several times slower."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from ..errors import KernelError
+from ..kernels.dense.transpose import Transposition, transpose
+from ..kernels.jit.target import PRECISIONS
+from ..weights.matrix import dtype_name
+from ..weights.memory import fresh
+from .source import runtime
+
+TRANSPOSING = "transposing"  # its name in a profile
+SMALLEST = 1 << 12  # elements: below this, torch's copy is done before a kernel has started
+
+
+def row_major(tensor: Tensor) -> Tensor:
+    """A plain tensor whose memory has been checked, or else a contiguous copy of it."""
+    if tensor.is_contiguous() or not _is_for_the_kernel(tensor):
+        return tensor.resolve_neg().contiguous()
+    with contextlib.suppress(KernelError):
+        result = fresh(tensor.shape, tensor.dtype)
+        job = Transposition(tensor.shape[1], tensor.shape[0], tensor.data_ptr(), result.data_ptr())
+        runtime().run(
+            transpose, [PRECISIONS[dtype_name(tensor.dtype)]], job, size=4 * result.nbytes
+        )
+        return result
+    return tensor.contiguous()
+
+
+def _is_for_the_kernel(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.dtype in (torch.float32, torch.float64)
+        and tensor.stride() == (1, len(tensor))
+        and tensor.numel() >= SMALLEST
+        and not tensor.is_neg()
+    )

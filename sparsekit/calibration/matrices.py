@@ -1,0 +1,121 @@
+"""Time `W @ b` on graphs and bands, and the other work that only sparse operands need."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..backends.contract import MATMUL, Work, transposing_work
+from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL, csr_work
+from ..backends.registry import NUMBA_CSR, TORCH_CSR
+from ..backends.source import Source
+from ..backends.transposing import TRANSPOSING, row_major
+from ..host.timing import Timer
+from ..matrices import weight_gradient
+from ..matrices.pattern import Pattern
+from ..planned import problem_of
+from ..planning.measuring import Contest, operands
+from ..weights import synthetic
+from ..weights.matrix import DenseMatrix, SparseMatrix
+from .cases import Case, between, cases
+from .sampling import Race, Sample
+
+FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 1e3, 2e6, 5e6
+LARGEST_PRODUCT, LARGEST_RESULT = 1e8, 2e7  # multiply-adds, and numbers
+LARGEST_TRANSPOSED = 4e6  # numbers
+_COLUMN_BANDS = [(1, 1), (2, 24), (25, 256)]
+
+_Entrants = Mapping[str, tuple[Callable[[], object], Work]]
+
+
+@dataclass(frozen=True)
+class MatrixCase:
+    nodes: int
+    entries: int
+    skew: float | None  # a graph's; None for a band
+    dtype: str
+    columns: tuple[int, ...]
+
+
+def matrix_cases() -> Iterator[MatrixCase]:
+    """Yield cases without end. The first few already cover the whole range."""
+    strides = np.sqrt([2, 3, 5, 7, 11])
+    for number in itertools.count():
+        size, degree, skew, *places = (0.5 + number * strides) % 1
+        nodes = round(between(FEWEST_NODES, MOST_NODES, size))
+        entries = round(min(nodes * between(3, 60, degree**1.5), MOST_ENTRIES))
+        most = int(min(LARGEST_PRODUCT / entries, LARGEST_RESULT / nodes))
+        columns = {
+            min(round(between(*band, at)), most)
+            for band, at in zip(_COLUMN_BANDS, [0, *places], strict=True)
+        }
+        if number % 4 > 1:  # real widths are often whole vectors
+            columns = {count // 16 * 16 or count for count in columns}
+        yield MatrixCase(
+            nodes,
+            entries,
+            skew=None if number % 3 == 1 else 0.85 * float(skew) ** 0.5,
+            dtype="float64" if number % 2 else "float32",
+            columns=tuple(sorted(columns)),
+        )
+
+
+def matrix_races(timer: Timer, overhead: float) -> Iterator[list[Race]]:
+    """Yield, without end, the races on one matrix and on one layer's gradient."""
+    layers = (case for case in cases() if not case.working_set and case.sparsity >= 0.5)
+    for matrix, layer in zip(matrix_cases(), layers, strict=False):
+        yield [*_products(matrix, timer, overhead), _gradient(layer, timer)]
+
+
+def _products(case: MatrixCase, timer: Timer, overhead: float) -> Iterator[Race]:
+    if case.skew is None:
+        array = synthetic.banded(case.nodes, case.entries // case.nodes).astype(case.dtype)
+    else:
+        array = synthetic.graph(case.nodes, case.entries, case.skew).astype(case.dtype)
+    source = Source(SparseMatrix(array), may_time=False)
+    problem = dataclasses.replace(problem_of(source.matrix), operation=MATMUL)
+    contest = Contest(source, problem, case.columns)
+    names = {NUMBA_CSR.name: NUMBA_CSR, TORCH_MATMUL: TORCH_CSR}
+    able = {name: backend for name, backend in names.items() if not backend.refusal(problem)}
+    for columns in case.columns:
+        calls = contest.calls(able.values(), columns)
+        entrants = {
+            name: (calls[backend.name], backend.priced_work(problem, columns)[0][1])
+            for name, backend in able.items()
+        }
+        b = torch.ones(case.nodes, columns, dtype=problem.dtype, device="cpu")
+        product = functools.partial(array.__matmul__, b.numpy())
+        entrants[SCIPY] = product, csr_work(problem, columns, 1)
+        if columns > 1 and b.numel() <= LARGEST_TRANSPOSED:
+            there_and_back = functools.partial(_transpose_twice, b)
+            entrants[TRANSPOSING] = there_and_back, transposing_work(problem, columns)[0][1]
+        yield _race(entrants, timer, {NUMBA_CSR.name: overhead})
+
+
+def _transpose_twice(b: torch.Tensor) -> None:
+    row_major(row_major(b.T).T)
+
+
+def _gradient(case: Case, timer: Timer) -> Race:
+    source = Source(DenseMatrix(synthetic.pruned(case.shape, case.sparsity, case.pattern)))
+    problem, rows = problem_of(source.matrix), max(case.rows)
+    offsets, columns, _ = TORCH_CSR.layout.pack(source, problem, ()).arrays
+    pattern = Pattern(offsets, columns, case.shape, is_private=True)
+    x = operands(problem, rows)[0]
+    grad = x.new_ones(rows, case.shape[0])
+    call = functools.partial(weight_gradient.at_entries, pattern, x, grad, problem)
+    return _race({SAMPLING: (call, weight_gradient.work(problem, rows))}, timer, {})
+
+
+def _race(entrants: _Entrants, timer: Timer, overheads: Mapping[str, float]) -> Race:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        timings = timer.race({name: call for name, (call, _) in entrants.items()})
+    samples = [
+        Sample(name, work, timings[name].seconds + overheads.get(name, 0.0))
+        for name, (_, work) in entrants.items()
+    ]
+    return Race(samples)

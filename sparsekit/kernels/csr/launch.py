@@ -1,0 +1,60 @@
+"""The launch that Python makes into the kernels on compressed arrays."""
+
+import functools
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from ..frame import memory
+from ..frame.slabs import ceil_div, round_up
+from ..jit import compiler
+from ..jit.runtime import Runtime
+from ..jit.target import PRECISIONS
+from ..jit.tracer import CACHE_LINE
+from .frame import MOST_UNITS, ROW_LOAD, SPARE, Call, Lines
+from .many_columns import by_columns
+
+Launch = Callable[[Lines, int, int, int], bool]
+"""Takes a matrix, and the addresses of b, `left` and y. It says whether the matrix was sound."""
+
+UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
+MOST_CARRIED = 1 << 20  # numbers
+_MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
+_job = struct.Struct(f"{len(Lines._fields) + len(Call._fields)}q").pack
+
+
+def count_units(rows: int, entries: int, columns: int) -> int:
+    load = (entries + rows * ROW_LOAD) * ceil_div(columns, 16)
+    return max(1, min(load // UNIT_WORTH, MOST_UNITS, MOST_CARRIED // columns)) if rows else 1
+
+
+@functools.lru_cache(256)
+def bind(
+    runtime: Runtime,
+    recipe: compiler.Recipe,
+    dtype: str,
+    index_bytes: int,
+    columns: int,
+    units: int,
+    prefetches: bool,
+    team: int,
+) -> Launch:
+    """A kernel, ready for operands whose shapes the caller checks, and which it keeps alive."""
+    precision = PRECISIONS[dtype]
+    kernel = compiler.load(recipe, runtime.target, precision, np.dtype(f"i{index_bytes}"))
+    parts = 1 if recipe is by_columns else count_parts(units, team)
+    run = runtime.threads.launcher(kernel, b"", parts, team)
+    size = _MARKS + (parts * SPARE + units * columns) * precision.summed.itemsize
+
+    def launch(a: Lines, b: int, left: int, y: int) -> bool:
+        marks, owner = memory.scratch(size)
+        run(_job(*a, columns, units, prefetches, b, left, y, marks, marks + _MARKS))
+        return not owner[0]
+
+    return launch
+
+
+def count_parts(units: int, threads: int) -> int:
+    """How many threads are worth waking."""
+    return max(1, min(threads, units // 2))

@@ -1,0 +1,81 @@
+"""Find, count and restore the zeros of an array of raw bits. -0.0 is a zero, and NaN is not."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.runtime import Runtime
+from ..jit.schedule import next_unit
+from ..jit.target import Target
+
+RUN = 1 << 15  # elements that one thread takes at a time
+
+
+class Flat(NamedTuple):
+    size: Count
+    values: Buffer
+    other: Buffer
+
+
+def count_nonzeros(values: np.ndarray, runtime: Runtime) -> int:
+    counts = np.zeros(-(-values.size // RUN), np.int64)
+    runtime.run(count_runs, [values.dtype], Flat(values.size, values, counts))
+    return int(counts.sum())
+
+
+def find_nonzeros(values: np.ndarray, runtime: Runtime) -> np.ndarray:
+    """A byte for each value: one where it is not zero, and else zero."""
+    mask = np.empty(values.shape, np.uint8)
+    runtime.run(mark_nonzeros, [values.dtype], Flat(values.size, values, mask))
+    return mask
+
+
+def keep_where(values: np.ndarray, pattern: np.ndarray, runtime: Runtime) -> None:
+    """Clear the values wherever a like array of bytes, or of raw bits, has a zero."""
+    runtime.run(clear_zeros, [values.dtype, pattern.dtype], Flat(values.size, values, pattern))
+
+
+def _all_but_sign(bits: np.dtype) -> Any:
+    return bits.type(np.iinfo(bits).max >> 1)
+
+
+def count_runs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments, kept = reader(record(Flat, values=bits, other=np.int64)), _all_but_sign(bits)
+
+    def kernel(job: Any) -> None:
+        team, flat = arguments(job)
+        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+            values, count = at(flat.values, run * RUN), 0
+            for i in range(min(RUN, flat.size - run * RUN)):
+                count += (values[i] & kept) != 0
+            flat.other[run] = count
+
+    return kernel
+
+
+def mark_nonzeros(_: Target, bits: np.dtype) -> Callable[[Any], None]:
+    arguments, kept = reader(record(Flat, values=bits, other=np.uint8)), _all_but_sign(bits)
+
+    def kernel(job: Any) -> None:
+        team, flat = arguments(job)
+        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+            values, mask = at(flat.values, run * RUN), at(flat.other, run * RUN)
+            for i in range(min(RUN, flat.size - run * RUN)):
+                mask[i] = (values[i] & kept) != 0
+
+    return kernel
+
+
+def clear_zeros(_: Target, bits: np.dtype, marks: np.dtype) -> Callable[[Any], None]:
+    arguments, kept = reader(record(Flat, values=bits, other=marks)), _all_but_sign(marks)
+
+    def kernel(job: Any) -> None:
+        team, flat = arguments(job)
+        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+            values, pattern = at(flat.values, run * RUN), at(flat.other, run * RUN)
+            for i in range(min(RUN, flat.size - run * RUN)):
+                values[i] *= bits.type((pattern[i] & kept) != 0)
+
+    return kernel

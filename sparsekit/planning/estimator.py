@@ -1,0 +1,61 @@
+"""A problem's times, for each backend, operation and row count."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Work
+from ..host.concurrency import cached_property
+from .prices import UNKNOWN, Pricing
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    error: float  # relative
+    basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
+
+
+UNPRICED = Estimate(seconds=1.0, error=1.0, basis=UNKNOWN)  # alike for all, so that size decides
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """A problem's times: measured where they were, and otherwise predicted."""
+
+    problem: Problem
+    pricing: Pricing
+    # Timings, by the backend's name, the operation and the rows.
+    known: Mapping[tuple[str, str, int], Estimate] = field(default_factory=dict)
+
+    def __call__(self, backend: Backend, rows: int) -> Estimate:
+        if known := self.known.get((backend.name, self.problem.operation, rows)):
+            return known
+        return self.priced(backend.priced_work(self.problem, max(rows, 1)))
+
+    def priced(self, parts: Sequence[tuple[str, Work]]) -> Estimate:
+        """The time of some work, by the models that it names. The first is the main one."""
+        models, main = self.pricing.models, parts[0][0]
+        if main not in models:
+            return UNPRICED
+        seconds = sum(models[name].seconds(work) for name, work in parts if name in models)
+        return Estimate(seconds, models[main].error, self.pricing.bases[main])
+
+    def knows(self, backend: Backend, rows: int) -> bool:
+        """Whether the backend has been timed at this row count, or has prices."""
+        if known := self.known.get((backend.name, self.problem.operation, rows)):
+            return known.basis != UNKNOWN
+        return backend.name in self.pricing.models
+
+    def doing(self, operation: str) -> "Estimator":
+        """The estimator of the same weight in an operation."""
+        return self if operation == self.problem.operation else self._other
+
+    @property
+    def uses(self) -> list["Estimator"]:
+        """An estimator for each operation that the weight's layouts are chosen for."""
+        return [self, self._other] if self.problem.is_matrix else [self]
+
+    @cached_property
+    def _other(self) -> "Estimator":
+        operation = MATMUL if self.problem.operation == LINEAR else LINEAR
+        return replace(self, problem=replace(self.problem, operation=operation))

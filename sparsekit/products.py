@@ -1,0 +1,202 @@
+"""`a @ b`, for operands of every kind: find the kernel, or hand them to scipy or torch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from . import companions, dispatch, operands, planned_matmul, raw_weights
+from .errors import InvalidTypeError
+from .host import torch_private
+from .host.modes import uncompiled
+from .kernels.jit.threads import caller
+from .matrices import linear as with_entries
+from .matrices import raw
+from .matrices.entries import Entries
+from .planned import PlannedWeight
+from .weights.matrix import FLOATS, as_tensor
+from .weights.sparse_input import check_indices
+
+Own = PlannedWeight | Entries
+_NUMPY_FLOATS = np.float16, np.float32, np.float64
+
+
+def matmul(a: Any, b: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _uncompiled_matmul(a, b)
+    if type(a) is PlannedWeight and (y := planned_matmul.on_a_known_route(a, b)) is not None:
+        return y
+    if isinstance(b, Own) or raw.is_sparse(b):
+        return _by_a_matrix(a, b)
+    if isinstance(b, Tensor):
+        return _by_a_tensor(a, b)
+    return _beside_numpy(_by_an_array, a, _as_array(b))
+
+
+_uncompiled_matmul = uncompiled(matmul)
+
+
+def _beside_numpy(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    before, caller.uses_numpy = caller.uses_numpy, True
+    try:
+        return product(a, b)
+    finally:
+        caller.uses_numpy = before
+
+
+def _as_array(operand: Any) -> np.ndarray:
+    if isinstance(operand, np.ma.MaskedArray):
+        as_tensor(operand)  # which says why not
+    array = np.asarray(operand)
+    if array.dtype.kind not in "biufc" and not isinstance(operand, np.ndarray):
+        raise InvalidTypeError(
+            f"an operand is of type {type(operand).__name__}; pass a tensor, an array, a sparse "
+            "matrix or a list of numbers"
+        )
+    return array
+
+
+def _by_an_array(a: Any, b: np.ndarray) -> Any:
+    if scipy.sparse.issparse(a) and (y := raw.array_product(a, b)) is not None:
+        return y
+    if isinstance(a, Own | Tensor):
+        operands.check_inner_sizes(a.shape, b.shape)
+        own = numpy_dtype(a.dtype)
+        if np.can_cast(b.dtype, own):
+            return _through_tensors(a, b.astype(own, copy=False))
+        a = _to_numpy(a)
+    a = a if scipy.sparse.issparse(a) else _as_array(a)
+    operands.check_inner_sizes(a.shape, b.shape)
+    common = np.result_type(a.dtype, b.dtype)
+    if isinstance(a, np.ndarray):
+        if a.ndim == 2 and common in _NUMPY_FLOATS:
+            return _through_tensors(a.astype(common, copy=False), b.astype(common, copy=False))
+        return a @ b
+    is_ours = a.ndim == 2 and common in _NUMPY_FLOATS and (b.ndim > 2 or a.format in ("csr", "csc"))
+    if not is_ours:
+        return _checked(a) @ b
+    entries = raw.entries_of(a, as_tensor(np.empty(0, common)).dtype)
+    return _through_tensors(entries, b.astype(common, copy=False))
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    if dtype is torch.bfloat16:
+        raise InvalidTypeError("a is bfloat16, which NumPy lacks; pass b as a bfloat16 tensor")
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+def _through_tensors(a: Any, b: np.ndarray) -> np.ndarray:
+    with torch.no_grad(), torch_private.without_autocast():
+        return matmul(a, as_tensor(b)).numpy()
+
+
+def _by_a_tensor(a: Any, b: Tensor) -> Tensor:
+    if not (isinstance(a, Own | Tensor) or scipy.sparse.issparse(a)):
+        a = as_tensor(_as_array(a))
+    operands.check_inner_sizes(a.shape, b.shape)
+    if raw.is_sparse(a):
+        if (entries := _entries_for(a, b)) is None:
+            return _by_torch(a, b)
+        a = entries
+    if isinstance(a, Tensor):
+        if a.ndim != 2 or a.dtype not in FLOATS:
+            return a @ b
+        return with_entries.matmul_by(lambda x: raw_weights.linear(x, a, None), b)
+    is_direct = isinstance(a, Entries) or planned_matmul.takes(a, b)
+    if not is_direct or torch_private.is_any_autocast_enabled():
+        return with_entries.matmul_by(lambda x: linear(x, a, None), b)
+    operands.check_kind("b", b, a)
+    if b.ndim > 2:  # a stack is one wider matrix
+        wide = b.movedim(-2, 0)
+        y = _by_a_tensor(a, wide.reshape(len(wide), math.prod(wide.shape[1:])))
+        return y.view(len(y), *wide.shape[1:]).movedim(0, -2).contiguous()
+    if isinstance(a, Entries):
+        return a.times(b) if b.ndim == 2 else a.times(b[:, None]).squeeze(1)
+    return planned_matmul.apply(a, b)
+
+
+def _entries_for(matrix: Any, dense: Tensor) -> Entries | None:
+    """A sparse operand as the kernels take it, if they do. scipy's integers suit any floats."""
+    if matrix.ndim != 2:
+        return None
+    if isinstance(matrix, Tensor):
+        return raw.entries_of(matrix) if matrix.dtype in FLOATS else None
+    is_promoted = matrix.dtype.kind in "biu" and dense.dtype in FLOATS
+    if not (is_promoted or matrix.dtype in _NUMPY_FLOATS):
+        return None
+    return raw.entries_of(matrix, dense.dtype if is_promoted else None, dense.requires_grad)
+
+
+def linear(x: Tensor, weight: Own, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Entries):
+        return with_entries.linear(x, weight, bias)
+    return dispatch.apply(x, weight, bias)
+
+
+def _by_a_matrix(a: Any, b: Any) -> Any:
+    """The product with a prepared or sparse b."""
+    is_sparse = isinstance(a, Own) or raw.is_sparse(a)
+    if not (is_sparse or isinstance(a, Tensor)):
+        a = _as_array(a)
+    operands.check_inner_sizes(a.shape, b.shape)
+    if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b):
+        left = a if a.ndim == 1 else a.mT
+        y = matmul(transposed(b) if isinstance(b, Own) else _checked(b).t(), left)
+        return y if a.ndim == 1 else np.ascontiguousarray(y.mT)
+    if not is_sparse and isinstance(a, Tensor) and len(b.shape) == 2:
+        if isinstance(b, Own):
+            return linear(a, transposed(b), None)
+        if (entries := _entries_for(b, a)) is not None:
+            return linear(a, entries.transposed(), None)
+    if (
+        isinstance(a, Tensor)
+        or isinstance(b, Tensor)
+        or (isinstance(a, Own) and isinstance(b, Own))
+    ):
+        return _by_torch(a, b)
+    return _checked(_to_numpy(a)) @ _checked(_to_numpy(b))
+
+
+def transposed(matrix: Own) -> Own:
+    return matrix.transposed() if isinstance(matrix, Entries) else companions.transposed(matrix)
+
+
+def entries_of(matrix: Own) -> Entries:
+    return matrix if isinstance(matrix, Entries) else companions.entries(matrix)
+
+
+def _checked(operand: Any) -> Any:
+    if raw.is_sparse(operand):
+        check_indices(operand)
+    return operand
+
+
+def _by_torch(a: Any, b: Any) -> Tensor:
+    return _to_torch(a) @ _to_torch(b)
+
+
+def _to_torch(operand: Any) -> Tensor:
+    if isinstance(operand, Own):
+        return entries_of(operand).to_sparse()
+    if isinstance(_checked(operand), Tensor):
+        return operand
+    coo = operand.tocoo()
+    indices, values = as_tensor(np.stack(coo.coords)), as_tensor(coo.data)
+    return torch.sparse_coo_tensor(indices, values, coo.shape, check_invariants=False)
+
+
+def _to_numpy(operand: Any) -> Any:
+    """An ndarray, or a scipy sparse array."""
+    if isinstance(operand, Own):
+        return raw.to_scipy(entries_of(operand))
+    if not isinstance(operand, Tensor):
+        return operand
+    if not raw.is_sparse(operand):
+        return operand.detach().clone().numpy(force=True)
+    coo = _checked(operand).detach().to_sparse_coo().coalesce()
+    coordinates = tuple(coo.indices().numpy(force=True))
+    return scipy.sparse.coo_array((coo.values().numpy(force=True), coordinates), tuple(coo.shape))
