@@ -1,5 +1,6 @@
 """A caller's sparse matrix as `Entries`. CSR and CSC keep their own arrays."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..backends.cpu.csr import bound, product_recipe
 from ..backends.source import warn_of_failure
 from ..errors import KernelError
-from ..host.modes import unwatched
+from ..host.modes import is_watched, unwatched
 from ..kernels.csr.frame import Lines
 from ..kernels.csr.many_columns import by_columns
 from ..weights.matrix import SparseMatrix, as_tensor, format_of
@@ -68,7 +69,7 @@ def _is_regular(matrix: Any) -> bool:
 
 def _from_compressed(matrix: Tensor) -> Entries:
     by_column, values = matrix.layout is torch.sparse_csc, matrix.values()
-    with unwatched():
+    with unwatched() if is_watched() else contextlib.nullcontext():  # which is 10 us quicker
         offsets = matrix.ccol_indices() if by_column else matrix.crow_indices()
         indices = matrix.row_indices() if by_column else matrix.col_indices()
         if offsets.dtype != indices.dtype or indices.dtype not in (torch.int32, torch.int64):

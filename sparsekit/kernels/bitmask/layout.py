@@ -145,7 +145,10 @@ def refill_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, packed, dense = arguments(job)
-        while (slab := next_unit(team, packed.slabs)) >= 0:
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
             top = slab * GROUP
             for step in range(packed.steps):
                 tile, left = slab * packed.steps + step, step * packed.depth

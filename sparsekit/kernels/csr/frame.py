@@ -17,11 +17,17 @@ from numba.extending import register_jitable
 from ..jit.job import Buffer, Count, at, reader, record
 from ..jit.schedule import count_finished, next_unit
 from ..jit.target import Precision
-from ..jit.tracer import Value, least, tile
+from ..jit.tracer import (
+    Value,
+    least,
+    tile,
+)
+from .checks import count_falls, count_strays
 
 ROW_LOAD = 4
 LONG_ROW = 1024  # entries: a shorter row is never cut
 MOST_UNITS = 256
+STREAM_AHEAD = 512  # entries, by which the matrix's own arrays are prefetched
 SPARE = 2048 + 32  # numbers of scratch for each thread
 NO_CARRY, MALFORMED = -1, -2
 
@@ -64,6 +70,11 @@ class Piece(NamedTuple):
 
 def end_of_row(a: Lines, piece: Piece, row: Value) -> Value:
     return least(a.offsets[row + 1], piece.end_entry)
+
+
+def fetch_ahead(a: Lines, entry: Value) -> None:
+    (a.values + (entry + STREAM_AHEAD)).prefetch()
+    (a.indices + (entry + STREAM_AHEAD)).prefetch()
 
 
 def compressed_kernel(
@@ -135,16 +146,10 @@ def _is_sound(a: Lines, first_row: int, end_row: int, first_entry: int, end_entr
         return False
     if not 0 <= a.offsets[first_row] <= first_entry <= end_entry <= a.offsets[last_row] <= a.stored:
         return False
-    falls, offsets = False, at(a.offsets, first_row)
-    for row in range(last_row - first_row):
-        falls |= offsets[row + 1] < offsets[row]
-    if falls or first_entry == end_entry:
-        return not falls
-    indices = at(a.indices, first_entry)
-    lowest = highest = indices[0]
-    for entry in range(end_entry - first_entry):
-        lowest, highest = min(lowest, indices[entry]), max(highest, indices[entry])
-    return lowest >= 0 and highest < a.width
+    offsets = at(a.offsets, first_row)
+    if count_falls(offsets, last_row - first_row):
+        return False
+    return not count_strays(at(a.indices, first_entry), end_entry - first_entry, a.width)
 
 
 @register_jitable

@@ -11,6 +11,7 @@ from ..frame.slabs import ceil_div, round_up
 from ..jit import compiler
 from ..jit.runtime import Runtime
 from ..jit.target import PRECISIONS
+from ..jit.threads import caller
 from ..jit.tracer import CACHE_LINE
 from .frame import MOST_UNITS, ROW_LOAD, SPARE, Call, Lines
 from .many_columns import by_columns
@@ -19,14 +20,17 @@ Launch = Callable[[Lines, int, int, int], bool]
 """Takes a matrix, and the addresses of b, `left` and y. It says whether the matrix was sound."""
 
 UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
+WORTH_WAKING = 32  # units, for a thread that sleeps
 MOST_CARRIED = 1 << 20  # numbers
 _MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
 _job = struct.Struct(f"{len(Lines._fields) + len(Call._fields)}q").pack
 
 
 def count_units(rows: int, entries: int, columns: int) -> int:
+    """A power of two, so that threads get equal shares."""
     load = (entries + rows * ROW_LOAD) * ceil_div(columns, 16)
-    return max(1, min(load // UNIT_WORTH, MOST_UNITS, MOST_CARRIED // columns)) if rows else 1
+    most = min(load // UNIT_WORTH, MOST_UNITS, MOST_CARRIED // columns) if rows else 1
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 @functools.lru_cache(256)
@@ -45,11 +49,14 @@ def bind(
     kernel = compiler.load(recipe, runtime.target, precision, np.dtype(f"i{index_bytes}"))
     parts = 1 if recipe is by_columns else count_parts(units, team)
     run = runtime.threads.launcher(kernel, b"", parts, team)
+    alone = runtime.threads.launcher(kernel, b"", 1, team)
+    beside_numpy = run if units >= WORTH_WAKING else alone
     size = _MARKS + (parts * SPARE + units * columns) * precision.summed.itemsize
 
     def launch(a: Lines, b: int, left: int, y: int) -> bool:
         marks, owner = memory.scratch(size)
-        run(_job(*a, columns, units, prefetches, b, left, y, marks, marks + _MARKS))
+        job = _job(*a, columns, units, prefetches, b, left, y, marks, marks + _MARKS)
+        (beside_numpy if caller.uses_numpy else run)(job)
         return not owner[0]
 
     return launch

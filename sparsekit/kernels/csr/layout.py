@@ -98,7 +98,10 @@ def unpack_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, csr, dense = arguments(job)
-        while (row := next_unit(team, csr.n_out)) >= 0:
+        while True:
+            row = next_unit(team, csr.n_out)
+            if row < 0:
+                return
             target = at(dense.values, row * csr.n_in)
             for entry in range(csr.offsets[row], csr.offsets[row + 1]):
                 target[csr.columns[entry]] = csr.values[entry]

@@ -4,6 +4,8 @@ A row of b is a few vectors as it lies, so nothing is transposed. A *strip* of c
 the registers allow. Its last vector overlaps the one before, so no row is read past its end.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,9 +14,10 @@ import numpy as np
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Value, Variable, cases, least, span, when
-from .frame import Call, Lines, Piece, compressed_kernel, end_of_row
+from .frame import Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 
 AHEAD = 16  # entries, by which b's rows are prefetched
+SHORT_ROW, CHAINS = 15, 4  # a row of more entries has so many sums for each output
 
 
 class Strip(NamedTuple):
@@ -32,8 +35,11 @@ def _strips(simd: Simd, columns: Value) -> Iterator[Strip]:
     """Emit the body for each shape of strip, and run it on the strips that cover `columns`."""
     lanes, widest = simd.lanes, widest_strip(simd.target)
     for narrow in (1 << power for power in range(lanes.bit_length() - 1)):
-        with when((columns > narrow - 1) & (columns < 2 * narrow)):
-            yield Strip(0, [0] if narrow == 1 else [0, columns - narrow], narrow)
+        with when(columns.equals(narrow)):
+            yield Strip(0, [0], narrow)
+        if narrow > 1:
+            with when((columns > narrow) & (columns < 2 * narrow)):
+                yield Strip(0, [0, columns - narrow], narrow)
     with when(columns > lanes - 1):
         vectors = (columns + (lanes - 1)) // lanes
         strips = (vectors + (widest - 1)) // widest
@@ -47,23 +53,43 @@ def _strips(simd: Simd, columns: Value) -> Iterator[Strip]:
 def many_columns(target: Target, precision: Precision, index: np.dtype) -> Callable[[Any], None]:
     simd = Simd(target, precision)
 
+    def zeros(strip: Strip) -> list[Variable]:
+        return [Variable(simd.lane(simd.zero, 0, strip.lanes)) for _ in strip.places]
+
+    def add_entries(
+        a: Lines, call: Call, piece: Piece, strip: Strip, first: Value, sums: list[list[Variable]]
+    ) -> None:
+        """Add the products of consecutive entries, each to its own sums."""
+        b, size = call.b + strip.left, len(strip.places) * strip.lanes * precision.summed.itemsize
+        with when(call.prefetches > 0):
+            for i in range(len(sums)):
+                coming = a.indices[least(first + (AHEAD + i), piece.end_entry - 1)]
+                (b + coming * call.columns).prefetch(size=size)
+        for i, own in enumerate(sums):
+            value = simd.lane(simd.splat(a.values + first + i), 0, strip.lanes)
+            line = b + a.indices[first + i] * call.columns
+            for total, place in zip(own, strip.places, strict=True):
+                total += value * simd.load(line + place, strip.lanes)
+
     def multiply(a: Lines, call: Call, piece: Piece) -> None:
-        for left, places, lanes in _strips(simd, call.columns):
-            b, start = call.b + left, Variable(piece.first_entry)
-            size = len(places) * lanes * precision.summed.itemsize
+        for strip in _strips(simd, call.columns):
+            start = Variable(piece.first_entry)
             for row in span(piece.first_row, piece.end_row):
-                end = end_of_row(a, piece, row)
-                sums = [Variable(simd.lane(simd.zero, 0, lanes)) for _ in places]
+                end, sums = end_of_row(a, piece, row), zeros(strip)
+                fetch_ahead(a, start)
+                if len(sums) <= 2:  # each sum would wait for the one before
+                    with when(end - start > SHORT_ROW):
+                        others = [zeros(strip) for _ in range(CHAINS - 1)]
+                        whole = start + ((end - start) & -CHAINS)
+                        for entry in span(start, whole, CHAINS):
+                            add_entries(a, call, piece, strip, entry, [sums, *others])
+                        for total, *parts in zip(sums, *others, strict=True):
+                            total += functools.reduce(operator.add, parts)
+                        start.set(whole)
                 for entry in span(start, end):
-                    with when(call.prefetches > 0):
-                        coming = a.indices[least(entry + AHEAD, piece.end_entry - 1)]
-                        (b + coming * call.columns).prefetch(size=size)
-                    value = simd.lane(simd.splat(a.values + entry), 0, lanes)
-                    line = b + a.indices[entry] * call.columns
-                    for total, place in zip(sums, places, strict=True):
-                        total += value * simd.load(line + place, lanes)
-                y = piece.y + (row - piece.first_row) * call.columns + left
-                for total, place in zip(sums, places, strict=True):
+                    add_entries(a, call, piece, strip, entry, [sums])
+                y = piece.y + (row - piece.first_row) * call.columns + strip.left
+                for total, place in zip(sums, strip.places, strict=True):
                     (y + place).write(total)
                 start.set(end)
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, least, repeat, span, when
-from .frame import SPARE, Call, Lines, Piece, compressed_kernel, end_of_row
+from .frame import SPARE, Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 
 BLOCK_ROWS = 256
 BLOCK_ENTRIES = SPARE - 32  # a row's last vector is read whole
@@ -24,6 +24,7 @@ def one_column(target: Target, precision: Precision, index: np.dtype) -> Callabl
     lanes = simd.lanes
 
     def products(a: Lines, call: Call, entry: Value) -> Value:
+        fetch_ahead(a, entry)
         return simd.load(a.values + entry) * simd.lookup(call.b, None)(a.indices + entry)
 
     def product(a: Lines, call: Call, entry: Value) -> Value:

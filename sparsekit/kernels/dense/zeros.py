@@ -46,7 +46,10 @@ def count_runs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
-        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+        while True:
+            run = next_unit(team, (flat.size + RUN - 1) // RUN)
+            if run < 0:
+                return
             values, count = at(flat.values, run * RUN), 0
             for i in range(min(RUN, flat.size - run * RUN)):
                 count += (values[i] & kept) != 0
@@ -60,7 +63,10 @@ def mark_nonzeros(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
-        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+        while True:
+            run = next_unit(team, (flat.size + RUN - 1) // RUN)
+            if run < 0:
+                return
             values, mask = at(flat.values, run * RUN), at(flat.other, run * RUN)
             for i in range(min(RUN, flat.size - run * RUN)):
                 mask[i] = (values[i] & kept) != 0
@@ -73,7 +79,10 @@ def clear_zeros(_: Target, bits: np.dtype, marks: np.dtype) -> Callable[[Any], N
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
-        while (run := next_unit(team, (flat.size + RUN - 1) // RUN)) >= 0:
+        while True:
+            run = next_unit(team, (flat.size + RUN - 1) // RUN)
+            if run < 0:
+                return
             values, pattern = at(flat.values, run * RUN), at(flat.other, run * RUN)
             for i in range(min(RUN, flat.size - run * RUN)):
                 values[i] *= bits.type((pattern[i] & kept) != 0)

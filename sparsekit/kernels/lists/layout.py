@@ -215,7 +215,10 @@ def refill_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], 
 
     def kernel(job: Any) -> None:
         team, packed, dense = arguments(job)
-        while (slab := next_unit(team, packed.slabs)) >= 0:
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
             for step in range(packed.steps):
                 tile = slab * packed.steps + step
                 slot, left = packed.starts[tile], step * packed.depth * dense.column_stride

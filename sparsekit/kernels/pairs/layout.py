@@ -127,7 +127,10 @@ def refill_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def kernel(job: Any) -> None:
         team, packed, fresh, dense = arguments(job)
-        while (slab := next_unit(team, packed.slabs)) >= 0:
+        while True:
+            slab = next_unit(team, packed.slabs)
+            if slab < 0:
+                return
             for step in range(packed.steps):
                 tile = slab * packed.steps + step
                 for lane in range(GROUP):
