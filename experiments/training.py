@@ -95,7 +95,8 @@ def main() -> None:
         model = copy.deepcopy(dense)
         pruning.by_magnitude(model.base_model, sparsity)
         with torch.enable_grad():
-            results.append({"trains": trains, "zeros": sparsity} | measure(model, trains, arguments))
+            figures = measure(model, trains, arguments)
+        results.append({"trains": trains, "zeros": sparsity} | figures)
     common.publish(arguments.publish, results, on_the_cpu=False)
 
 

@@ -1,13 +1,13 @@
 """What a planned weight makes when it is first asked: its transpose, and its pattern.
 
 A sparse matrix always may. A layer's weight is given them for its gradients only where they are
-predicted to pay, and only within its memory budget.
+predicted to pay. If it is frozen, that is also only within its memory budget. One that trains has a
+dense gradient and an optimiser's state already, so its transpose gets a budget of its own.
 """
 
 import dataclasses
 import weakref
 
-import torch
 from torch import Tensor
 
 from .backends.csr_counting import SAMPLING
@@ -70,16 +70,16 @@ def _with_pattern(packed: PlannedWeight) -> tuple[Pattern, Tensor]:
     return packed.pattern, values
 
 
-def transposed_if_it_pays(packed: PlannedWeight, rows: int) -> PlannedWeight | None:
+def transposed_if_it_pays(packed: PlannedWeight, rows: int, trains: bool) -> PlannedWeight | None:
     """The transpose, for the gradient of this many rows of x, or None if dense is better."""
     if known := _known_transpose(packed):
         return known
-    if not runs_sparse_floats(packed) or rows in packed.declined:
+    if not runs_sparse_floats(packed) or (rows, trains) in packed.declined:
         return None
     problem = packed.current_estimator().problem
     structure = supposed_transpose(problem.structure)
     estimator = estimator_for(dataclasses.replace(problem, structure=structure, spread=EVEN))
-    room = _room(packed)
+    room = packed.options.memory_budget * problem.dense_bytes - (0 if trains else packed.nbytes)
     options = Options((rows,), memory_budget=max(room, 1) / problem.dense_bytes)
     selection = planner.select(estimator, options)
     fastest = min(estimator(backend, rows).seconds for backend in selection.backends)
@@ -91,7 +91,7 @@ def transposed_if_it_pays(packed: PlannedWeight, rows: int) -> PlannedWeight | N
             made.options = packed.options
             made.transpose_of, packed.transpose = weakref.ref(packed), made
             return made
-    remember(packed.declined, rows, True)
+    remember(packed.declined, (rows, trains), True)
     return None
 
 
@@ -100,12 +100,10 @@ def pattern_if_it_pays(packed: PlannedWeight, rows: int) -> Pattern | None:
     if not runs_sparse_floats(packed):
         return None
     estimator = packed.current_estimator()
-    problem, structure = estimator.problem, packed.structure
+    problem = estimator.problem
     sampling = estimator.priced([(SAMPLING, weight_gradient.work(problem, rows))])
-    if too_large(problem) or sampling.seconds >= estimator(DENSE, rows).seconds:
-        return None
-    size = (structure.nnz + structure.shape[0] + 1) * torch.int32.itemsize
-    return pattern(packed) if packed.pattern or size <= _room(packed) else None
+    pays = sampling.seconds < estimator(DENSE, rows).seconds
+    return pattern(packed) if pays and not too_large(problem) else None
 
 
 def runs_sparse_floats(packed: PlannedWeight) -> bool:
@@ -113,7 +111,3 @@ def runs_sparse_floats(packed: PlannedWeight) -> bool:
     problem = packed.estimator.problem
     is_sparse = not any(layout.is_dense for layout in packed.selection.layouts)
     return is_sparse and problem.hardware == "cpu" and not problem.quantize and problem.weights > 0
-
-
-def _room(packed: PlannedWeight) -> float:
-    return packed.options.memory_budget * packed.estimator.problem.dense_bytes - packed.nbytes

@@ -74,7 +74,8 @@ def of_bias(ctx: Any, grad: Tensor) -> Tensor | None:
 
 def _of_x(ctx: Any, grad: Tensor, values: Any, is_copy: bool, unpacked: _Unpack) -> Tensor:
     if packed := _packed_for_kernels(values, grad):
-        if transposed := companions.transposed_if_it_pays(packed, len(grad)):
+        trains = ctx.needs_input_grad[1]
+        if transposed := companions.transposed_if_it_pays(packed, len(grad), trains):
             return transposed.run_for((len(grad),))(row_major(grad), None)
         return grad.mm(unpacked(packed))
     if is_copy:
@@ -89,17 +90,20 @@ def _of_weight(ctx: Any, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
     use = ctx.use
     if use.keep_pattern and (packed := _packed_for_kernels(ctx.weight, grad, x)):
         with contextlib.suppress(KernelError):
-            return row_major(use.orient(_at_nonzeros(packed, grad, x, unpacked)))
+            return row_major(use.orient(_at_nonzeros(ctx, packed, grad, x, unpacked)))
     whole = x.T.mm(grad) if use.transposed else grad.T.mm(x)
     return whole.masked_fill(ctx.weight == 0, 0) if use.keep_pattern else whole
 
 
-def _at_nonzeros(packed: PlannedWeight, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
+def _at_nonzeros(
+    ctx: Any, packed: PlannedWeight, grad: Tensor, x: Tensor, unpacked: _Unpack
+) -> Tensor:
     """The weight's gradient as (out, in), with zeros where the weight has them."""
     if pattern := companions.pattern_if_it_pays(packed, len(x)):
         return weight_gradient.at_entries(pattern, x, grad, packed.estimator.problem)
-    whole = grad.T.mm(x)
-    zeros.keep_where(raw_bits(whole), raw_bits(row_major(unpacked(packed))), runtime())
+    whole, shelved = grad.T.mm(x), ctx.weight.shelved(packed)
+    values = unpacked(packed) if shelved is None else ctx.use.orient(shelved)
+    zeros.keep_where(raw_bits(whole), raw_bits(row_major(values)), runtime())
     return whole
 
 

@@ -62,7 +62,7 @@ class PlannedWeight:
         self.transpose: PlannedWeight | None = None
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
         self.pattern: Pattern | None = None
-        self.declined: dict[int, bool] = {}  # the row counts at which a transpose would not pay
+        self.declined: dict[tuple[int, bool], bool] = {}  # the cases in which no transpose pays
         self._plans: dict[tuple[int, str, int], Plan] = {}
         self._forget_runs()
         self._has_kernels = False

@@ -48,6 +48,7 @@ class _StepArguments(dict[str, Any]):
 _lock = Lock()
 _keeping: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _replaced = WeakIdKeyDictionary()
+_shelves = WeakIdKeyDictionary()  # by optimiser
 
 
 def set_keep_pattern(layer: nn.Module, keep_pattern: bool) -> None:
@@ -116,10 +117,13 @@ def _note_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tupl
 
 @uncompiled
 def _restore_zeros(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    shelves = _shelves[optimizer] = []
     for weight, mask, packed in getattr(kwargs, "zeros", []):
         if packed is None or packed is not _packed(weight):
             with torch.no_grad():
                 masks.keep_only(weight.data, mask)
+            if isinstance(weight, SparseWeight):
+                shelves.append(weight.backing.new_shelf())
 
 
 def _packed(weight: Tensor) -> PlannedWeight | None:

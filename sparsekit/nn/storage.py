@@ -9,6 +9,8 @@ the buffer at each call.
 """
 
 import dataclasses
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +45,15 @@ class _Loan:
         return not (self.is_foreign or self.is_assigned or aliases.is_in_shared_memory(self.buffer))
 
 
+class Shelf:
+    """Where a buffer waits between an optimiser's steps, so that it need not be unpacked again.
+
+    Only the optimiser keeps it alive. Nothing else can reach the buffer, so it cannot go stale.
+    """
+
+    held: tuple[PlannedWeight, Tensor] | None = None  # what was packed from the buffer, and that
+
+
 class WeightStorage:
     """Holds the values: in `packed`, which is (out, in), or else in a loan.
 
@@ -64,6 +75,7 @@ class WeightStorage:
         self.watch, self.lock = watch, Lock()
         self.packed: PlannedWeight | None = None
         self._loan: _Loan | None = None
+        self._shelf: Callable[[], Shelf | None] = lambda: None
         if isinstance(held, PlannedWeight):
             self.packed = held
             watch.note(held)
@@ -119,7 +131,10 @@ class WeightStorage:
         """
         with self.lock.current, unwatched():
             if self.packed is not None:
-                buffer = self.read() if unpacked is None else unpacked
+                buffer = self.shelved(self.packed) if unpacked is None else unpacked
+                if shelf := self._shelf():
+                    shelf.held = None
+                buffer = self.read() if buffer is None else buffer
                 is_kept = self.options.keep_pattern and runs_sparse_floats(self.packed)
                 self._loan = _Loan(buffer.data, False, before=self.packed if is_kept else None)
                 self.packed = None
@@ -155,7 +170,10 @@ class WeightStorage:
             with unwatched():
                 check_memory("the weight", loan.buffer)
                 if not (loan.is_foreign or aliases.may_be_aliased(loan.buffer)):
-                    return self.pack(owned=True, may_time=False)  # this may be a forward call
+                    packed = self.pack(owned=True, may_time=False)  # this may be a forward call
+                    if (shelf := self._shelf()) and runs_sparse_floats(packed):
+                        shelf.held = packed, loan.buffer
+                    return packed
                 if self.options.quantize:
                     return self._rounded(loan)
                 if self.use.transposed:  # not kept, since its view would count as a borrower
@@ -175,6 +193,17 @@ class WeightStorage:
                 self._loan = None
                 self.watch.compare(self.packed)
             return self.packed
+
+    def new_shelf(self) -> Shelf:
+        """From now on, the buffer is kept when it is packed, for as long as the result is."""
+        shelf = Shelf()
+        self._shelf = weakref.ref(shelf)
+        return shelf
+
+    def shelved(self, packed: PlannedWeight) -> Tensor | None:
+        """The buffer that this was packed from, if it is on the shelf. It is only to be read."""
+        held = shelf.held if (shelf := self._shelf()) else None
+        return held[1] if held and held[0] is packed else None
 
     def take_options(self, other: "WeightStorage") -> None:
         """Use another's options from the next packing on."""

@@ -76,6 +76,9 @@ class SparseWeight(Tensor):
         """Its values as (out, in), unless they are lent or it is being traced."""
         return None if self.is_traced else self.backing.packed
 
+    def shelved(self, packed: PlannedWeight) -> Tensor | None:
+        return self.backing.shelved(packed)
+
     @property
     def for_backward(self) -> Tensor:
         """The tensor to save for a backward pass, so that autograd sees what it would with stock.
