@@ -95,8 +95,9 @@ def _through_tensors(a: Any, b: np.ndarray) -> np.ndarray:
 
 
 def _by_a_tensor(a: Any, b: Tensor) -> Tensor:
+    raw_weight = a  # an array is passed on as one, so that it is copied for a backward pass
     if not (isinstance(a, Own | Tensor) or scipy.sparse.issparse(a)):
-        a = as_tensor(_as_array(a))
+        a = as_tensor(raw_weight := _as_array(a))
     operands.check_inner_sizes(a.shape, b.shape)
     if raw.is_sparse(a):
         if (entries := _entries_for(a, b)) is None:
@@ -105,7 +106,7 @@ def _by_a_tensor(a: Any, b: Tensor) -> Tensor:
     if isinstance(a, Tensor):
         if a.ndim != 2 or a.dtype not in FLOATS:
             return a @ b
-        return with_entries.matmul_by(lambda x: raw_weights.linear(x, a, None), b)
+        return with_entries.matmul_by(lambda x: raw_weights.linear(x, raw_weight, None), b)
     is_direct = isinstance(a, Entries) or planned_matmul.takes(a, b)
     if not is_direct or torch_private.is_any_autocast_enabled():
         return with_entries.matmul_by(lambda x: linear(x, a, None), b)

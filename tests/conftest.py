@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from sparsekit.calibration import cases, run
+from sparsekit.calibration import cases, matrices, run
 from sparsekit.host import disk
 from sparsekit.host.timing import Timer
 from sparsekit.planning import measuring, store
@@ -74,6 +74,7 @@ def brief(monkeypatch):
     """A quick calibration takes only the fewest cases, and small ones."""
     monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
     monkeypatch.setattr(cases, "LARGEST", 1e5)
+    monkeypatch.setattr(matrices, "MOST_NODES", 1e4)
     monkeypatch.setattr(cases, "GPU_WEIGHTS", (2e3, 4e3))
     monkeypatch.setattr(measuring, "LARGEST_EVICTION", 8 << 20)
     monkeypatch.setattr(run, "Timer", lambda rounds, slot: Timer(2, 1e-5, 0))

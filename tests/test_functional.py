@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsekit as sk
-from sparsekit import functional
+from sparsekit import raw_weights
 from sparsekit.backends import torch_csr
 from sparsekit.backends.cpu import onednn
 from sparsekit.backends.registry import unavailable
@@ -68,8 +68,9 @@ def test_matmul_promotes_as_scipy_does():
 
 
 def test_matmul_never_rounds_b_to_suit_a_prepared_weight():
-    with pytest.raises(RuntimeError, match=r"b is float64.*astype\('float32'\)"):
-        sk.matmul(sk.prepare(WEIGHT, rows=np.array(1)), np.ones(24))
+    b = np.full(24, 1 + 2.0**-40)
+    y = sk.matmul(sk.prepare(WEIGHT, rows=np.array(1)), b)
+    np.testing.assert_allclose(y, WEIGHT.double().numpy() @ b, rtol=0, atol=1e-14)
 
 
 def test_matmul_names_both_shapes(weight):
@@ -116,7 +117,7 @@ def test_a_raw_weight_is_never_cached_and_pays_for_its_packing():
     assert not sk.linear(x, weight).any()
     matrix = as_matrix(pruned((1024, 1024), 0.95))
     chosen = [
-        functional._pack_for_one_call(matrix, rows, False).plan(rows).backend
+        raw_weights._pack_for_one_call(matrix, rows, False).plan(rows).backend
         for rows in (1, 100_000)
     ]
     assert chosen[0] in ("dense", "dense_simd")  # neither packs

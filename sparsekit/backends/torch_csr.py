@@ -115,6 +115,8 @@ class TorchCsr(Backend):
 
     def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
         weight, shape = stored.tensor, (problem.structure.shape[0], *trailing)
+        if problem.gpu is None and problem.dtype.itemsize > 2:
+            return lambda b, _: weight @ b
         return lambda b, _: _multiply(weight, b.view(len(b), -1).T).T.contiguous().view(shape)
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:

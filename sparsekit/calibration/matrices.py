@@ -24,7 +24,7 @@ from ..weights.matrix import DenseMatrix, SparseMatrix
 from .cases import Case, between, cases
 from .sampling import Race, Sample
 
-FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 1e3, 2e6, 5e6
+FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 2e2, 2e6, 5e6
 LARGEST_PRODUCT, LARGEST_RESULT = 1e8, 2e7  # multiply-adds, and numbers
 LARGEST_TRANSPOSED = 4e6  # numbers
 _COLUMN_BANDS = [(1, 1), (2, 24), (25, 256)]

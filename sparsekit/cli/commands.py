@@ -1,7 +1,6 @@
 """What each command does."""
 
 import importlib.util
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +9,13 @@ import torch
 
 from ..calibration import run
 from ..errors import InvalidValueError
-from ..files.matrices import read_matrix
 from ..files.rewriting import rewrite
 from ..host import devices, disk
-from ..host.progress import Bar
 from ..nn.verdict import Request
 from ..options import Given, LayerArguments, Options, checked
-from ..planning.measuring import check_room
-from ..report import benchmark, calibration, checkpoint, environment, overview, text
+from ..report import calibration, checkpoint, environment, overview, text
 from ..report.checkpoint import Supposing
-from ..weights import synthetic
-from ..weights.matrix import DenseMatrix, Matrix, as_matrix
+from . import benching
 
 
 class Outcome(NamedTuple):
@@ -91,45 +86,8 @@ def _set_threads(count: int | None) -> None:
 def bench(arguments: Namespace) -> Outcome:
     options = Options().updated(_given(arguments))
     _set_threads(arguments.threads)
-    name, matrix = _weight(arguments, max(options.rows))
-    with (
-        Bar(bar_format="{desc}", file=sys.stderr, disable=None, leave=False) as line,
-        torch.no_grad(),
-    ):
-        facts: dict[str, Any] = {"name": name}
-        facts |= benchmark.benchmark(matrix, options, line.set_description_str)
-    correct = all(each["correct"] for result in facts["results"] for each in result["backends"])
-    return Outcome(facts, benchmark.describe(facts), 0 if correct else 1)
-
-
-def _weight(arguments: Namespace, rows: int) -> tuple[str, Matrix]:
-    shape, sparsity, device = arguments.shape, arguments.sparsity, devices.checked(arguments.device)
-    if arguments.file is not None and shape is None and sparsity is None:
-        name, weight = read_matrix(arguments.file, arguments.tensor)
-        check_room(weight.shape, rows)
-        tensor = as_matrix(weight).to_dense()
-    elif arguments.file is None and arguments.tensor is None and None not in (shape, sparsity):
-        if sparsity == "2:4" and shape[1] % 4:
-            raise InvalidValueError(
-                f"2:4 needs a width that is a multiple of 4, and got {shape[1]}"
-            )
-        check_room(shape, rows)
-        name = "random weight"
-        tensor = (
-            synthetic.pruned(shape, 0.5, "2:4")
-            if sparsity == "2:4"
-            else synthetic.pruned(shape, sparsity)
-        )
-    else:
-        raise InvalidValueError("give either a file, or --shape OUTxIN with --sparsity S")
-    if arguments.dtype:
-        tensor = tensor.to(getattr(torch, arguments.dtype))
-    if tensor.numel() == 0 or not tensor.isfinite().all():
-        problem = "holds NaN or Inf" if tensor.numel() else "has no elements"
-        raise InvalidValueError(
-            f"{name!r} {problem}, so results could not be checked; choose another"
-        )
-    return name, DenseMatrix(tensor.to(device))
+    facts = benching.facts(arguments, options)
+    return Outcome(facts, benching.describe(facts), 0 if benching.is_correct(facts) else 1)
 
 
 def calibrate(arguments: Namespace) -> Outcome:

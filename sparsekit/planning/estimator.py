@@ -8,11 +8,13 @@ from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Work
 from ..host.concurrency import cached_property
 from .prices import UNKNOWN, Pricing
 
+TIMED = "measured", "similar"  # the bases of timings: on this very weight, and on one like it
+
 
 class Estimate(NamedTuple):
     seconds: float
     error: float  # relative
-    basis: str  # "measured", "calibrated", "estimated", "default" or UNKNOWN
+    basis: str  # "measured", "similar", "calibrated", "estimated", "default" or UNKNOWN
 
 
 UNPRICED = Estimate(seconds=1.0, error=1.0, basis=UNKNOWN)  # alike for all, so that size decides

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from ..backends.contract import LINEAR, Backend, Problem, Stored
+from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Stored
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source
 from ..errors import InvalidValueError
@@ -57,15 +58,24 @@ def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
     return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
+def has_room(shape: tuple[int, ...], rows: int, for_each_weight: int = 64) -> bool:
+    """Whether a case can be timed, by default with every layout held beside a float64 copy."""
+    return _needed(shape, rows, for_each_weight) <= (machine.memory_bytes() or math.inf)
+
+
 def check_room(shape: tuple[int, ...], rows: int, for_each_weight: int = 64) -> None:
-    """Refuse a case too large to time, with every layout held at once beside a float64 copy."""
-    n_out, n_in = shape
-    needed = for_each_weight * n_out * n_in + 48 * rows * (n_out + n_in)
-    if needed > (available := machine.memory_bytes() or needed):
+    if not has_room(shape, rows, for_each_weight):
+        needed, available = _needed(shape, rows, for_each_weight), machine.memory_bytes() or 0
+        beside = " beside dense" if for_each_weight else ""
         raise InvalidValueError(
-            f"timing {n_out}x{n_in} at {rows:,} rows beside dense takes about {needed / 1e9:,.0f} "
-            f"GB, and this machine has {available / 1e9:.0f}; try a smaller case"
+            f"timing {shape[0]}x{shape[1]} at {rows:,} rows{beside} "
+            f"takes about {needed / 1e9:,.0f} GB, and this machine has {available / 1e9:.0f}; "
+            "try a smaller case"
         )
+
+
+def _needed(shape: tuple[int, ...], rows: int, for_each_weight: int) -> int:
+    return for_each_weight * math.prod(shape) + 48 * rows * sum(shape)
 
 
 class Contest:
@@ -147,6 +157,8 @@ def _timings(
         ]
         if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL and not problem.is_matrix:
             close.append(DENSE)
+        if TORCH_CSR in able and TORCH_CSR not in close and problem.operation == MATMUL:
+            close.append(TORCH_CSR)
         timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
         priced = [b for b in close if predicted[b].basis != UNKNOWN]
         scale = statistics.median(

@@ -10,7 +10,7 @@ from ..backends.contract import MATMUL, Backend, Layout, Problem
 from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
 from ..errors import UnsupportedError
 from ..options import Options
-from .estimator import Estimate, Estimator
+from .estimator import TIMED, Estimate, Estimator
 from .prices import UNKNOWN
 
 TIE = 1.03  # closer than this, the smaller wins, and then dense
@@ -235,7 +235,7 @@ def _earns(
 
 def _doubt(time: Estimate) -> float:
     """The estimate's relative error. Zero for packaged prices, which already include a margin."""
-    return time.error if time.basis in ("measured", "calibrated") else 0.0
+    return time.error if time.basis in (*TIMED, "calibrated") else 0.0
 
 
 def _beats_stock(offer: _Offer, stock: Sequence[Estimate], doubts: Mapping[Layout, float]) -> bool:
@@ -267,7 +267,10 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     stock = estimator(_baseline(problem), rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain)
-    return Plan(winner.name, times[winner].seconds, f"{reason} ({_BASES[times[winner].basis]})")
+    basis = _BASES[times[winner].basis]
+    if times[winner].basis in TIMED and stock.basis not in (*TIMED, UNKNOWN):
+        basis += ", against a prediction"
+    return Plan(winner.name, times[winner].seconds, f"{reason} ({basis})")
 
 
 def _baseline(problem: Problem) -> Backend:
@@ -297,6 +300,7 @@ def until_calibrated(problem: Problem) -> str:
 
 _BASES = {
     "measured": "measured",
+    "similar": "timed on a similar weight",
     "calibrated": "calibrated",
     "estimated": "estimated from another dtype or thread count",
     "default": "default prices, not calibrated",

@@ -114,14 +114,19 @@ def benchmark(
                 "backends": entries,
             }
         )
+    refusals = {name: reason for name, reason in reasons.items() if reason}
+    return without_results(problem) | {"results": results, "refusals": refusals}
+
+
+def without_results(problem: Problem) -> dict[str, Any]:
     return {
         "structure": problem.structure.to_dict(),
         "dtype": dtype_name(problem.dtype),
         "quantize": problem.quantize,
         "device": problem.hardware,
         "threads": problem.threads,
-        "results": results,
-        "refusals": {name: reason for name, reason in reasons.items() if reason},
+        "results": [],
+        "refusals": {},
     }
 
 
@@ -176,7 +181,8 @@ def _race(
     } | exact
 
 
-def describe(facts: Mapping[str, Any]) -> str:
+def sections(facts: Mapping[str, Any]) -> list[str]:
+    """The heading, each row count's table, and the refusals."""
     head = [
         f"{text.printable(facts['name'])}: "
         f"{text.weight_summary(facts['structure'], facts['dtype'], facts['quantize'])}",
@@ -184,10 +190,8 @@ def describe(facts: Mapping[str, Any]) -> str:
         text.NO_GRAD,
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
-    sections = [_describe_rows(result) for result in facts["results"]]
-    return "\n\n".join(
-        ["\n".join(map(text.paragraph, head)), *sections, *text.refusals(facts["refusals"])]
-    )
+    tables = [_describe_rows(result) for result in facts["results"]]
+    return ["\n".join(map(text.paragraph, head)), *tables, *text.refusals(facts["refusals"])]
 
 
 def _describe_rows(result: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The facts about a file: what its linear layers would gain, found without building the model."""
 
+import copy
 import dataclasses
 import math
 import os
@@ -27,10 +28,12 @@ from ..planning.measuring import measured
 from ..planning.planner import Selection
 from ..weights import synthetic
 from ..weights.formats import FORMATS, INT8
-from ..weights.matrix import FLOATS, Matrix, as_matrix
+from ..weights.matrix import FLOATS, Matrix, SparseMatrix, as_matrix
 from ..weights.quantized import as_asked, check_supported, quantized
+from ..weights.spread import spread_of
 from ..weights.structure import imagined, survey
 from . import layers
+from . import matrix as matrix_report
 from .mistakes import Mistakes
 
 
@@ -77,7 +80,8 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
         "compact": f"model = sparsekit.load(model, {os.fspath(path)!r}",
     }.get(archive.kind, "packed = sparsekit.prepare(weight")
     summary = layers.summary(described, request.options.rows, left_out, request.as_code(call))
-    return summary | {"notes": notes, "from_names": len(archive.items) > 1}
+    summary |= {"notes": notes, "from_names": len(archive.items) > 1}
+    return summary | ({"matmul": reading.matmul} if reading.matmul else {})
 
 
 class _Reading:
@@ -85,6 +89,7 @@ class _Reading:
         self.archive, self.request, self.supposing = archive, request, supposing
         self.mistakes = Mistakes(archive)
         self.timings: dict[Any, Any] = {}  # like layers share them
+        self.matmul: dict[str, Any] | None = None  # the facts about a lone sparse matrix
         own = [item for key, item in archive.items.items() if key not in archive.ties]
         size = sum(math.prod(item.shape) * self.dtype(item.dtype).itemsize for item in own)
         working_set = request.options.working_set
@@ -122,6 +127,9 @@ class _Reading:
                 structure = survey(matrix)
         place, working_set = self.supposing.device, options.working_set or 0
         problem = Problem.here(structure, dtype, place, working_set, format)
+        if matrix is not None:
+            is_matrix = isinstance(matrix, SparseMatrix) and len(self.archive.items) == 1
+            problem = dataclasses.replace(problem, spread=spread_of(matrix), is_matrix=is_matrix)
         estimator = estimator_for(problem)
         if linear.is_tied_to_a_table and not by_choice and discovery.allow_in_place(options):
             selection = planner.select_in_place(estimator, options)
@@ -134,6 +142,8 @@ class _Reading:
                 estimator = self._measured(estimator, matrix) if options.measure else estimator
                 selection = planner.select(estimator, options)
             refusal = refusal_by_plan(estimator, selection, options)
+        if problem.is_matrix:
+            self.matmul = matrix_report.facts(estimator, selection, options, options.rows)
         named = layers.Layer(linear.name, linear.uses, "left" if refusal else "to convert", refusal)
         return named.planned(estimator, selection, options, options.rows)
 
@@ -147,12 +157,25 @@ class _Reading:
         structure = problem.structure
         able = tuple(planner.candidates(problem, self.options.backend))
         key = structure.shape, problem.dtype, round(math.log(structure.nnz + 1) * 20), able
+        is_its_own = matrix is not None and key not in self.timings
         if key not in self.timings:
             if matrix is None:
                 pattern = "2:4" if structure.is_2_4 else "unstructured"
                 made = synthetic.pruned(structure.shape, structure.sparsity, pattern)
                 matrix = as_asked(as_matrix(made.to(problem.dtype)), problem.quantize)
             if problem.device != CPU:
-                matrix = as_matrix(matrix.to_dense().to(problem.device))
+                matrix = _moved(matrix, problem.device)
             self.timings[key] = measured(Source(matrix), estimator, self.options).known
-        return dataclasses.replace(estimator, known=self.timings[key])
+        known = {
+            case: time if is_its_own or time.basis != "measured" else time._replace(basis="similar")
+            for case, time in self.timings[key].items()
+        }
+        return dataclasses.replace(estimator, known=known)
+
+
+def _moved(matrix: Matrix, device: torch.device) -> Matrix:
+    if not isinstance(matrix, SparseMatrix):
+        return as_matrix(matrix.to_dense().to(device))
+    moved = copy.copy(matrix)  # its arrays stay on the host until it is packed
+    moved.device = device
+    return moved

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
-from . import text
+from . import matrix, text
 from .layers import NOTICEABLE, total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
@@ -15,6 +15,22 @@ MOST_DRAWN = 40  # groups of layers: those that take the most time
 
 def describe(facts: Mapping[str, Any]) -> str:
     """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
+    if "matmul" not in facts:
+        return _describe_layers(facts)
+    products, (layer,) = facts["matmul"], facts["layers"]
+    head = [
+        f"{matrix.summary(layer['shape'], layer['nnz'], layer['dtype'])} "
+        + matrix.holds(layer["nbytes"], products)
+    ]
+    as_a_layer = [f"As a layer's weight:\n{_describe_layers(facts)}"]
+    if not products["could_be_a_layer"]:
+        head += [*facts["notes"], f"To get this: {facts['code']}", text.NO_GRAD]
+        head, as_a_layer = head + text.basis_note(matrix.bases(products)), []
+    parts = ["\n".join(map(text.paragraph, head)), matrix.describe(products), *as_a_layer]
+    return "\n\n".join(parts)
+
+
+def _describe_layers(facts: Mapping[str, Any]) -> str:
     if not facts["layers"]:
         return "\n".join(
             map(

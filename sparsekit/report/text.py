@@ -112,6 +112,8 @@ def basis_note(bases: Iterable[str]) -> list[str]:
         return [
             "Estimated: this dtype or thread count was not calibrated. Run `sparsekit calibrate`."
         ]
+    if "similar" in found:
+        return ["Some layers were not timed themselves: they take the timings of a similar weight."]
     return []
 
 

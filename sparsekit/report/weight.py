@@ -21,24 +21,33 @@ from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import as_matrix, dtype_name
 from ..weights.quantized import as_asked
-from . import crossover, text
+from . import crossover, matrix, text
 
 
 def describe(facts: Mapping[str, Any]) -> str:
     """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
-    share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
-    lines = [
-        text.weight_summary(facts["structure"], facts["dtype"], facts.get("quantize")),
-        f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
-        f"as {' + '.join(facts['layouts'])}. "
-        f"Planned for {text.place(facts['device'], facts['threads'])}.",
-        *facts["notes"],
-        text.NO_GRAD,
-        *text.basis_note(plan["basis"] for plan in facts["plans"]),
-    ]
-    sections = [_describe_plan(plan) for plan in facts["plans"]]
-    head = "\n".join(map(text.paragraph, lines))
-    return "\n\n".join([head, *sections, *text.refusals(facts["refusals"])])
+    products, structure = facts.get("matmul"), facts["structure"]
+    is_layer = products is None or products["could_be_a_layer"]
+    place = f"Planned for {text.place(facts['device'], facts['threads'])}."
+    if is_layer:
+        share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
+        lines = [
+            text.weight_summary(structure, facts["dtype"], facts.get("quantize")),
+            f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
+            f"as {' + '.join(facts['layouts'])}. {place}",
+        ]
+        bases = [plan["basis"] for plan in facts["plans"]]
+    else:
+        lines = [
+            matrix.summary(structure["shape"], structure["nnz"], facts["dtype"]),
+            f"{matrix.holds(facts['nbytes'], facts['matmul'])} {place}",
+        ]
+        bases = matrix.bases(facts["matmul"])
+    lines += [*facts["notes"], text.NO_GRAD, *text.basis_note(bases)]
+    sections = [] if products is None else [matrix.describe(products)]
+    if is_layer:
+        sections += [*map(_describe_plan, facts["plans"]), *text.refusals(facts["refusals"])]
+    return "\n\n".join(["\n".join(map(text.paragraph, lines)), *sections])
 
 
 def _describe_plan(plan: Mapping[str, Any]) -> str:
@@ -108,8 +117,8 @@ def in_force(
     estimator = packed.current_estimator()
     runs_dense = refusal is not None and not estimator.problem.format.is_quantized
     if runs_dense:  # on values that were not analysed
-        matrix = as_matrix(packed.to_tensor())
-        estimator = estimator_for(problem_of(matrix, packed.options.working_set))
+        values = as_matrix(packed.to_tensor())
+        estimator = estimator_for(problem_of(values, packed.options.working_set))
     return estimator, packed.selection, packed.options, refusal
 
 
@@ -129,7 +138,7 @@ def _facts(
             f"No layout fits memory_budget={options.memory_budget:g}; this is the smallest.",
         ]
     structure = problem.structure.to_dict()
-    return {
+    found = {
         "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
         "dtype": dtype_name(problem.dtype),
         "quantize": problem.quantize,
@@ -142,6 +151,9 @@ def _facts(
         "plans": [_plan(estimator, selection, options, count) for count in rows],
         "refusals": {name: reason for name, reason in reasons.items() if reason},
     }
+    if problem.is_matrix:
+        found["matmul"] = matrix.facts(estimator, selection, options, rows)
+    return found
 
 
 def _plan(

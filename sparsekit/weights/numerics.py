@@ -1,5 +1,8 @@
 """The accuracy that every backend keeps (see docs/numerics.md)."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -63,3 +66,15 @@ class Reference:
         if y.shape != self._exact.shape or y.dtype != self._dtype:
             return False
         return bool(((y.double() - self._exact).abs() <= self._allowed).all())
+
+
+class SparseReference(Reference):
+    """`a @ b` for a float64 CSR matrix of scipy's, whose longest row counts as its width."""
+
+    def __init__(self, a: Any, b: Tensor) -> None:
+        self._dtype, wide = b.dtype, b.detach().double().numpy()
+        terms = int(np.diff(a.indptr).max(initial=0))
+        self._exact = torch.from_numpy(a @ wide)
+        relative = relative_bound(b.dtype, terms) + relative_bound(torch.float64, terms)
+        size = torch.from_numpy(abs(a) @ abs(wide))
+        self._allowed = size * relative + underflow_bound(b.dtype, terms)

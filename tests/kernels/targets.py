@@ -1,9 +1,11 @@
 """Run the kernels as another CPU would."""
 
 import dataclasses
+import functools
 
 from sparsekit.backends import contract
 from sparsekit.backends.source import runtime
+from sparsekit.kernels.csr import launch
 from sparsekit.kernels.jit.target import host_target
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -27,4 +29,5 @@ def pose_as(target, monkeypatch, is_emulated=False):
     cpu = dataclasses.replace(contract.host_cpu(), target=target)
     monkeypatch.setattr(contract, "host_cpu", lambda: cpu)
     monkeypatch.setitem(vars(runtime()), "target", target)
+    monkeypatch.setattr(launch, "bind", functools.cache(launch.bind.__wrapped__))
     return target

@@ -7,6 +7,7 @@ import torch
 
 import sparsekit as sk
 from sparsekit.cli.main import main
+from sparsekit.kernels.csr import launch
 from sparsekit.kernels.jit import compiler
 
 from ..helpers import (
@@ -32,6 +33,7 @@ def break_compiler(monkeypatch):
     def now():
         for name, value in [("_loaded", {}), ("_failures", {}), ("_object_code", fail)]:
             monkeypatch.setattr(compiler, name, value)
+        launch.bind.cache_clear()
         return attempts
 
     return now

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from sparsekit.backends.contract import LINEAR
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.options import Options
 from sparsekit.planning import planner
@@ -23,7 +24,7 @@ SLOW = Pricing(
 def decide(times, sparsity=0.5, error=0.05, **options):
     """At 50% the bitmask is 0.53 of dense and lists 0.65; at 90%, 0.13 and 0.14."""
     known = {
-        (name, rows): Estimate(seconds, error, "calibrated")
+        (name, LINEAR, rows): Estimate(seconds, error, "calibrated")
         for name, both in ({"dense": (1, 1)} | times).items()
         for rows, seconds in zip(ROWS, both, strict=True)
     }
@@ -133,7 +134,7 @@ def test_int8_layouts_together_stay_near_a_byte_a_weight(sparsity, budget, count
         "dense": (1e-3,) * 2,
     }
     known = {
-        (name, rows): Estimate(seconds, 0.05, "calibrated")
+        (name, LINEAR, rows): Estimate(seconds, 0.05, "calibrated")
         for name, both in times.items()
         for rows, seconds in zip(ROWS, both, strict=True)
     }

@@ -111,7 +111,7 @@ def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch,
 def test_every_kind_of_cpu_has_a_price_for_all_of_todays_work(name, monkeypatch):
     monkeypatch.setattr(packaged, "own_file", lambda: packaged.FOLDER / f"{name}.json")
     for asked in counted_work.problems(counted_work.CPUS[FILES[name]]):
-        models = packaged.section(asked.format.name).models
+        models = prices.price(None, "cpu", asked.format.name, 2).models
         for backend in map(BACKENDS.get, CPU_BACKENDS):
             is_absent = backend.name == "dense_packed" and asked.format.short_name in (
                 "fp16",

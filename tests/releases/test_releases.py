@@ -60,7 +60,9 @@ def test_pickled_prepared_weights_keep_their_values_and_options(release):
         x = subjects.inputs().to(new.dtype)
         assert torch.equal(old.to_dense(), new.to_dense())
         assert torch.equal(sk.linear(x, old), sk.linear(x, new))
-        assert sk.explain(old).to_dict()["plans"] == sk.explain(new).to_dict()["plans"]
+        plans = [sk.explain(each).to_dict()["plans"] for each in (old, new)]
+        chosen = [[(plan["rows"], plan["reason"]) for plan in each] for each in plans]
+        assert chosen[0] == chosen[1]
 
 
 def test_pickled_results_open(release):

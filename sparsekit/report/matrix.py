@@ -1,0 +1,93 @@
+"""The report on `a @ b` for a matrix that arrived sparse, beside scipy and torch CSR."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..backends.contract import MATMUL, Problem
+from ..backends.csr_counting import SCIPY, csr_bytes, csr_work
+from ..backends.registry import BACKENDS, TORCH_CSR
+from ..options import Options
+from ..planning import planner
+from ..planning.estimator import TIMED, Estimate, Estimator
+from ..planning.planner import Selection
+from ..planning.prices import UNKNOWN
+from . import crossover, text
+
+LARGEST_LAYER = 1 << 30  # weights: more than any model's linear layer has
+
+
+def could_be_a_layer(problem: Problem) -> bool:
+    """Whether anyone would run it dense, so that a comparison with `F.linear` means something."""
+    return problem.weights <= LARGEST_LAYER and not planner.is_beyond_layers(problem)
+
+
+def facts(
+    estimator: Estimator, selection: Selection, options: Options, columns: Sequence[int]
+) -> dict[str, Any]:
+    """The predictions for each width of b."""
+    estimator = estimator.doing(MATMUL)
+    return {
+        "csr_nbytes": csr_bytes(estimator.problem),
+        "could_be_a_layer": could_be_a_layer(estimator.problem),
+        "plans": [_plan(estimator, selection, options, count) for count in columns],
+    }
+
+
+def _plan(
+    estimator: Estimator, selection: Selection, options: Options, columns: int
+) -> dict[str, Any]:
+    problem, plan = estimator.problem, planner.plan(estimator, selection, options, columns)
+    own = estimator(BACKENDS[plan.backend], columns)
+    peers: dict[str, Estimate | None] = {"scipy": None, "torch_csr": None}
+    if problem.hardware == "cpu" and problem.dtype.itemsize > 2:  # scipy has no 16-bit floats
+        peers["scipy"] = estimator.priced([(SCIPY, csr_work(problem, max(columns, 1), 1))])
+    if TORCH_CSR.refusal(problem) is None:
+        peers["torch_csr"] = estimator(TORCH_CSR, columns)
+    found = {"columns": columns, "backend": plan.backend, "reason": plan.reason}
+    found |= {"seconds": _seconds(own), "basis": own.basis}
+    for name, time in peers.items():
+        found[f"{name}_basis"] = time.basis if time else UNKNOWN
+        found[f"speedup_over_{name}"] = _seconds(own) and crossover.over(
+            _seconds(time), own.seconds
+        )
+    return found
+
+
+def _seconds(time: Estimate | None) -> float | None:
+    return None if time is None or time.basis == UNKNOWN else time.seconds
+
+
+def summary(shape: Sequence[int], nnz: int, dtype: str) -> str:
+    height, width = shape
+    return f"{height}x{width} {dtype}, with {nnz:,} non-zeros: {nnz / max(height, 1):.3g} a row."
+
+
+def holds(nbytes: int, facts: Mapping[str, Any]) -> str:
+    return f"Holds {text.size(nbytes)}, {nbytes / facts['csr_nbytes']:.2f} of its size in CSR."
+
+
+def describe(facts: Mapping[str, Any]) -> str:
+    """The table. Where a figure was measured and the other was not, their ratio is predicted."""
+
+    def ratio(plan: Mapping[str, Any], peer: str) -> str:
+        is_mixed = plan["basis"] in TIMED and plan[f"{peer}_basis"] not in TIMED
+        value = plan[f"speedup_over_{peer}"]
+        return text.ratio(value) + (" (predicted)" if is_mixed and value else "")
+
+    rows = [
+        [
+            f"{plan['columns']:,}",
+            plan["backend"],
+            "-" if plan["seconds"] is None else text.duration(plan["seconds"]),
+            plan["basis"],
+            ratio(plan, "scipy"),
+            ratio(plan, "torch_csr"),
+        ]
+        for plan in facts["plans"]
+    ]
+    headers = ["columns", "backend", "time", "figure is", "vs scipy", "vs torch CSR"]
+    return f"a @ b, for a row-major b:\n{text.table(rows, headers, left=(1, 3))}"
+
+
+def bases(facts: Mapping[str, Any]) -> list[str]:
+    return [plan["basis"] for plan in facts["plans"]]

@@ -1,0 +1,114 @@
+"""Time `a @ b` for a matrix that arrived sparse, beside scipy and torch CSR, and check each."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from ..backends.contract import MATMUL
+from ..backends.csr_counting import csr_bytes
+from ..backends.registry import TORCH_CSR
+from ..backends.source import Source
+from ..functional import matmul
+from ..host.timing import Timer
+from ..options import Options
+from ..packed import PackedWeight
+from ..planned import pack
+from ..weights.matrix import SparseMatrix, dtype_name
+from ..weights.numerics import SparseReference
+from . import text
+from .benchmark import ROUNDS, SECONDS
+
+PREPARED, RAW, SCIPY, TORCH = "prepared", "unprepared", "scipy", "torch CSR"
+FEWEST_ROUNDS = 3
+
+
+def benchmark(
+    matrix: SparseMatrix, options: Options, progress: Callable[[str], object]
+) -> dict[str, Any]:
+    """The facts, for a matrix on the CPU. `options.rows` are the widths of b."""
+    progress("packing")
+    planned = pack(matrix, options)
+    problem, packed = planned.estimator.problem, PackedWeight(planned)
+    tensor = TORCH_CSR.layout.pack(Source(matrix), problem, ()).tensor
+    indices = matrix.columns, matrix.offsets.astype(np.int32)
+    exact = scipy.sparse.csr_array((matrix.values.double().numpy(), *indices), matrix.shape)
+    array = exact.astype(dtype_name(matrix.dtype)) if matrix.dtype.itemsize > 2 else None
+
+    results = []
+    for columns in options.rows:
+        shape = (matrix.shape[1], columns) if columns > 1 else (matrix.shape[1],)
+        generator = torch.Generator().manual_seed(columns)
+        b = (torch.rand(shape, generator=generator) - 0.5).to(matrix.dtype)
+        calls: dict[str, Callable[[], Any]] = {PREPARED: functools.partial(matmul, packed, b)}
+        if array is None:
+            calls[RAW] = functools.partial(matmul, tensor, b)
+        else:
+            calls[RAW] = functools.partial(matmul, array, b.numpy())
+            calls[SCIPY] = functools.partial(array.__matmul__, b.numpy())
+        if TORCH_CSR.refusal(problem) is None:
+            calls[TORCH] = functools.partial(_by_torch, tensor, b)
+        progress(f"timing {text.plural(columns, 'column')}")
+        plan = planned.plan(columns, MATMUL)
+        result = {"columns": columns, "chosen": plan.backend, "reason": plan.reason}
+        results.append(result | _race(calls, SparseReference(exact, b)))
+    return {"nbytes": planned.nbytes, "csr_nbytes": csr_bytes(problem), "results": results}
+
+
+def _by_torch(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if b.itemsize > 2:
+        return a @ b
+    return torch.sparse.mm(a, b.view(len(b), -1), "sum").view(len(a), *b.shape[1:])
+
+
+def _race(calls: Mapping[str, Callable[[], Any]], reference: SparseReference) -> dict[str, Any]:
+    correct = {name: reference.accepts(torch.as_tensor(call())) for name, call in calls.items()}
+    start = time.perf_counter()
+    for call in calls.values():
+        call()
+    rounds = min(max(int(SECONDS / (time.perf_counter() - start)), FEWEST_ROUNDS), ROUNDS)
+    timings = Timer(rounds, retries=int(rounds == ROUNDS)).race(calls)
+
+    def over(peer: str, name: str) -> float | None:
+        return timings[peer].seconds / timings[name].seconds if peer in timings else None
+
+    products = [
+        {
+            "name": name,
+            "seconds": timing.seconds,
+            "spread": timing.spread,
+            "speedup_over_scipy": over(SCIPY, name),
+            "speedup_over_torch_csr": over(TORCH, name),
+            "correct": correct[name],
+        }
+        for name, timing in timings.items()
+    ]
+    return {"busy": timings[PREPARED].busy, "products": products}
+
+
+def describe(facts: Mapping[str, Any]) -> str:
+    return "\n\n".join(map(_describe_columns, facts["results"]))
+
+
+def _describe_columns(result: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            each["name"],
+            text.duration(each["seconds"]),
+            f"{each['spread']:.0%}",
+            text.ratio(each["speedup_over_scipy"]),
+            text.ratio(each["speedup_over_torch_csr"]),
+            "ok" if each["correct"] else "WRONG",
+        ]
+        for each in result["products"]
+    ]
+    verdict = f"a @ b with {text.plural(result['columns'], 'column')}: chose {result['chosen']}. "
+    verdict += f"Why: {result['reason']}."
+    if result["busy"]:
+        verdict += " The machine was busy, so these timings are unsteady."
+    headers = ["product", "time", "+/-", "vs scipy", "vs torch CSR", "check"]
+    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5))}"
