@@ -28,7 +28,8 @@ def csr_work(problem: Problem, columns: int, threads: int) -> Work:
         f"{prefix}weight_rows": n_out,
         f"{prefix}uneven_rows": n_out * problem.spread.length_changes,
     }
-    for level, size in [("l2", caches.l1), ("l3", caches.l2), ("memory", caches.l3)]:
+    levels = {"l2": caches.l1, "l3": caches.l2, "shared_l3": caches.l3 // 4, "memory": caches.l3}
+    for level, size in levels.items():  # others use L3 too, so misses start before it is full
         misses = nnz * _misses(problem, row_bytes, size)
         counts[f"{prefix}fetches_from_{level}"] = misses
         if columns > 1:

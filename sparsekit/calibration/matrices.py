@@ -24,8 +24,8 @@ from ..weights.matrix import DenseMatrix, SparseMatrix
 from .cases import Case, between, cases
 from .sampling import Race, Sample
 
-FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 2e2, 2e6, 5e6
-LARGEST_PRODUCT, LARGEST_RESULT = 1e8, 2e7  # multiply-adds, and numbers
+FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 2e2, 2e6, 4e6
+LARGEST_PRODUCT, LARGEST_RESULT = 6e7, 2e7  # multiply-adds, and numbers
 LARGEST_TRANSPOSED = 4e6  # numbers
 _COLUMN_BANDS = [(1, 1), (2, 24), (25, 256)]
 
@@ -46,7 +46,7 @@ def matrix_cases() -> Iterator[MatrixCase]:
     strides = np.sqrt([2, 3, 5, 7, 11])
     for number in itertools.count():
         size, degree, skew, *places = (0.5 + number * strides) % 1
-        nodes = round(between(FEWEST_NODES, MOST_NODES, size))
+        nodes = round(between(FEWEST_NODES, MOST_NODES, size**1.2))
         entries = round(min(nodes * between(3, 60, degree**1.5), MOST_ENTRIES))
         most = int(min(LARGEST_PRODUCT / entries, LARGEST_RESULT / nodes))
         columns = {
@@ -66,6 +66,7 @@ def matrix_cases() -> Iterator[MatrixCase]:
 
 def matrix_races(timer: Timer, overhead: float) -> Iterator[list[Race]]:
     """Yield, without end, the races on one matrix and on one layer's gradient."""
+    timer = dataclasses.replace(timer, retries=0)  # more cases are worth more than steadier ones
     layers = (case for case in cases() if not case.working_set and case.sparsity >= 0.5)
     for matrix, layer in zip(matrix_cases(), layers, strict=False):
         yield [*_products(matrix, timer, overhead), _gradient(layer, timer)]
