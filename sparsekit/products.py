@@ -26,18 +26,18 @@ _NUMPY_FLOATS = np.float16, np.float32, np.float64
 
 
 def matmul(a: Any, b: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return _uncompiled_matmul(a, b)
-    if type(a) is PlannedWeight and (y := planned_matmul.on_a_known_route(a, b)) is not None:
-        return y
+    is_planned = type(a) is PlannedWeight and not torch.compiler.is_compiling()
+    y = planned_matmul.on_a_known_route(a, b) if is_planned else None
+    return _by_any_route(a, b) if y is None else y
+
+
+@uncompiled
+def _by_any_route(a: Any, b: Any) -> Any:
     if isinstance(b, Own) or raw.is_sparse(b):
         return _by_a_matrix(a, b)
     if isinstance(b, Tensor):
         return _by_a_tensor(a, b)
     return _beside_numpy(_by_an_array, a, _as_array(b))
-
-
-_uncompiled_matmul = uncompiled(matmul)
 
 
 def _beside_numpy(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
@@ -54,8 +54,8 @@ def _as_array(operand: Any) -> np.ndarray:
     array = np.asarray(operand)
     if array.dtype.kind not in "biufc" and not isinstance(operand, np.ndarray):
         raise InvalidTypeError(
-            f"an operand is of type {type(operand).__name__}; pass a tensor, an array, a sparse "
-            "matrix or a list of numbers"
+            f"unsupported operand type {type(operand).__name__}; pass a tensor, an array, a "
+            "sparse matrix or a list of numbers"
         )
     return array
 
@@ -70,13 +70,15 @@ def _by_an_array(a: Any, b: np.ndarray) -> Any:
             return _through_tensors(a, b.astype(own, copy=False))
         a = _to_numpy(a)
     a = a if scipy.sparse.issparse(a) else _as_array(a)
+    if a.ndim != 2:
+        return _checked(a) @ b
     operands.check_inner_sizes(a.shape, b.shape)
     common = np.result_type(a.dtype, b.dtype)
     if isinstance(a, np.ndarray):
-        if a.ndim == 2 and common in _NUMPY_FLOATS:
+        if common in _NUMPY_FLOATS:
             return _through_tensors(a.astype(common, copy=False), b.astype(common, copy=False))
         return a @ b
-    is_ours = a.ndim == 2 and common in _NUMPY_FLOATS and (b.ndim > 2 or a.format in ("csr", "csc"))
+    is_ours = common in _NUMPY_FLOATS and (b.ndim > 2 or a.format in ("csr", "csc"))
     if not is_ours:
         return _checked(a) @ b
     entries = raw.entries_of(a, as_tensor(np.empty(0, common)).dtype)
@@ -143,7 +145,8 @@ def _by_a_matrix(a: Any, b: Any) -> Any:
     is_sparse = isinstance(a, Own) or raw.is_sparse(a)
     if not (is_sparse or isinstance(a, Tensor)):
         a = _as_array(a)
-    operands.check_inner_sizes(a.shape, b.shape)
+    if isinstance(a, Own) or isinstance(b, Own):  # the others' libraries say what they take
+        operands.check_inner_sizes(a.shape, b.shape)
     if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b):
         left = a if a.ndim == 1 else a.mT
         y = matmul(transposed(b) if isinstance(b, Own) else _checked(b).t(), left)

@@ -11,7 +11,7 @@ from .backends.contract import Backend
 from .backends.registry import DENSE
 from .backends.source import Source
 from .host import torch_private
-from .host.modes import is_watched, unwatched
+from .host.modes import is_watched, uncompiled, unwatched
 from .matrices import linear as with_entries
 from .matrices import raw
 from .options import Options
@@ -25,6 +25,7 @@ from .weights.matrix import DenseMatrix, InPlaceMatrix, Weight, as_matrix
 GAMBLE = 0.05  # of the dense time: the most to spend on finding out whether a raw weight is sparse
 
 
+@uncompiled
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     operands.check_tensors(x, bias)
     is_kept = torch.is_grad_enabled() and x.requires_grad

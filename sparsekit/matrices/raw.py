@@ -68,13 +68,15 @@ def _is_regular(matrix: Any) -> bool:
 
 
 def _from_compressed(matrix: Tensor) -> Entries:
-    by_column, values = matrix.layout is torch.sparse_csc, matrix.values()
+    by_column = matrix.layout is torch.sparse_csc
     with unwatched() if is_watched() else contextlib.nullcontext():  # which is 10 us quicker
         offsets = matrix.ccol_indices() if by_column else matrix.crow_indices()
         indices = matrix.row_indices() if by_column else matrix.col_indices()
         if offsets.dtype != indices.dtype or indices.dtype not in (torch.int32, torch.int64):
             offsets, indices = offsets.long(), indices.long()
-        offsets, indices = offsets.contiguous(), indices.contiguous()
+        offsets, indices, values = offsets.contiguous(), indices.contiguous(), matrix.values()
+    if matrix.requires_grad:  # only then, since torch's transforms refuse a CSR tensor
+        values = matrix.values()
     if values.shape != indices.shape or indices.ndim != 1:
         return _from_triples(matrix)
     shape = matrix.shape[0], matrix.shape[1]

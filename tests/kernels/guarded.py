@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 import sparsekit as sk
+from sparsekit.backends import transposing
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
 from sparsekit.kernels.frame import memory, product
 from sparsekit.kernels.jit.runtime import Runtime
+from sparsekit.matrices import compute, raw
+from sparsekit.packed import planned_of
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 
 from ..helpers import (
@@ -25,6 +28,7 @@ from ..helpers import (
     assert_product,
     weight_for,
 )
+from ..matrices.examples import EXAMPLES, integers
 
 at_end = True
 
@@ -49,12 +53,16 @@ def guarded_tensor(tensor):
     return from_raw_bits(guarded(raw_bits(tensor)), tensor.dtype)
 
 
+def guarded_zeros(shape, dtype):
+    return guarded_tensor(torch.zeros(shape, dtype=dtype))
+
+
 def install():
     run, bind, bind_in_place = Runtime.run, product.bind, DenseSimd.bind
 
-    def run_guarded(self, recipe, settings, *arguments):
+    def run_guarded(self, recipe, settings, *arguments, size=0):
         copies = [guarded_fields(fields) for fields in arguments]
-        run(self, recipe, settings, *copies)
+        run(self, recipe, settings, *copies, size=size)
         for fields, copy in zip(arguments, copies, strict=True):
             for field, result in zip(fields, copy, strict=True):
                 if isinstance(field, np.ndarray) and field.flags.writeable:
@@ -71,9 +79,7 @@ def install():
     DenseSimd.bind = lambda self, stored, *rest: bind_in_place(
         self, dataclasses.replace(stored, tensor=guarded_tensor(stored.tensor)), *rest
     )
-    numba_base.allocator = lambda shape, dtype: (
-        lambda: guarded_tensor(torch.zeros(shape, dtype=dtype))
-    )
+    numba_base.allocator = lambda shape, dtype: lambda: guarded_zeros(shape, dtype)
 
 
 def check_floats():
@@ -97,6 +103,29 @@ def check_floats():
                     )
                     assert_product(sk.linear(x, packed, bias), x, weight, bias)
                     checked += 1
+                stored = planned_of(packed).stored.values()
+                for each in stored if backend != "dense_simd" else []:
+                    refilled = each.refilled(-weight, packed.structure.nnz)
+                    assert torch.equal(refilled.to_dense(), -weight)
+    return checked
+
+
+def check_matrices():
+    global at_end
+    checked = 0
+    compute.fresh = compute.zeroed = transposing.fresh = guarded_zeros
+    for make, dtype in itertools.product(EXAMPLES.values(), ["float32", "float64"]):
+        for at_end, columns in itertools.product((True, False), (1, 3, 16, 21, 300)):  # noqa: B007
+            a = make().astype(dtype)
+            b, left = (integers(size, columns, dtype=dtype) for size in a.shape[::-1])
+            for each in (a, a.tocsc()):
+                for name in ("indptr", "indices", "data"):
+                    setattr(each, name, guarded(getattr(each, name)))
+                operands = [torch.from_numpy(guarded(array)) for array in (left, b)]
+                assert np.array_equal(sk.matmul(each, operands[1]), a @ b)
+                compute.sampled(raw.entries_of(each).pattern, *operands)
+                assert torch.equal(transposing.row_major(operands[1].T), operands[1].T)
+                checked += 1
     return checked
 
 
@@ -120,4 +149,4 @@ def check_int8():
 
 if __name__ == "__main__":
     install()
-    print({"floats": check_floats, "int8": check_int8}[sys.argv[1]]())
+    print({"floats": check_floats, "int8": check_int8, "matrices": check_matrices}[sys.argv[1]]())

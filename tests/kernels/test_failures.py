@@ -74,10 +74,12 @@ def test_at_the_first_call_when_not_even_unpacking_compiles(break_compiler, back
 
 def test_a_huge_matrix_is_not_made_dense(break_compiler):
     break_compiler()
-    with warns():
-        packed = sk.prepare(scipy.sparse.eye_array(500_000), backend="numba")
+    a, b = scipy.sparse.eye_array(500_000, format="csr"), np.ones(500_000)
+    packed = sk.prepare(a, backend="numba")
+    for operand in (packed, a, packed.with_values(b)):
+        with warns():
+            assert (sk.matmul(operand, b) == 1).all()
     assert packed.plan(1).backend == "torch_csr"
-    assert (sk.matmul(packed, np.ones(500_000)) == 1).all()
 
 
 @pytest.mark.filterwarnings("ignore:a kernel could not be compiled")
