@@ -5,7 +5,6 @@
 The matrices are none that calibration times. Each product is checked against scipy's.
 """
 
-import copy
 import functools
 import warnings
 
@@ -81,7 +80,7 @@ def gradients(a, columns):
     of_b = {k: both_ways(functools.partial(torch.sparse.mm, m, b)) for k, m in peers.items()}
     of_b["ours"] = both_ways(lambda: packed @ b)
     # Only this form of torch's keeps the matrix's gradient sparse throughout.
-    trained = copy.deepcopy(peers["csr"]).requires_grad_()
+    trained = as_torch(a).requires_grad_()
     of_both = {
         "csr": both_ways(lambda: torch.sparse.mm(trained, b, "sum"), trained),
         "ours": both_ways(lambda: packed.with_values(values) @ b, values),

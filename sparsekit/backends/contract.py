@@ -24,6 +24,7 @@ from .transposing import TRANSPOSING, row_major
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 LINEAR, MATMUL = "linear", "matmul"  # the operations: x · Wᵀ, and W · b for a row-major b
+SPARSEST_TIMED = 0.003  # the density below which calibration times only the CSR backends
 MAPPED = 32 << 20  # bytes from which malloc takes new pages from the system each time
 
 Work = dict[str, float]
@@ -212,6 +213,11 @@ class Backend(ABC):
 
     def load(self, problem: Problem) -> None:  # noqa: B027
         """Compile or load all that any row count could need."""
+
+
+def is_beyond_layers(problem: Problem) -> bool:
+    """Whether it is a matrix so sparse that the prices of the layers' kernels say nothing of it."""
+    return problem.is_matrix and problem.structure.density < SPARSEST_TIMED
 
 
 def transposing_work(problem: Problem, rows: int) -> list[tuple[str, Work]]:

@@ -1,13 +1,16 @@
 """The work of a product on a CSR matrix's own arrays, in our kernels or in a library's."""
 
+import math
+
 from ..kernels.frame.slabs import ceil_div
 from ..kernels.jit.tracer import CACHE_LINE
 from ..weights.spread import NEIGHBOURS, Reuse
 from .contract import Problem, Work, fresh_pages
 from .counting import traffic
 
-# Names in a profile: of scipy's and torch's `W @ b`, and of a weight's gradient at its entries.
-SCIPY, TORCH_MATMUL, SAMPLING = "scipy", "torch_csr_matmul", "sampling"
+# Names in a profile: of three ways to do `W @ b`, and of a weight's gradient at its entries.
+OWN_MATMUL, TORCH_MATMUL, SCIPY = "numba_csr_matmul", "torch_csr_matmul", "scipy"
+SAMPLING = "sampling"
 NEAR = 256  # neighbourhoods: a CPU's prefetchers follow columns that stay within so few
 
 
@@ -21,7 +24,7 @@ def csr_work(problem: Problem, columns: int, threads: int) -> Work:
     (n_out, n_in), nnz = problem.structure.shape, problem.structure.nnz
     caches, itemsize = problem.cpu.caches, max(problem.dtype.itemsize, 4)
     row_bytes = columns * itemsize
-    lines = 1 if columns == 1 else (row_bytes + CACHE_LINE - itemsize) / CACHE_LINE
+    lines = (row_bytes + CACHE_LINE - math.gcd(row_bytes, CACHE_LINE)) / CACHE_LINE  # on average
     prefix = "lone_" if columns == 1 else ""
     counts = {
         f"{prefix}entries": nnz,

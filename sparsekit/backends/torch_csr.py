@@ -18,6 +18,7 @@ from .contract import (
     Stored,
     Work,
     cpu_only,
+    is_beyond_layers,
     transposing_work,
 )
 from .counting import library_work
@@ -107,7 +108,7 @@ class TorchCsr(Backend):
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
-        is_like_a_layer = problem.operation == LINEAR and not problem.is_matrix
+        is_like_a_layer = problem.operation == LINEAR and not is_beyond_layers(problem)
         if is_like_a_layer or problem.gpu or problem.dtype.itemsize == 2:
             return [(self.name, self.work(problem, rows))]
         own = [(TORCH_MATMUL, csr_work(problem, rows, problem.threads))]

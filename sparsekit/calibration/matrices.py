@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from ..backends.contract import MATMUL, Work, transposing_work
-from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL, csr_work
+from ..backends.csr_counting import OWN_MATMUL, SAMPLING, SCIPY, TORCH_MATMUL, csr_work
 from ..backends.registry import NUMBA_CSR, TORCH_CSR
 from ..backends.source import Source
-from ..backends.transposing import TRANSPOSING, row_major
+from ..backends.transposing import row_major
 from ..host.timing import Timer
 from ..matrices import weight_gradient
 from ..matrices.pattern import Pattern
@@ -26,8 +26,8 @@ from .sampling import Race, Sample
 
 FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 2e2, 2e6, 4e6
 LARGEST_PRODUCT, LARGEST_RESULT = 6e7, 2e7  # multiply-adds, and numbers
-LARGEST_TRANSPOSED = 4e6  # numbers
-_COLUMN_BANDS = [(1, 1), (2, 24), (25, 256)]
+LARGEST_FOR_PEERS = 1e7  # multiply-adds: they are slow, so beyond this they are seldom timed
+_COLUMN_BANDS = [(1, 1), (2, 8), (9, 40), (41, 256)]
 
 _Entrants = Mapping[str, tuple[Callable[[], object], Work]]
 
@@ -39,15 +39,16 @@ class MatrixCase:
     skew: float | None  # a graph's; None for a band
     dtype: str
     columns: tuple[int, ...]
+    has_peers: bool  # at any size
 
 
 def matrix_cases() -> Iterator[MatrixCase]:
     """Yield cases without end. The first few already cover the whole range."""
-    strides = np.sqrt([2, 3, 5, 7, 11])
+    strides = np.sqrt([2, 3, 5, 7, 11, 13])
     for number in itertools.count():
         size, degree, skew, *places = (0.5 + number * strides) % 1
         nodes = round(between(FEWEST_NODES, MOST_NODES, size**1.2))
-        entries = round(min(nodes * between(3, 60, degree**1.5), MOST_ENTRIES))
+        entries = round(min(nodes * between(3, 200, degree**2), MOST_ENTRIES, nodes**2 / 8))
         most = int(min(LARGEST_PRODUCT / entries, LARGEST_RESULT / nodes))
         columns = {
             min(round(between(*band, at)), most)
@@ -61,6 +62,7 @@ def matrix_cases() -> Iterator[MatrixCase]:
             skew=None if number % 3 == 1 else 0.85 * float(skew) ** 0.5,
             dtype="float64" if number % 2 else "float32",
             columns=tuple(sorted(columns)),
+            has_peers=number % 5 == 3,
         )
 
 
@@ -80,21 +82,21 @@ def _products(case: MatrixCase, timer: Timer, overhead: float) -> Iterator[Race]
     source = Source(SparseMatrix(array), may_time=False)
     problem = dataclasses.replace(problem_of(source.matrix), operation=MATMUL)
     contest = Contest(source, problem, case.columns)
-    names = {NUMBA_CSR.name: NUMBA_CSR, TORCH_MATMUL: TORCH_CSR}
-    able = {name: backend for name, backend in names.items() if not backend.refusal(problem)}
     for columns in case.columns:
-        calls = contest.calls(able.values(), columns)
-        entrants = {
-            name: (calls[backend.name], backend.priced_work(problem, columns)[0][1])
-            for name, backend in able.items()
-        }
-        b = torch.ones(case.nodes, columns, dtype=problem.dtype, device="cpu")
-        product = functools.partial(array.__matmul__, b.numpy())
-        entrants[SCIPY] = product, csr_work(problem, columns, 1)
-        if columns > 1 and b.numel() <= LARGEST_TRANSPOSED:
-            there_and_back = functools.partial(_transpose_twice, b)
-            entrants[TRANSPOSING] = there_and_back, transposing_work(problem, columns)[0][1]
-        yield _race(entrants, timer, {NUMBA_CSR.name: overhead})
+        has_peers = case.has_peers or array.nnz * columns <= LARGEST_FOR_PEERS
+        backends = [NUMBA_CSR, TORCH_CSR] if has_peers else [NUMBA_CSR]
+        able = [backend for backend in backends if backend.refusal(problem) is None]
+        calls, entrants = contest.calls(able, columns), {}
+        for backend in able:
+            ((name, work),) = backend.priced_work(problem, columns)
+            entrants[name] = calls[backend.name], work
+        if has_peers:
+            b = torch.ones(case.nodes, columns, dtype=problem.dtype, device="cpu")
+            product = functools.partial(array.__matmul__, b.numpy())
+            entrants[SCIPY] = product, csr_work(problem, columns, 1)
+            for name, work in transposing_work(problem, columns):
+                entrants[name] = functools.partial(_transpose_twice, b), work
+        yield _race(entrants, timer, {OWN_MATMUL: overhead, TORCH_MATMUL: overhead})
 
 
 def _transpose_twice(b: torch.Tensor) -> None:

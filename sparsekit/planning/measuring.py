@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Stored
+from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Stored, is_beyond_layers
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source
 from ..errors import InvalidValueError
@@ -17,7 +17,7 @@ from ..host import machine
 from ..host.timing import Cold, Timer, Timing
 from ..options import Options
 from .estimator import Estimate, Estimator
-from .planner import allowance, candidates, is_beyond_layers
+from .planner import allowance, candidates
 from .prices import UNKNOWN
 
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backends.contract import MATMUL, Backend, Layout, Problem
+from ..backends.contract import MATMUL, Backend, Layout, Problem, is_beyond_layers
 from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
 from ..errors import UnsupportedError
 from ..options import Options
@@ -22,7 +22,6 @@ EARNING = 0.25  # a layout that doubles the bytes must be this much faster at a 
 LARGEST_SET = 1.3  # times its format's dense size: what several layouts may take of a budget of 1
 MATRIX_ALLOWANCE = 1.5  # times its size in CSR: the most that a sparse matrix takes of that budget
 SMALL_MATRIX = 256 << 10  # bytes that any matrix may take
-SPARSEST_TIMED = 0.003  # the density below which calibration times only the CSR backends
 
 
 @dataclass(frozen=True)
@@ -92,11 +91,6 @@ def allowance(problem: Problem, options: Options) -> float:
         return budget
     usual = max(MATRIX_ALLOWANCE * TORCH_CSR.layout.nbytes(problem), SMALL_MATRIX)
     return min(budget, usual * max(options.memory_budget, 1))
-
-
-def is_beyond_layers(problem: Problem) -> bool:
-    """Whether it is a matrix so sparse that the prices of the layers' kernels say nothing of it."""
-    return problem.is_matrix and problem.structure.density < SPARSEST_TIMED
 
 
 def _times(estimator: Estimator, backend: Backend, options: Options) -> list[Estimate]:

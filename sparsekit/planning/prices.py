@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..backends.counting import KNOTS
-from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL
+from ..backends.csr_counting import OWN_MATMUL, SAMPLING, SCIPY, TORCH_MATMUL
 from ..backends.registry import BACKENDS, DENSE, DENSE_SIMD, NUMBA_CSR, unavailable
 from ..backends.transposing import TRANSPOSING
 from ..weights.formats import FORMATS, Format
@@ -17,7 +17,7 @@ from .profiles import Profile, Section
 UNKNOWN = "unknown"  # the basis of a backend with no prices, never chosen over one that has some
 # These count bytes and vectors, so one set of prices serves every float format. It is in float32's.
 MATRIX_FORMAT = "float32"
-MATRIX_MODELS = frozenset({NUMBA_CSR.name, TORCH_MATMUL, SCIPY, TRANSPOSING, SAMPLING})
+MATRIX_MODELS = frozenset({NUMBA_CSR.name, OWN_MATMUL, TORCH_MATMUL, SCIPY, TRANSPOSING, SAMPLING})
 CAUTION = 1.05  # on an unmeasured machine, a kernel of ours must win by this much more
 LEAST_GUESS_ERROR = 0.3  # what another machine's or thread count's prices are good for
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..backends.contract import MATMUL, Problem
+from ..backends.contract import MATMUL, Problem, is_beyond_layers
 from ..backends.csr_counting import SCIPY, csr_bytes, csr_work
 from ..backends.registry import BACKENDS, TORCH_CSR
 from ..options import Options
@@ -18,7 +18,7 @@ LARGEST_LAYER = 1 << 30  # weights: more than any model's linear layer has
 
 def could_be_a_layer(problem: Problem) -> bool:
     """Whether anyone would run it dense, so that a comparison with `F.linear` means something."""
-    return problem.weights <= LARGEST_LAYER and not planner.is_beyond_layers(problem)
+    return problem.weights <= LARGEST_LAYER and not is_beyond_layers(problem)
 
 
 def facts(

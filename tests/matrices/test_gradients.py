@@ -116,6 +116,7 @@ def doublings():
     return {"prepared": packed, "revalued": revalued, "scipy": a, "torch": as_torch(a)}
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile's, at a graph break
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", ["prepared", "revalued", "scipy", "torch"])
 def test_a_huge_matrix_stays_sparse(doublings, form, way):

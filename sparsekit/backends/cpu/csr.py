@@ -13,11 +13,23 @@ from ...kernels.csr.one_column import one_column
 from ...kernels.jit import compiler
 from ...weights.matrix import dtype_name
 from ...weights.memory import maker
-from ..contract import LINEAR, Backend, Problem, Run, Work, cpu_only, host_cpu
-from ..csr_counting import csr_work
+from ..contract import (
+    LINEAR,
+    Backend,
+    Problem,
+    Run,
+    Work,
+    cpu_only,
+    host_cpu,
+    is_beyond_layers,
+    transposing_work,
+)
+from ..csr_counting import OWN_MATMUL, csr_work
 from ..source import runtime
 from ..torch_csr import Compressed, TorchCsr, too_large
 from ..transposing import row_major
+
+_LINEAR_WORK = "biases", "transposing_calls", "transposes"
 
 
 def summed(dtype: torch.dtype) -> torch.dtype:
@@ -34,9 +46,10 @@ def bound(
 ) -> launch.Launch:
     """A kernel for matrices of a's sizes, on torch's present number of threads."""
     units = launch.count_units(a.rows, a.stored, columns)
-    prefetches = a.width * columns * (8 if dtype == "float64" else 4) > host_cpu().caches.l2 // 2
+    row_bytes = columns * (8 if dtype == "float64" else 4)
+    ahead = launch.entries_ahead(row_bytes) if a.width * row_bytes > host_cpu().caches.l2 else 0
     threads = torch.get_num_threads()
-    return launch.bind(runtime(), recipe, dtype, index_bytes, columns, units, prefetches, threads)
+    return launch.bind(runtime(), recipe, dtype, index_bytes, columns, units, ahead, threads)
 
 
 class NumbaCsr(Backend):
@@ -57,7 +70,12 @@ class NumbaCsr(Backend):
         return work
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
-        return [(self.name, self.work(problem, rows))]
+        """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
+        work = self.work(problem, rows)
+        if problem.operation == LINEAR and not is_beyond_layers(problem):
+            return [(self.name, work)]
+        own = [(OWN_MATMUL, {kind: n for kind, n in work.items() if kind not in _LINEAR_WORK})]
+        return own + transposing_work(problem, rows) if problem.operation == LINEAR else own
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in) = math.prod(leading), problem.structure.shape

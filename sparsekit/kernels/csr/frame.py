@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
     columns: Count
     units: Count
-    prefetches: Count  # whether rows of b are fetched ahead
+    ahead: Count  # entries by which rows of b are prefetched; zero if they are not
     b: Buffer
     left: Buffer  # only for sampled products
     y: Buffer

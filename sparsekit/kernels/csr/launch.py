@@ -21,6 +21,7 @@ Launch = Callable[[Lines, int, int, int], bool]
 
 UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
 WORTH_WAKING = 32  # units, for a thread that sleeps
+LINES_AHEAD = 160  # of b, on their way from memory
 MOST_CARRIED = 1 << 20  # numbers
 _MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
 _job = struct.Struct(f"{len(Lines._fields) + len(Call._fields)}q").pack
@@ -33,6 +34,11 @@ def count_units(rows: int, entries: int, columns: int) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
+def entries_ahead(row_bytes: int) -> int:
+    """How far to prefetch rows of b. Narrow ones are soon done, and so must be asked for early."""
+    return max(LINES_AHEAD * CACHE_LINE // (row_bytes + CACHE_LINE), 8)
+
+
 @functools.lru_cache(256)
 def bind(
     runtime: Runtime,
@@ -41,7 +47,7 @@ def bind(
     index_bytes: int,
     columns: int,
     units: int,
-    prefetches: bool,
+    ahead: int,
     team: int,
 ) -> Launch:
     """A kernel, ready for operands whose shapes the caller checks, and which it keeps alive."""
@@ -55,7 +61,7 @@ def bind(
 
     def launch(a: Lines, b: int, left: int, y: int) -> bool:
         marks, owner = memory.scratch(size)
-        job = _job(*a, columns, units, prefetches, b, left, y, marks, marks + _MARKS)
+        job = _job(*a, columns, units, ahead, b, left, y, marks, marks + _MARKS)
         (beside_numpy if caller.uses_numpy else run)(job)
         return not owner[0]
 

@@ -13,10 +13,9 @@ import numpy as np
 
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Value, Variable, cases, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, cases, least, span, when
 from .frame import Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 
-AHEAD = 16  # entries, by which b's rows are prefetched
 SHORT_ROW, CHAINS = 15, 4  # a row of more entries has so many sums for each output
 
 
@@ -50,6 +49,12 @@ def _strips(simd: Simd, columns: Value) -> Iterator[Strip]:
                 yield Strip(first * lanes, [*range(0, (count - 1) * lanes, lanes), last], lanes)
 
 
+def _fetch(row: Pointer, strip: Strip, itemsize: int) -> None:
+    """Prefetch a row's part of the strip. Unless it is aligned, its end is in a further line."""
+    row.prefetch(size=len(strip.places) * strip.lanes * itemsize)
+    (row + strip.places[-1] + (strip.lanes - 1)).prefetch()
+
+
 def many_columns(target: Target, precision: Precision, index: np.dtype) -> Callable[[Any], None]:
     simd = Simd(target, precision)
 
@@ -60,11 +65,11 @@ def many_columns(target: Target, precision: Precision, index: np.dtype) -> Calla
         a: Lines, call: Call, piece: Piece, strip: Strip, first: Value, sums: list[list[Variable]]
     ) -> None:
         """Add the products of consecutive entries, each to its own sums."""
-        b, size = call.b + strip.left, len(strip.places) * strip.lanes * precision.summed.itemsize
-        with when(call.prefetches > 0):
+        b = call.b + strip.left
+        with when(call.ahead > 0):
             for i in range(len(sums)):
-                coming = a.indices[least(first + (AHEAD + i), piece.end_entry - 1)]
-                (b + coming * call.columns).prefetch(size=size)
+                coming = a.indices[least(first + i + call.ahead, piece.end_entry - 1)]
+                _fetch(b + coming * call.columns, strip, precision.summed.itemsize)
         for i, own in enumerate(sums):
             value = simd.lane(simd.splat(a.values + first + i), 0, strip.lanes)
             line = b + a.indices[first + i] * call.columns
@@ -101,17 +106,17 @@ def by_columns(target: Target, precision: Precision, index: np.dtype) -> Callabl
     simd = Simd(target, precision)
 
     def multiply(a: Lines, call: Call, piece: Piece) -> None:
-        for left, places, lanes in _strips(simd, call.columns):
+        for strip in _strips(simd, call.columns):
+            left, places, lanes = strip
             y, start = call.y + left, Variable(piece.first_entry)
-            size = len(places) * lanes * precision.summed.itemsize
             for column in span(piece.first_row, piece.end_row):
                 end = end_of_row(a, piece, column)
                 line = [simd.load(call.b + column * call.columns + left + p, lanes) for p in places]
                 for entry in span(start, end):
                     if lanes > 1:
-                        with when(call.prefetches > 0):
-                            coming = a.indices[least(entry + AHEAD, piece.end_entry - 1)]
-                            (y + coming * call.columns).prefetch(size=size)
+                        with when(call.ahead > 0):
+                            coming = a.indices[least(entry + call.ahead, piece.end_entry - 1)]
+                            _fetch(y + coming * call.columns, strip, precision.summed.itemsize)
                     value = simd.lane(simd.splat(a.values + entry), 0, lanes)
                     row = y + a.indices[entry] * call.columns
                     # The last vector is read first, so that what it overlaps is added to once.

@@ -9,7 +9,6 @@ from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, least, span, when
 from .frame import Call, Lines, Piece, compressed_kernel, end_of_row
-from .many_columns import AHEAD
 
 MOST_TOGETHER = 4  # entries that share each load of their row of `left`
 
@@ -24,8 +23,11 @@ def sampled(target: Target, precision: Precision, index: np.dtype) -> Callable[[
 
     def dots(call: Call, left: Pointer, lines: list[Pointer], coming: list[Pointer]) -> Value:
         sums, whole = [Variable(simd.zero) for _ in lines], call.columns & -lanes
+        with when(call.ahead > 0):
+            for line in coming:
+                (line + (call.columns - 1)).prefetch()
         for column in span(0, whole, lanes):
-            with when(call.prefetches > 0):
+            with when(call.ahead > 0):
                 for line in coming:
                     (line + column).prefetch()
             shared = simd.load(left + column)
@@ -46,7 +48,7 @@ def sampled(target: Target, precision: Precision, index: np.dtype) -> Callable[[
             return [call.b + a.indices[entry] * call.columns for entry in entries]
 
         for entry in span(start, end, together):
-            coming = lines(entry + AHEAD, piece.end_entry - 1)
+            coming = lines(entry + call.ahead, piece.end_entry - 1)
             sums = dots(call, left, lines(entry, end - 1), coming)
             with when(entry + (together - 1) < end):
                 add(call.y + entry, sums)
@@ -55,8 +57,13 @@ def sampled(target: Target, precision: Precision, index: np.dtype) -> Callable[[
                     with when(entry + i < end):
                         add(call.y + entry + i, simd.lane(sums, i))
 
-    def add_narrow_row(a: Lines, call: Call, left: Pointer, start: Value, end: Value) -> None:
+    def add_narrow_row(
+        a: Lines, call: Call, piece: Piece, left: Pointer, start: Value, end: Value
+    ) -> None:
         for entry in span(start, end):
+            with when(call.ahead > 0):
+                coming = a.indices[least(entry + call.ahead, piece.end_entry - 1)]
+                (call.b + coming * call.columns).prefetch()
             line = call.b + a.indices[entry] * call.columns
             total = Variable(simd.lane(simd.zero, 0))
             for column in span(0, call.columns):
@@ -68,7 +75,7 @@ def sampled(target: Target, precision: Precision, index: np.dtype) -> Callable[[
         for row in span(piece.first_row, piece.end_row):
             end, left = end_of_row(a, piece, row), call.left + row * call.columns
             with when(call.columns < lanes):
-                add_narrow_row(a, call, left, start, end)
+                add_narrow_row(a, call, piece, left, start, end)
             with when(call.columns > lanes - 1):
                 add_wide_row(a, call, piece, left, start, end)
             start.set(end)
