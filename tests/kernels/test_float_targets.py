@@ -36,6 +36,8 @@ ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for mor
         ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
         ("ice lake", "float32", "dense_simd"),
         ("ice lake", "float32", "numba_interleave_64"),  # leftover rows, looked up
+        ("ice lake", "bfloat16", "numba_lookup_128"),  # two rows in each lane
+        ("ice lake", "bfloat16", "numba_interleave_64"),
         ("ice lake", "float32", "numba_march"),  # leftover rows, picked
         ("zen 3", "float32", "numba_lookup_128"),  # byte planes
         ("zen 3", "bfloat16", "numba_lookup_128"),

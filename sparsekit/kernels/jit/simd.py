@@ -166,7 +166,36 @@ class Simd:
         """
         if size is None or self.lanes != 16:
             return lambda indices: self._load_lanes(table, indices)
-        pairs = [(self.load(table + i), self.load(table + i + 16)) for i in range(0, size, 32)]
+        return self._lookup_in([self.load(table + i) for i in range(0, size, 16)])
+
+    def lookups(
+        self, tables: Sequence[Pointer], size: int | None
+    ) -> Callable[[Pointer], list[Value]]:
+        """`lookup`, in several tables that were widened from the stored format.
+
+        bfloat16 fills only the top half of a lane, so two tables share each permute.
+        """
+        is_shared = size and self.lanes == 16 and self.precision.name == "bfloat16"
+        shared = len(tables) // 2 * 2 if is_shared else 0
+        twos = [self._lookup_two(tables[i], tables[i + 1], size or 0) for i in range(0, shared, 2)]
+        ones = [self.lookup(table, size) for table in tables[shared:]]
+        return lambda at: [*(v for find in twos for v in find(at)), *(find(at) for find in ones)]
+
+    def _lookup_two(
+        self, first: Pointer, second: Pointer, size: int
+    ) -> Callable[[Pointer], list[Value]]:
+        places = range(0, size, 16)
+        both = [self.load_words(first + i) | self.load_words(second + i) >> 16 for i in places]
+        find_both = self._lookup_in([each.view(self.vector) for each in both])
+
+        def find(indices: Pointer) -> list[Value]:
+            words = find_both(indices).view(ir.VectorType(I32, 16))
+            return [(words & -0x10000).view(self.vector), (words << 16).view(self.vector)]
+
+        return find
+
+    def _lookup_in(self, table: Sequence[Value]) -> Callable[[Pointer], Value]:
+        pairs = list(zip(table[::2], table[1::2], strict=True))
 
         def find(indices: Pointer) -> Value:
             wanted = _extend(indices.read(ir.VectorType(indices.element, 16)))

@@ -52,7 +52,7 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
         return values, columns
 
     def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
-        finders, slot = [simd.lookup(x, window) for x in xs], Variable(weight.starts[tile])
+        find, slot = simd.lookups(xs, window), Variable(weight.starts[tile])
         planes = Planes(simd, xs[0], window) if window and planes_pay(simd, window) else None
         for group in span(weight.groups[tile], weight.groups[tile + 1]):
             rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
@@ -69,9 +69,9 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
                 slot += (counts[0] & -2) * GROUP
             for i in span(slot, end, GROUP):
                 values, columns = entries_at(weight, i, GROUP)
-                for find, own in zip(finders, totals, strict=True):
-                    for v, total in enumerate(own):
-                        total += simd.load(values + v * lanes) * find(columns + v * lanes)
+                for v in range(GROUP // lanes):
+                    for inputs, own in zip(find(columns + v * lanes), totals, strict=True):
+                        own[v] += simd.load(values + v * lanes) * inputs
             slot.set(end)
             add_by_row(totals, rows, sums)
 
