@@ -1,14 +1,11 @@
-"""What structure adds: blocks, whole rows and columns, and a huge, nearly empty matrix.
+"""What structure adds: blocks, and whole rows and columns.
 
 python experiments/structure.py
 """
 
 import common
-import numpy as np
-import scipy.sparse
 import torch
 
-import sparsekit as sk
 from sparsekit.weights import synthetic
 
 SHAPE, SPARSITY = (3072, 768), 0.75
@@ -34,28 +31,9 @@ def patterns():
                 "backend": layer.plan(rows).backend,
                 "over F.linear": times["F.linear"] / times["ours"],
                 "over best dense": common.best_dense(times) / times["ours"],
-                "over scipy": None,
                 "MB": layer.nbytes / 1e6,
             }
 
 
-def huge():
-    random, side, nnz = np.random.default_rng(0), 100_000, 10**6
-    a = scipy.sparse.csr_array(
-        (random.random(nnz), random.integers(side, size=(2, nnz))), (side, side)
-    )
-    packed = sk.prepare(a)
-    for b in (random.random(side), random.random((side, 16))):
-        np.testing.assert_allclose(sk.matmul(packed, b), a @ b)
-        times = common.race({"scipy": lambda b=b: a @ b, "ours": lambda b=b: sk.matmul(packed, b)})
-        yield {
-            "case": "100,000 square, a million entries, float64",
-            "rows": b.size // side,
-            "backend": packed.plan(b.size // side).backend,
-            "over scipy": times["scipy"] / times["ours"],
-            "MB": packed.nbytes / 1e6,
-        }
-
-
 if __name__ == "__main__":
-    common.publish("structure", [*patterns(), *huge()])
+    common.publish("structure", list(patterns()))

@@ -16,7 +16,7 @@ from .backends.source import Source
 from .backends.torch_csr import Compressed, too_large
 from .backends.transposing import row_major
 from .errors import UnsupportedError
-from .host.modes import unwatched
+from .host.modes import uncompiled, unwatched
 from .matrices import weight_gradient
 from .matrices.entries import Entries
 from .matrices.pattern import Pattern
@@ -28,6 +28,7 @@ from .weights.spread import EVEN
 from .weights.structure import supposed_transpose
 
 
+@uncompiled
 def transposed(packed: PlannedWeight) -> PlannedWeight:
     """The transpose, packed with the same options. That of an int8 weight is not rounded again."""
     if known := _known_transpose(packed):
@@ -57,6 +58,7 @@ def entries(packed: PlannedWeight) -> Entries:
     return Entries(*_with_pattern(packed))
 
 
+@uncompiled
 def _with_pattern(packed: PlannedWeight) -> tuple[Pattern, Tensor]:
     with unwatched():
         stored = packed.stored.get(TORCH_CSR.layout)

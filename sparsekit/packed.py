@@ -11,7 +11,7 @@ from . import companions, products
 from .backends.contract import LINEAR, MATMUL
 from .backends.registry import NUMBA_CSR
 from .errors import InvalidTypeError, ShapeError
-from .host.modes import is_watched, unwatched
+from .host.modes import is_watched, uncompiled, unwatched
 from .matrices.entries import Entries
 from .matrices.pattern import Pattern
 from .operands import check_kind
@@ -72,6 +72,7 @@ class PackedWeight:
         """A new tensor, equal to the weight that was packed."""
         return self._planned.to_dense()
 
+    @uncompiled
     def with_values(self, values: torch.Tensor | np.ndarray) -> "PackedWeight":
         """The same pattern, with a copy of these values. They get their gradient from its products.
 
@@ -152,7 +153,9 @@ class _Revalued(PackedWeight):
         """A packed copy, made only to describe it."""
         backend = NUMBA_CSR.name if self.device.type == "cpu" else None
         with unwatched():
-            return pack(as_matrix(self._operand.to_sparse()), Options(backend=backend))
+            planned = pack(as_matrix(self._operand.to_sparse()), Options(backend=backend))
+        planned.options = Options()  # nobody asked for that backend, so `prepare` must not keep it
+        return planned
 
     @property
     def nbytes(self) -> int:
@@ -169,6 +172,9 @@ class _Revalued(PackedWeight):
     def _pattern(self) -> Pattern:
         pattern = self._operand.pattern
         return pattern.reordered()[0] if pattern.by_column else pattern
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
+        return _Revalued(Entries(self._operand.pattern, self._operand.values.detach()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         pattern = self._operand.pattern

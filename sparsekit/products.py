@@ -80,7 +80,8 @@ def _by_an_array(a: Any, b: np.ndarray) -> Any:
         return a @ b
     is_ours = common in _NUMPY_FLOATS and (b.ndim > 2 or a.format in ("csr", "csc"))
     if not is_ours:
-        return _checked(a) @ b
+        y = (scipy.sparse.coo_array(_checked(a)) if b.ndim > 2 else _checked(a)) @ b
+        return y if b.ndim > 1 else np.reshape(y, -1)  # COO gives a scalar for one row
     entries = raw.entries_of(a, as_tensor(np.empty(0, common)).dtype)
     return _through_tensors(entries, b.astype(common, copy=False))
 
@@ -129,7 +130,7 @@ def _entries_for(matrix: Any, dense: Tensor) -> Entries | None:
     if isinstance(matrix, Tensor):
         return raw.entries_of(matrix) if matrix.dtype in FLOATS else None
     is_promoted = matrix.dtype.kind in "biu" and dense.dtype in FLOATS
-    if not (is_promoted or matrix.dtype in _NUMPY_FLOATS):
+    if not (is_promoted or matrix.dtype.type in _NUMPY_FLOATS):
         return None
     return raw.entries_of(matrix, dense.dtype if is_promoted else None, dense.requires_grad)
 
@@ -145,9 +146,9 @@ def _by_a_matrix(a: Any, b: Any) -> Any:
     is_sparse = isinstance(a, Own) or raw.is_sparse(a)
     if not (is_sparse or isinstance(a, Tensor)):
         a = _as_array(a)
-    if isinstance(a, Own) or isinstance(b, Own):  # the others' libraries say what they take
+    if isinstance(a, Own | Tensor) or isinstance(b, Own | Tensor):  # or scipy says what it takes
         operands.check_inner_sizes(a.shape, b.shape)
-    if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b):
+    if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b) and len(b.shape) == 2:
         left = a if a.ndim == 1 else a.mT
         y = matmul(transposed(b) if isinstance(b, Own) else _checked(b).t(), left)
         return y if a.ndim == 1 else np.ascontiguousarray(y.mT)
@@ -156,11 +157,9 @@ def _by_a_matrix(a: Any, b: Any) -> Any:
             return linear(a, transposed(b), None)
         if (entries := _entries_for(b, a)) is not None:
             return linear(a, entries.transposed(), None)
-    if (
-        isinstance(a, Tensor)
-        or isinstance(b, Tensor)
-        or (isinstance(a, Own) and isinstance(b, Own))
-    ):
+    has_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
+    are_both_own = isinstance(a, Own) and isinstance(b, Own)
+    if (has_tensor and not isinstance(a, np.ndarray)) or are_both_own:
         return _by_torch(a, b)
     return _checked(_to_numpy(a)) @ _checked(_to_numpy(b))
 
@@ -180,7 +179,10 @@ def _checked(operand: Any) -> Any:
 
 
 def _by_torch(a: Any, b: Any) -> Tensor:
-    return _to_torch(a) @ _to_torch(b)
+    a, b = _to_torch(a), _to_torch(b)
+    if raw.is_sparse(a) and raw.is_sparse(b) and a.layout != b.layout:
+        a, b = a.to_sparse_coo(), b.to_sparse_coo()
+    return a @ b
 
 
 def _to_torch(operand: Any) -> Tensor:
@@ -201,6 +203,8 @@ def _to_numpy(operand: Any) -> Any:
         return operand
     if not raw.is_sparse(operand):
         return operand.detach().clone().numpy(force=True)
+    if operand.ndim == 2 and operand.dtype in FLOATS:
+        return raw.to_scipy(raw.entries_of(_checked(operand).detach()))
     coo = _checked(operand).detach().to_sparse_coo().coalesce()
     coordinates = tuple(coo.indices().numpy(force=True))
     return scipy.sparse.coo_array((coo.values().numpy(force=True), coordinates), tuple(coo.shape))

@@ -55,7 +55,7 @@ def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     if _is_for_torch(values, b):
         return compute.portable_product(pattern, values, b)
     if _is_recorded(values, b):
-        return _Product.apply(pattern, values, b)
+        return _Product.apply(pattern, values.clone() if values.is_inference() else values, b)
     return compute.product(pattern, values, b)
 
 

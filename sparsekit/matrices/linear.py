@@ -20,6 +20,8 @@ def linear(x: Tensor, weight: Entries, bias: Tensor | None) -> Tensor:
     operands.check_tensors(x, bias)
     if x.is_nested:
         return _for_nested(x, weight, bias)
+    if x.is_mkldnn:
+        return linear(x.to_dense(), weight, bias).to_mkldnn()
     if torch_private.is_any_autocast_enabled() and (dtype := operands.autocast_dtype(weight)):
         with torch.autocast(weight.device.type, enabled=False):
             x, bias = operands.autocast_operands(x, bias, weight)
@@ -32,6 +34,10 @@ def linear(x: Tensor, weight: Entries, bias: Tensor | None) -> Tensor:
         operands.check_bias(bias, (*leading, n_out))
     if is_sparse(x):
         check_indices(x)
+        # torch's gradient of the weight would be dense, and so larger than a dense x.
+        is_trained = weight.values.requires_grad and torch.is_grad_enabled()
+        x = x.to_dense() if is_trained and x.numel() < n_out * n_in else x
+    if is_sparse(x):
         y = torch.sparse.mm(x.to_sparse_coo(), weight.to_sparse().t()).to_dense()
     else:
         y = _contiguous(weight.times(x.reshape(math.prod(leading), n_in).T).T).view(*leading, n_out)

@@ -1,6 +1,7 @@
 """A caller's sparse matrix as `Entries`. CSR and CSC keep their own arrays."""
 
 import contextlib
+import copy
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,10 @@ def entries_of(matrix: Any, dtype: torch.dtype | None = None, is_copied: bool = 
     """
     if isinstance(matrix, Tensor):
         format_of(matrix.dtype)
+        is_trained = matrix.requires_grad and matrix.is_leaf and torch.is_grad_enabled()
+        if is_trained and matrix.layout not in (torch.sparse_coo, torch.sparse_csr):
+            check_indices(matrix)
+            matrix = _AsCoo.apply(matrix)
         return _from_compressed(matrix) if matrix.layout in _COMPRESSED else _from_triples(matrix)
     with unwatched():
         if matrix.format in ("csr", "csc") and _is_regular(matrix):
@@ -45,12 +50,33 @@ def entries_of(matrix: Any, dtype: torch.dtype | None = None, is_copied: bool = 
             offsets, indices, values = (as_tensor(a.copy() if is_copied else a) for a in arrays)
             pattern = Pattern(offsets, indices, matrix.shape, by_column=matrix.format == "csc")
         else:
-            clean = SparseMatrix(matrix)
+            clean = SparseMatrix(matrix if dtype is None else _widened(matrix))
             offsets, indices = (torch.from_numpy(a).long() for a in (clean.offsets, clean.columns))
             pattern, values = Pattern(offsets, indices, clean.shape), clean.values
         values = values.to(dtype or values.dtype)
     format_of(values.dtype)
     return Entries(pattern, values)
+
+
+class _AsCoo(torch.autograd.Function):
+    """A leaf in COO, as its gradient stays: torch cannot accumulate one in CSC or in blocks."""
+
+    @staticmethod
+    def forward(_: Any, matrix: Tensor) -> Tensor:
+        return matrix.to_sparse_coo().coalesce()
+
+    @staticmethod
+    def backward(_: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _widened(matrix: Any) -> Any:
+    """One whose duplicates sum without overflow. scipy's `astype` would sum them first."""
+    if matrix.format in ("dok", "lil"):  # which have none
+        return matrix
+    twin = copy.copy(matrix)
+    twin.data = matrix.data.astype(np.float64)
+    return twin
 
 
 def _is_regular(matrix: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..backends.contract import MATMUL, Backend, Layout, Problem, is_beyond_layers
 from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
+from ..backends.torch_csr import too_large
 from ..errors import UnsupportedError
 from ..options import Options
 from .estimator import TIMED, Estimate, Estimator
@@ -57,6 +58,8 @@ def allowed(problem: Problem, backend: str | None) -> list[Backend]:
     """
     if backend is None and problem.format.is_quantized:
         return [each for each in requested(None) if problem.format in each.formats]
+    if backend is None and problem.is_matrix and too_large(problem):
+        return [each for each in requested(None) if not each.layout.is_dense]
     return requested(backend)
 
 
@@ -73,9 +76,9 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
     named = {each.name: reason for each, reason in reasons.items() if reason}
     why = "; ".join(dict.fromkeys(named.values()))
     if backend is None:
+        remedy = "Leave `quantize` out" if problem.format.is_quantized else "Split it"
         raise UnsupportedError(
-            f"no {problem.format.name} backend can take this weight: {why}. Leave `quantize` out.",
-            named,
+            f"no {problem.format.name} backend can take this weight: {why}. {remedy}.", named
         )
     raise UnsupportedError(
         f"the backend {backend!r} cannot take this weight: {why}. "

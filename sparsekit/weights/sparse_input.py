@@ -35,12 +35,20 @@ def check_indices(matrix: Any) -> None:
         _check_coordinates(coordinates, matrix.detach()._values(), matrix.shape)
     elif matrix.ndim == 2:
         _checked_triples(matrix)
+        offsets, indices, values = _compressed_arrays(matrix.detach())[1]
+        if not offsets[-1] == len(indices) == len(values):  # torch's conversions count on it
+            found = f"{len(indices)} indices and {len(values)} values"
+            raise InvalidValueError(
+                f"the sparse weight has {found}, and its offsets end at {int(offsets[-1])}; they "
+                f"must be equal. {_REMEDY}"
+            )
     else:
         _check_stack(matrix.detach())
 
 
 def _check_scipy(matrix: Any) -> None:
     if matrix.format == "lil":
+        _check_lists(matrix)
         matrix = matrix.tocsr()
     if matrix.format in ("csr", "csc"):
         shape, stored = (1, *matrix.shape)[-2:], min(len(matrix.indices), len(matrix.data))
@@ -49,6 +57,15 @@ def _check_scipy(matrix: Any) -> None:
         _check_coordinates(matrix.coords, matrix.data, matrix.shape)
     elif matrix.format == "bsr":
         _checked_triples(matrix)
+
+
+def _check_lists(matrix: Any) -> None:
+    lengths = [list(map(len, lists)) for lists in (matrix.rows, matrix.data)]
+    if lengths[0] != lengths[1] or len(lengths[0]) != matrix.shape[0]:
+        raise InvalidValueError(
+            "the sparse weight's `rows` and `data` must each have a list for every row, of equal "
+            f"lengths. {_REMEDY}"
+        )
 
 
 def _check_stack(matrix: torch.Tensor) -> None:
@@ -96,6 +113,8 @@ def _from_scipy(weight: Any) -> _Triples:
     if weight.format in ("csr", "csc", "bsr"):
         arrays = weight.indptr, weight.indices, weight.data
         return _from_compressed(weight.shape, *arrays, by_column=weight.format == "csc")
+    if weight.format == "lil":
+        _check_lists(weight)
     try:
         coo = weight.tocoo()
     except ValueError as error:

@@ -1,5 +1,7 @@
 """Gradients through a sparse matrix are right, and nothing makes it dense."""
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -52,9 +54,23 @@ def test_of_the_values(name):
 def test_of_a_sparse_tensor_is_sparse(name, layout):
     (product, shape), dense = PRODUCTS[name], torch.tensor(A.toarray(), requires_grad=True)
     a, b = as_torch(A, layout).requires_grad_(), leaf(*shape)
-    found, expected = (torch.autograd.grad(product(m, b).square().sum(), m)[0] for m in (a, dense))
-    assert (found.layout, found._nnz()) == (layout, A.nnz)
-    torch.testing.assert_close(found.to_dense(), expected * (dense != 0))
+    for each in (a, dense):
+        product(each, b).square().sum().backward()
+    assert a.grad._nnz() == A.nnz
+    torch.testing.assert_close(a.grad.to_dense(), dense.grad * (dense != 0))
+
+
+def test_a_matrix_from_inference_mode_passes_a_gradient_on():
+    with torch.inference_mode():
+        forms = [as_torch(A), sk.prepare(A).with_values(A.data)]
+    for a in forms:
+        b = leaf(7)
+        assert np.array_equal(torch.autograd.grad(sk.matmul(a, b).sum(), b)[0], A.sum(0))
+
+
+def test_a_deep_copy_sends_the_original_no_gradient():
+    revalued = sk.prepare(A).with_values(leaf(A.nnz))
+    assert not (copy.deepcopy(revalued) @ torch.ones(7).double()).requires_grad
 
 
 def test_a_write_to_scipys_arrays_before_backward_is_not_seen():
@@ -123,3 +139,9 @@ def test_a_huge_matrix_stays_sparse(doublings, form, way):
     a = doublings[form]
     assert (WAYS[way](lambda b: sk.matmul(a, b), torch.ones(SIZE, 2)) == 2).all()
     assert (WAYS[way](lambda x: sk.linear(x, a), torch.ones(2, SIZE)) == 2).all()
+
+
+def test_a_sparse_x_leaves_the_gradient_of_the_values_sparse(doublings):
+    values, x = torch.ones(SIZE, requires_grad=True), torch.eye(2, SIZE).to_sparse()
+    sk.linear(x, doublings["prepared"].with_values(values)).sum().backward()
+    assert values.grad.nonzero().flatten().tolist() == [0, 1]

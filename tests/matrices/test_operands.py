@@ -123,6 +123,58 @@ def test_a_raw_matrix_is_checked_wherever_it_is_damaged(index_type, format, kind
                     sk.matmul(a, kind(integers(3000, columns)))
 
 
+def test_a_torch_matrix_with_spare_entries_is_not_handed_to_torch():
+    arrays = torch.tensor([0, 1, 1]), torch.zeros(2000, dtype=torch.int64), torch.ones(2000)
+    as_torch(A)  # which uses up torch's notice
+    a = torch.sparse_csr_tensor(*arrays, (2, 2), check_invariants=False)
+    for call in (lambda: sk.linear(a, sk.prepare(A[:2, :2])), lambda: sk.matmul(a, np.ones(2))):
+        with pytest.raises(ValueError, match="offsets end at 1"):
+            call()
+
+
+@pytest.mark.parametrize("length", [1, 1000])
+def test_lists_of_unequal_lengths(length):
+    a = scipy.sparse.lil_array(np.ones((4, 5)))
+    a.data[0] = [1.0] * length
+    for call in (lambda: sk.matmul(a, np.ones(5)), lambda: sk.prepare(a)):
+        with pytest.raises(ValueError, match="equal lengths"):
+            call()
+
+
+@pytest.mark.parametrize(("value", "total"), [(np.int8(100), 200), (np.True_, 2)])
+def test_integer_duplicates_are_summed_as_floats(value, total):
+    a = scipy.sparse.coo_array((np.array([value] * 2), ([0, 0], [0, 0])))
+    for b in (torch.ones(1), np.ones(1), np.ones((1, 1, 1))):
+        y = sk.matmul(a, b)
+        assert (y.shape, y.sum()) == (b.shape, total)
+
+
+def test_unusual_pairs():
+    packed, ones, swapped = sk.prepare(A), np.ones(20, np.float32), A.copy()
+    swapped.data = swapped.data.astype(">f4")
+    half, hybrid = as_torch(A).half(), torch.tensor(DENSE).to_sparse(1)
+    for a, b in [(half, ones), (hybrid, np.ones(20)), (swapped, torch.ones(20))]:
+        assert np.array_equal(sk.matmul(a, b), DENSE.sum(1))
+    assert np.array_equal(packed @ np.full((2, 20, 1), 1j), DENSE @ np.full((2, 20, 1), 1j))
+    assert np.array_equal((packed @ as_torch(A.T)).to_dense(), DENSE @ DENSE.T)
+    assert sk.matmul(np.ones((2, 3, 5)), torch.ones(5).to_sparse()).shape == (2, 3)
+    assert np.array_equal(sk.linear(torch.eye(20).to_mkldnn(), packed).to_dense(), DENSE.T)
+
+
+def test_a_matrix_too_wide_for_any_sparse_layout_is_refused():
+    with pytest.raises(sk.UnsupportedError, match="Split it"):
+        sk.prepare(scipy.sparse.csr_array(([1.0], [2**32], [0, 1]), (1, 2**33)))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_first_uses_inside_a_compiled_function():
+    packed, values, b = sk.prepare(A), torch.tensor(A.data), torch.ones(30)
+    function = torch.compile(
+        lambda b: packed.T @ b + b @ packed.with_values(values), backend="eager"
+    )
+    assert np.array_equal(function(b), 2 * DENSE.sum(0))
+
+
 def test_the_transpose_is_packed_once_and_counted():
     packed = sk.prepare(EXAMPLES["graph"]())
     alone = packed.nbytes
@@ -141,6 +193,7 @@ def test_with_values_takes_a_copy_in_csr_order():
     assert np.array_equal(pickle.loads(pickle.dumps(revalued.T)).to_dense(), expected.T)
     assert np.array_equal(revalued.T.with_values(A.T.tocsr().data).to_dense(), DENSE.T)
     assert np.array_equal(sk.prepare(revalued).to_dense(), expected)
+    assert "asked for" not in sk.prepare(revalued).plan(1).reason
     assert revalued.structure.nnz == A.nnz
 
 
