@@ -33,8 +33,8 @@ def matrices():
     yield "Laplacian", laplacian(600)
 
 
-def as_torch(a):
-    arrays = a.indptr.astype(np.int32), a.indices.astype(np.int32), a.data
+def as_torch(a, index=np.int32):
+    arrays = a.indptr.astype(index), a.indices.astype(index), a.data
     with warnings.catch_warnings(action="ignore"):
         return torch.sparse_csr_tensor(*map(torch.from_numpy, arrays), a.shape)
 
@@ -79,8 +79,9 @@ def gradients(a, columns):
 
     of_b = {k: both_ways(functools.partial(torch.sparse.mm, m, b)) for k, m in peers.items()}
     of_b["ours"] = both_ways(lambda: packed @ b)
-    # Only this form of torch's keeps the matrix's gradient sparse throughout.
-    trained = as_torch(a).requires_grad_()
+    # Only this form of torch's keeps the matrix's gradient sparse throughout. With 32-bit indices,
+    # its gradient of b is wrong at this size.
+    trained = as_torch(a, np.int64).requires_grad_()
     of_both = {
         "csr": both_ways(lambda: torch.sparse.mm(trained, b, "sum"), trained),
         "ours": both_ways(lambda: packed.with_values(values) @ b, values),

@@ -20,7 +20,7 @@ Launch = Callable[[Lines, int, int, int], bool]
 """Takes a matrix, and the addresses of b, `left` and y. It says whether the matrix was sound."""
 
 UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
-WORTH_WAKING = 32  # units, for a thread that sleeps
+WORTH_WAKING = 128  # units, for a thread that sleeps
 LINES_AHEAD = 160  # of b, on their way from memory
 MOST_CARRIED = 1 << 20  # numbers
 _MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
