@@ -69,6 +69,8 @@ def price(profile: Profile | None, device: str, format_name: str, threads: int) 
         shared = price(profile, device, MATRIX_FORMAT, threads)
         for name in MATRIX_MODELS & shared.models.keys():
             models[name], bases[name] = shared.models[name], shared.bases[name]
+    elif {NUMBA_CSR.name, OWN_MATMUL} <= models.keys():  # only matrices are timed beyond the caches
+        models[NUMBA_CSR.name] = models[NUMBA_CSR.name].completed_by(models[OWN_MATMUL])
     wider = FORMATS[format_name].widens_to
     return Pricing(models, bases, price(profile, device, wider, threads) if wider else None)
 

@@ -1,5 +1,6 @@
 """What is held for a sparse matrix, what is predicted, and what the reports say."""
 
+import dataclasses
 import json
 import pickle
 import warnings
@@ -11,10 +12,14 @@ import scipy.sparse
 import torch
 
 import sparsekit as sk
+from sparsekit.backends.csr_counting import csr_work
 from sparsekit.cli.main import main
+from sparsekit.planned import problem_of
 from sparsekit.report import matrix_benchmark
 from sparsekit.weights import synthetic
+from sparsekit.weights.matrix import as_matrix
 
+from ..backends.counted_work import CPUS
 from ..helpers import NUMBA
 from .examples import with_row_lengths
 
@@ -50,11 +55,13 @@ def test_a_budget_is_kept_or_there_is_a_warning():
         sk.prepare(a, memory_budget=1e6 / dense_bytes)
 
 
-def test_a_band_is_predicted_to_be_quicker_than_the_same_entries_scattered():
-    band = synthetic.banded(500_000, 5)
-    order = np.random.default_rng(0).permutation(500_000)
-    times = [sk.prepare(a, backend="numba_csr").plan(16).seconds for a in (band, band[order])]
-    assert times[1] > 1.5 * times[0]
+def test_a_band_is_counted_as_missing_the_caches_far_less_than_its_rows_shuffled():
+    band, misses = synthetic.banded(500_000, 5), []
+    for a in (band, band[np.random.default_rng(0).permutation(500_000)]):
+        problem = dataclasses.replace(problem_of(as_matrix(a)), cpu=CPUS["avx2"])
+        misses.append(csr_work(problem, 16, 1)["fetches_from_l3"] / a.nnz)
+    assert misses[0] < 0.02
+    assert misses[1] > 0.2
 
 
 def test_a_pickled_matrix_is_still_one():
