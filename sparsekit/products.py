@@ -1,7 +1,6 @@
 """`a @ b`, for operands of every kind: find the kernel, or hand them to scipy or torch."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from .matrices import linear as with_entries
 from .matrices import raw
 from .matrices.entries import Entries
 from .planned import PlannedWeight
-from .weights.matrix import FLOATS, as_tensor
+from .weights.matrix import FLOATS, as_tensor, dtype_name
 from .weights.sparse_input import check_indices
 
 Own = PlannedWeight | Entries
@@ -37,13 +36,9 @@ def _by_any_route(a: Any, b: Any) -> Any:
         return _by_a_matrix(a, b)
     if isinstance(b, Tensor):
         return _by_a_tensor(a, b)
-    return _beside_numpy(_by_an_array, a, _as_array(b))
-
-
-def _beside_numpy(product: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     before, caller.uses_numpy = caller.uses_numpy, True
     try:
-        return product(a, b)
+        return _by_an_array(a, _as_array(b))
     finally:
         caller.uses_numpy = before
 
@@ -89,7 +84,7 @@ def _by_an_array(a: Any, b: np.ndarray) -> Any:
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     if dtype is torch.bfloat16:
         raise InvalidTypeError("a is bfloat16, which NumPy lacks; pass b as a bfloat16 tensor")
-    return np.dtype(str(dtype).removeprefix("torch."))
+    return np.dtype(dtype_name(dtype))
 
 
 def _through_tensors(a: Any, b: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..backends.cpu.csr import bound, product_recipe, summed
+from ..backends.cpu.csr import bound, product_recipe
 from ..backends.source import warn_of_failure
 from ..backends.transposing import row_major
 from ..errors import InvalidValueError, KernelError
@@ -22,6 +22,7 @@ from ..kernels.csr.many_columns import by_columns
 from ..kernels.csr.sampled import sampled as sampled_recipe
 from ..weights.matrix import dtype_name
 from ..weights.memory import check_memory, fresh, is_plain, zeroed
+from ..weights.numerics import summed
 from .pattern import Pattern
 
 RUN = 1 << 22  # products that a portable form holds at once

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Problem, Work, fresh_pages
-from ..backends.cpu.csr import summed
 from ..backends.source import runtime
 from ..kernels.csr import layout as csr
 from ..kernels.frame.slabs import ceil_div
 from ..weights.matrix import raw_bits
 from ..weights.memory import zeroed
+from ..weights.numerics import summed
 from . import compute
 from .pattern import Pattern
 

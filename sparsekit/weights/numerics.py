@@ -10,21 +10,24 @@ from torch import Tensor
 from .formats import INT8_LEVELS
 
 
+def summed(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums of this one's products are kept in."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
 def relative_bound(dtype: torch.dtype, n_in: int) -> float:
     """`c·eps`: the most that an output may be off, as a share of `|x|·|W|ᵀ + |b|`.
 
     A sum of n terms, in any order, is within n half-units of the last place. A 16-bit result is
     then rounded at most twice: before and after the bias is added.
     """
-    summed = torch.float64 if dtype is torch.float64 else torch.float32
-    rounding = 0.0 if dtype is summed else 1.5 * torch.finfo(dtype).eps
-    return (n_in / 2 + 2) * torch.finfo(summed).eps + rounding
+    rounding = 0.0 if dtype is summed(dtype) else 1.5 * torch.finfo(dtype).eps
+    return (n_in / 2 + 2) * torch.finfo(summed(dtype)).eps + rounding
 
 
 def underflow_bound(dtype: torch.dtype, n_in: int) -> float:
-    limits = torch.finfo(dtype)
-    summed = torch.finfo(torch.float64 if dtype is torch.float64 else torch.float32)
-    return (n_in + 2) * summed.smallest_normal + limits.smallest_normal * limits.eps
+    limits, sums = torch.finfo(dtype), torch.finfo(summed(dtype))
+    return (n_in + 2) * sums.smallest_normal + limits.smallest_normal * limits.eps
 
 
 def int8_bound(x: Tensor, weight: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ...kernels.csr.one_column import one_column
 from ...kernels.jit import compiler
 from ...weights.matrix import dtype_name
 from ...weights.memory import maker
+from ...weights.numerics import summed
 from ..contract import (
     LINEAR,
     Backend,
@@ -28,13 +29,6 @@ from ..csr_counting import OWN_MATMUL, csr_work
 from ..source import runtime
 from ..torch_csr import Compressed, TorchCsr, too_large
 from ..transposing import row_major
-
-_LINEAR_WORK = "biases", "transposing_calls", "transposes"
-
-
-def summed(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the kernels' dense operands."""
-    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def product_recipe(columns: int) -> compiler.Recipe:
@@ -60,8 +54,7 @@ class NumbaCsr(Backend):
         return super().refusal(problem) or too_large(problem) or cpu_only(problem)
 
     def work(self, problem: Problem, rows: int) -> Work:
-        (n_out, n_in), nnz = problem.structure.shape, problem.structure.nnz
-        parts = launch.count_parts(launch.count_units(n_out, nnz, rows), problem.threads)
+        (n_out, n_in), parts = problem.structure.shape, _parts(problem, rows)
         work = csr_work(problem, rows, parts)
         if problem.operation == LINEAR:
             work["biases"] = 1.0
@@ -71,10 +64,9 @@ class NumbaCsr(Backend):
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
-        work = self.work(problem, rows)
         if problem.operation == LINEAR and not is_beyond_layers(problem):
-            return [(self.name, work)]
-        own = [(OWN_MATMUL, {kind: n for kind, n in work.items() if kind not in _LINEAR_WORK})]
+            return [(self.name, self.work(problem, rows))]
+        own = [(OWN_MATMUL, csr_work(problem, rows, _parts(problem, rows)))]
         return own + transposing_work(problem, rows) if problem.operation == LINEAR else own
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
@@ -100,6 +92,11 @@ class NumbaCsr(Backend):
         for columns in (1, 2):
             a = Lines(1, 1, 0, 0, 0, 0, is_trusted=True)
             bound(product_recipe(columns), a, dtype_name(problem.dtype), 4, columns)
+
+
+def _parts(problem: Problem, columns: int) -> int:
+    units = launch.count_units(problem.structure.shape[0], problem.structure.nnz, columns)
+    return launch.count_parts(units, problem.threads)
 
 
 def _summing(
