@@ -9,8 +9,10 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from ...kernels.frame.panels import grain
 from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div
+from ...kernels.frame.slabs import GROUP, ceil_div, round_up
+from ...kernels.jit.simd import Simd
 from ...kernels.lists import few_rows, many_rows
 from ...kernels.lists import layout as lists
 from ...weights.structure import Structure
@@ -93,6 +95,7 @@ class ListsLayout(Layout):
 
 
 LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.
+COUPLED = 0.62  # of the time of an entry by itself. Measured on Zen 5.
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
 
 
@@ -138,6 +141,9 @@ class Interleave(_OnLists, PanelBackend):
     revision = 3
     added_work: ClassVar = {3: ()}  # it counts only leftover rows differently
 
+    def panel_simd(self, problem: Problem) -> Simd:
+        return many_rows.panel_simd(simd_for(problem), self.layout is not DEEP)
+
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         structure = problem.structure
@@ -147,8 +153,11 @@ class Interleave(_OnLists, PanelBackend):
         )
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        operations = panel_operations(problem, rows, batches, *self.layout.extent(problem)[:3])
-        simd = simd_for(problem)
+        simd, (depth, slots, row_steps, _) = self.panel_simd(problem), self.layout.extent(problem)
+        if simd.couples_any_columns and rows > simd.lanes:
+            padded = round_up(rows, grain(simd))
+            return panel_operations(problem, padded, batches, depth // 2, slots * COUPLED, row_steps)
+        operations = panel_operations(problem, rows, batches, depth, slots, row_steps)
         if many_rows.is_thin(simd.target) and rows <= simd.lanes // 2:
             operations["thin_products"] = operations.pop("products")
         return operations
@@ -160,7 +169,8 @@ class Interleave(_OnLists, PanelBackend):
         is_past_thin = many_rows.is_thin(simd.target) and rows == simd.lanes // 2 + 1
         if most and is_past_thin and self.layout is SHALLOW:  # the others fit a thin panel
             return 1
-        return past_whole_vectors(rows, simd.lanes, most)
+        whole = grain(self.panel_simd(problem))
+        return past_whole_vectors(rows, whole if rows > whole else simd.lanes, most)
 
     def for_few_rows(self) -> NumbaBackend:
         return Lookup(self.layout)

@@ -13,6 +13,7 @@ from numba.core import types
 from ...host.machine import Caches
 from ..jit.simd import Simd
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
+from .columns import part_columns
 from .operands import Call, Unit, clear, load_bias, move
 from .product import Stage, product_kernel
 
@@ -100,30 +101,53 @@ def panel_kernel(
 
     `last_rows` multiplies those that are left over after whole vectors.
     If `thin`, a batch that fits half a vector uses half vectors, which load faster.
+    Couples are no use to leftover rows, or to a batch that fits one vector.
     """
+    plain = Simd(simd.target, simd.precision) if simd.couples_any_columns else simd
+    narrower = [plain.at_half_width()] if thin else []
+    if plain is not simd:
+        narrower.append(plain)
 
     def widths(unit: Unit) -> Iterator[tuple[Simd, int]]:
-        if not thin:
+        """Emit the body for each vector layer, with the most vectors that its lines may have."""
+        fewest = 0
+        for each in narrower:
+            with when((unit.rows > fewest) & (unit.rows < each.lanes + 1)):
+                yield each, 1
+            fewest = each.lanes
+        with when(unit.rows > fewest):
             yield simd, widest
-            return
-        half = simd.at_half_width()
-        with when(unit.rows > half.lanes):
-            yield simd, widest
-        with when(unit.rows < half.lanes + 1):
-            yield half, 1
 
     def load(_: Simd, call: Call, weight: Any, unit: Unit) -> Value:
-        for used, _most in widths(unit):
+        subnormals = Variable(0)
+        for used, most in widths(unit):
             _load_panel(used, call, weight, unit)
-        columns = weight.n_in + (simd.per_lane - 1) & -simd.per_lane
-        return simd.count_subnormals(simd.held(unit.inputs), columns * panel_width(simd, unit))
+            subnormals.set(make_ready(used, unit, unit.inputs, weight.n_in, most))
+        return subnormals
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
             _sum_block(used, weight, unit, most, sweep)
             store_block(used, call, weight, unit)
 
-    return product_kernel(simd, layout, simd.lanes, load, multiply, last_rows)
+    return product_kernel(plain, layout, grain(simd), load, multiply, last_rows)
+
+
+def make_ready(simd: Simd, unit: Unit, lines: Pointer, columns: Value, widest: int) -> Value:
+    """Finish lines that have just been loaded, and return the value for `unit.subnormals`."""
+    count = (columns + (simd.per_lane - 1)) // simd.per_lane
+    if simd.couples_any_columns:
+        for vectors in line_widths(simd, unit, widest):
+            part_columns(lines, count, vectors)
+    numbers = count * simd.per_lane * panel_width(simd, unit)
+    return simd.count_subnormals(simd.held(lines), numbers)
+
+
+def line_widths(simd: Simd, unit: Unit, widest: int) -> Iterator[int]:
+    """Emit the body for each number of vectors that a line may have, and run the unit's."""
+    together = grain(simd) // simd.lanes
+    for grains in cases(panel_width(simd, unit) // grain(simd), widest // together):
+        yield grains * together
 
 
 def _sum_block(
@@ -131,7 +155,7 @@ def _sum_block(
 ) -> None:
     top, width = weight.first_rows[unit.first_slab], panel_width(simd, unit)
     clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
-    for vectors in cases(width // simd.lanes, widest):
+    for vectors in line_widths(simd, unit, widest):
         for step in span(0, weight.steps):
             lines = unit.inputs + step * weight.depth * (vectors * simd.lanes // simd.per_lane)
             sweep_step(simd, weight, unit, step, vectors, lines, sweep)
@@ -155,9 +179,14 @@ def sweep_step(
         sweep(weight, Step(simd, tile, columns, vectors, lines, sums, unit.spare, unit.subnormals))
 
 
+def grain(simd: Simd) -> int:
+    """A panel's rows come in multiples of this."""
+    return simd.columns if simd.couples_any_columns else simd.lanes
+
+
 def panel_width(simd: Simd, unit: Unit) -> Value:
     """The numbers in a line."""
-    return (unit.rows + (simd.lanes - 1)) & -simd.lanes
+    return (unit.rows + (grain(simd) - 1)) & -grain(simd)
 
 
 def _row(unit: Unit, lane: Value) -> Value:
@@ -190,7 +219,7 @@ def store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
     top = weight.first_rows[unit.first_slab]
     count = least(weight.first_rows[unit.end_slab], weight.n_out) - top
     whole, y = count & -lanes, call.y + top
-    for first in span(0, width, lanes):
+    for first in span(0, unit.rows, lanes):
         lines = unit.sums + first
         rows = [y + _row(unit, first + i) * weight.n_out for i in range(lanes)]
         for output in span(0, whole, lanes):

@@ -7,11 +7,11 @@ from typing import Any
 from numba.core import types
 
 from ..frame.operands import Call, Unit, clear, load_bias
-from ..frame.panels import Step, panel_width, store_block, sweep_step
+from ..frame.panels import Step, grain, line_widths, make_ready, panel_width, store_block, sweep_step
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, round_up
 from ..jit.simd import Simd
-from ..jit.tracer import Variable, cases, least, repeat, shuffle, span, when
+from ..jit.tracer import Variable, least, repeat, shuffle, span, when
 from . import gathering
 from .geometry import Geometry
 
@@ -49,16 +49,15 @@ def image_kernel(
             left = step * weight.depth
             columns = least(weight.n_in - left, weight.depth)
             gathering.gather(simd, call, image, unit, width, left, columns)
-            whole = columns + (simd.per_lane - 1) & -simd.per_lane
-            own = unit._replace(subnormals=simd.count_subnormals(simd.held(lines), whole * width))
-            for vectors in cases(width // simd.lanes, widest):
+            own = unit._replace(subnormals=make_ready(simd, unit, lines, columns, widest))
+            for vectors in line_widths(simd, unit, widest):
                 sweep_step(simd, weight, own, step, vectors, lines, sweep)
         with when(image.is_channels_last > 0):
             store_block(simd, call, weight, unit)
         with when(image.is_channels_last.equals(0)):
             _store_planes(simd, call, image, weight, unit)
 
-    return product_kernel(simd, layout, simd.lanes, load, multiply)
+    return product_kernel(simd, layout, grain(simd), load, multiply)
 
 
 def _store_planes(simd: Simd, call: Call, image: Geometry, weight: Any, unit: Unit) -> None:

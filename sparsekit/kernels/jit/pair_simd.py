@@ -56,7 +56,7 @@ class PairSimd(Simd):
         with when(subnormals.equals(0)):
             yield self
         with when(subnormals > 0):
-            yield PairSimd(self.target, self.precision, is_exact=True)
+            yield type(self)(self.target, self.precision, is_exact=True)
 
     def held(self, scratch: Pointer) -> Pointer:
         return scratch.to(I16)
@@ -93,6 +93,12 @@ class PairSimd(Simd):
         if not self.is_exact:
             both = [choose((each & 0x7F800000).equals(0), 0, each) for each in both]
         return [each.view(self.vector) for each in both]
+
+
+class CoupleSimd(PairSimd):
+    """`PairSimd`, for a panel whose columns are kept apart, as `frame/columns.py` describes."""
+
+    couples_any_columns = True
 
 
 def has_subnormals(bits: np.ndarray) -> bool:

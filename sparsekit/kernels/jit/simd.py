@@ -35,6 +35,7 @@ class Simd:
     """Vectors of sums for one target and precision. 16-bit data widens as it is loaded."""
 
     per_lane = 1  # columns in each lane of an operand
+    couples_any_columns = False  # or only neighbours
 
     def __init__(self, target: Target, precision: Precision) -> None:
         self.target, self.precision = target, precision

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, rows_together
+from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, rows_together
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
+from ..jit.pair_simd import CoupleSimd, has_pair_products
 from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, span
-from . import few_rows
+from . import couples, few_rows
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
@@ -23,13 +24,22 @@ QUICKEST_PLANES = 256  # bytes in a step of x
 AHEAD = 512  # slots to prefetch ahead
 
 
-def _vectors(target: Target, bundle: int) -> int:
-    """How many vectors wide a panel is.
+def panel_simd(simd: Simd, in_registers: bool) -> Simd:
+    """The vector layer for panels. Deep steps take no couples, since their depth may be odd."""
+    if in_registers and has_pair_products(simd.target, simd.precision):
+        return CoupleSimd(simd.target, simd.precision)
+    return simd
+
+
+def _grains(simd: Simd, bundle: int) -> int:
+    """How many grains wide a panel is.
 
     Lines of 256 bytes are best. Narrower ones spend more on indices, and wider ones force shallow
     steps.
     """
-    if target.registers == 32:
+    if simd.couples_any_columns and bundle > 1:
+        return 2
+    if simd.target.registers == 32:
         return 4
     return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
 
@@ -41,8 +51,8 @@ def is_thin(target: Target) -> bool:
 def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
     """How many rows past whole vectors are quicker to look up than to give a vector of their own.
 
-    `window` is the depth, if that is fixed. A row costs about a quarter of a vector with AVX-512,
-    and three quarters by byte planes.
+    `window` is the depth, if that is fixed. A row costs about 0.4 of a vector with AVX-512, and
+    three quarters by byte planes.
     """
     if few_rows.shares_decoding(simd, window is not None):
         return 2
@@ -53,16 +63,17 @@ def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
 
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:
     """How to cut a product. Where a step of x fits `in_registers`, leftover rows look it up."""
-    vectors = _vectors(simd.target, bundle)
-    batch = fitting_vectors(simd, n_in, vectors)
-    overflow = OVERFLOW if batch == vectors else 0
+    for_panels = panel_simd(simd, in_registers)
+    grains = _grains(for_panels, bundle)
+    batch = fitting_vectors(simd, n_in, grains)
+    overflow = OVERFLOW if batch == grains else 0
     spare = GROUP * depth if simd.precision.itemsize == 2 else 0
     looks_up = most_leftover(simd, depth if in_registers else None, bundle) > 0
-    settings = (index_type(depth), bundle, depth if looks_up else None)
+    settings = (index_type(depth), bundle, depth if looks_up else None, in_registers)
     return Tiling(
         recipe=interleave,
         settings=settings,
-        grain=simd.lanes,
+        grain=grain(for_panels),
         batch=batch,
         overflow=overflow,
         slabs=1,
@@ -78,12 +89,17 @@ def interleave(
     index: np.dtype,
     bundle: int,
     window: int | None,
+    in_registers: bool,
     takes_images: bool = False,
 ) -> Callable[[Any], None]:
     """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
+    for_panels = panel_simd(simd, in_registers)
 
     def sweep(weight: Lists, step: Step) -> None:
+        if step.simd.couples_any_columns:
+            couples.sweep(weight, step, bundle)
+            return
         together = rows_together(step)
         slot = Variable(weight.starts[step.tile])
         for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
@@ -115,10 +131,10 @@ def interleave(
                 line = step.line(offset)
             totals[r].add(value, line)
 
-    widest = _vectors(target, bundle) + OVERFLOW
+    widest = (_grains(for_panels, bundle) + OVERFLOW) * for_panels.per_lane
     layout = lists_record(precision.stored, index)
     if takes_images:
-        return image_kernel(simd, layout, widest, sweep)
+        return image_kernel(for_panels, layout, widest, sweep)
     leftover = most_leftover(simd, window, bundle)
     last_rows = few_rows.stage(simd, window, leftover) if leftover else None
-    return panel_kernel(simd, layout, widest, sweep, last_rows, is_thin(target))
+    return panel_kernel(for_panels, layout, widest, sweep, last_rows, is_thin(target))

@@ -1,0 +1,68 @@
+"""Many rows on the lists layout, by bfloat16 dot products.
+
+Each instruction takes a *couple*: two consecutive entries of a weight row, wherever their columns
+are. So it skips every zero, where a pair of neighbouring columns is skipped only if both are zero.
+"""
+
+from llvmlite import ir
+
+from ..frame.columns import columns_at, operands
+from ..frame.panels import Step, Totals, rows_together
+from ..frame.slabs import GROUP
+from ..jit.tracer import I16, Pointer, Value, Variable, choose, least, shuffle, span
+from .layout import Lists
+
+AHEAD = 1024  # slots to prefetch ahead
+
+
+def sweep(weight: Lists, step: Step, bundle: int) -> None:
+    """Add one tile's products to its slab's sums. Each `bundle` of rows has the same columns."""
+    values = step.spare.to(I16)
+    columns = (values + GROUP * weight.depth).to(weight.columns.element)
+    slot = Variable(weight.starts[step.tile])
+    for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
+        rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
+        _couple_up(weight, slot, counts[0], values, columns)
+        subnormals = step.simd.count_subnormals(values, counts[0] * GROUP)
+        for way in step.simd.ways(step.subnormals + subnormals):
+            # The other way is too rare to be worth more code.
+            together = rows_together(step) if way is step.simd else 1
+            for lane in span(0, GROUP, together):
+                totals = [Totals(step._replace(simd=way)) for _ in range(together)]
+                for i in span(2 * lane, 2 * lane + counts[lane] * GROUP, 2 * GROUP):
+                    _add_couples(step, totals, values + i, columns + i, bundle)
+                for r, own in enumerate(totals):
+                    own.add_to(step.sums + rows[lane + r] * step.width)
+        slot += counts[0] * GROUP
+
+
+def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, columns: Pointer) -> None:
+    """Copy a group's entries with each row's next two side by side. An odd last one gets a zero."""
+
+    def entries(array: Pointer, i: Value) -> Value:
+        return (array + slot + i * GROUP).read(ir.VectorType(array.element, GROUP))
+
+    for i in span(0, count, 2):
+        (weight.values + slot + i * GROUP + AHEAD).prefetch()
+        (weight.columns + slot + i * GROUP + AHEAD).prefetch()
+        partner = least(i + 1, count - 1)
+        second = choose(partner > i, entries(weight.values, partner), 0)
+        (values + i * GROUP).write(_zipped(entries(weight.values, i), second))
+        (columns + i * GROUP).write(_zipped(*(entries(weight.columns, j) for j in (i, partner))))
+
+
+def _zipped(first: Value, second: Value) -> Value:
+    return shuffle(first, second, [i + other for i in range(GROUP) for other in (0, GROUP)])
+
+
+def _add_couples(
+    step: Step, totals: list[Totals], values: Pointer, columns: Pointer, bundle: int
+) -> None:
+    """Add the products of each row's next couple."""
+    named = columns_at(step.lines, columns, 2 * len(totals), step.vectors)
+    line: list[Value] = []
+    for r, own in enumerate(totals):
+        first, second = next(named), next(named)
+        if r % bundle == 0:
+            line = list(operands(step.simd, first, second, step.vectors))
+        own.add(step.simd.splat_operand(values + 2 * r), line)
