@@ -1,24 +1,34 @@
 """Our own dense kernel, which reads the same row-major tensor that `F.linear` does."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ...kernels.dense import layout, product
+from ...kernels.dense import few_rows, layout, many_rows
 from ...kernels.frame import bands
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
+from ...kernels.jit import compiler
 from ...weights.memory import is_row_major
 from ..contract import Problem, Run, Work, matrices_only, per_problem
 from ..counting import beyond
 from ..dense import Dense
+from ..source import runtime
 from .numba_base import NumbaBackend, fastest_simd_for
 
 
+BY_PANELS = 0.82  # what a row costs by panels, over its cost by bands. Measured on Zen 5.
+
+
 class DenseSimd(NumbaBackend):
+    """By bands; or by panels where that is quicker, even with the rows padded to whole vectors."""
+
     name = "dense_simd"
     layout = Dense.layout
+    revision = 2
+    added_work: ClassVar = {2: ()}  # panels are counted as fewer rows by bands
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or matrices_only(problem)
@@ -26,13 +36,18 @@ class DenseSimd(NumbaBackend):
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         n_in = problem.structure.shape[1]
-        return product.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+        return few_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+
+    def tiling_for(self, problem: Problem, rows: int) -> Tiling:
+        return _panel_tiling(problem) if _as_panels(problem, rows) else self.tiling(problem)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        if fewer := _as_panels(problem, rows):
+            rows, batches = fewer, self.tiling(problem).batches(fewer)
         simd, (n_out, n_in) = fastest_simd_for(problem), problem.structure.shape
         height, (whole, edge) = round_up(n_out, GROUP), divmod(n_in, simd.columns)
         vectors = height * (whole + bool(edge))
-        stretches = ceil_div(whole, product.STRETCH) + bool(edge)
+        stretches = ceil_div(whole, few_rows.STRETCH) + bool(edge)
         operations = band_operations(problem, rows, batches, vectors, stretches)
         batch_bytes = rows / batches * whole * simd.target.vector_bytes
         return operations | {
@@ -49,8 +64,30 @@ class DenseSimd(NumbaBackend):
         self, problem: Problem, leading: tuple[int, ...]
     ) -> Callable[[Tensor, Tensor | None, int], Tensor]:
         """The product with x, a bias, and the address of any contiguous weight of this shape."""
-        fields = layout.describe(*problem.structure.shape, fastest_simd_for(problem).columns)
-        return self._bound(fields, problem, leading)
+        simd = fastest_simd_for(problem)
+        depth = simd.columns
+        if _as_panels(problem, math.prod(leading)):
+            depth = many_rows.fitting_depth(simd, problem.cpu.caches)
+        return self._bound(layout.describe(*problem.structure.shape, depth), problem, leading)
+
+    def load(self, problem: Problem) -> None:
+        super().load(problem)
+        if many_rows.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
+            compiler.load(many_rows.broadcast, runtime().target, simd.precision)
+
+
+def _panel_tiling(problem: Problem) -> Tiling:
+    n_in = problem.structure.shape[1]
+    return many_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+
+
+def _as_panels(problem: Problem, rows: int) -> int | None:
+    """How many rows by bands cost as much as these do by panels; None unless that is fewer."""
+    simd = fastest_simd_for(problem)
+    if rows <= simd.lanes or not many_rows.can_take(simd, *problem.structure.shape):
+        return None
+    fewer = math.ceil(round_up(rows, simd.lanes) * BY_PANELS)
+    return fewer if fewer < rows else None
 
 
 def band_operations(

@@ -100,6 +100,10 @@ class NumbaBackend(Backend):
             return f"its 32-bit indices stop at {WIDEST:,} columns"
         return super().refusal(problem) or cpu_only(problem)
 
+    def tiling_for(self, problem: Problem, rows: int) -> Tiling:
+        """The tiling for this many rows, in a backend that has several kernels."""
+        return self.tiling(problem)
+
     def leftover(self, problem: Problem, rows: int) -> int:
         """How many of the last rows the kernel multiplies by its layout's method for few rows.
 
@@ -121,7 +125,7 @@ class NumbaBackend(Backend):
     def work(self, problem: Problem, rows: int) -> Work:
         leftover = self.leftover(problem, rows)
         body = rows - leftover
-        batches = self.tiling(problem).batches(body)
+        batches = self.tiling_for(problem, body).batches(body)
         operations = self.operations(problem, body, batches)
         parts = threads_worth(problem, operations, batches)
         work = {kind: count / parts for kind, count in operations.items()}
@@ -143,9 +147,9 @@ class NumbaBackend(Backend):
     def _bound(self, fields: Any, problem: Problem, leading: tuple[int, ...]) -> Callable[..., Any]:
         """A `Run`, which also takes the address of a weight that is read in place."""
         rows, n_out = math.prod(leading), problem.structure.shape[0]
-        tiling, precision = self.tiling(problem), simd_for(problem).precision
         leftover = self.leftover(problem, rows)
         body = rows - leftover
+        tiling, precision = self.tiling_for(problem, body), simd_for(problem).precision
         batches = tiling.batches(body)
         parts = threads_worth(problem, self.operations(problem, body, batches), batches)
         multiply = product.bind(runtime(), precision, tiling, fields, body, leftover, parts)

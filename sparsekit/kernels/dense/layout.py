@@ -15,7 +15,7 @@ from ..jit.job import Buffer, Count, record
 class RowMajor(NamedTuple):
     n_out: Count
     n_in: Count
-    depth: Count  # the columns in one vector
+    depth: Count  # the columns in one step, which for few rows is a vector
     slabs: Count
     steps: Count
     first_rows: Buffer

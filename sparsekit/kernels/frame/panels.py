@@ -31,6 +31,7 @@ class Step(NamedTuple):
     sums: Pointer  # one line for each row of the slab
     spare: Pointer
     subnormals: Value  # as in a `Unit`
+    in_place: Pointer  # the weight, if it is read where it lies
 
     @property
     def width(self) -> int:
@@ -127,7 +128,7 @@ def panel_kernel(
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
-            _sum_block(used, weight, unit, most, sweep)
+            _sum_block(used, call, weight, unit, most, sweep)
             store_block(used, call, weight, unit)
 
     return product_kernel(plain, layout, grain(simd), load, multiply, last_rows)
@@ -151,18 +152,19 @@ def line_widths(simd: Simd, unit: Unit, widest: int) -> Iterator[int]:
 
 
 def _sum_block(
-    simd: Simd, weight: Any, unit: Unit, widest: int, sweep: Callable[[Any, Step], None]
+    simd: Simd, call: Call, weight: Any, unit: Unit, widest: int, sweep: Callable[[Any, Step], None]
 ) -> None:
     top, width = weight.first_rows[unit.first_slab], panel_width(simd, unit)
     clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
     for vectors in line_widths(simd, unit, widest):
         for step in span(0, weight.steps):
             lines = unit.inputs + step * weight.depth * (vectors * simd.lanes // simd.per_lane)
-            sweep_step(simd, weight, unit, step, vectors, lines, sweep)
+            sweep_step(simd, call, weight, unit, step, vectors, lines, sweep)
 
 
 def sweep_step(
     simd: Simd,
+    call: Call,
     weight: Any,
     unit: Unit,
     step: Value,
@@ -176,7 +178,8 @@ def sweep_step(
     for slab in span(unit.first_slab, unit.end_slab):
         sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
         tile = slab * weight.steps + step
-        sweep(weight, Step(simd, tile, columns, vectors, lines, sums, unit.spare, unit.subnormals))
+        place = tile, columns, vectors, lines, sums
+        sweep(weight, Step(simd, *place, unit.spare, unit.subnormals, call.weight))
 
 
 def grain(simd: Simd) -> int:

@@ -51,7 +51,7 @@ def image_kernel(
             gathering.gather(simd, call, image, unit, width, left, columns)
             own = unit._replace(subnormals=make_ready(simd, unit, lines, columns, widest))
             for vectors in line_widths(simd, unit, widest):
-                sweep_step(simd, weight, own, step, vectors, lines, sweep)
+                sweep_step(simd, call, weight, own, step, vectors, lines, sweep)
         with when(image.is_channels_last > 0):
             store_block(simd, call, weight, unit)
         with when(image.is_channels_last.equals(0)):

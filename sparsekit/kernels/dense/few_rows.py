@@ -1,4 +1,4 @@
-"""Any number of rows on a row-major weight, which is read where it lies."""
+"""A row-major weight, read where it lies by vectors. It takes any number of rows."""
 
 from collections.abc import Callable
 from typing import Any

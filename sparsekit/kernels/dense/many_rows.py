@@ -1,0 +1,88 @@
+"""Many rows on a row-major weight, whose numbers are broadcast from where they lie.
+
+Transposing x and y costs less than adding up the lanes of `few_rows.py`'s sums, and a step of x
+stays in L1 where that kernel reads it from L2.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...host.machine import Caches
+from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, rows_together
+from ..frame.product import Tiling
+from ..frame.slabs import GROUP
+from ..jit.pair_simd import fastest_simd
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import I64, Pointer, Value, Variable, least, span
+from .layout import RowMajor, row_major_record
+
+VECTORS, OVERFLOW = 4, 1
+FEWEST_OUTPUTS = 64  # with fewer, transposing x is much of the work
+
+
+def can_take(simd: Simd, n_out: int, n_in: int) -> bool:
+    """Whether the kernel is safe and worth having. It needs AVX-512, and widens no weight."""
+    is_widened = simd.precision.itemsize == 2 and simd.per_lane == 1
+    is_whole = n_in >= simd.columns and n_in % simd.per_lane == 0
+    return simd.target.name == "avx512" and not is_widened and is_whole and n_out >= FEWEST_OUTPUTS
+
+
+def fitting_depth(simd: Simd, caches: Caches) -> int:
+    """The deepest step whose lines leave a third of L1 to the weights and sums."""
+    lines = caches.l1 * 2 // 3 // (VECTORS * simd.target.vector_bytes)
+    return max(lines // simd.lanes, 1) * simd.columns
+
+
+def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
+    slabs, batch = block_slabs(simd, caches, VECTORS, GROUP), fitting_vectors(simd, n_in, VECTORS)
+    return Tiling(
+        recipe=broadcast,
+        grain=simd.lanes,
+        batch=batch,
+        overflow=OVERFLOW if batch == VECTORS else 0,
+        slabs=slabs,
+        sums=slabs * GROUP,
+    )
+
+
+def broadcast(target: Target, precision: Precision) -> Callable[[Any], None]:
+    simd = fastest_simd(target, precision)
+
+    def sweep(weight: RowMajor, step: Step) -> None:
+        slab = step.tile // weight.steps
+        left = (step.tile - slab * weight.steps) * weight.depth
+
+        def row(number: Value) -> Pointer:
+            """Rows past the weight's last repeat that one, and their sums are never stored."""
+            return step.in_place + least(slab * GROUP + number, weight.n_out - 1) * weight.n_in + left
+
+        subnormals = Variable(step.subnormals)
+        if simd.per_lane > 1:  # the weight may have changed, so it is searched each time
+            for number in span(0, GROUP):
+                subnormals += count_subnormals(row(number), step.columns)
+        for way in simd.ways(subnormals):
+            together = min(rows_together(step), 8) if way is simd else 1
+            for top in span(0, GROUP, together):
+                rows, sums = [row(top + r) for r in range(together)], step.sums + top * step.width
+                add_rows(step._replace(simd=way), rows, sums, GROUP * weight.n_in)
+
+    def count_subnormals(start: Pointer, columns: Value) -> Value:
+        """The last vector overlaps what comes before it, so nothing is read past a row's end."""
+        last = simd.count_subnormals(start + (columns - simd.columns), Value(I64(1)))
+        return simd.count_subnormals(start, columns & -simd.columns) + last
+
+    def add_rows(step: Step, rows: list[Pointer], sums: Pointer, next_slab: Value) -> None:
+        totals = [Totals(step) for _ in rows]
+        for first in span(0, step.columns, simd.columns):
+            for row in rows:
+                (row + first + next_slab).prefetch(level=2)
+            for column in span(first, least(first + simd.columns, step.columns), simd.per_lane):
+                line = step.line(column * (step.line_bytes // simd.per_lane))
+                line = [simd.in_register(vector) for vector in line]
+                for row, own in zip(rows, totals, strict=True):
+                    own.add(simd.splat_operand(row + column), line)
+        for r, own in enumerate(totals):
+            own.add_to(sums + r * step.width)
+
+    return panel_kernel(simd, row_major_record(), VECTORS + OVERFLOW, sweep, None)
