@@ -7,7 +7,7 @@ from sparsekit.kernels.bitmask import few_rows as expand
 from sparsekit.kernels.bitmask import many_rows as walk
 from sparsekit.kernels.bitmask import some_rows as spread
 from sparsekit.kernels.csr.layout import compress_rows
-from sparsekit.kernels.dense import product as in_place
+from sparsekit.kernels.dense import few_rows as in_place
 from sparsekit.kernels.jit import compiler
 from sparsekit.kernels.jit.simd import Simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target

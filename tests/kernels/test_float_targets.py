@@ -25,13 +25,22 @@ TARGETS = {
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
 PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
+COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march"]
 ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for more in (0, 1, 2, 9))]
+
+
+def shape_for(backend):
+    """As uneven as the backend allows. `dense_simd` has panels only for a taller, even weight."""
+    if backend == "dense_simd":
+        return 69, 294
+    return (36, 204) if backend in ("numba_march", "numba_block_128") else (37, 203)
 
 
 @pytest.mark.parametrize(
     ("target", "dtype", "backend"),
     [
         *(("zen 4", "bfloat16", backend) for backend in PAIRED),  # dot products
+        *(("zen 4", "bfloat16", backend) for backend in COUPLED),  # of any two columns
         ("zen 4", "float32", "numba_walk"),  # tiles of two rows
         ("ice lake", "float32", "numba_walk"),  # tiles of three
         ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
@@ -48,7 +57,7 @@ ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for mor
 )
 def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
     pose_as(TARGETS[target], monkeypatch)
-    dtype, shape = getattr(torch, dtype), (37, 204 if backend == "numba_march" else 203)
+    dtype, shape = getattr(torch, dtype), shape_for(backend)
     weight = (weight_for(backend, shape, 0.4) != 0) * small_integers(shape, dtype)
     x, bias = small_integers((max(ROWS), shape[1]), dtype), small_integers(shape[:1], dtype)
     exact = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
@@ -61,6 +70,7 @@ def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
     ("target", "dtype", "backend"),
     [
         ("zen 4", "bfloat16", "numba_walk"),  # two columns in a lane
+        ("zen 4", "bfloat16", "numba_interleave_128"),  # and then parted
         ("ice lake", "float32", "numba_walk"),  # masked loads
         ("zen 3", "float16", "numba_interleave_64"),  # whole loads, but at the buffer's ends
     ],
@@ -106,6 +116,29 @@ def test_dot_products_lose_no_subnormal(backend, is_in_weight, monkeypatch):
             assert_product(y, x, weight)
 
 
+@pytest.mark.parametrize("backend", [*COUPLED, "dense_simd"])
+@pytest.mark.parametrize("is_in_weight", [True, False])
+def test_couples_and_dense_panels_lose_no_subnormal(backend, is_in_weight, monkeypatch):
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    shape = shape_for(backend)
+    tiny, huge = (2.0**-130, 2.0**100)[:: 1 if is_in_weight else -1]
+    for column in (1, 130, shape[1] - 1):
+        for rows in (16, 32, 65, 160):
+            weight, x = torch.zeros(shape).bfloat16(), torch.zeros(rows, shape[1]).bfloat16()
+            weight[:, 8::4], weight[-4:, column], x[-2:, column] = 1, tiny, huge
+            y = sk.linear(x, sk.prepare(weight, backend=backend))
+            assert y[-2:, -1].tolist() == [2.0**-30] * 2
+            assert_product(y, x, weight)
+
+
+def test_a_weight_of_odd_width_has_no_dense_panels_in_pairs(monkeypatch):
+    """The last pair of each row would take in the first weight of the next."""
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    weight, x = torch.ones(64, 33).bfloat16(), torch.ones(64, 33).bfloat16()
+    weight[1, 0] = torch.inf
+    assert sk.linear(x, sk.prepare(weight, backend="dense_simd"))[:, 0].tolist() == [33] * 64
+
+
 def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(monkeypatch):
     """So the test above can fail, even in emulation."""
     pose_as(TARGETS["zen 4"], monkeypatch)
@@ -132,6 +165,7 @@ def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
         ("ice lake", "float32", "numba_walk", "vexpandps"),
         ("zen 4", "bfloat16", "numba_expand", "vpexpandw vdpbf16ps prefetcht1"),
         ("zen 4", "bfloat16", "dense_simd", "vdpbf16ps"),
+        ("zen 4", "bfloat16", "numba_march", "vpunpcklwd vdpbf16ps"),
     ],
 )
 def test_a_kernel_compiles_to_the_real_instructions(

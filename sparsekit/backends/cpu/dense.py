@@ -18,7 +18,6 @@ from ..dense import Dense
 from ..source import runtime
 from .numba_base import NumbaBackend, fastest_simd_for
 
-
 BY_PANELS = 0.82  # what a row costs by panels, over its cost by bands. Measured on Zen 5.
 
 

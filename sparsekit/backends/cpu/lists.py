@@ -9,9 +9,8 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from ...kernels.frame.panels import grain
 from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div, round_up
+from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.jit.simd import Simd
 from ...kernels.lists import few_rows, many_rows
 from ...kernels.lists import layout as lists
@@ -22,8 +21,6 @@ from ..source import Source, runtime
 from .numba_base import (
     Arrays,
     NumbaBackend,
-    panel_operations,
-    past_whole_vectors,
     simd_for,
     too_empty,
 )
@@ -95,7 +92,6 @@ class ListsLayout(Layout):
 
 
 LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.
-COUPLED = 0.62  # of the time of an entry by itself. Measured on Zen 5.
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
 
 
@@ -153,11 +149,9 @@ class Interleave(_OnLists, PanelBackend):
         )
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        simd, (depth, slots, row_steps, _) = self.panel_simd(problem), self.layout.extent(problem)
-        if simd.couples_any_columns and rows > simd.lanes:
-            padded = round_up(rows, grain(simd))
-            return panel_operations(problem, padded, batches, depth // 2, slots * COUPLED, row_steps)
-        operations = panel_operations(problem, rows, batches, depth, slots, row_steps)
+        extent = self.layout.extent(problem)
+        operations = self.panel_operations(problem, rows, batches, *extent[:3])
+        simd = simd_for(problem)
         if many_rows.is_thin(simd.target) and rows <= simd.lanes // 2:
             operations["thin_products"] = operations.pop("products")
         return operations
@@ -169,8 +163,7 @@ class Interleave(_OnLists, PanelBackend):
         is_past_thin = many_rows.is_thin(simd.target) and rows == simd.lanes // 2 + 1
         if most and is_past_thin and self.layout is SHALLOW:  # the others fit a thin panel
             return 1
-        whole = grain(self.panel_simd(problem))
-        return past_whole_vectors(rows, whole if rows > whole else simd.lanes, most)
+        return self.past_whole_panels(problem, rows, most)
 
     def for_few_rows(self) -> NumbaBackend:
         return Lookup(self.layout)

@@ -2,6 +2,8 @@
 
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
+from ...kernels.jit.pair_simd import coupling_simd
+from ...kernels.jit.simd import Simd
 from ...kernels.pairs import few_rows, many_rows
 from ...kernels.pairs import layout as pairs
 from ...weights.formats import FLOAT_FORMATS
@@ -10,8 +12,6 @@ from ..source import Source, runtime
 from .numba_base import (
     Arrays,
     NumbaBackend,
-    panel_operations,
-    past_whole_vectors,
     simd_for,
     too_empty,
 )
@@ -61,6 +61,9 @@ class March(_OnPairs, PanelBackend):
     name = "numba_march"
     revision = 2
 
+    def panel_simd(self, problem: Problem) -> Simd:
+        return coupling_simd(problem.cpu.target, simd_for(problem).precision)
+
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         return many_rows.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
@@ -68,11 +71,10 @@ class March(_OnPairs, PanelBackend):
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         row_steps = _row_steps(problem)
         entries = row_steps * (pairs.DEPTH // 2)
-        return panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
+        return self.panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
 
     def leftover(self, problem: Problem, rows: int) -> int:
-        simd = simd_for(problem)
-        return past_whole_vectors(rows, simd.lanes, many_rows.most_leftover(simd))
+        return self.past_whole_panels(problem, rows, many_rows.most_leftover(simd_for(problem)))
 
     def for_few_rows(self) -> NumbaBackend:
         return Pick()

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from ...kernels.frame import product
-from ...kernels.frame.slabs import ceil_div
+from ...kernels.frame.panels import grain
+from ...kernels.frame.slabs import ceil_div, round_up
 from ...kernels.images.geometry import Geometry
 from ...kernels.images.product import TALLEST_BLOCK, tiling_for_images
 from ...kernels.jit import compiler
@@ -13,16 +14,38 @@ from ..contract import Problem, Run, Work, image_maker, moving_work
 from ..counting import traffic
 from ..source import runtime
 from ..transposing import transpose_matrices
-from .numba_base import Arrays, NumbaBackend, simd_for, threads_worth
+from .numba_base import (
+    Arrays,
+    NumbaBackend,
+    panel_operations,
+    past_whole_vectors,
+    simd_for,
+    threads_worth,
+)
 
 # What gathering one vector of a line costs, counted in products, at strides of 1, 2 and more.
 # Measured on Zen 4.
 GATHERING = (4.0, 10.0, 40.0)
+COUPLED = 0.62  # of the time that an entry takes by itself. Measured on Zen 5.
 
 
 class PanelBackend(NumbaBackend):
     def panel_simd(self, problem: Problem) -> Simd:
         return simd_for(problem)
+
+    def panel_operations(
+        self, problem: Problem, rows: int, batches: int, depth: int, entries: float, steps: float
+    ) -> Work:
+        """`panel_operations`, but entries that are taken in couples count for less."""
+        simd = self.panel_simd(problem)
+        if simd.couples_any_columns and rows > simd.lanes:
+            rows, depth, entries = round_up(rows, grain(simd)), depth // 2, entries * COUPLED
+        return panel_operations(problem, rows, batches, depth, entries, steps)
+
+    def past_whole_panels(self, problem: Problem, rows: int, most: int) -> int:
+        """The rows that are left after a panel with no padding, if they are `most` or fewer."""
+        simd = self.panel_simd(problem)
+        return past_whole_vectors(rows, grain(simd) if rows > grain(simd) else simd.lanes, most)
 
     def convolution_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         assert problem.filter is not None

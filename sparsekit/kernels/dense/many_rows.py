@@ -55,7 +55,9 @@ def broadcast(target: Target, precision: Precision) -> Callable[[Any], None]:
 
         def row(number: Value) -> Pointer:
             """Rows past the weight's last repeat that one, and their sums are never stored."""
-            return step.in_place + least(slab * GROUP + number, weight.n_out - 1) * weight.n_in + left
+            return (
+                step.in_place + least(slab * GROUP + number, weight.n_out - 1) * weight.n_in + left
+            )
 
         subnormals = Variable(step.subnormals)
         if simd.per_lane > 1:  # the weight may have changed, so it is searched each time

@@ -42,8 +42,13 @@ def operands(simd: Simd, first: Pointer, second: Pointer, vectors: int) -> Itera
     """The vectors of a line that has these two columns in each lane."""
     for v in range(vectors // 2):
         # Hidden, or LLVM would load one of them again for its second use.
-        both = [simd.in_register((each + v * LANES).read(_NUMBERS)) for each in (first, second)]
+        one, other = (simd.in_register((at + v * LANES).read(_NUMBERS)) for at in (first, second))
         for start in (0, 4):
             places = [2 * run + start + i for run in _RUNS for i in range(4)]
-            order = [place + other for place in places for other in (0, 2 * LANES)]
-            yield shuffle(*both, order).view(simd.vector)
+            order = [place + side for place in places for side in (0, 2 * LANES)]
+            yield shuffle(one, other, order).view(simd.vector)
+
+
+def zipped(first: Value, second: Value) -> Value:
+    """The lanes of two vectors in turn, which puts each weight row's couple side by side."""
+    return shuffle(first, second, [i + other for i in range(LANES) for other in (0, LANES)])

@@ -7,7 +7,15 @@ from typing import Any
 from numba.core import types
 
 from ..frame.operands import Call, Unit, clear, load_bias
-from ..frame.panels import Step, grain, line_widths, make_ready, panel_width, store_block, sweep_step
+from ..frame.panels import (
+    Step,
+    grain,
+    line_widths,
+    make_ready,
+    panel_width,
+    store_block,
+    sweep_step,
+)
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, round_up
 from ..jit.simd import Simd

@@ -119,3 +119,8 @@ def has_pair_products(target: Target, precision: Precision) -> bool:
 def fastest_simd(target: Target, precision: Precision) -> Simd:
     """The vector layer for a kernel that can take its columns one or two to a lane."""
     return (PairSimd if has_pair_products(target, precision) else Simd)(target, precision)
+
+
+def coupling_simd(target: Target, precision: Precision) -> Simd:
+    """The vector layer for a kernel that can put any two of a panel's columns in a lane."""
+    return (CoupleSimd if has_pair_products(target, precision) else Simd)(target, precision)

@@ -6,10 +6,10 @@ are. So it skips every zero, where a pair of neighbouring columns is skipped onl
 
 from llvmlite import ir
 
-from ..frame.columns import columns_at, operands
+from ..frame.columns import columns_at, operands, zipped
 from ..frame.panels import Step, Totals, rows_together
 from ..frame.slabs import GROUP
-from ..jit.tracer import I16, Pointer, Value, Variable, choose, least, shuffle, span
+from ..jit.tracer import I16, Pointer, Value, Variable, choose, least, span
 from .layout import Lists
 
 AHEAD = 1024  # slots to prefetch ahead
@@ -47,12 +47,8 @@ def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, column
         (weight.columns + slot + i * GROUP + AHEAD).prefetch()
         partner = least(i + 1, count - 1)
         second = choose(partner > i, entries(weight.values, partner), 0)
-        (values + i * GROUP).write(_zipped(entries(weight.values, i), second))
-        (columns + i * GROUP).write(_zipped(*(entries(weight.columns, j) for j in (i, partner))))
-
-
-def _zipped(first: Value, second: Value) -> Value:
-    return shuffle(first, second, [i + other for i in range(GROUP) for other in (0, GROUP)])
+        (values + i * GROUP).write(zipped(entries(weight.values, i), second))
+        (columns + i * GROUP).write(zipped(*(entries(weight.columns, j) for j in (i, partner))))
 
 
 def _add_couples(

@@ -10,7 +10,7 @@ from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, r
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
-from ..jit.pair_simd import CoupleSimd, has_pair_products
+from ..jit.pair_simd import coupling_simd
 from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -26,9 +26,7 @@ AHEAD = 512  # slots to prefetch ahead
 
 def panel_simd(simd: Simd, in_registers: bool) -> Simd:
     """The vector layer for panels. Deep steps take no couples, since their depth may be odd."""
-    if in_registers and has_pair_products(simd.target, simd.precision):
-        return CoupleSimd(simd.target, simd.precision)
-    return simd
+    return coupling_simd(simd.target, simd.precision) if in_registers else simd
 
 
 def _grains(simd: Simd, bundle: int) -> int:

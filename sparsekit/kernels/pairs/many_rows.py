@@ -3,15 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
+
 from ...host.machine import Caches
+from ..frame.columns import operands, zipped
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, rows_together
+from ..frame.panels import (
+    Step,
+    Totals,
+    block_slabs,
+    fitting_vectors,
+    grain,
+    panel_kernel,
+    rows_together,
+)
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
+from ..jit.pair_simd import coupling_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Variable, bit_field, span
+from ..jit.tracer import I16, I64, Pointer, Value, Variable, bit_field, opaque, span
 from . import few_rows
 from .layout import TILE, Pairs, pairs_record
 
@@ -25,11 +37,13 @@ def most_leftover(simd: Simd) -> int:
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
     slabs = block_slabs(simd, caches, VECTORS, GROUP)
-    batch = fitting_vectors(simd, n_in, VECTORS)
-    overflow = OVERFLOW if batch == VECTORS else 0
+    for_panels = coupling_simd(simd.target, simd.precision)
+    grains = VECTORS // for_panels.per_lane
+    batch = fitting_vectors(simd, n_in, grains)
+    overflow = OVERFLOW // for_panels.per_lane if batch == grains else 0
     return Tiling(
         recipe=march,
-        grain=simd.lanes,
+        grain=grain(for_panels),
         batch=batch,
         overflow=overflow,
         slabs=slabs,
@@ -42,36 +56,68 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
 def march(
     target: Target, precision: Precision, takes_images: bool = False
 ) -> Callable[[Any], None]:
-    simd = Simd(target, precision)
+    simd, for_panels = Simd(target, precision), coupling_simd(target, precision)
 
     def sweep(weight: Pairs, step: Step) -> None:
-        # Each row's selector takes a general register.
-        together, width = min(rows_together(step), 8), step.width
-        values = widened(simd, weight.values + step.tile * TILE, TILE, step.spare)
-        below = step.tile + weight.steps  # the next tile: too far away for the hardware to foresee
-        (weight.selectors + below * GROUP).prefetch()
-        share = TILE // GROUP
-        for top in span(0, GROUP, together):
-            ahead = weight.values + below * TILE + top * share
-            ahead.prefetch(size=together * share * precision.itemsize)
-            sums = [step.sums + (top + r) * width for r in range(together)]
-            totals = [Totals(step).load(own) for own in sums]
-            selectors = [
-                Variable(weight.selectors[step.tile * GROUP + top + r]) for r in range(together)
-            ]
-            for left in span(0, step.columns, 4):
-                four = step._replace(lines=step.lines + left * width)
-                pair = values + left * (GROUP // 2) + top
-                for j in range(2):
-                    for r, value in enumerate(simd.splats(pair + j * GROUP, together)):
-                        line = four.line(bit_field(selectors[r], 2 * j, 2, step.line_bytes))
-                        totals[r].add(value, line)
-                for selector in selectors:
-                    selector.set(selector >> 4)
-            for own, target in zip(totals, sums, strict=True):
-                own.store(target)
+        stored = weight.values + step.tile * TILE
+        if not step.simd.couples_any_columns:
+            _add_tile(weight, step, widened(simd, stored, TILE, step.spare), _add_entries)
+            return
+        values, kind = step.spare.to(I16), ir.VectorType(I16, GROUP)
+        for i in range(0, TILE, 2 * GROUP):
+            (values + i).write(zipped((stored + i).read(kind), (stored + i + GROUP).read(kind)))
+        subnormals = step.simd.count_subnormals(values, Value(I64(TILE)))
+        for way in step.simd.ways(step.subnormals + subnormals):
+            _add_tile(weight, step._replace(simd=way), values, _add_couples)
 
     layout, widest = pairs_record(precision.stored), VECTORS + OVERFLOW
     if takes_images:
-        return image_kernel(simd, layout, widest, sweep)
-    return panel_kernel(simd, layout, widest, sweep, few_rows.stage(simd, most_leftover(simd)))
+        return image_kernel(for_panels, layout, widest, sweep)
+    last_rows = few_rows.stage(simd, most_leftover(simd))
+    return panel_kernel(for_panels, layout, widest, sweep, last_rows)
+
+
+_AddFour = Callable[[Step, list[Totals], Pointer, list[Variable]], None]
+
+
+def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) -> None:
+    """Add a tile's products, four columns at a time. `values` are its own, ready to broadcast."""
+    # Each row's selector takes a general register.
+    together, width, per_lane = min(rows_together(step), 8), step.width, step.simd.per_lane
+    below = step.tile + weight.steps  # the next tile: too far away for the hardware to foresee
+    (weight.selectors + below * GROUP).prefetch()
+    share = TILE // GROUP
+    for top in span(0, GROUP, together):
+        ahead = weight.values + below * TILE + top * share
+        ahead.prefetch(size=together * share * step.simd.precision.itemsize)
+        sums = [step.sums + (top + r) * width for r in range(together)]
+        totals = [Totals(step).load(own) for own in sums]
+        selectors = [
+            Variable(weight.selectors[step.tile * GROUP + top + r]) for r in range(together)
+        ]
+        for left in span(0, step.columns, 4):
+            four = step._replace(lines=step.lines + left * (width // per_lane))
+            add_four(four, totals, values + left * (GROUP // 2) + top * per_lane, selectors)
+            for selector in selectors:
+                selector.set(selector >> 4)
+        for own, target in zip(totals, sums, strict=True):
+            own.store(target)
+
+
+def _add_entries(
+    four: Step, totals: list[Totals], values: Pointer, selectors: list[Variable]
+) -> None:
+    for j in range(2):
+        for r, value in enumerate(four.simd.splats(values + j * GROUP, len(totals))):
+            totals[r].add(value, four.line(bit_field(selectors[r], 2 * j, 2, four.line_bytes)))
+
+
+def _add_couples(
+    four: Step, totals: list[Totals], values: Pointer, selectors: list[Variable]
+) -> None:
+    """A row's two values share one bfloat16 dot product."""
+    for r, own in enumerate(totals):
+        offsets = [bit_field(selectors[r], 2 * j, 2, four.line_bytes // 2) for j in range(2)]
+        first, second = (opaque(four.lines.moved(offset)) for offset in offsets)
+        line = list(operands(four.simd, first, second, four.vectors))
+        own.add(four.simd.splat_operand(values + 2 * r), line)
