@@ -1,6 +1,10 @@
 """The errors and warnings that sparsekit raises."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+_NO_MEMORY = "(can't|Cannot) allocate memory|not enough memory|bad_alloc"
 
 
 class SparsekitError(Exception):
@@ -40,4 +44,15 @@ class KernelError(SparsekitError, RuntimeError):
 
 
 class SparsekitWarning(UserWarning):
-    """Results are right, but something is slower, larger or less sparse than was asked for."""
+    """The work was done, but not all as it was asked for. docs/api.md lists the kinds."""
+
+
+@contextlib.contextmanager
+def naming_lack_of_memory() -> Iterator[None]:
+    """Turn a failed allocation, which torch calls a RuntimeError, into an error of ours."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
+            raise
+        raise InvalidValueError("there is not enough memory") from None

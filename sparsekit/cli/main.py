@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import SparsekitError
+from ..errors import SparsekitError, naming_lack_of_memory
 from ..report.text import printable
 from .arguments import parser
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from . import commands
 
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), naming_lack_of_memory():
             warnings.showwarning = _show_warning
             outcome = getattr(commands, arguments.command)(arguments)
         print(json.dumps(outcome.facts, indent=2) if arguments.json else outcome.text, flush=True)
@@ -29,8 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has seen enough; keep the last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (SparsekitError, OSError, MemoryError) as error:
-        _say(f"sparsekit {arguments.command}: {str(error) or 'out of memory'}")
+    except (SparsekitError, OSError) as error:
+        _say(f"sparsekit {arguments.command}: {error}")
         return 2
     except KeyboardInterrupt:
         _say(f"sparsekit {arguments.command}: interrupted")

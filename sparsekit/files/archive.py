@@ -1,11 +1,10 @@
 """What every reader gives: a file's tensors by name, each read only when it is asked for."""
 
-import bz2
 import contextlib
-import gzip
-import lzma
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import InvalidValueError, SparsekitError
+from ..errors import InvalidValueError, SparsekitError, naming_lack_of_memory
 from ..host import machine
 from ..weights.matrix import Matrix, SparseMatrix, as_matrix
 
-COMPRESSIONS = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 LARGEST_SIDE = 2**31 - 1
 # A row costs memory even when it is empty. Beyond FREE_SIDE, the entries must vouch for a side.
 FREE_SIDE, SIDE_FOR_EACH_ENTRY = 1 << 24, 64
@@ -31,6 +29,15 @@ class Item(NamedTuple):
     scaled: str | None = None  # if a compact file holds it as int8: by "rows" or by "columns"
     map: Callable[[], Tensor] | None = None  # the file's own memory, where it lies there as it is
     matrix: Callable[[], Matrix | None] | None = None  # a compact file's `Reader.matrix`
+    entries: Callable[[], Tensor] | None = None  # `read`, but COO where the file has only indices
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Item":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.clone)
+
+    def smallest(self) -> Tensor:
+        """The tensor, sparse if it is stored by its indices, whatever its layout was."""
+        return (self.entries or self.read)()
 
     @property
     def nbytes(self) -> int:
@@ -48,12 +55,21 @@ class Archive:
     skipped: list[str] = field(default_factory=list)  # likewise, of weights that are not read
     config: dict[str, Any] = field(default_factory=dict)  # a Hugging Face model's
     folder: Path | None = None  # where the config is
-    kind: str = "checkpoint"  # or "compact", "matrix", or "pattern" for a matrix with no values
+    kind: str = "checkpoint"  # or "compact", "masks", "matrix", or "pattern": one with no values
 
     @classmethod
-    def of_one(cls, path: Path, tensor: Tensor, kind: str = "matrix") -> "Archive":
-        name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
-        return cls({name: Item(tuple(tensor.shape), tensor.dtype, tensor.clone)}, kind=kind)
+    def of_one(cls, name: str, tensor: Tensor, kind: str = "matrix") -> "Archive":
+        return cls({name: Item.of(tensor)}, kind=kind)
+
+    def leave_out(self, reasons: Mapping[str, str]) -> None:
+        """Note the tensors that are not read, and why; or refuse the file if it has no others."""
+        by_reason = defaultdict(list)
+        for name, reason in reasons.items():
+            by_reason[reason].append(name)
+        notes = [f"{some(names)} ({reason})" for reason, names in by_reason.items()]
+        if notes and not self.items:
+            raise InvalidValueError(f"it has nothing to read but {'; '.join(notes)}")
+        self.skipped += [f"Left out: {note}." for note in notes]
 
 
 class FileError(InvalidValueError):
@@ -63,11 +79,12 @@ class FileError(InvalidValueError):
 @contextlib.contextmanager
 def blaming(path: object) -> Iterator[None]:
     try:
-        yield
+        with naming_lack_of_memory():
+            yield
     except FileError:
         raise
-    except (SparsekitError, OSError, MemoryError) as error:
-        cause = getattr(error, "strerror", None) or str(error) or "there is not enough memory"
+    except (SparsekitError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise FileError(f"cannot read {path}: {cause}") from None
 
 
@@ -100,7 +117,9 @@ def check_room(size: int) -> None:
 
 
 def checked_sparse(weight: Any) -> Tensor:
-    """A scipy or torch sparse matrix, whose indices are not trusted, as a coalesced COO tensor."""
+    """A scipy or torch sparse array, whose indices are not trusted, as a coalesced COO tensor."""
+    if torch.is_tensor(weight) and (weight.ndim != 2 or weight.dense_dim() or weight.is_complex()):
+        return _checked_by_torch(weight)
     matrix = as_matrix(weight)
     assert isinstance(matrix, SparseMatrix)
     indices = torch.stack([torch.from_numpy(matrix.rows), torch.from_numpy(matrix.columns).long()])
@@ -112,6 +131,24 @@ def checked_sparse(weight: Any) -> Tensor:
         check_invariants=False,
         is_coalesced=True,
     )
+
+
+def _checked_by_torch(tensor: Any) -> Tensor:
+    settings: dict[str, Any] = {"size": tensor.shape, "device": "cpu", "check_invariants": True}
+    try:
+        if tensor.is_sparse:
+            made = torch.sparse_coo_tensor(tensor._indices(), tensor._values(), **settings)
+            return made.coalesce()
+        by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        offsets = tensor.crow_indices() if by_rows else tensor.ccol_indices()
+        indices = tensor.col_indices() if by_rows else tensor.row_indices()
+        with warnings.catch_warnings(action="ignore"):  # that these layouts are in beta
+            made = torch.sparse_compressed_tensor(
+                offsets, indices, tensor.values(), layout=tensor.layout, **settings
+            )
+        return made.to_sparse_coo().coalesce()
+    except RuntimeError as error:
+        raise InvalidValueError(f"a sparse tensor is damaged ({first_line(error)})") from None
 
 
 def some(names: list[str], most: int = 4) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ..errors import InvalidValueError, SparsekitError
+from ..errors import InvalidTypeError, InvalidValueError, SparsekitError
 from ..weights.matrix import as_tensor
 from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line
 
@@ -26,7 +26,8 @@ _CANNOT_MAP_SO_MUCH = 8  # ERROR_NOT_ENOUGH_MEMORY, which Windows also says of a
 
 
 @contextlib.contextmanager
-def _parsing(kind: str) -> Iterator[None]:
+def parsing(kind: str) -> Iterator[None]:
+    """Turn whatever a library raises on a damaged file into one error."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of old headers
@@ -39,18 +40,18 @@ def _parsing(kind: str) -> Iterator[None]:
 
 
 def read_npy(path: Path) -> Archive:
-    with _parsing(".npy"):  # mapped first, which checks its size against the file's
+    with parsing(".npy"):  # mapped first, which checks its size against the file's
         try:
             array = np.array(np.lib.format.open_memmap(path, "r"))
         except OSError as error:
             if getattr(error, "winerror", None) == _CANNOT_MAP_SO_MUCH:
                 raise ValueError("it is shorter than its header says") from None
             raise
-    return Archive.of_one(path, as_tensor(array))
+    return Archive.of_one(path.stem, as_tensor(array))
 
 
 def read_npz(path: Path, stack: contextlib.ExitStack) -> Archive:
-    with _parsing(".npz"):
+    with parsing(".npz"):
         file = stack.enter_context(
             np.lib.npyio.NpzFile(stack.enter_context(path.open("rb")), allow_pickle=False)
         )
@@ -58,16 +59,30 @@ def read_npz(path: Path, stack: contextlib.ExitStack) -> Archive:
         if {"format", "shape", "data"} <= set(file.files):
             check_sides(tuple(map(int, file["shape"])), file["data"].size)
             matrix = checked_sparse(scipy.sparse.load_npz(path))
-            return Archive.of_one(path, matrix if matrix.is_floating_point() else matrix.double())
-        read = functools.partial(_member, file)
-        # Each is read twice, so that only one is in memory at a time.
-        kinds = {name: (tuple((each := read(name)).shape), each.dtype) for name in file.files}
-    return Archive({name: Item(*kinds[name], functools.partial(read, name)) for name in kinds})
+            return Archive.of_one(
+                path.stem, matrix if matrix.is_floating_point() else matrix.double()
+            )
+        archive, left_out = Archive(), {}
+        for name in file.files:  # each is read twice, so that only one is in memory at a time
+            read = functools.partial(_member, file, name)
+            try:
+                tensor = read()
+            except InvalidTypeError:
+                left_out[name] = "not numbers"
+            else:
+                archive.items[name] = Item(tuple(tensor.shape), tensor.dtype, read)
+    archive.leave_out(left_out)
+    return archive
 
 
 def _member(file: Any, name: str) -> torch.Tensor:
-    with _parsing(".npz"):
-        return as_tensor(np.asarray(file[name]))
+    with parsing(".npz"):
+        try:
+            return as_tensor(np.asarray(file[name]))
+        except ValueError as error:
+            if "allow_pickle" in str(error):
+                raise InvalidTypeError(f"{name!r} is an array of objects") from None
+            raise
 
 
 def check_zip(file: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..errors import InvalidValueError, UnsupportedError
 from ..host import disk
 from ..weights.matrix import Matrix, dtype_name
-from . import encodings, folders
+from . import encodings, folders, kinds
 from . import scaled as int8
 from .archive import some
 
@@ -25,6 +25,9 @@ KEY = "sparsekit"
 FIRST_VERSION, LATEST_VERSION = 1, 2  # a file has the lowest version that can hold its tensors
 DTYPES = safetensors.torch._TYPES  # by their names in a file
 _STORABLE = {*DTYPES.values(), torch.float8_e8m0fnu} - {torch.float4_e2m1fn_x2}
+_NOT_COMPACT = (
+    "and not what sparsekit.save writes; load it in the usual way and call sparsekit.convert"
+)
 
 
 class Entry(NamedTuple):
@@ -130,10 +133,7 @@ class Reader:
     def __init__(self, file: Any) -> None:
         self._file = file
         if not is_compact(file):
-            raise InvalidValueError(
-                "it holds ordinary tensors, not sparsekit's compact ones; load it in the usual "
-                "way and call sparsekit.convert"
-            )
+            raise InvalidValueError(f"it holds ordinary tensors, {_NOT_COMPACT}")
         self.entries, self.metadata = _manifest(file.metadata()[KEY])
         self.metadata |= {key: text for key, text in file.metadata().items() if key != KEY}
         expected = {
@@ -185,6 +185,14 @@ class Reader:
             raise InvalidValueError(f"the tensor {name!r} is damaged: {error}") from None
 
 
+@contextlib.contextmanager
+def open_compact(path: Path) -> Iterator[Reader]:
+    if (kind := kinds.of_file(path)) != kinds.SAFETENSORS:
+        raise InvalidValueError(f"it is a {kind} file, {_NOT_COMPACT}")
+    with open_safetensors(path) as file:
+        yield Reader(file)
+
+
 def is_compact(file: Any) -> bool:
     return KEY in (file.metadata() or {})
 
@@ -195,8 +203,6 @@ def open_safetensors(path: Path, is_mapped: bool = False) -> Iterator[Any]:
 
     A mapped file stays resident, and crashes the process if it is cut short.
     """
-    if not path.is_file():
-        raise InvalidValueError("it is a folder" if path.is_dir() else "there is no such file")
     try:
         file = safetensors.safe_open(path, framework="pt", backend="mmap" if is_mapped else "pread")
     except (OSError, safetensors.SafetensorError) as error:

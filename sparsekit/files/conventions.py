@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,22 +10,25 @@ from torch import Tensor
 from ..errors import InvalidValueError
 from ..weights.matrix import FLOATS, dtype_name
 from . import encodings
-from .archive import Archive, Item, check_sides
+from .archive import Archive, Item, check_sides, some
 
 _PARAMETRISED = re.compile(r"(.*?)parametrizations\.(\w+)\.original")
 _OF_QUANTISING = re.compile(
     r"(^|\.)(qweight|qzeros|SCB|absmax|weight_(packed|scale|scale_inv|zero_point))$"
 )
+_OF_MASKS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _UNQUANTISED = "use the model from before it was quantised"
 
 
 def resolve(archive: Archive) -> None:
     """Join the weights that are stored in parts, and refuse those that cannot be used."""
-    _refuse_quantised_model(archive)
-    for name in list(archive.items):
-        if name.endswith((".compressed", ".bitmask")) and name in archive.items:
-            _join_bitmask(archive, name.rpartition(".")[0])
-    if folded := sum(_fold_mask(archive, name) for name in list(archive.items)):
+    refuse_quantised_model(archive.config)
+    parted = [name for name in archive.items if name.endswith((".compressed", ".bitmask"))]
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in parted)
+    _replace(archive, [_join_bitmask(archive, module) for module in modules])
+    masked = [joined for name in archive.items if (joined := _fold_mask(archive, name))]
+    _replace(archive, masked)
+    if folded := len(masked):
         archive.notes.append(
             f"Pruning masks that were saved but not applied ({folded:,}) are applied here. Until "
             "sparsekit.convert or prune.remove folds them in, the model runs slower than unpruned."
@@ -39,12 +43,11 @@ def resolve(archive: Archive) -> None:
         )
     if any(".lora_A." in name for name in archive.items):
         archive.notes.append("It has LoRA adapters, which fill a weight's zeros when merged.")
-    for name, item in archive.items.items():
-        _check(name, item, is_weight=name.endswith("weight") or archive.kind == "matrix")
+    _check(archive)
 
 
-def _refuse_quantised_model(archive: Archive) -> None:
-    settings = archive.config.get("quantization_config")
+def refuse_quantised_model(config: dict[str, Any]) -> None:
+    settings = config.get("quantization_config")
     if not isinstance(settings, dict):
         return
     method = settings.get("quant_method")
@@ -52,32 +55,97 @@ def _refuse_quantised_model(archive: Archive) -> None:
         raise InvalidValueError(f"its weights are quantised (by {method!r}); {_UNQUANTISED}")
 
 
-def _check(name: str, item: Item, is_weight: bool) -> None:
-    if item.dtype.is_complex:
-        raise InvalidValueError(f"{name!r} is complex; save its real and imaginary parts apart")
-    is_coded = item.dtype not in (*FLOATS, torch.bool) and (
-        name.endswith("weight") or item.dtype.itemsize == 1
+def _check(archive: Archive) -> None:
+    """Refuse a file whose weights are of no use. An odd tensor among usable ones does no harm."""
+    weights = {}
+    for name, item in archive.items.items():
+        if _OF_QUANTISING.search(name):
+            raise _quantised(name, item)
+        if 0 in item.shape:
+            check_sides(item.shape, 0)
+        if len(item.shape) > 1 and (name.endswith("weight") or len(archive.items) == 1):
+            weights[name] = item
+    odd = [name for name, item in weights.items() if _is_unusable(name, item)]
+    if odd and 2 * len(odd) >= len(weights) and not holds_only_masks(archive):
+        if weights[odd[0]].dtype.is_complex:
+            raise InvalidValueError(
+                f"{odd[0]!r} is complex; save its real and imaginary parts apart"
+            )
+        raise _quantised(odd[0], weights[odd[0]])
+    if odd and 2 * len(odd) < len(weights):
+        archive.notes.append(f"Weights that are not real floats cannot gain: {some(odd)}.")
+
+
+def _is_unusable(name: str, item: Item) -> bool:
+    """A lone matrix may be of integers, as a graph's is, unless they are bytes."""
+    could_be_codes = name.endswith("weight") or item.dtype.itemsize == 1
+    return item.dtype not in (*FLOATS, torch.bool) and (could_be_codes or item.dtype.is_complex)
+
+
+def _quantised(name: str, item: Item) -> InvalidValueError:
+    return InvalidValueError(
+        f"its weights are quantised ({name!r} is {dtype_name(item.dtype)}); {_UNQUANTISED}"
     )
-    if _OF_QUANTISING.search(name) or (is_weight and len(item.shape) > 1 and is_coded):
-        raise InvalidValueError(
-            f"its weights are quantised ({name!r} is {dtype_name(item.dtype)}); {_UNQUANTISED}"
+
+
+def holds_only_masks(archive: Archive) -> bool:
+    """Whether all its matrices are zeros and ones, and either named as masks or not floats."""
+    matrices = {name: item for name, item in archive.items.items() if len(item.shape) > 1}
+
+    def is_mask(name: str, item: Item) -> bool:
+        if item.dtype not in _OF_MASKS and not (item.dtype in FLOATS and name.endswith("mask")):
+            return False
+        tensor = item.smallest()
+        values = tensor.values() if tensor.is_sparse else tensor
+        return bool(((values == 0) | (values == 1)).all())
+
+    return bool(matrices) and all(is_mask(name, item) for name, item in matrices.items())
+
+
+def as_patterns(archive: Archive) -> Archive:
+    """A file of masks as float32 weights of zeros and ones. Any other file is left as it is."""
+    if archive.kind == "pattern" or not holds_only_masks(archive):
+        return archive
+    items = {
+        re.sub(r"(weight[._])?mask$", "weight", name): Item(
+            item.shape, torch.float32, functools.partial(_as_floats, item)
         )
-    if 0 in item.shape:
-        check_sides(item.shape, 0)
-
-
-def _replace(archive: Archive, parts: list[str], name: str, item: Item) -> None:
-    if name in archive.items:
-        raise InvalidValueError(f"it has both {name!r} and {parts[0]!r}, and only one can be meant")
-    archive.items = {
-        name if old == parts[0] else old: item if old == parts[0] else kept
-        for old, kept in archive.items.items()
-        if old not in parts[1:]
+        for name, item in archive.items.items()
     }
-    archive.ties = {k: v for k, v in archive.ties.items() if not {k, v} & set(parts)}
+    note = "The file holds masks and no weights, so this is for float32 weights with those zeros."
+    return Archive(items, notes=[*archive.notes, note], skipped=archive.skipped, kind="masks")
 
 
-def _fold_mask(archive: Archive, original: str) -> bool:
+def _as_floats(item: Item) -> Tensor:
+    return item.smallest().float()
+
+
+class _Joined(NamedTuple):
+    """One weight, and the names of the tensors that it is made from."""
+
+    name: str
+    item: Item
+    parts: list[str]
+
+
+def _replace(archive: Archive, weights: list[_Joined]) -> None:
+    """Put each weight where its first part is, and take all its parts out."""
+    for name, _, parts in weights:
+        if name in archive.items:
+            raise InvalidValueError(
+                f"it has both {name!r} and {parts[0]!r}, and only one can be meant"
+            )
+    in_place_of = {each.parts[0]: (each.name, each.item) for each in weights}
+    gone = {part for each in weights for part in each.parts}
+    archive.items = dict(
+        in_place_of.get(name, (name, item))
+        for name, item in archive.items.items()
+        if name in in_place_of or name not in gone
+    )
+    archive.ties = {k: v for k, v in archive.ties.items() if not {k, v} & gone}
+
+
+def _fold_mask(archive: Archive, original: str) -> _Joined | None:
     """Apply a mask that `torch.nn.utils.prune` or `torch.ao.pruning` saved, if there is one."""
     if found := _PARAMETRISED.fullmatch(original):
         name, mask = found[1] + found[2], f"{original.removesuffix('original')}0.mask"
@@ -85,20 +153,22 @@ def _fold_mask(archive: Archive, original: str) -> bool:
         name = original.removesuffix("_orig")
         mask = f"{name}_mask"
     if name == original or mask not in archive.items:
-        return False
+        return None
     values, kept = archive.items[original], archive.items[mask]
     if values.shape != kept.shape:
         raise InvalidValueError(f"{original!r} is {values.shape}, and its mask {kept.shape}")
-    read = functools.partial(_masked, values, kept)
-    _replace(archive, [original, mask], name, values._replace(read=read, map=None, matrix=None))
-    return True
+    item = Item(values.shape, values.dtype, lambda: _masked(values.read(), kept), values.scaled)
+    if values.entries:
+        item = item._replace(entries=lambda: _masked(values.smallest(), kept))
+    return _Joined(name, item, [original, mask])
 
 
-def _masked(values: Item, mask: Item) -> Tensor:
-    return values.read().mul_(mask.read().to(values.dtype))
+def _masked(values: Tensor, mask: Item) -> Tensor:
+    kept = mask.smallest().to(values.dtype)
+    return (values * kept).coalesce() if values.is_sparse else values.mul_(kept.to_dense())
 
 
-def _join_bitmask(archive: Archive, module: str) -> None:
+def _join_bitmask(archive: Archive, module: str) -> _Joined:
     """Join the parts of a weight in compressed-tensors' sparse-bitmask or sparse-24-bitmask."""
     if module.endswith(".weight"):
         raise InvalidValueError(
@@ -117,7 +187,7 @@ def _join_bitmask(archive: Archive, module: str) -> None:
     if offsets := archive.items.get(f"{module}.row_offsets"):
         names.append(f"{module}.row_offsets")
     read = functools.partial(_expanded, module, values, mask, offsets, (n_out, n_in))
-    _replace(archive, names, f"{module}.weight", Item((n_out, n_in), values.dtype, read))
+    return _Joined(f"{module}.weight", Item((n_out, n_in), values.dtype, read), names)
 
 
 def _expanded(

@@ -1,4 +1,4 @@
-"""Find the files of a Hugging Face model: in a folder, by an index of shards, or on the hub."""
+"""Find the files of a Hugging Face model: in a folder, or by an index of shards."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidValueError
+from . import kinds
 from .archive import blaming, first_line, some
 
 INDEX = ".index.json"
@@ -19,22 +20,31 @@ SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
 
 def entry_point(folder: Path) -> Path | list[Path]:
     """The folder's weights: an index, one file, or a list of shards that have no index."""
-    files = {path.name.lower(): path for path in sorted(folder.iterdir()) if not path.is_dir()}
-    files = {name: path for name, path in files.items() if not _OF_TRAINING.match(name)}
+    names = chosen([path.name for path in folder.iterdir() if not path.is_dir()])
+    paths = [folder / name for name in names]
+    return present(paths) if SHARD.fullmatch(names[0]) else paths[0]
+
+
+def chosen(names: list[str]) -> list[str]:
+    """`entry_point`, among the names of a folder's files."""
+    files = {name.lower(): name for name in sorted(names) if not _OF_TRAINING.match(name.lower())}
     for name in (each for usual in _USUAL for each in (usual, usual + INDEX)):
         if name in files:
-            return files[name]
+            return [files[name]]
     for suffix in (INDEX, *_WEIGHTS):
-        found = [path for name, path in files.items() if name.endswith(suffix)]
-        if found and (shard := SHARD.fullmatch(found[0].name)):
+        found = [name for lower, name in files.items() if lower.endswith(suffix)]
+        if found and (shard := SHARD.fullmatch(found[0])):
             stem, _, count, ending = shard.groups()
-            shards = [folder / f"{stem}-{i + 1:05}-of-{count}{ending}" for i in range(int(count))]
+            shards = [f"{stem}-{i + 1:05}-of-{count}{ending}" for i in range(int(count))]
             if set(found) <= set(shards):
-                return present(shards)
+                return shards
         if len(found) > 1:
-            raise InvalidValueError(f"it has {some([path.name for path in found])}; name one")
+            raise InvalidValueError(f"it has {some(found)}; name one of them, on this machine")
         if found:
-            return found[0]
+            return found
+    for name in files.values():
+        if (kind := kinds.by_name(name)) in ("GGUF", "ONNX"):
+            raise InvalidValueError(f"it has only {name!r}, and {kinds.REFUSALS[kind]}")
     raise InvalidValueError("it is a folder with no .safetensors, .bin, .pt or .pth file in it")
 
 
@@ -83,29 +93,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InvalidValueError("it is not a JSON object")
     return document
-
-
-def could_be_on_the_hub(path: Path) -> bool:
-    """Whether the path has the form `owner/name`, and no folder is called `owner`."""
-    is_shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)
-    return bool(is_shaped) and not path.parent.exists()
-
-
-def download(model: str) -> Path:
-    """Fetch a hub model's configuration and one set of its weights, and return their folder."""
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise InvalidValueError(
-            "there is no such file; to take it for a hub id, install sparsekit's `hub` extra"
-        ) from None
-    for pattern in ("model*.safetensors", "pytorch_model*.bin", COMPACT):
-        try:
-            wanted = ["config.json", "generation_config.json", pattern, pattern + INDEX]
-            folder = Path(snapshot_download(model, allow_patterns=wanted))
-        except Exception as error:  # the hub's client passes on those of its HTTP library
-            cause = first_line(error)
-            raise InvalidValueError(f"there is no such file, and from the hub: {cause}") from None
-        if any(folder.glob(pattern)):
-            return folder
-    raise InvalidValueError("on the hub it has no model.safetensors or pytorch_model.bin")

@@ -6,7 +6,6 @@ wrongly in silence ("1,5" as 1). So every line is checked, and scipy gets a tidy
 
 import io
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ import torch
 
 from ..errors import InvalidValueError
 from .archive import Archive, check_sides, checked_sparse, first_line
-from .text import read_text
 
 _INDEX = rb"[0-9]{1,18}"
 _VALUES = {
@@ -31,9 +29,9 @@ _BANNER = re.compile(rb"(?m)^(?:[ \t]*%%?matrixmarket(.*)\n|(?!" + _IDLE + b"))"
 _NOT_IDLE = re.compile(rb"(?m)^(?!" + _IDLE + b")")
 
 
-def read_market(path: Path) -> Archive:
+def read_market(content: str, name: str) -> Archive:
     """Read a Matrix Market file. Its values come as float64, and a pattern comes as ones."""
-    text = read_text(path).lower() + b"\n"
+    text = content.encode().lower() + b"\n"
     form, field, symmetry, start = _banner(text)
     value, is_sparse = _VALUES[field], form == "coordinate"
     size_at = _NOT_IDLE.search(text, start).start()  # type: ignore[union-attr]
@@ -57,7 +55,7 @@ def read_market(path: Path) -> Archive:
             cause = re.sub(r"^Line [0-9]+: ", "", first_line(error))  # that is the copy's line
             raise InvalidValueError(f"an entry does not fit its header: {cause}") from None
     if not is_sparse:
-        return Archive.of_one(path, torch.from_numpy(matrix.astype(np.float64)))
+        return Archive.of_one(name, torch.from_numpy(matrix.astype(np.float64)))
     listed = matrix.nnz
     matrix.sum_duplicates()
     if matrix.nnz != listed and (symmetry != "general" or field == "pattern"):
@@ -66,7 +64,7 @@ def read_market(path: Path) -> Archive:
             "image, and those might or might not be meant to add up; list each once"
         )
     tensor = checked_sparse(matrix.astype(np.float32 if field == "pattern" else np.float64))
-    return Archive.of_one(path, tensor, "pattern" if field == "pattern" else "matrix")
+    return Archive.of_one(name, tensor, "pattern" if field == "pattern" else "matrix")
 
 
 def _banner(text: bytes) -> tuple[str, str, str, int]:

@@ -8,6 +8,7 @@ from ..errors import InvalidValueError
 from ..weights.matrix import FLOATS, as_matrix
 from ..weights.synthetic import nonzero_values
 from .archive import blaming, some
+from .conventions import as_patterns
 from .reading import opened
 from .roles import sort_out
 
@@ -17,7 +18,8 @@ def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tenso
 
     A pattern is filled with random values, and a lone matrix of integers becomes float32.
     """
-    with opened(path) as archive, blaming(path):
+    with opened(path) as stored, blaming(path):
+        archive = as_patterns(stored)
         items = archive.items
         matrices = [name for name in items if len(items[name].shape) == 2]
         if wanted is not None and wanted not in matrices:
@@ -36,11 +38,14 @@ def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tenso
 
         def rank(name: str) -> tuple[int, int]:
             n_out, n_in = items[name].shape
-            return n_out * n_in - int(as_matrix(items[name].read()).row_counts.sum()), n_out * n_in
+            return n_out * n_in - int(
+                as_matrix(items[name].smallest()).row_counts.sum()
+            ), n_out * n_in
 
         name = names[0] if len(names) == 1 else max(names, key=rank)
         weight = items[name].read()
         weight = weight.t() if name in linears and linears[name].transposed else weight
-    if archive.kind == "pattern":
-        weight.values().copy_(torch.from_numpy(nonzero_values((weight._nnz(),))))
+    if archive.kind in ("pattern", "masks"):
+        kept = weight.values() if weight.is_sparse else weight
+        kept *= torch.from_numpy(nonzero_values(tuple(kept.shape)))
     return name, weight if weight.dtype in FLOATS else weight.float()

@@ -1,44 +1,41 @@
 """The files of `torch.save`, always read with `weights_only=True`."""
 
-import argparse
 import functools
 import re
-import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
 from ..host import pages
-from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line, some
-from .arrays import check_zip
+from . import placeholders
+from .archive import Archive, Item, check_growth, check_room, check_sides, checked_sparse, some
+from .arrays import check_zip, parsing
 
 DEEPEST = 4  # dicts within dicts
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights")
 _NOT_A_MODEL = re.compile(
     r"(\w*_)?(scheduler|scaler|rng|callbacks|loops)(_states?\w*)?", re.IGNORECASE
 )
-# Plain data that training scripts save beside the weights. Making it runs no code of theirs.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    *(np.ndarray, np.dtype, np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]),
-    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefd"),
-]
 
 
 def read_pickle(path: Path) -> Archive:
-    content, records = _load(path)
-    archive = Archive()
-    weights = {path.stem: content} if isinstance(content, Tensor) else _weights(content, archive)
+    with parsing("torch.save"):
+        is_zip = zipfile.is_zipfile(path)
+        records = _checked_records(path) if is_zip else None
+    loaded, archive = placeholders.load(path, is_zip, records is not None), Archive()
+    content = loaded.content
+    weights = {path.stem: content} if isinstance(content, Tensor) else _weights(loaded, archive)
+    left_out = {name: odd for name, tensor in weights.items() if (odd := _oddity(name, tensor))}
+    weights = {name: tensor for name, tensor in weights.items() if name not in left_out}
     first_names: dict[Any, str] = {}
     for name, tensor in weights.items():
-        archive.items[name] = _item(name, tensor)
+        archive.items[name] = _item(tensor)
         if tensor.layout is torch.strided and tensor.numel():
             place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             if first_names.setdefault(place, name) != name:
@@ -48,29 +45,13 @@ def read_pickle(path: Path) -> Archive:
         sizes = {each.data_ptr(): each.nbytes() for each in storages if each.nbytes()}
         if Counter(sizes.values()) - records:
             raise InvalidValueError("it is damaged: a tensor's data is of the wrong length")
+    archive.leave_out(left_out)
     archive.kind = "matrix" if isinstance(content, Tensor) else archive.kind
     return archive
 
 
-def _load(path: Path) -> tuple[Any, Counter[int] | None]:
-    """Return a file's content and, if that is mapped, the sizes of the file's records."""
-    try:
-        records = _checked_records(path) if zipfile.is_zipfile(path) else None
-        known = torch.serialization.get_safe_globals()
-        with (
-            warnings.catch_warnings(),
-            torch.serialization.safe_globals([each for each in _HARMLESS if each not in known]),
-        ):
-            warnings.simplefilter("ignore")  # of pickle protocols, and of sparse tensors in beta
-            content = torch.load(path, "cpu", weights_only=True, mmap=records is not None)
-        return content, records
-    except (InvalidValueError, PermissionError):
-        raise
-    except Exception as error:  # an unpickler can raise anything
-        raise InvalidValueError(_cause(error)) from None
-
-
 def _checked_records(path: Path) -> Counter[int] | None:
+    """The sizes of the file's records, if it can be mapped."""
     with zipfile.ZipFile(path) as file:
         check_zip(file)
         members = file.infolist()
@@ -83,20 +64,17 @@ def _checked_records(path: Path) -> Counter[int] | None:
     return Counter(each.file_size for each in members) if can_map else None
 
 
-def _cause(error: Exception) -> str:
-    if found := re.search(r"GLOBAL (\S+)", str(error)):
-        return (
-            f"it holds a pickled {found[1]!r}, and loading a whole model or any such object could "
-            "run any code; where you trust it, save only the model's state_dict()"
-        )
-    if "Unsupported operand 149" in str(error):
-        return "weights_only cannot read its pickle_protocol; save it with torch's default one"
-    return f"it is cut short, or no torch.save file ({first_line(error).partition('. ')[0]})"
-
-
-def _weights(content: Any, archive: Archive) -> dict[str, Tensor]:
+def _weights(loaded: placeholders.Loaded, archive: Archive) -> dict[str, Tensor]:
     """A state_dict, or the one in a training script's wrapper. Several keep their keys in front."""
+    content, unread = loaded.content, loaded.layers or loaded.passed_over
     found = dict(_state_dicts(content, (), set()))
+    has_weights = any(t.ndim > 1 for own in found.values() for t in own.values())
+    if unread and not (has_weights if loaded.layers else found):
+        raise InvalidValueError(placeholders.remedy(unread[0]))
+    if loaded.layers:
+        archive.skipped.append(
+            f"It also holds whole pickled layers ({some(loaded.layers)}), which are not read."
+        )
     if len(found) > 1:  # a loss or a step count is no model
         found = {k: v for k, v in found.items() if any(t.ndim > 1 for t in v.values())} or found
     if not found:
@@ -131,14 +109,20 @@ def _state_dicts(content: Any, keys: tuple[str, ...], seen: set[int]) -> Iterato
             yield from _state_dicts(value, (*keys, key), seen)
 
 
-def _item(name: str, tensor: Tensor) -> Item:
-    if tensor.is_quantized:
+def _oddity(name: str, tensor: Tensor) -> str | None:
+    """Why a tensor cannot be read."""
+    if tensor.is_quantized and name.endswith("weight"):
         raise InvalidValueError(f"{name!r} is quantised; save the model from before that")
-    if tensor.is_meta or tensor.is_nested:
-        raise InvalidValueError(f"{name!r} is a {'meta' if tensor.is_meta else 'nested'} tensor")
+    kinds = {"quantised": tensor.is_quantized, "meta": tensor.is_meta, "nested": tensor.is_nested}
+    return next((kind for kind, is_so in kinds.items() if is_so), None)
+
+
+def _item(tensor: Tensor) -> Item:
     shape, tensor = tuple(tensor.shape), tensor.detach()
     if tensor.layout is not torch.strided:
         check_sides(shape, tensor._nnz())
+        if len(shape) != 2:  # only a matrix is kept sparse by those who read it
+            check_room(tensor.numel() * tensor.element_size())
         return Item(shape, tensor.dtype, functools.partial(checked_sparse, tensor))
     check_growth(tensor.nbytes, tensor.untyped_storage().nbytes())  # a stride may be zero
     return Item(shape, tensor.dtype, functools.partial(_copied, tensor))

@@ -11,21 +11,16 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InvalidTypeError, InvalidValueError, SparsekitWarning
-from . import conventions, folders
-from .archive import COMPRESSIONS, Archive, blaming, some
+from . import conventions, folders, hub, kinds
+from .archive import Archive, blaming, some
 from .arrays import read_npy, read_npz
-from .market import read_market
 from .pickles import read_pickle
-from .smtx import read_smtx
+from .suitesparse import read_matlab
 from .tensors import read_safetensors
+from .texts import read_text
 
-_TEXT = {".mtx": read_market, ".mm": read_market, ".smtx": read_smtx}
-_WHOLE = {
-    **_TEXT,
-    ".npy": read_npy,
-    **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt", ".tar"], read_pickle),
-}
-_HELD_OPEN = {".safetensors": read_safetensors, ".npz": read_npz}
+_WHOLE = {kinds.NPY: read_npy, kinds.TORCH: read_pickle, kinds.MATLAB: read_matlab}
+_HELD_OPEN = {kinds.SAFETENSORS: read_safetensors, kinds.NPZ: read_npz}
 
 
 def read_weights(path: str | os.PathLike[str]) -> Iterator[tuple[str, Tensor]]:
@@ -50,17 +45,27 @@ def checked_path(path: Any) -> Path:
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str], keeps_compact: bool = False) -> Iterator[Archive]:
+def opened(
+    path: str | os.PathLike[str],
+    keeps_compact: bool = False,
+    check_config: Callable[[dict[str, Any]], object] | None = None,
+) -> Iterator[Archive]:
     """Open any source. Errors name the file, whether they come now or when a tensor is read.
 
     With `keeps_compact`, a compact file's tensors come as they are stored, with no mask folded in.
+    `check_config` may refuse a model on the hub before its weights are fetched.
     """
+
+    def check(config: dict[str, Any]) -> None:
+        conventions.refuse_quantised_model(config)
+        if check_config:
+            check_config(config)
+
     given = place = checked_path(path)
     with contextlib.ExitStack() as stack:
         with blaming(given):
-            is_file_name = _suffix(place) in {*_WHOLE, *_HELD_OPEN}
-            if not place.exists() and not is_file_name and folders.could_be_on_the_hub(place):
-                place = folders.download(place.as_posix())
+            if not place.exists() and not kinds.by_name(place.name) and hub.could_be_an_id(place):
+                place = hub.download(place.as_posix(), check)
             archive = _read(folders.entry_point(place) if place.is_dir() else place, stack)
             if place.is_dir():
                 archive.config, archive.folder = folders.config(place), place
@@ -82,32 +87,11 @@ def _read(source: Path | list[Path], stack: contextlib.ExitStack) -> Archive:
     if isinstance(source, list):
         return _joined(source, stack)
     with blaming(source):
-        if not source.is_file():
-            raise InvalidValueError(
-                "it is not a file" if source.exists() else "there is no such file"
-            )
-        with source.open("rb") as file:
-            start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise InvalidValueError(
-                "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
-            )
-        if not start:
-            raise InvalidValueError("it is empty")
         if source.name.lower().endswith(folders.INDEX):
             return _indexed(source, stack)
-        if (suffix := _suffix(source)) in _HELD_OPEN:
-            return _naming(_HELD_OPEN[suffix](source, stack), source)
-        if suffix in _WHOLE:
-            return _naming(_WHOLE[suffix](source), source)
-        known = ", ".join([*_HELD_OPEN, *_WHOLE])
-        raise InvalidValueError(f"its name must end in one of {known}")
-
-
-def _suffix(path: Path) -> str:
-    """The suffix that tells the format. For a compressed text file, it is the last but one."""
-    inner = Path(path.stem).suffix.lower()
-    return inner if path.suffix.lower() in COMPRESSIONS and inner in _TEXT else path.suffix.lower()
+        if (kind := kinds.of_file(source)) in _HELD_OPEN:
+            return _naming(_HELD_OPEN[kind](source, stack), source)
+        return _naming(_WHOLE[kind](source) if kind in _WHOLE else read_text(source, kind), source)
 
 
 def _indexed(index: Path, stack: contextlib.ExitStack) -> Archive:
@@ -128,15 +112,18 @@ def _joined(shards: list[Path], stack: contextlib.ExitStack) -> Archive:
         whole.buffers |= part.buffers
         whole.metadata |= part.metadata
         whole.ties |= part.ties
+        whole.skipped += part.skipped
     return whole
 
 
 def _naming(archive: Archive, path: Path) -> Archive:
-    def read(unnamed: Callable[[], Tensor]) -> Tensor:
+    def read(unnamed: Callable[[], Any]) -> Any:
         with blaming(path):
             return unnamed()
 
     for items in (archive.items, archive.buffers):
         for name, item in items.items():
-            items[name] = item._replace(read=functools.partial(read, item.read))
+            ways = {way: getattr(item, way) for way in ("read", "matrix", "entries")}
+            named: Any = {way: functools.partial(read, own) for way, own in ways.items() if own}
+            items[name] = item._replace(**named)
     return archive

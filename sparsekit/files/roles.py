@@ -1,7 +1,7 @@
 """Tell from names and shapes alone which of a checkpoint's tensors are layers' weights."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from ..weights.matrix import FLOATS
@@ -40,10 +40,13 @@ def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
     kinds = {key: _kind(archive, key, is_named) for key in items}
     transposes = any(_has_transposed_bias(archive, key) for key in items if _CONV1D.search(key))
     layers, left_out = [], Counter[str]()
+    later_names = defaultdict(list)
+    for other, first in archive.ties.items():
+        later_names[first].append(other)
     for key, kind in kinds.items():
         if key in archive.ties:
             continue
-        tied = [key, *(other for other, first in archive.ties.items() if first == key)]
+        tied = [key, *later_names[key]]
         users = [each for each in tied if kinds[each] == LAYER]
         if kind := next((kinds[each] for each in tied if kinds[each] != LAYER), None):
             left_out[kind] += items[key].nbytes

@@ -4,19 +4,16 @@ Three lines and no values: `rows, columns, nnz`; the row offsets; the column ind
 """
 
 import re
-from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 
 from ..errors import InvalidValueError
 from .archive import Archive, check_sides, checked_sparse
-from .text import read_text
 
 
-def read_smtx(path: Path) -> Archive:
+def read_smtx(text: str, name: str) -> Archive:
     """Read a DLMC pattern, as a matrix with a one for each entry."""
-    text = read_text(path).decode(errors="replace")
     lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] not in "#%"]
     header = _integers(lines[0].replace(",", " ") if lines else "", "first line")
     if len(header) != 3:
@@ -43,7 +40,7 @@ def read_smtx(path: Path) -> Archive:
     pattern.sum_duplicates()
     if pattern.nnz != nnz:
         raise InvalidValueError("it lists a column twice in one row")
-    return Archive.of_one(path, checked_sparse(pattern), "pattern")
+    return Archive.of_one(name, checked_sparse(pattern), "pattern")
 
 
 def _integers(line: str, what: str) -> np.ndarray:

@@ -18,15 +18,19 @@ def read_safetensors(path: Path, stack: contextlib.ExitStack) -> Archive:
     mapping = functools.cache(lambda: stack.enter_context(open_safetensors(path, is_mapped=True)))
     if is_compact(file):
         return _compact(Reader(file), mapping)
-    items = {name: _item(file, mapping, name) for name in file.offset_keys()}
-    return Archive(items, metadata=file.metadata() or {})
+    stored = {name: file.get_slice(name).get_dtype() for name in file.offset_keys()}
+    odd = {name: dtype for name, dtype in stored.items() if DTYPES.get(dtype) is None}
+    if name := next((name for name in odd if name.endswith("weight")), None):
+        raise InvalidValueError(f"{name!r} is quantised to {odd[name]}")
+    items = {name: _item(file, mapping, name) for name in stored if name not in odd}
+    archive = Archive(items, metadata=file.metadata() or {})
+    archive.leave_out(odd)
+    return archive
 
 
 def _item(file: Any, mapping: Callable[[], Any], name: str) -> Item:
     part = file.get_slice(name)
-    dtype = DTYPES.get(part.get_dtype())
-    if dtype is None:
-        raise InvalidValueError(f"{name!r} is quantised to {part.get_dtype()}")
+    dtype: Any = DTYPES[part.get_dtype()]
     read = functools.partial(read_tensor, file, name)
     return Item(tuple(part.get_shape()), dtype, read, map=lambda: read_tensor(mapping(), name))
 
@@ -42,6 +46,8 @@ def _compact(reader: Reader, mapping: Callable[[], Any]) -> Archive:
         read = functools.partial(_as_saved, reader, name)
         matrix = None if entry.sparse else functools.partial(reader.matrix, name)
         item = Item(entry.shape, entry.dtype, read, entry.scaled, matrix=matrix)
+        if entry.encoding == "csr" and not entry.sparse:
+            item = item._replace(entries=functools.partial(reader.read, name))
         if entry.encoding == "dense" and not (entry.scaled or entry.sparse):
             item = item._replace(map=functools.partial(mapped, name))
         (archive.buffers if entry.optional else archive.items)[name] = item

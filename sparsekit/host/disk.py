@@ -49,46 +49,29 @@ def read_trusted(path: Path) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write a private file, so that readers see the old content or the new, and never a part."""
+    """Write one of our own files, which is private, and the folders that it is in."""
     make_folder(path.parent)
-    with _taking_the_place_of(path.resolve()) as partial:
-        try:
-            _write_unseen(partial, content)
-        except (AttributeError, OSError):  # not Linux, or a file system without O_TMPFILE
-            partial.touch(0o600, exist_ok=False)
-            partial.write_bytes(content)
-
-
-def _write_unseen(path: Path, content: bytes) -> None:
-    """Write a file with no name, and name it once it is whole, so that a kill leaves nothing."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-        unnamed = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o600)
-        with open(unnamed, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.link(f"/proc/self/fd/{unnamed}", path.name, dst_dir_fd=folder, follow_symlinks=True)
+    with replacing(path, is_private=True) as partial:
+        partial.write_bytes(content)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place and the permissions of a user's file."""
-    with _taking_the_place_of(path := path.resolve()) as partial:
-        partial.touch(exist_ok=False)
-        mode = (path if path.exists() else partial).stat().st_mode
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
+def replacing(path: Path, is_private: bool = False) -> Iterator[Path]:
+    """Yield a path to write, which then takes a file's place. Readers never see a part of it.
 
-
-@contextlib.contextmanager
-def _taking_the_place_of(path: Path) -> Iterator[Path]:
+    Unless it `is_private`, it takes the file's permissions too.
+    """
+    path = path.resolve()
     if path.exists() and not path.is_file():
         raise OSError(errno.EEXIST, "it exists, and is not a file", str(path))
     partial = path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch(0o600 if is_private else 0o666, exist_ok=False)
+        mode = (path if path.exists() and not is_private else partial).stat().st_mode
         yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

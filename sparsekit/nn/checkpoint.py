@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor, nn
 
-from ..errors import InvalidValueError, UnsupportedError
+from ..errors import InvalidValueError, UnsupportedError, naming_lack_of_memory
 from ..files import scaled
 from ..files.archive import some
-from ..files.compact import Reader, Writer, check_storable, open_safetensors
+from ..files.compact import Writer, check_storable, open_compact
 from ..files.reading import checked_path
 from ..host import pages
 from ..host.concurrency import complete
@@ -26,6 +26,8 @@ from .staging import Tensors, stage, weight_names
 from .tally import Tally
 from .verdict import Request, check_model, last_request
 from .weight import SparseWeight
+
+WORTH_RELEASING = 1 << 18  # weights. The allocator would keep every dense copy that `save` frees.
 
 
 class _Held(NamedTuple):
@@ -51,6 +53,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             else:
                 first_names[tensor] = name
                 writer.add(name, _snapshot(name, tensor), optional, _scaling(tensor))
+                if tensor.numel() >= WORTH_RELEASING:
+                    pages.release_freed_memory()
     writer.write(path)
 
 
@@ -85,10 +89,11 @@ def load(
     check_model("load", model)
     request, path = Request.checked(options, include, exclude), checked_path(path)
     try:
-        with open_safetensors(path) as file:
-            model, tally = fill(model, Reader(file), request)
-    except InvalidValueError as error:
-        raise InvalidValueError(f"cannot load {path}: {error}") from None
+        with naming_lack_of_memory(), open_compact(path) as reader:
+            model, tally = fill(model, reader, request)
+    except (InvalidValueError, OSError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidValueError(f"cannot load {path}: {cause}") from None
     tally.warn()
     return model
 

@@ -67,11 +67,16 @@ def _opened(source: Any, cls: Any, dtype: torch.dtype | None = None) -> Iterator
     library = skeleton.transformers()
     if not (cls is None or hasattr(cls, "from_config") or hasattr(cls, "_from_config")):
         raise InvalidTypeError(f"cls is {cls!r}; give a class of transformers' models")
-    with opened(source) as stored, blaming(source):
-        if not stored.config:
+
+    def check(config: dict[str, Any]) -> None:
+        if not config:
             raise InvalidValueError(
                 "it has no config.json; for any other model, use sparsekit.load"
             )
+        skeleton.config_class(config, cls)
+
+    with opened(source, check_config=check) as stored, blaming(source):
+        check(stored.config)
         floats = (item.dtype for item in stored.items.values() if item.dtype.is_floating_point)
         named = stored.config.get("dtype") or stored.config.get("torch_dtype")
         model = skeleton.build(stored.config | {"dtype": dtype or named or next(floats, None)}, cls)

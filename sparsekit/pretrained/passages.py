@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
-from ..files.archive import blaming, first_line
+from ..files import hub
+from ..files.archive import blaming
 from . import skeleton
 
 LONGEST, SHORTEST = 256, 16  # tokens in a passage
@@ -39,7 +40,7 @@ def tokenizer_of(source: str) -> Any:
         tokenizer = load(source, trust_remote_code=False)
     except Exception as error:  # the hub's client and the tokenizers raise errors of many kinds
         raise InvalidValueError(
-            f"cannot load a tokenizer from {source} ({first_line(error)})"
+            f"cannot load a tokenizer from {source} ({hub.said(error)})"
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up from nothing
         raise InvalidValueError(f"{source} has no tokenizer; save the model's own there")

@@ -27,16 +27,10 @@ def build(config: Mapping[str, Any], cls: Any = None) -> Any:
 
     `cls` may also be one of the Auto classes.
     """
-    library, kind = transformers(), config.get("model_type")
+    library, kind = transformers(), config_class(config, cls)
     settings = {k: v for k, v in config.items() if not any(word in k for word in _IGNORED)}
-    own = getattr(cls, "config_class", None)
-    if own is None and not (isinstance(kind, str) and kind in library.CONFIG_MAPPING):
-        raise InvalidValueError(
-            f"its config.json has the model_type {kind!r}, which transformers "
-            f"{library.__version__} does not know, and no code of a model's own is run"
-        )
     try:
-        parsed = (own or library.CONFIG_MAPPING[kind]).from_dict(settings)
+        parsed = kind.from_dict(settings)
         cls = cls or _named_class(parsed) or library.AutoModel
         with torch.device("meta"), torch.random.fork_rng([]):
             if hasattr(cls, "_from_config"):
@@ -46,6 +40,18 @@ def build(config: Mapping[str, Any], cls: Any = None) -> Any:
         raise InvalidValueError(
             f"transformers cannot build the model of its config.json ({first_line(error)})"
         ) from error
+
+
+def config_class(config: Mapping[str, Any], cls: Any = None) -> Any:
+    """The class that takes this config; or an error, if transformers has none."""
+    library, kind = transformers(), config.get("model_type")
+    own = getattr(cls, "config_class", None)
+    if own is None and not (isinstance(kind, str) and kind in library.CONFIG_MAPPING):
+        raise InvalidValueError(
+            f"its config.json has the model_type {kind!r}, which transformers "
+            f"{library.__version__} does not know, and no code of a model's own is run"
+        )
+    return own or library.CONFIG_MAPPING[kind]
 
 
 def _named_class(config: Any) -> Any:

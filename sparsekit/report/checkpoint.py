@@ -12,8 +12,10 @@ import torch
 from ..backends.contract import Problem
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
+from ..errors import naming_lack_of_memory
 from ..files import roles
 from ..files.archive import Archive
+from ..files.conventions import as_patterns
 from ..files.reading import opened
 from ..files.roles import Role
 from ..host import pages
@@ -49,8 +51,8 @@ class Supposing:
 
 
 def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) -> dict[str, Any]:
-    with opened(path) as as_stored:
-        archive, found, left_out, is_guessed = sorting.sort_out(as_stored)
+    with opened(path) as as_stored, naming_lack_of_memory():
+        archive, found, left_out, is_guessed = sorting.sort_out(as_patterns(as_stored))
         names = [each.name for each in found]
         discovery.warn_of_idle_globs([*(request.include or ()), *(request.exclude or ())], names)
         reading = _Reading(archive, request, supposing)
@@ -164,24 +166,31 @@ class _Reading:
         if role.stride:
             problem = dataclasses.replace(problem, filter=Filter(item.shape[2:], role.stride))
         if matrix is not None:
-            is_matrix = isinstance(matrix, SparseMatrix) and len(self.archive.items) == 1
+            arrived_sparse = isinstance(matrix, SparseMatrix) and not item.entries
+            is_matrix = arrived_sparse and len(self.archive.items) == 1
             problem = dataclasses.replace(problem, spread=spread_of(matrix), is_matrix=is_matrix)
         return problem, matrix
 
     def _read(self, role: Role, dtype: torch.dtype, is_rounded: bool) -> tuple[Matrix, Structure]:
-        weight = self.archive.items[role.key].read().to(dtype)
-        if role.stride:
-            weight = weight.to_dense()
-            matrix: Matrix = matrix_for(weight, Use(stride=role.stride))
-        else:
-            matrix = as_matrix(weight.t() if role.transposed else weight)
+        matrix = self._matrix(role, dtype)
         structure = survey(matrix)
-        self.mistakes.look_at(role.key, weight, matrix, structure)
+        self.mistakes.look_at(role.key, matrix, structure)
         if not is_rounded:
             return matrix, structure
         with naming(role.name):
             matrix = quantized(matrix)
         return matrix, survey(matrix)
+
+    def _matrix(self, role: Role, dtype: torch.dtype) -> Matrix:
+        """A layer's weight as (out, in), in no larger a form than the file has it, if it can be."""
+        item = self.archive.items[role.key]
+        is_as_stored = not (role.stride or role.transposed or item.scaled) and dtype is item.dtype
+        if is_as_stored and item.matrix and (matrix := item.matrix()):
+            return matrix
+        weight = item.smallest().to(dtype)
+        if role.stride:
+            return matrix_for(weight.to_dense(), Use(stride=role.stride))
+        return as_matrix(weight.t() if role.transposed else weight)
 
     def _pruning(self, shape: tuple[int, int]) -> tuple[float, bool]:
         """The share of zeros, and whether they are 2:4, which the width must allow."""

@@ -1,12 +1,12 @@
 """The usual reasons why a model that was pruned is no sparser than it was."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
-import torch
 
 from ..files.archive import Archive, some
-from ..weights.matrix import DenseMatrix, Matrix
+from ..weights.matrix import DenseMatrix, MaskedMatrix, Matrix
 from ..weights.structure import Structure
 
 SAMPLE = 1 << 14  # weights that are looked at for tiny values
@@ -29,15 +29,13 @@ class Mistakes:
         self._archive, self._has_zeros = archive, False
         self._found: dict[str, list[str]] = defaultdict(list)
 
-    def look_at(
-        self, name: str, weight: torch.Tensor, matrix: Matrix, structure: Structure
-    ) -> None:
-        """Note one weight's mistakes. `weight` is as the file has it; `matrix` is (out, in)."""
+    def look_at(self, name: str, matrix: Matrix, structure: Structure) -> None:
+        """Note the mistakes of the weight that has this name in the file."""
         self._has_zeros |= structure.pattern != "dense"
         if isinstance(matrix, DenseMatrix) and structure.nnz:
             faults = {
-                "mask": self._ignores_its_mask(name, weight),
-                "tiny": _has_tiny_values(weight),
+                "mask": self._ignores_its_mask(name),
+                "tiny": _has_tiny_values(matrix),
                 "2:4": _is_almost_2_4(matrix, structure),
             }
             for fault in filter(faults.get, faults):
@@ -53,21 +51,26 @@ class Mistakes:
             ]
         return notes
 
-    def _ignores_its_mask(self, name: str, weight: torch.Tensor) -> bool:
+    def _ignores_its_mask(self, name: str) -> bool:
+        weight = self._archive.items[name]
         for key in (f"{name}_mask", f"{name}.mask", f"{name.removesuffix('weight')}mask"):
             mask = self._archive.items.get(key)
             if mask and mask.shape == weight.shape:
-                return bool(mask.read().to_dense().logical_not().logical_and_(weight).any())
+                pruned = mask.read().to_dense().logical_not()
+                return bool(pruned.logical_and_(weight.read().to_dense()).any())
         return False
 
 
-def _has_tiny_values(weight: torch.Tensor) -> bool:
-    sizes = weight.reshape(-1)[:: weight.numel() // SAMPLE | 1].double().abs()
-    return float(((sizes > 0) & (sizes < TINY * sizes.mean())).double().mean()) > MANY
+def _has_tiny_values(matrix: DenseMatrix) -> bool:
+    values = matrix.values if isinstance(matrix, MaskedMatrix) else matrix.tensor
+    values = values.t() if values.t().is_contiguous() else values  # so that it is not copied
+    sizes = values.reshape(-1)[:: values.numel() // SAMPLE | 1].double().abs()
+    share = float(((sizes > 0) & (sizes < TINY * sizes.mean())).double().mean())
+    return share * values.numel() > MANY * math.prod(matrix.shape)
 
 
 def _is_almost_2_4(matrix: DenseMatrix, structure: Structure) -> bool:
     if structure.is_2_4 or matrix.shape[1] % 4 or not 0.4 < structure.sparsity < 0.7:
         return False
     crowded = sum(np.count_nonzero(np.bitwise_count(matrix.mask & half) > 2) for half in (15, 240))
-    return bool(crowded < FEW_GROUPS * matrix.tensor.numel() / 4)
+    return bool(crowded < FEW_GROUPS * math.prod(matrix.shape) / 4)

@@ -9,6 +9,7 @@ import random
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 import torch
 from safetensors.torch import save_file
@@ -20,6 +21,7 @@ from sparsekit.weights.synthetic import pruned
 from .test_market import TEXT
 from .test_matrices import SMTX
 from .test_reading import STATE, WEIGHT, bitmask, shards
+from .test_suitesparse import MATRIX, write_tar
 
 SCRAPS = [b"0", b"9", b"-", b" ", b"\n", b",", b".", b"e", b"%", b'"', b"\0", b"\xff", b"9" * 19]
 
@@ -38,6 +40,11 @@ SEEDS = {
         "%%MatrixMarket matrix array real symmetric\n2 2\n1\n2\n3"
     ),
     "a.mtx.gz": lambda path: path.write_bytes(gzip.compress(TEXT.encode(), mtime=0)),
+    "a.tar.gz": lambda path: write_tar(path, {"a/a.mtx": TEXT}),
+    "a.rb": lambda path: scipy.io.hb_write(path, MATRIX),
+    "legacy.pt": lambda path: torch.save(
+        {"model": STATE, "best": np.float64(1)}, path, _use_new_zipfile_serialization=False
+    ),
     "a.smtx": lambda path: path.write_text(SMTX),
     "a.npy": lambda path: np.save(path, WEIGHT.numpy()),
     "a.npz": lambda path: scipy.sparse.save_npz(path, scipy.sparse.csr_array(WEIGHT.numpy())),
@@ -61,6 +68,7 @@ def mutated(content, generator):
     )
 
 
+@pytest.mark.filterwarnings("ignore:(Left out|Only .* is read)")
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutated_files(name, tmp_path):
     SEEDS[name](path := tmp_path / name)

@@ -50,9 +50,9 @@ def test_however_it_was_saved(tmp_path, content):
 def test_compressed(tmp_path, name, module, monkeypatch):
     packed = module.compress(TEXT.encode())
     assert read(tmp_path, packed, name).to_dense().tolist() == MATRIX
-    for damaged in (packed[:-9], TEXT):
-        with pytest.raises(sk.SparsekitError, match="cut short"):
-            read(tmp_path, damaged, name)
+    assert read(tmp_path, TEXT, name).to_dense().tolist() == MATRIX  # a browser may unpack it
+    with pytest.raises(sk.SparsekitError, match="cut short"):
+        read(tmp_path, packed[:-9], name)
     monkeypatch.setattr(archive, "FREE_BYTES", 1000)
     with pytest.raises(sk.SparsekitError, match="grow past the limit"):
         read(tmp_path, module.compress(TEXT.encode() + b"\n" * 10**6), name)

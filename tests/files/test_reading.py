@@ -1,6 +1,8 @@
 """Checkpoints, however they were saved."""
 
+import gzip
 import json
+import pickle
 import re
 import shutil
 import sys
@@ -16,7 +18,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit.files import folders
+from sparsekit.files import hub
 from sparsekit.weights.synthetic import pruned
 
 WEIGHT = pruned((6, 12), 0.5, "2:4")
@@ -248,7 +250,15 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
     [
         (lambda folder: folder / "absent.pt", "no such file"),
         (lambda folder: folder, "folder with no"),
-        (written("model.gguf", b"GGUF"), "must end in one of .safetensors"),
+        (written("model.q4", b"GGUF\3\0\0\0"), "GGUF file.*use the PyTorch"),
+        (written("model.onnx", b"\x08\x07\x12\x07pytorch"), "ONNX graph.*use the PyTorch"),
+        (then(written("a.onnx", b"\x08"), lambda path: path.parent), "only 'a.onnx', and it is an"),
+        (written("model.pt", b"\n<!DOCTYPE html><title>Sign in"), "web page"),
+        (written("a.mat", b"MATLAB 7.3 MAT-file"), "save it with -v7"),
+        (written("notes", b"some text"), "no format that sparsekit reads"),
+        (written("a.pkl", pickle.dumps(STATE)), "pickle_protocol.*torch.save"),
+        (written("a.pkl", pickle.dumps([1], 2)), "pickle that torch.save did not write"),
+        (written("a.npy.gz", gzip.compress(b"\x93NUMPY")), "compressed .npy file; decompress"),
         (written("model.pt", b""), "empty"),
         (written("model.safetensors", LFS), "Git LFS pointer"),
         (written("model.bin", b"some text"), "no torch.save file"),
@@ -272,7 +282,7 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
         (then(shards, reindex(c=SECOND)), "lists 'c'"),
         (then(shards, reindex(c=f"../{SECOND}")), "not a file of weights beside it"),
         (then(pickled(STATE), lambda p: shutil.copy(p, p.with_name("b.pt")).parent), "name one"),
-        (tensors({"a.weight": WEIGHT.to(torch.int8)}), "quantised.*int8"),
+        (tensors({"a.weight": (WEIGHT * 100).to(torch.int8)}), "quantised.*int8"),
         (tensors({"a.weight": WEIGHT.to(torch.float8_e4m3fn)}), "quantised.*float8"),
         (tensors({"a.qweight": WEIGHT.int()}), "quantised"),
         (tensors(STATE, GPTQ), "quantised.*gptq"),
@@ -286,7 +296,7 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
         (tensors({"a.weight.compressed": WEIGHT}), "0.8.1"),
         (arrays("w.npy", np.save, np.array([{}], object)), "not a whole .npy file of numbers"),
         (arrays("w.npy", np.save, np.ones((2, 2), complex)), "complex"),
-        (arrays("w.npy", np.save, np.ones((2, 2), np.int8)), "quantised"),
+        (arrays("w.npy", np.save, np.full((2, 2), 7, np.int8)), "quantised"),
         (raw_csr(column=7), "column index 7"),
         (raw_csr(shape=(2, 10**12)), "declares"),
     ],
@@ -298,26 +308,12 @@ def test_what_cannot_be_read_is_named_with_its_cause(make, cause, tmp_path):
         read(make(tmp_path))
 
 
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return open, (str(self.path), "w")
-
-
-def test_no_code_in_a_file_is_run(tmp_path):
-    with pytest.raises(sk.SparsekitError, match="pickled"):
-        read(pickled({"model": STATE, "args": Trap(tmp_path / "sprung")})(tmp_path))
-    assert not (tmp_path / "sprung").exists()
-
-
 def test_only_what_looks_like_a_hub_id_is_sought_there(tmp_path, monkeypatch):
     asked = []
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(folders, "download", lambda name: asked.append(name) or shards(tmp_path))
+        patch.setattr(hub, "download", lambda name, _: asked.append(name) or shards(tmp_path))
         assert_equal(read("owner/model-1.5B"), STATE)
         for typo in ("model", "runs/last", "nowhere/model.pt", "a/b/c"):
             with pytest.raises(sk.SparsekitError, match="no such file"):

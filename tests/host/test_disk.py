@@ -46,7 +46,7 @@ def test_four_processes_start_cold_together(tmp_path):
     assert run_python(COMPILE, SPARSEKIT_CACHE_DIR=tmp_path / "a").stderr == ""
 
 
-def test_a_process_that_is_killed_as_it_writes_leaves_nothing(tmp_path):
+def test_a_process_that_is_killed_as_it_writes_leaves_the_old_file(tmp_path):
     """At the limit on a file's size, the system itself kills it in the middle of a write."""
     (tmp_path / "file").write_text("old")
     code = f"""
@@ -61,14 +61,15 @@ def test_a_process_that_is_killed_as_it_writes_leaves_nothing(tmp_path):
     assert (
         subprocess.run([sys.executable, "-Bc", textwrap.dedent(code)]).returncode == -signal.SIGXFSZ
     )
-    assert {path.name: path.read_text() for path in files(tmp_path)} == {"file": "old"}
+    assert (tmp_path / "file").read_text() == "old"
+    assert sorted(path.suffix for path in files(tmp_path)) == ["", ".partial"]
     with disk.alone_in(tmp_path):
         disk.write_atomically(tmp_path / "file", b"new")
     assert (tmp_path / "file").read_text() == "new"
 
 
-def test_a_system_without_unnamed_files(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE")
+def test_our_own_file_is_private_whatever_it_replaces(tmp_path):
+    (tmp_path / "file").touch(0o644)
     disk.write_atomically(tmp_path / "file", b"new")
     assert [(p.read_text(), p.stat().st_mode & 0o077) for p in files(tmp_path)] == [("new", 0)]
 
