@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .report.explanation import Report, explain
     from .weights.structure import Structure, analyze
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 moved.add_stand_ins()
 

@@ -83,7 +83,7 @@ def parser() -> argparse.ArgumentParser:
 
     calibrate = command("calibrate", "measure this machine and store its profile")
     efforts = calibrate.add_mutually_exclusive_group()
-    for effort, takes in [("quick", "under 20 seconds"), ("thorough", "about 7 minutes")]:
+    for effort, takes in [("quick", "about 20 seconds"), ("thorough", "about 7 minutes")]:
         efforts.add_argument(
             f"--{effort}", dest="effort", action="store_const", const=effort, help=f"take {takes}"
         )
@@ -102,7 +102,9 @@ def parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--output", type=Path, metavar="FILE", help="write here, not to this machine's profile"
     )
-    _add_plot(calibrate, "who wins where", "crossover.png")
+    _add_plot(calibrate, "speed-up against sparsity", "crossover.png")
+    for each in (bench, calibrate):
+        each.add_argument("--verbose", action="store_true", help="show every backend too")
 
     cache = command("cache", "show the compiled kernels and profiles on disk, or remove them")
     cache.add_argument("action", nargs="?", choices=["clear"], help="remove the kernels and probes")

@@ -15,7 +15,7 @@ from ..host.progress import Bar
 from ..options import Options
 from ..planned import problem_of
 from ..planning.measuring import check_room, has_room
-from ..report import benchmark, matrix_benchmark
+from ..report import benchmark, matrix_benchmark, text
 from ..report.matrix import could_be_a_layer
 from ..weights import synthetic
 from ..weights.matrix import DenseMatrix, SparseMatrix, as_matrix
@@ -80,14 +80,29 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, torch.Tensor]:
     return "random weight", synthetic.pruned(shape, *pruning)
 
 
-def describe(facts: dict[str, Any]) -> str:
-    head, *layer = benchmark.sections(facts)
-    products = [matrix_benchmark.describe(facts["matmul"])] if "matmul" in facts else []
-    return "\n\n".join([head, *products, *layer])
+def describe(facts: dict[str, Any], is_verbose: bool) -> str:
+    products, wrong = facts.get("matmul"), wrong_results(facts)
+    report: Any = matrix_benchmark if products else benchmark
+    opening = report.headline(products or facts)
+    if wrong:
+        opening = f"Please report this: {', '.join(wrong)} gave a WRONG result."
+    parts = [text.paragraph(opening), report.table(products or facts)]
+    if products and facts["results"]:
+        parts.append(f"As a layer's weight:\n{benchmark.table(facts)}")
+    about = benchmark.about(facts)
+    if any(result["busy"] for result in facts["results"] + (products or {}).get("results", [])):
+        about.append("The machine was busy, so these timings are unsteady.")
+    if not wrong:
+        about.append("Every result was checked against float64, and is right.")
+    if not (is_verbose or wrong):
+        return text.blocks([*parts, text.lines([*about, "--verbose shows every backend."])])
+    details = matrix_benchmark.details(products) if products else []
+    return text.blocks([*parts, text.lines(about), *details, *benchmark.details(facts)])
 
 
-def is_correct(facts: dict[str, Any]) -> bool:
+def wrong_results(facts: dict[str, Any]) -> list[str]:
+    """The names of the backends and products that failed their check."""
     checked = [each for result in facts["results"] for each in result["backends"]]
     if "matmul" in facts:
         checked += [each for result in facts["matmul"]["results"] for each in result["products"]]
-    return all(each["correct"] for each in checked)
+    return sorted({each.get("backend") or each["name"] for each in checked if not each["correct"]})

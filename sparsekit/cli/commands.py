@@ -97,7 +97,8 @@ def bench(arguments: Namespace) -> Outcome:
     options = Options().updated(_given(arguments))
     _set_threads(arguments.threads)
     facts = benching.facts(arguments, options)
-    return Outcome(facts, benching.describe(facts), 0 if benching.is_correct(facts) else 1)
+    status = 1 if benching.wrong_results(facts) else 0
+    return Outcome(facts, benching.describe(facts, arguments.verbose), status)
 
 
 def calibrate(arguments: Namespace) -> Outcome:
@@ -113,7 +114,7 @@ def calibrate(arguments: Namespace) -> Outcome:
     if arguments.plot:
         calibration.plot(profile, arguments.plot)
     facts = calibration.summary(profile)
-    return Outcome(facts, calibration.describe(facts))
+    return Outcome(facts, calibration.describe(facts, arguments.verbose))
 
 
 def _check_plot(path: Path) -> None:

@@ -44,6 +44,7 @@ class Selection:
     nbytes: int  # tile padding aside
     over_budget: bool = False
     is_fallback: bool = False  # dense, because a kernel could not be compiled
+    is_in_place: bool = False  # dense, because the weight has to stay where it is
 
     @classmethod
     def only(cls, backend: Backend) -> "Selection":
@@ -146,7 +147,7 @@ def select_in_place(estimator: Estimator, options: Options, is_row_major: bool =
             backends = (DENSE_SIMD,)
         elif _own_dense_pays(estimator, options):
             backends = (DENSE, DENSE_SIMD)
-    return Selection((DENSE.layout,), backends, problem.dense_bytes)
+    return Selection((DENSE.layout,), backends, problem.dense_bytes, is_in_place=True)
 
 
 def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
@@ -261,7 +262,7 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
         winner = min(tied, key=lambda b: (b.layout.nbytes(problem), times[b].seconds))
     stock = estimator(_baseline(problem), rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
-    reason = _reason(problem, selection, options, winner, gain)
+    reason = _reason(problem, selection, options, winner, gain, rows)
     basis = _BASES[times[winner].basis]
     if times[winner].basis in TIMED and stock.basis not in (*TIMED, UNKNOWN):
         basis += ", against a prediction"
@@ -310,7 +311,12 @@ _BASES = {
 
 
 def _reason(
-    problem: Problem, selection: Selection, options: Options, winner: Backend, gain: float
+    problem: Problem,
+    selection: Selection,
+    options: Options,
+    winner: Backend,
+    gain: float,
+    rows: int,
 ) -> str:
     structure = problem.structure
     baseline, speed = _baseline(problem), ""
@@ -328,11 +334,25 @@ def _reason(
         if is_beyond_layers(problem):
             cause = f"{structure.nnz / structure.shape[0]:.3g} entries a row"
         if gain < 1 and baseline is DENSE:
-            cause += ", and the memory budget leaves no room for a layout that is faster here"
+            cause += f", but {_why_nothing_faster(problem, selection, options, rows)}"
+    elif selection.is_in_place:
+        cause = "the weight is read where it lies, so any zeros go unused"
     elif structure.nnz == problem.weights:
         cause = "the weight has no zeros"
+    elif not all(layout.is_dense for layout in selection.layouts):
+        cause = f"at {structure.sparsity:.1%} zeros, dense is the fastest for this many rows"
     else:
-        cause = f"at {structure.sparsity:.1%} zeros, no sparse layout is worth holding for this"
+        wanted = "" if rows in options.rows else f", which {rows:,} is not among"
+        cause = f"at {structure.sparsity:.1%} zeros, no sparse layout pays over `rows`{wanted}"
     if problem.format.is_quantized:
         cause = f"{problem.format.name}, {cause}"
     return f"{cause}; {speed}" if speed else cause
+
+
+def _why_nothing_faster(problem: Problem, selection: Selection, options: Options, rows: int) -> str:
+    """Why a weight holds only layouts that lose to dense at this row count."""
+    if rows not in options.rows:
+        return f"its layout was chosen for other row counts; add {rows:,} to `rows`"
+    if selection.nbytes + problem.dense_bytes > allowance(problem, options):
+        return "the memory budget leaves no room for a dense copy as well"
+    return "a dense copy as well would gain too little for its memory"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ..backends.contract import Problem
 from ..backends.cpu.numba_base import too_empty
-from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, DENSE_SIMD, unavailable
+from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, DENSE_SIMD, TORCH_CSR, unavailable
 from ..backends.source import Source
 from ..errors import KernelError
 from ..functional import linear
@@ -181,17 +181,47 @@ def _race(
     } | exact
 
 
-def sections(facts: Mapping[str, Any]) -> list[str]:
-    """The heading, each row count's table, and the refusals."""
-    head = [
+def headline(facts: Mapping[str, Any]) -> str:
+    chosen = [_entry(result, result["chosen"]) for result in facts["results"]]
+    over_stock, over_best = (
+        text.span(each[name] for each in chosen) for name in ("speedup", "speedup_over_best_dense")
+    )
+    return (
+        f"sparsekit ran this weight at {over_stock} the speed of F.linear, and {over_best} that of "
+        "the best dense product."
+    )
+
+
+def _entry(result: Mapping[str, Any], backend: str) -> Any:
+    return next((each for each in result["backends"] if each["backend"] == backend), None)
+
+
+def table(facts: Mapping[str, Any]) -> str:
+    """The chosen backend at each row count, beside what one could use instead."""
+    ratios, rows = ["speedup", "speedup_over_best_dense", "speedup_over_dense_int8"], []
+    for result in facts["results"]:
+        chosen, csr = _entry(result, result["chosen"]), _entry(result, TORCH_CSR.name)
+        gains = [*(chosen[name] for name in ratios), csr and csr["seconds"] / chosen["seconds"]]
+        rows.append(
+            [f"{result['rows']:,}", text.duration(chosen["seconds"]), *map(text.ratio, gains)]
+        )
+    headers = ["rows", "time", "vs F.linear", "vs best dense", "vs dense int8", "vs torch CSR"]
+    return text.table(rows, headers, left=())
+
+
+def about(facts: Mapping[str, Any]) -> list[str]:
+    return [
         f"{text.printable(facts['name'])}: "
         f"{text.weight_summary(facts['structure'], facts['dtype'], facts['quantize'])}",
         f"Timed with {text.place(facts['device'], facts['threads'])}.",
         text.NO_GRAD,
         *text.basis_note(result["basis"] for result in facts["results"]),
     ]
-    tables = [_describe_rows(result) for result in facts["results"]]
-    return ["\n".join(map(text.paragraph, head)), *tables, *text.refusals(facts["refusals"])]
+
+
+def details(facts: Mapping[str, Any]) -> list[str]:
+    """Every backend at each row count, and the refusals."""
+    return [*map(_describe_rows, facts["results"]), *text.refusals(facts["refusals"])]
 
 
 def _describe_rows(result: Mapping[str, Any]) -> str:
@@ -209,15 +239,10 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
         ]
         for each in result["backends"]
     ]
-    chosen = next(each for each in result["backends"] if each["backend"] == result["chosen"])
     verdict = (
-        f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}, which ran at "
-        f"{text.ratio(chosen['speedup'])} the speed of F.linear and "
-        f"{text.ratio(chosen['speedup_over_best_dense'])} the best dense ({result['best_dense']}). "
-        f"{text.against_int8(chosen['speedup_over_dense_int8'])}Why: {result['reason']}."
+        f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}. Why: {result['reason']}. "
+        f"The best dense was {result['best_dense']}."
     )
-    if result["busy"]:
-        verdict += " The machine was busy, so these timings are unsteady."
     ratios = ["vs F.linear", "vs best", "vs int8"]
     headers = ["backend", "time", "+/-", *ratios, "bytes", "check", ""]
     return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 7, 8))}"

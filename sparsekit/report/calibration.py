@@ -1,26 +1,31 @@
-"""What a calibration found: the crossover table, and its picture."""
+"""What a calibration found: from what sparsity zeros pay, and its picture."""
 
 import dataclasses
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..backends.contract import Problem
-from ..backends.registry import BACKENDS, CPU
+from ..backends.contract import Backend, Problem
+from ..backends.registry import BACKENDS, CPU, DENSE, DENSE_INT8, TORCH_CSR
 from ..host import devices
+from ..planning import planner
+from ..planning.estimator import Estimator
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section
-from ..weights.formats import FORMATS
+from ..weights import quantized
+from ..weights.formats import FORMATS, INT8
 from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
-from . import crossover, text
+from . import crossover, curves, text
+from .layers import NOTICEABLE
 
 SHAPE = (3072, 768)  # the feed-forward layer of a base-sized transformer
 ROWS = (1, 4, 16, 128, 1024)
+FEW, MANY = 1, 128
+LARGE_MODEL = 1 << 30  # bytes of weights, which no cache holds
+DRAWN = [percent / 100 for percent in range(96)]
 
 
 def summary(profile: Profile) -> dict[str, Any]:
@@ -74,10 +79,55 @@ def _section(profile: Profile, section: Section) -> dict[str, Any]:
         name: getattr(section, name)
         for name in ("device", "dtype", "threads", "held_out_error", "busy")
     }
-    return facts | {"crossovers": lines}
+    in_a_model = dataclasses.replace(problem, working_set=LARGE_MODEL)
+    pays_from = [crossover.break_even(in_a_model, pricing, r, margin=NOTICEABLE) for r in ROWS]
+    return facts | {"crossovers": lines, "pays_from": pays_from}
 
 
-def describe(facts: Mapping[str, Any]) -> str:
+def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
+    sections = facts["sections"]
+    has_places = len({(each["device"], each["threads"]) for each in sections}) > 1
+    rows = [
+        [
+            each["dtype"] + f", {text.place(each['device'], each['threads'])}" * has_places,
+            *map(text.threshold, each["pays_from"]),
+        ]
+        for each in sections
+    ]
+    errors = [each["held_out_error"] for each in sections]
+    about = [
+        "Rows are the tokens or samples in one call; generating text is 1 row.",
+        "To pay is to run a tenth faster than the same weight would with no zeros. The figures are "
+        "for a {}x{} layer of a large model.".format(*facts["shape"]),
+        f"On weights left out of the fit, speed-ups were off by up to {max(errors):.0%} (median).",
+    ]
+    parts = [
+        text.paragraph(_headline(sections)),
+        text.table(rows, ["zeros pay from", *(text.plural(n, "row") for n in facts["rows"])]),
+        text.lines(about),
+        f"Stored in {text.printable(facts['path'])}" if facts["path"] else "Not stored.",
+    ]
+    return text.blocks(parts + _backends(facts) if is_verbose else parts)
+
+
+def _headline(sections: Sequence[Mapping[str, Any]]) -> str:
+    """One row and many, in the first float format that was calibrated and in int8."""
+    firsts: dict[bool, Mapping[str, Any]] = {}
+    for each in sorted(sections, key=lambda section: list(FORMATS).index(section["dtype"])):
+        firsts.setdefault(FORMATS[each["dtype"]].is_quantized, each)
+
+    def starts(section: Mapping[str, Any], rows: int) -> str:
+        sparsity = section["pays_from"][ROWS.index(rows)]
+        return "never" if sparsity is None else f"from {text.threshold(sparsity)}"
+
+    clauses = [
+        f"in {each['dtype']} {starts(each, FEW)} for one row and {starts(each, MANY)} for many"
+        for each in firsts.values()
+    ]
+    return f"On this machine, zeros pay {', and '.join(clauses)}."
+
+
+def _backends(facts: Mapping[str, Any]) -> list[str]:
     parts = [
         text.paragraph(
             "The sparsity from which each backend beats the best dense, for a {}x{} weight (in "
@@ -91,77 +141,53 @@ def describe(facts: Mapping[str, Any]) -> str:
                 line["backend"],
                 line["pattern"],
                 *map(text.ratio, line.get("speedup", [])),
-                *("never" if at is None else f"{at * 100:g}%" for at in line.get("break_even", [])),
+                *map(text.threshold, line.get("break_even", [])),
             ]
             for line in section["crossovers"]
         ]
         headers = ["backend", "pattern", *(text.plural(count, "row") for count in facts["rows"])]
-        title = (
-            f"{section['dtype']}, {text.place(section['device'], section['threads'])}: on weights "
-            f"left out of the fit, speed-ups were off by {section['held_out_error']:.0%} (median)."
-        )
+        title = f"{section['dtype']}, {text.place(section['device'], section['threads'])}:"
         parts.append(f"{text.paragraph(title)}\n{text.table(rows, headers, left=(0, 1))}")
-    return "\n\n".join([*parts, f"Stored in {facts['path']}" if facts["path"] else "Not stored."])
+    return parts
 
 
 def plot(profile: Profile, path: Path) -> None:
-    """Draw which backend wins over sparsity and rows, with contours of its speed-up."""
-    from matplotlib import colormaps
-    from matplotlib.colors import ListedColormap
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
-
-    densities, rows = (
-        np.geomspace(0.95, 0.005, 48),
-        np.unique(np.geomspace(1, 1024, 41).round().astype(int)),
-    )
-    names, backends = list(BACKENDS), list(BACKENDS.values())
-    greys = iter(["0.92", "0.82", "0.72", "0.62"])
-    palette = 0.35 + 0.65 * colormaps["tab20"](np.arange(20))  # pale, so that contours show
-    hues = itertools.cycle(tuple(c) for c in palette if len(set(c[:3])) > 1)  # no greys
-    colours = [next(greys) if backend.layout.is_dense else next(hues) for backend in backends]
+    """Draw the predicted speed-up against sparsity, for one row and many, in each float section."""
     sections = _present(profile)
-    figure = Figure(figsize=(2 + 4 * len(sections), 4.2), layout="constrained")
-    shown: set[int] = set()
-    for axes, section in zip(
-        figure.subplots(1, len(sections), squeeze=False)[0], sections, strict=True
-    ):
-        problem, pricing = _setting(profile, section)
-        estimators = [crossover.imagine(problem, pricing, 1 - d, "unstructured") for d in densities]
-        grid = [[(estimator, int(count)) for count in rows] for estimator in estimators]
-        winners = [
-            [names.index((crossover.fastest(e, backends, r) or (0, ""))[1]) for e, r in line]
-            for line in grid
-        ]
-        gains = [
-            [crossover.gain(e, crossover.SPARSE_BACKENDS, r) or 0 for e, r in line] for line in grid
-        ]
-        axes.pcolormesh(
-            rows, densities, winners, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(names) - 0.5
-        )
-        contours = axes.contour(
-            rows, densities, gains, [1, 2, 4, 8], colors="black", linewidths=[1.6, 0.6, 0.6, 0.6]
-        )
-        axes.clabel(contours, fmt="%gx", fontsize=8)
-        ticks = [0.9, 0.5, 0.3, 0.1, 0.05, 0.01]
-        axes.set(
-            xscale="log",
-            yscale="log",
-            xlim=(1, 1024),
-            ylim=(0.95, 0.005),
-            xlabel="rows",
-            ylabel="sparsity",
-        )
-        axes.set_yticks(ticks, [f"{1 - tick:.0%}" for tick in ticks])
-        axes.set_xticks([1, 4, 16, 128, 1024], ["1", "4", "16", "128", "1024"])
-        axes.minorticks_off()
-        axes.set_title(f"{section.dtype}, {text.place(section.device, section.threads)}")
-        shown.update(np.ravel(winners))
-    figure.suptitle(
-        "Predicted winner for a {}x{} weight, and speed-up over the best dense".format(*SHAPE)
-    )
-    figure.legend(
-        handles=[Patch(color=colours[i], label=names[i]) for i in sorted(shown)],
-        loc="outside right center",
-    )
-    figure.savefig(path, dpi=110)
+    floats = [each for each in sections if not FORMATS[each.dtype].is_quantized]
+    panels = [
+        {
+            f"{each.dtype}, {text.plural(rows, 'row')}, {text.place(each.device, each.threads)}": (
+                _lines(profile, each, rows)
+            )
+            for rows in (FEW, MANY)
+        }
+        for each in floats or sections
+    ]
+    title = "Predicted for a {}x{} layer of a large model".format(*SHAPE)
+    curves.draw(panels, DRAWN, title, path)
+
+
+def _lines(profile: Profile, section: Section, rows: int) -> curves.Lines:
+    problem, pricing = _setting(profile, section)
+    problem = dataclasses.replace(problem, working_set=LARGE_MODEL)
+    own = [crossover.imagine(problem, pricing, each) for each in DRAWN]
+    everything = list(BACKENDS.values())
+    kinds: dict[str, tuple[list[Estimator], Sequence[Backend]]] = {
+        curves.OURS: (own, everything),
+        curves.BEST_DENSE: (own, crossover.DENSE_BACKENDS),
+        curves.STOCK: (own, [DENSE]),
+        curves.TORCH_CSR: (own, [TORCH_CSR]),
+    }
+    if section.device == "cpu" and problem.dtype in quantized.DTYPES:
+        rounded = dataclasses.replace(problem, format=INT8)
+        prices = price(profile, section.device, INT8.name, section.threads)
+        in_int8 = [crossover.imagine(rounded, prices, each) for each in DRAWN]
+        kinds[curves.OURS_INT8] = in_int8, planner.allowed(rounded, None)
+        kinds[curves.DENSE_INT8] = in_int8, [DENSE_INT8]
+    lines, best = {}, crossover.best_dense(own[0], rows)
+    for label, (estimators, backends) in kinds.items():
+        times = [crossover.fastest(each, backends, rows) for each in estimators]
+        if all(times):
+            lines[label] = [best / time[0] for time in times if time]
+    return lines

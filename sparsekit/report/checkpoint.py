@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import math
 import os
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from ..backends.contract import Problem
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
 from ..errors import naming_lack_of_memory
-from ..files import roles
+from ..files import folders, roles
 from ..files.archive import Archive
 from ..files.conventions import as_patterns
 from ..files.reading import opened
@@ -77,17 +79,30 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
             0, f"This supposes that they are pruned to {to}, and says nothing of accuracy."
         )
     elif found:
-        is_rounded = any(each.estimator and each.estimator.problem.quantize for each in described)
-        notes += reading.mistakes.notes(needs_zeros=not is_rounded)
-    call = {
-        "checkpoint": "model = sparsekit.convert(model",
-        "compact": f"model = sparsekit.load(model, {os.fspath(path)!r}",
-    }.get(archive.kind, "packed = sparsekit.prepare(weight")
-    summary = layers.summary(described, request.options.rows, left_out, request.as_code(call))
+        notes += reading.mistakes.notes()
+    call = _call(archive, path)
+    summary = layers.summary(described, request.options.rows, left_out, request, call)
     summary |= {"notes": notes, "from_names": is_guessed}
+    if "model_type" in archive.config:
+        source = shlex.quote(os.fspath(Path(path).parent if Path(path).is_file() else path))
+        summary["pruning_code"] = f"sparsekit prune {source} pruned --text my.txt --sparsity 0.5"
     if len(archive.items) == 1:  # a lone weight is no model
         del summary["whole_model"]
     return summary | ({"matmul": reading.matmul} if reading.matmul else {})
+
+
+def _call(archive: Archive, path: str | os.PathLike[str]) -> str:
+    """The start of the code that gets what the report promises."""
+    if archive.kind in ("matrix", "pattern"):
+        return "packed = sparsekit.prepare(weight"
+    if archive.kind != "compact":
+        return "model = sparsekit.convert(model"
+    if Path(path).expanduser().is_file():
+        return f"model = sparsekit.load(model, {os.fspath(path)!r}"
+    if "model_type" in archive.config:
+        return f"model = sparsekit.from_pretrained({os.fspath(path)!r}"
+    assert archive.folder is not None
+    return f"model = sparsekit.load(model, {str(folders.entry_point(archive.folder))!r}"
 
 
 class _Reading:
@@ -122,6 +137,8 @@ class _Reading:
         refusal = by_choice or (None if is_untied else role.refusal)
         if role.stride and self.supposing.device != CPU:
             refusal = refusal or discovery.CPU_ONLY
+        is_free = not (refusal or role.is_tied_to_a_table) and self.supposing.device == CPU
+        named = dataclasses.replace(named, could_use_zeros=is_free)
         problem, matrix = self._problem(role, options, is_left=refusal is not None)
         first_use.probe_for(problem, options)
         estimator, refusal = estimator_for(problem), refusal or unfit_backend(problem, options)

@@ -124,9 +124,11 @@ def _plain_bytes(tensor: torch.Tensor) -> int:
 def describe(facts: Mapping[str, Any]) -> str:
     before, after = facts["reference"], facts["model"]
     share = after["nbytes"] / max(before["nbytes"], 1)
+    error = facts["relative_error"]
+    moves = "is not finite" if error is None else f"moves by {error:.1%}"
     head = (
-        f"The model runs at {text.ratio(facts['speedup'])} the speed of the reference, and holds "
-        f"{share:.2f} of its memory. Both were timed just now, in turns."
+        f"The model runs at {text.ratio(facts['speedup'])} the speed of the reference, in "
+        f"{share:.2f} of its memory, and its output {moves}."
     )
     costs = [
         [name, text.duration(facts[name]["seconds"]), text.size(facts[name]["nbytes"])]
@@ -148,6 +150,6 @@ def describe(facts: Mapping[str, Any]) -> str:
             text.paragraph(head),
             text.table(costs, ["", "time for a batch", "weights and buffers"]),
             f"{text.paragraph(moved)}\n{text.table(rows, ['measure', 'value'])}",
-            text.NO_LABELS,
+            f"Both were timed just now, in turns.\n{text.NO_LABELS}",
         ]
     )

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE, DENSE_INT8
+from ..options import Options
 from ..planned import estimator_for
+from ..planning import planner
 from ..planning.estimator import Estimator
 from ..planning.prices import UNKNOWN, Pricing
 from ..weights import quantized
@@ -27,6 +29,13 @@ def imagine(
     block = (4, 4) if pattern == "block" else None
     structure = imagined(problem.structure.shape, sparsity, pattern == "2:4", block)
     return Estimator(dataclasses.replace(problem, structure=structure), pricing)
+
+
+def as_planned(estimator: Estimator, rows: tuple[int, ...]) -> list[float]:
+    """The seconds at each row count, on the layouts that default options would hold for them."""
+    options = Options(tuple(sorted(set(rows))))
+    selection = planner.select(estimator, options)
+    return [planner.plan(estimator, selection, options, count).seconds for count in rows]
 
 
 def fastest(

@@ -83,10 +83,13 @@ def describe(facts: Mapping[str, Any]) -> str:
         "Cache": facts["cache"] or "off",
         "Profile": f"{profile['path']}: {'; '.join(calibrated)}"
         if calibrated
-        else f"none, so default prices are in use{scaled}. Run `sparsekit calibrate`.",
+        else f"none, so default prices are in use{scaled}",
     }
+    opening = "This machine is calibrated, and ready."
+    if not calibrated:
+        opening = "sparsekit works here as it is; run `sparsekit calibrate` for better choices."
     head = "\n".join(f"{label + ':':<10}{value}" for label, value in lines.items())
-    parts = [head, *_describe_support("the CPU", facts["backends"])]
+    parts = [opening, head, *_describe_support("the CPU", facts["backends"])]
     for gpu in facts["gpus"]:
         capability = "compute capability {}.{}".format(*gpu["capability"])
         parts.append(f"{gpu['device']}: {gpu['name']}, {capability}, {gpu['runtime']}")

@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..backends.registry import BACKENDS, DENSE
 from ..files.roles import EMBEDDINGS
+from ..nn.verdict import Request
 from ..options import Options
 from ..planning import planner
 from ..planning.estimator import Estimator
@@ -17,6 +20,8 @@ from ..weights.matrix import dtype_name
 from . import crossover
 
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
+UNPRUNED = 0.02  # a model with fewer zeros is told what pruning would bring
+SUPPOSED = (0.5, 0.9)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Layer:
     nbytes: int = 0
     plans: Sequence[dict[str, Any]] = ()
     is_convolution: bool = False
+    could_use_zeros: bool = False  # nothing but a plan could keep it dense
 
     @property
     def is_to_be_rounded(self) -> bool:
@@ -96,17 +102,25 @@ def untying(name: str) -> str:
 
 
 def summary(
-    layers: Sequence[Layer], rows: Sequence[int] | None, left_out: Mapping[str, int], code: str
+    layers: Sequence[Layer],
+    rows: Sequence[int] | None,
+    left_out: Mapping[str, int],
+    request: Request,
+    call: str,
 ) -> dict[str, Any]:
     """The facts about all the layers together.
 
     `left_out` has the bytes of each kind of weight that is no layer's. Without `rows`, each layer
-    has one plan, for the rows that it met in an example.
+    has one plan, for the rows that it met in an example. `call` starts the code that converts them.
     """
     facts = [layer.to_dict() for layer in layers]
     known = [each for each in facts if each["plans"]]
     weights = sum(each["shape"][0] * each["shape"][1] for each in known)
     counts = [None] if rows is None else rows
+    is_unpruned = any(each.could_use_zeros and each.plans for each in layers) and all(
+        each["sparsity"] < UNPRUNED and not each["quantize"] for each in known
+    )
+    in_int8 = dataclasses.replace(request, given={**request.given, "quantize": "int8"})
     return {
         "whole_model": {"covered": _covered(facts, left_out)},
         "layers": facts,
@@ -118,10 +132,31 @@ def summary(
             for i, count in enumerate(counts if known else ())
         ],
         "left_out": dict(left_out),
-        "code": code,
+        "if_pruned": [_if_pruned(layers, each) for each in SUPPOSED if is_unpruned],
+        "code": request.as_code(call),
+        "int8_code": in_int8.as_code(call),
+        "pruning_code": "sparsekit.prune(model, 0.5, batches), and then convert it",
         "notes": [],
         "from_names": False,
     }
+
+
+def _if_pruned(layers: Sequence[Layer], sparsity: float) -> dict[str, Any]:
+    """The speed-up over stock at each row count, if all that could be were pruned so far."""
+    times: dict[Any, list[float]] = {}  # a model has many layers, and few shapes
+    before, after = [], []
+    for layer in (each for each in layers if each.plans):
+        assert layer.estimator is not None
+        seconds, problem = [plan["seconds"] for plan in layer.plans], layer.estimator.problem
+        if layer.could_use_zeros:
+            rows = tuple(plan["rows"] for plan in layer.plans)
+            estimator = crossover.imagine(problem, layer.estimator.pricing, sparsity)
+            if (key := (estimator.problem, rows)) not in times:
+                times[key] = crossover.as_planned(estimator, rows)
+            seconds = times[key]
+        before.append([plan["stock_seconds"] * layer.uses for plan in layer.plans])
+        after.append([each * layer.uses for each in seconds])
+    return {"sparsity": sparsity, "speedups": (np.sum(before, 0) / np.sum(after, 0)).tolist()}
 
 
 def _covered(layers: Sequence[Mapping[str, Any]], left_out: Mapping[str, int]) -> float:

@@ -12,6 +12,7 @@ from ..planning.estimator import TIMED, Estimate, Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from . import crossover, text
+from .layers import NOTICEABLE
 
 LARGEST_LAYER = 1 << 30  # weights: more than any model's linear layer has
 
@@ -66,8 +67,24 @@ def holds(nbytes: int, facts: Mapping[str, Any]) -> str:
     return f"Holds {text.size(nbytes)}, {nbytes / facts['csr_nbytes']:.2f} of its size in CSR."
 
 
-def describe(facts: Mapping[str, Any]) -> str:
-    """The table. Where a figure was measured and the other was not, their ratio is predicted."""
+def headline(facts: Mapping[str, Any]) -> str:
+    """What `a @ b` would gain over the faster of scipy and torch CSR."""
+    peers = ("speedup_over_scipy", "speedup_over_torch_csr")
+    known = [[plan[peer] for peer in peers if plan[peer]] for plan in facts["plans"]]
+    gains = [min(own) for own in known if own]
+    if not gains:
+        return "No time can be predicted for products with this matrix."
+    verdict = "Prepare this matrix" if min(gains) >= 1 else "Prepare it only for some widths of b"
+    if max(gains) < NOTICEABLE:
+        verdict = "Keep this matrix as it is"
+    return (
+        f"{verdict}: with sparsekit, a @ b should run at {text.span(gains)} the speed of the "
+        "faster of scipy and torch CSR."
+    )
+
+
+def table(facts: Mapping[str, Any]) -> str:
+    """Where one figure was measured and the other was not, their ratio is marked as predicted."""
 
     def ratio(plan: Mapping[str, Any], peer: str) -> str:
         is_mixed = plan["basis"] in TIMED and plan[f"{peer}_basis"] not in TIMED
@@ -77,16 +94,16 @@ def describe(facts: Mapping[str, Any]) -> str:
     rows = [
         [
             f"{plan['columns']:,}",
-            plan["backend"],
             "-" if plan["seconds"] is None else text.duration(plan["seconds"]),
-            plan["basis"],
             ratio(plan, "scipy"),
             ratio(plan, "torch_csr"),
+            plan["basis"],
+            plan["backend"],
         ]
         for plan in facts["plans"]
     ]
-    headers = ["columns", "backend", "time", "figure is", "vs scipy", "vs torch CSR"]
-    return f"a @ b, for a row-major b:\n{text.table(rows, headers, left=(1, 3))}"
+    headers = ["columns of b", "time", "vs scipy", "vs torch CSR", "figure is", "backend"]
+    return text.table(rows, headers, left=(4, 5))
 
 
 def bases(facts: Mapping[str, Any]) -> list[str]:

@@ -90,8 +90,39 @@ def _race(calls: Mapping[str, Callable[[], Any]], reference: SparseReference) ->
     return {"busy": timings[PREPARED].busy, "products": products}
 
 
-def describe(facts: Mapping[str, Any]) -> str:
-    return "\n\n".join(map(_describe_columns, facts["results"]))
+def headline(facts: Mapping[str, Any]) -> str:
+    known = [list(filter(None, _gains(result))) for result in facts["results"]]
+    gains = [min(own) for own in known if own]
+    if not gains:
+        return "Neither scipy nor torch CSR can multiply this matrix, so only sparsekit was timed."
+    return (
+        f"With this matrix prepared, a @ b ran at {text.span(gains)} the speed of the faster of "
+        "scipy and torch CSR."
+    )
+
+
+def _prepared(result: Mapping[str, Any]) -> Mapping[str, Any]:
+    return next(each for each in result["products"] if each["name"] == PREPARED)
+
+
+def _gains(result: Mapping[str, Any]) -> list[float | None]:
+    return [_prepared(result)[f"speedup_over_{peer}"] for peer in ("scipy", "torch_csr")]
+
+
+def table(facts: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            f"{result['columns']:,}",
+            text.duration(_prepared(result)["seconds"]),
+            *map(text.ratio, _gains(result)),
+        ]
+        for result in facts["results"]
+    ]
+    return text.table(rows, ["columns of b", "time", "vs scipy", "vs torch CSR"], left=())
+
+
+def details(facts: Mapping[str, Any]) -> list[str]:
+    return list(map(_describe_columns, facts["results"]))
 
 
 def _describe_columns(result: Mapping[str, Any]) -> str:
@@ -108,7 +139,5 @@ def _describe_columns(result: Mapping[str, Any]) -> str:
     ]
     verdict = f"a @ b with {text.plural(result['columns'], 'column')}: chose {result['chosen']}. "
     verdict += f"Why: {result['reason']}."
-    if result["busy"]:
-        verdict += " The machine was busy, so these timings are unsteady."
     headers = ["product", "time", "+/-", "vs scipy", "vs torch CSR", "check"]
     return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5))}"

@@ -26,12 +26,11 @@ _ADVICE = {
 
 class Mistakes:
     def __init__(self, archive: Archive) -> None:
-        self._archive, self._has_zeros = archive, False
+        self._archive = archive
         self._found: dict[str, list[str]] = defaultdict(list)
 
     def look_at(self, name: str, matrix: Matrix, structure: Structure) -> None:
         """Note the mistakes of the weight that has this name in the file."""
-        self._has_zeros |= structure.pattern != "dense"
         if isinstance(matrix, DenseMatrix) and structure.nnz:
             faults = {
                 "mask": self._ignores_its_mask(name),
@@ -41,15 +40,8 @@ class Mistakes:
             for fault in filter(faults.get, faults):
                 self._found[fault].append(name)
 
-    def notes(self, needs_zeros: bool) -> list[str]:
-        """Advice on what was found. Only if a gain `needs_zeros` is it a mistake to have none."""
-        notes = [_ADVICE[fault].format(some(names, 2)) for fault, names in self._found.items()]
-        if needs_zeros and not (self._has_zeros or notes):
-            return [
-                "These weights have no zeros to speak of. If the model was pruned, the masks were "
-                "not applied, or later training or a merged adapter filled the zeros in."
-            ]
-        return notes
+    def notes(self) -> list[str]:
+        return [_ADVICE[fault].format(some(names, 2)) for fault, names in self._found.items()]
 
     def _ignores_its_mask(self, name: str) -> bool:
         weight = self._archive.items[name]

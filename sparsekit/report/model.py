@@ -53,8 +53,8 @@ def facts(model: nn.Module, request: Request, example: Batch | None = None) -> d
         for site, layer in zip(found, described, strict=True)
         if site.tied_to and layer.is_to_be_rounded
     ]
-    code = request.as_code("model = sparsekit.convert(model")
-    summary = layers.summary(described, rows, left_out_of(model), code) | {"notes": notes}
+    call = "model = sparsekit.convert(model"
+    summary = layers.summary(described, rows, left_out_of(model), request, call) | {"notes": notes}
     if example is not None:
         if is_rehearsed:
             times = rehearsal.time_both(model, found, changes, example)
@@ -80,6 +80,8 @@ def _layer(
     named = layers.Layer(site.name, uses, "left", refusal, is_convolution=site.kind.is_convolution)
     if not is_analysable(layer) or stock.held_weight(layer).is_meta:
         return named, None
+    is_free = not (refusal or site.tied_to) and stock.held_weight(layer).is_cpu
+    named = dataclasses.replace(named, could_use_zeros=is_free)
     if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):
         estimator, selection, options, refusal = in_force(layer)
         if site.stays_in_place(options):  # a plain weight is then what was intended

@@ -7,9 +7,8 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
-from ..nn.verdict import FEWEST_POSITIONS
-from . import matrix, text, whole_model
-from .layers import NOTICEABLE, total_of
+from . import advice, matrix, text, whole_model
+from .layers import total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
 
@@ -19,38 +18,44 @@ def describe(facts: Mapping[str, Any]) -> str:
     if "matmul" not in facts:
         return _describe_layers(facts)
     products, (layer,) = facts["matmul"], facts["layers"]
-    head = [
+    about = [
         f"{matrix.summary(layer['shape'], layer['nnz'], layer['dtype'])} "
-        + matrix.holds(layer["nbytes"], products)
+        + matrix.holds(layer["nbytes"], products),
+        *facts["notes"],
+        text.NO_GRAD,
+        *text.basis_note(matrix.bases(products)),
     ]
-    as_a_layer = [f"As a layer's weight:\n{_describe_layers(facts)}"]
-    if not products["could_be_a_layer"]:
-        head += [*facts["notes"], f"To get this: {facts['code']}", text.NO_GRAD]
-        head, as_a_layer = head + text.basis_note(matrix.bases(products)), []
-    parts = ["\n".join(map(text.paragraph, head)), matrix.describe(products), *as_a_layer]
-    return "\n\n".join(parts)
+    parts = [text.paragraph(matrix.headline(products)), matrix.table(products)]
+    parts += [f"To prepare it: {text.printable(facts['code'])}", text.lines(about)]
+    if products["could_be_a_layer"] and facts["totals"]:
+        parts.append(f"As a layer's weight, over F.linear:\n{advice.table(facts)}")
+    return text.blocks(parts)
 
 
 def _describe_layers(facts: Mapping[str, Any]) -> str:
     if not facts["layers"]:
         lines = ["There are no linear layers or convolutions here.", *facts["notes"]]
-        return "\n".join(map(text.paragraph, [*lines, _left_out(facts)]))
+        return text.lines([*lines, _left_out(facts)])
+    groups, steps = _folded(facts["layers"]), "\n".join(advice.steps(facts))
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
-    is_timed, groups = whole_model.is_timed(facts), _folded(facts["layers"])
-    verdict = [_holding(facts), *_code(facts)] if is_timed else _verdict(facts)
-    head = [*whole_model.opening(facts), *verdict, *facts["notes"], _left_out(facts), text.NO_GRAD]
-    parts = ["\n".join(map(text.paragraph, head + text.basis_note(bases)))]
-    if is_timed:
-        parts.append(whole_model.table([(_label(*named), named[1]) for named in groups]))
-    elif facts["totals"]:
-        parts += [_totals(facts["totals"]), _table(groups, facts["totals"])]
+    about = [_holding(facts), *whole_model.coverage(facts), _left_out(facts), text.NO_GRAD]
+    about += text.basis_note(bases)
+    if whole_model.is_timed(facts):
+        by_layer = whole_model.table([(_label(*named), named[1]) for named in groups])
+        parts = [text.paragraph(whole_model.headline(facts)), by_layer, steps]
+        parts.append(text.lines([*facts["notes"], *about]))
+    else:
+        parts = [text.paragraph(advice.headline(facts))]
+        parts += [advice.table(facts)] if facts["totals"] else []
+        parts += [steps, text.lines([*facts["notes"], *advice.remarks(facts), *about])]
+        parts += [_table(groups, facts["totals"])] if facts["totals"] else []
     reasons = defaultdict(list)
     for name, group in groups:
         if reason := group[0]["reason"]:
             heading = "Slower for now" if group[0]["status"] == "converted" else "Left as they are"
             reasons[heading].append(text.paragraph(f"{_label(name, group)}: {reason}", "  "))
     parts += ["\n".join([f"{heading}:", *lines]) for heading, lines in reasons.items()]
-    return "\n\n".join(parts)
+    return text.blocks(parts)
 
 
 def _holding(facts: Mapping[str, Any]) -> str:
@@ -68,72 +73,8 @@ def _holding(facts: Mapping[str, Any]) -> str:
     )
 
 
-def _code(facts: Mapping[str, Any]) -> list[str]:
-    is_due = any(layer["status"] == "to convert" for layer in facts["layers"])
-    return [f"To get this: {facts['code']}"] if is_due else []
-
-
 def _rows(total: Mapping[str, Any]) -> str:
     return "the example's rows" if total["rows"] is None else text.plural(total["rows"], "row")
-
-
-def _verdict(facts: Mapping[str, Any]) -> list[str]:
-    counts, totals = Counter(layer["status"] for layer in facts["layers"]), facts["totals"]
-    lines = [_holding(facts)]
-    if not totals:
-        return [*lines, "No time can be predicted for any of them."]
-    has_convolutions = any(
-        layer.get("kind") == "convolution" and layer["plans"] for layer in facts["layers"]
-    )
-    if has_convolutions and totals[0]["rows"] is not None:
-        lines.append(
-            "A convolution's rows are the positions of its output. With no example, each is taken "
-            f"to have as many as the others, and {FEWEST_POSITIONS} at least."
-        )
-    gains = ", ".join(f"{total['speedup']:.1f}x at {_rows(total)}" for total in totals)
-    is_rounded = any(layer.get("quantize") for layer in facts["layers"])
-    kernels = "int8" if is_rounded else "better kernels"
-    if counts["dense for now"]:
-        lines.insert(
-            0, f"Some converted layers run dense for now (see the end), so expect {gains}."
-        )
-    elif any(total["from_sparsity"] >= NOTICEABLE for total in totals):
-        shares = ", ".join(f"{total['from_sparsity']:.1f}x" for total in totals)
-        subject = "layers" if has_convolutions else "linear layers"
-        verdict = f"Expect the {subject} to run faster than stock PyTorch's by {gains}."
-        lines.insert(0, f"{verdict} Of that the zeros bring {shares}, and {kernels} the rest.")
-    else:
-        verdict = f"No gain from sparsity here{_need(facts)}"
-        if any(total["speedup"] >= NOTICEABLE for total in totals):
-            cause = "Rounding to int8" if is_rounded else "Better kernels"
-            verdict += f" {cause} alone should give {gains}."
-        lines.insert(0, verdict)
-    return lines + _int8_notes(totals, is_rounded) + _code(facts)
-
-
-def _int8_notes(totals: Sequence[Mapping[str, Any]], is_rounded: bool) -> list[str]:
-    """What int8 costs, or else what it would bring with no zeros at all."""
-    if is_rounded:
-        return ["int8 changes the answers a little, and this says nothing of accuracy."]
-    if any(total.get("speedup_over_dense_int8") is None for total in totals):
-        return []
-    gains = ", ".join(f"{t['speedup'] / t['speedup_over_dense_int8']:.1f}x" for t in totals)
-    return [f"Dense int8, which needs no zeros but rounds, would give {gains} (quantize='int8')."]
-
-
-def _need(facts: Mapping[str, Any]) -> str:
-    """The end of the sentence which says that nothing is gained: why, or what sparsity it takes."""
-    known = [layer for layer in facts["layers"] if layer["plans"]]
-    costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
-    if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
-        name, zeros = costliest["name"], text.percent(costliest["sparsity"])
-        return f": the time goes to layers such as {name}, which has {zeros} zeros."
-    needs = sorted(even for total in facts["totals"] if (even := total["break_even_sparsity"]))
-    if not needs or needs[0] <= facts["sparsity"]:
-        return "."
-    span = f"{needs[0]:.0%}" if needs[0] == needs[-1] else f"{needs[0]:.0%} to {needs[-1]:.0%}"
-    by_rows = ", depending on the rows," if needs[0] != needs[-1] else ""
-    return f"; these layers would need {span} sparsity{by_rows} to gain a tenth."
 
 
 def _left_out(facts: Mapping[str, Any]) -> str:
@@ -141,26 +82,6 @@ def _left_out(facts: Mapping[str, Any]) -> str:
     named = ", ".join([*kinds, "attention itself and all other operations"])
     guessed = " Which is which was told from the tensors' names." if facts["from_names"] else ""
     return f"Not sped up: {named}.{guessed}"
-
-
-def _totals(totals: Sequence[Mapping[str, Any]]) -> str:
-    ratios = {
-        "vs F.linear": "speedup",
-        "= sparsity": "from_sparsity",
-        "x kernels": "from_kernels",
-        "vs best dense": "speedup_over_best_dense",
-        "vs int8": "speedup_over_dense_int8",
-    }
-    rows = [
-        [
-            "example" if total["rows"] is None else f"{total['rows']:,}",
-            text.duration(total["seconds"]),
-            *(text.ratio(total.get(name)) for name in ratios.values()),
-            "never" if (even := total["break_even_sparsity"]) is None else f"{even * 100:g}%",
-        ]
-        for total in totals
-    ]
-    return text.table(rows, ["rows", "time", *ratios, "pays from"], left=())
 
 
 _Groups = list[tuple[str, list[Mapping[str, Any]]]]

@@ -27,6 +27,17 @@ def ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
+def span(ratios: Iterable[float]) -> str:
+    """The least and the greatest of some ratios, or one of them if they read the same."""
+    ordered = sorted(ratios)
+    return " to ".join(dict.fromkeys(f"{each:.1f}x" for each in (ordered[0], ordered[-1])))
+
+
+def threshold(sparsity: float | None) -> str:
+    """The sparsity from which zeros pay."""
+    return "never" if sparsity is None else f"{sparsity * 100:g}%"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -68,11 +79,14 @@ def paragraph(words: str, indent: str = "") -> str:
     )
 
 
-def against_int8(speedup: float | None) -> str:
-    """A sentence on the alternative to pruning, and a space; nothing where there is none."""
-    if speedup is None:
-        return ""
-    return f"That is {ratio(speedup)} the speed of dense int8, which needs no zeros. "
+def lines(sentences: Iterable[str]) -> str:
+    """Each on a new line, wrapped."""
+    return "\n".join(map(paragraph, sentences))
+
+
+def blocks(parts: Iterable[str]) -> str:
+    """Those that are not empty, with a blank line between."""
+    return "\n\n".join(filter(None, parts))
 
 
 def weight_summary(structure: Mapping[str, Any], dtype: str, quantize: str | None = None) -> str:
@@ -81,10 +95,8 @@ def weight_summary(structure: Mapping[str, Any], dtype: str, quantize: str | Non
     head = f"{n_out}x{n_in} {dtype}"
     if quantize:
         head += f" as {quantize}"
-        if structure["nnz"] == n_out * n_in:
-            return f"{head}, with no zeros."
     if structure["nnz"] == n_out * n_in:
-        return f"{head}. The weight has no zeros: if it was pruned, the mask was not applied."
+        return f"{head}, with no zeros."
     pattern = structure["pattern"]
     if pattern == "block":
         pattern = "{}x{} blocks".format(*structure["block_shape"])

@@ -37,9 +37,9 @@ def describe(facts: Mapping[str, Any]) -> str:
         method += " Decoding is one token at a time, and counts as much in the choice."
     if facts["max_loss"] is not None:
         method += f" Speeds within {TIE - 1:.0%} count as equal, and the smaller loss then wins."
-    verdict = "\n".join(map(text.paragraph, _verdict(facts)))
-    notes = "\n".join([text.paragraph(method), text.NO_LABELS])
-    return "\n\n".join([text.table(rows, headers), verdict, notes])
+    first, *others = _verdict(facts)
+    notes = text.lines([*others, method, text.NO_LABELS])
+    return text.blocks([text.paragraph(first), text.table(rows, headers), notes])
 
 
 def _loss(variant: Mapping[str, Any]) -> str:

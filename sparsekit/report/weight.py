@@ -1,7 +1,7 @@
 """The report on one weight: every backend's time or refusal, at each row count."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -22,46 +22,66 @@ from ..planning.prices import UNKNOWN
 from ..weights.matrix import as_matrix, dtype_name
 from ..weights.quantized import as_asked
 from . import crossover, matrix, text
+from .layers import NOTICEABLE
 
 
 def describe(facts: Mapping[str, Any]) -> str:
     """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
     products, structure = facts.get("matmul"), facts["structure"]
-    is_layer = products is None or products["could_be_a_layer"]
     place = f"Planned for {text.place(facts['device'], facts['threads'])}."
-    if is_layer:
+    if products:
+        parts = [text.paragraph(matrix.headline(products)), matrix.table(products)]
+    else:
+        parts = [text.paragraph(_headline(facts)), _table(facts["plans"])]
+    if products and not products["could_be_a_layer"]:
+        about = [
+            matrix.summary(structure["shape"], structure["nnz"], facts["dtype"]),
+            f"{matrix.holds(facts['nbytes'], products)} {place}",
+        ]
+        bases, details = matrix.bases(products), []
+    else:
         share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
-        lines = [
+        about = [
             text.weight_summary(structure, facts["dtype"], facts.get("quantize")),
-            f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense, "
-            f"as {' + '.join(facts['layouts'])}. {place}",
+            f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense. {place}",
         ]
         bases = [plan["basis"] for plan in facts["plans"]]
-    else:
-        lines = [
-            matrix.summary(structure["shape"], structure["nnz"], facts["dtype"]),
-            f"{matrix.holds(facts['nbytes'], facts['matmul'])} {place}",
+        details = [f"As a layer's weight:\n{_table(facts['plans'])}"] if products else []
+        details.append(f"The backends, on the layout {' + '.join(facts['layouts'])}:")
+        details += [*map(_describe_plan, facts["plans"]), *text.refusals(facts["refusals"])]
+    about += [*facts["notes"], text.NO_GRAD, *text.basis_note(bases)]
+    return text.blocks([*parts, text.lines(about), *details])
+
+
+def _headline(facts: Mapping[str, Any]) -> str:
+    gains = [plan["speedup"] for plan in facts["plans"] if plan["seconds"] is not None]
+    if not gains:
+        return "No time can be predicted for this weight here; the end says why."
+    sizes = f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}"
+    verdict = "Use sparsekit for this weight" if max(gains) >= NOTICEABLE else "Expect no gain"
+    return f"{verdict}: it should run at {text.span(gains)} the speed of F.linear, in {sizes}."
+
+
+def _table(plans: Sequence[Mapping[str, Any]]) -> str:
+    ratios = ["speedup", "speedup_over_best_dense", "speedup_over_dense_int8"]
+    rows = [
+        [
+            f"{plan['rows']:,}",
+            text.duration(plan["seconds"]),
+            *(text.ratio(plan.get(name)) for name in ratios),
+            text.threshold(plan["break_even_sparsity"]),
         ]
-        bases = matrix.bases(facts["matmul"])
-    lines += [*facts["notes"], text.NO_GRAD, *text.basis_note(bases)]
-    sections = [] if products is None else [matrix.describe(products)]
-    if is_layer:
-        sections += [*map(_describe_plan, facts["plans"]), *text.refusals(facts["refusals"])]
-    return "\n\n".join(["\n".join(map(text.paragraph, lines)), *sections])
+        for plan in plans
+        if plan["seconds"] is not None
+    ]
+    headers = ["rows", "time", "vs F.linear", "vs best dense", "vs dense int8", "beats dense from"]
+    return text.table(rows, headers, left=()) if rows else ""
 
 
 def _describe_plan(plan: Mapping[str, Any]) -> str:
+    verdict = f"{text.plural(plan['rows'], 'row')}: {plan['backend']}: {plan['reason']}."
     if plan["seconds"] is None:
-        return text.paragraph(
-            f"{text.plural(plan['rows'], 'row')}: {plan['backend']}: {plan['reason']}."
-        )
-    verdict = (
-        f"{text.plural(plan['rows'], 'row')}: {plan['backend']}, "
-        f"{text.ratio(plan['speedup'])} the "
-        f"speed of F.linear and {text.ratio(plan['speedup_over_best_dense'])} the best dense. "
-        + text.against_int8(plan.get("speedup_over_dense_int8"))
-        + _break_even(plan["break_even_sparsity"])
-    )
+        return text.paragraph(verdict)
     rows = [
         [
             each["backend"],
@@ -76,14 +96,6 @@ def _describe_plan(plan: Mapping[str, Any]) -> str:
     ]
     headers = ["backend", "time", "+/-", "vs F.linear", "bytes", "figure is", ""]
     return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5, 6))}"
-
-
-def _break_even(sparsity: float | None) -> str:
-    if sparsity is None:
-        return "No sparsity pays at this size."
-    if sparsity == 0:
-        return "The numba kernels would win here with no zeros too: not all of this is sparsity's."
-    return f"Unstructured sparsity pays from {sparsity * 100:g}%."
 
 
 def facts(subject: Any, request: Request) -> dict[str, Any]:

@@ -1,16 +1,32 @@
-"""What a report says first: what the whole model gains."""
+"""What a report says of the whole model, and not only of its layers."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import text
+from .layers import NOTICEABLE
 
 Group = tuple[str, Sequence[Mapping[str, Any]]]  # a label, and the layers that it stands for
 
 
-def opening(facts: Mapping[str, Any]) -> list[str]:
-    """The first lines. There are none for a lone weight, or in a report that 0.1.0 pickled."""
+def headline(facts: Mapping[str, Any]) -> str:
+    """The first sentence, for a model that was timed on an example."""
+    whole = facts["whole_model"]
+    before, after = (_milliseconds(whole[name]) for name in ("stock_seconds", "seconds"))
+    verdict = "This model is converted"
+    if not any(layer["status"] != "left" for layer in facts["layers"]):
+        verdict = "Leave this model as it is"
+    elif any(layer["status"] == "to convert" for layer in facts["layers"]):
+        verdict = "Convert this model" if whole["speedup"] >= NOTICEABLE else "Expect little gain"
+    return (
+        f"{verdict}: the whole of it runs at {text.ratio(whole['speedup'])} the speed of stock "
+        f"PyTorch on this example, {after} in place of {before}."
+    )
+
+
+def coverage(facts: Mapping[str, Any]) -> list[str]:
+    """How much of the model gains. A lone weight has no such lines, nor has 0.1.0's report."""
     whole = facts.get("whole_model")
     if whole is None:
         return []
@@ -19,20 +35,16 @@ def opening(facts: Mapping[str, Any]) -> list[str]:
         if whole["covered"] == 0:
             return [f"Converting covers {share}, so the whole model gains nothing."]
         return [
-            f"Converting covers {share}. The whole model gains less than the layers below do, "
-            "since nothing else in it gets faster. To time it, call "
-            "sparsekit.explain(model, example=batch)."
+            f"Converting covers {share}. The whole model gains less than these layers do; to time "
+            "it, call sparsekit.explain(model, example=batch)."
         ]
-    before, after = (_milliseconds(whole[name]) for name in ("stock_seconds", "seconds"))
     layers = [each for each in facts["layers"] if each["status"] != "left"]
-    how = "Both were timed just now."
+    how = "Both forms were timed just now."
     if whole["basis"] != "measured":
-        how = "One was timed just now, and the other is predicted from it, layer by layer."
+        how = "One form was timed just now, and the other is predicted from it, layer by layer."
     return [
-        f"The whole model: {text.ratio(whole['speedup'])} the speed of stock PyTorch on this "
-        f"example, {after} in place of {before}. {how}",
         f"Converting covers {share}, and {sum(each['time_share'] for each in layers):.0%} of its "
-        "time in stock PyTorch.",
+        f"time in stock PyTorch. {how}"
     ]
 
 

@@ -1,0 +1,111 @@
+"""How a report on many layers starts: a plain sentence, a small table, and what to run."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..nn.verdict import FEWEST_POSITIONS
+from . import text
+from .layers import NOTICEABLE
+
+Facts = Mapping[str, Any]
+
+
+def headline(facts: Facts) -> str:
+    """The sentence, for a model that was not timed. Its first words say what to do."""
+    totals, counts = facts["totals"], Counter(layer["status"] for layer in facts["layers"])
+    if not totals:
+        return "No time can be predicted for any of these layers."
+    layers = "linear layers" if not _has_convolutions(facts) else "layers"
+    speed = f"{text.span(total['speedup'] for total in totals)} the speed of stock PyTorch"
+    gains = any(total["speedup"] >= NOTICEABLE for total in totals)
+    if counts["dense for now"]:
+        return f"Some converted layers run dense for now (the end says why), so expect {speed}."
+    if facts.get("if_pruned") and (in_int8 := _dense_int8(totals)):
+        as_it_is = f", and {text.span(total['speedup'] for total in totals)} without" * gains
+        return (
+            f"This model is not pruned, so try int8: its {layers} should run at "
+            f"{text.span(in_int8)} the speed of stock PyTorch with that{as_it_is}."
+        )
+    if not gains:
+        return f"Leave this model as it is, or prune it further: its {layers} would be no faster."
+    share = f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}"
+    if counts["to convert"]:
+        return f"Convert this model: its {layers} should run at {speed}, and hold {share}."
+    return f"This model is converted: its {layers} should run at {speed}, and hold {share}."
+
+
+def _has_convolutions(facts: Facts) -> bool:
+    return any(layer.get("kind") == "convolution" and layer["plans"] for layer in facts["layers"])
+
+
+def _is_rounded(facts: Facts) -> bool:
+    return any(layer.get("quantize") for layer in facts["layers"])
+
+
+def _dense_int8(totals: Sequence[Facts]) -> list[float]:
+    """Its speed-up over stock at each row count; nothing, if some layer cannot be rounded."""
+    if any(total.get("speedup_over_dense_int8") is None for total in totals):
+        return []
+    return [total["speedup"] / total["speedup_over_dense_int8"] for total in totals]
+
+
+def table(facts: Facts) -> str:
+    """The speed-up over stock at each row count, beside that of the alternatives."""
+    totals = facts["totals"]
+    columns = {
+        "rows": ["example" if each["rows"] is None else f"{each['rows']:,}" for each in totals],
+        "time": [text.duration(each["seconds"]) for each in totals],
+        "converted": [text.ratio(each["speedup"]) for each in totals],
+    }
+    if not facts.get("if_pruned"):
+        columns["of it, from zeros"] = [text.ratio(each["from_sparsity"]) for each in totals]
+    if in_int8 := _dense_int8(totals):
+        columns["dense int8"] = list(map(text.ratio, in_int8))
+    for supposed in facts.get("if_pruned", ()):
+        columns[f"{supposed['sparsity']:.0%} zeros"] = list(map(text.ratio, supposed["speedups"]))
+    columns["zeros pay from"] = [text.threshold(each["break_even_sparsity"]) for each in totals]
+    return text.table(zip(*columns.values(), strict=True), list(columns), left=())
+
+
+def steps(facts: Facts) -> list[str]:
+    """The code for each column of the table. It is not wrapped, so that it can be copied."""
+    is_due = any(layer["status"] == "to convert" for layer in facts["layers"])
+    found = {"To convert": facts["code"]} if is_due else {}
+    if "int8_code" in facts and not _is_rounded(facts) and _dense_int8(facts["totals"]):
+        found["For int8"] = facts["int8_code"]
+    if facts.get("if_pruned"):
+        found["To prune"] = facts["pruning_code"]
+    return [f"{label + ':':<12}{text.printable(code)}" for label, code in found.items()]
+
+
+def remarks(facts: Facts) -> list[str]:
+    """What the table leaves unsaid."""
+    totals, lines = facts["totals"], list[str]()
+    if not totals:
+        return lines
+    if facts.get("if_pruned"):
+        lines.append(
+            "int8 changes the answers a little, and pruning more: check them on your data."
+        )
+    elif _is_rounded(facts):
+        lines.append("int8 changes the answers a little, and this says nothing of accuracy.")
+    if not (facts.get("if_pruned") or any(t["from_sparsity"] >= NOTICEABLE for t in totals)):
+        lines.append(f"The zeros bring nothing here{_why_not(facts)}")
+    if totals[0]["rows"] is not None:
+        lines.append("Rows are the tokens or samples in one call; generating text is 1 row.")
+    if totals[0]["rows"] is not None and _has_convolutions(facts):
+        lines.append(
+            "A convolution's rows are the positions of its output. With no example, each is taken "
+            f"to have as many as the others, and {FEWEST_POSITIONS} at least."
+        )
+    return lines
+
+
+def _why_not(facts: Facts) -> str:
+    known = [layer for layer in facts["layers"] if layer["plans"]]
+    costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
+    if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
+        name, zeros = costliest["name"], text.percent(costliest["sparsity"])
+        return f": the time goes to layers such as {name}, which has {zeros} zeros."
+    return "."
