@@ -33,7 +33,6 @@ from sparsekit.planning import packaged, planner, probing
 from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.prices import price
 from sparsekit.planning.rescaling import rescaled
-from sparsekit.report import calibration
 from sparsekit.weights.formats import FORMATS
 from sparsekit.weights.matrix import as_matrix, dtype_name
 
@@ -150,7 +149,6 @@ def main() -> None:
             start = working_clock()
             profile = sk.calibrate(effort=name.split()[0], output=Path(folder) / name)
             sets[name], seconds[name] = [priced(profile)], working_clock() - start
-    calibration.plot(profile, common.result_path("crossover", ".png"))
     print(f"at most {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB")
 
     timed = [(weight, case) for weight in weights(dlmc) for case in timings(weight)]
@@ -165,7 +163,7 @@ def main() -> None:
         results.append(
             {"prices": name, "cases": len(cases), **figures, "seconds": seconds.get(name)}
         )
-    common.publish_for_this_cpu("choice", results)
+    common.publish("choice", results)
 
 
 if __name__ == "__main__":

@@ -98,15 +98,12 @@ def calibrate_if_needed(device: torch.device) -> None:
 
 
 def result_path(name: str, suffix: str) -> Path:
-    """Results under `experiments/on` go beside the others."""
-    held_to = os.environ.get("SPARSEKIT_HELD_TO")
-    return DATA / f"{name}{f'_{held_to}' if held_to else ''}{suffix}"
+    """Each CPU has its own results, under LLVM's name for it, or that of `experiments/on`."""
+    return DATA / f"{name}_{os.environ.get('SPARSEKIT_HELD_TO') or host_target().cpu}{suffix}"
 
 
-def publish(
-    name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True, on_the_cpu: bool = True
-) -> None:
-    """Print them. With a name, write data/NAME.csv, and data/machine.json to say from where."""
+def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True) -> None:
+    """Print them. With a name, write them to data/, with a file that describes the machine."""
     rounded = [
         {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in row.items()}
         for row in rows
@@ -119,17 +116,6 @@ def publish(
         writer = csv.DictWriter(file, list(rounded[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rounded)
-    if not on_the_cpu:
-        return
     facts = environment()
     where = {"machine": facts["machine"], "versions": facts["versions"]}
     result_path("machine", ".json").write_text(json.dumps(where, indent=1) + "\n")
-
-
-def publish_for_this_cpu(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    """For figures that differ much between CPUs. Each has its own file, under LLVM's name."""
-    publish(f"{name}_{host_target().cpu}", rows, on_the_cpu=False)
-
-
-def publish_int8(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    publish_for_this_cpu(f"int8_{name}", rows)

@@ -97,7 +97,7 @@ def main() -> None:
             print(*results[-1].values(), file=sys.stderr, flush=True)
     if not results:
         raise SystemExit("there was no time for any case")
-    common.publish("gpu_crossover", results, on_the_cpu=False)
+    common.publish("gpu_crossover", results)
     regrets = [result["over fastest"] for result in results]
     print(
         f"the choice over the fastest: mean {geometric_mean(regrets):.3f}, worst {max(regrets):.2f}"

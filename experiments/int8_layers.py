@@ -54,14 +54,18 @@ def library_calls(weight, x, copies):
     return calls
 
 
+def check(layer, x):
+    if not Reference(x, layer.weight.clone(), layer.bias, is_quantized=True).accepts(layer(x)):
+        raise SystemExit(f"int8 is wrong for {tuple(layer.weight.shape)} at {len(x)} rows")
+
+
 def compare(shape, sparsity, rows, working_set=None):
     weight = common.pruned(shape, sparsity)
     make = functools.partial(common.sparse_layer, weight, quantize="int8", working_set=working_set)
     layers, x = [make()], common.inputs(weight, rows)
     layers += [make() for _ in range((working_set or 0) // layers[0].nbytes)]
     layer = layers[0]
-    if not Reference(x, layer.weight.clone(), layer.bias, is_quantized=True).accepts(layer(x)):
-        raise SystemExit(f"int8 is wrong for {shape} at {rows} rows")
+    check(layer, x)
     libraries = library_calls(weight, x, len(layers))
     calls = libraries | common.dense_calls(weight, x, len(layers))
     times = common.race(calls | {"ours": lambda: [each(x) for each in layers]}, rounds=15)
@@ -83,7 +87,7 @@ def main() -> None:
         for rows in FEW_ROWS:
             few = compare(FEW_SHAPE, sparsity, rows, PAST_CACHE)
             results.append({"zeros": sparsity, "rows": rows, **few})
-    common.publish_int8("layers", results)
+    common.publish("int8_layers", results)
 
 
 if __name__ == "__main__":

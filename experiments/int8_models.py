@@ -173,7 +173,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=parts)
     for name in parser.parse_args().parts:
         with tempfile.TemporaryDirectory() as folder:
-            common.publish_int8(name, list(parts[name](Path(folder))))
+            common.publish(f"int8_{name}", list(parts[name](Path(folder))))
 
 
 if __name__ == "__main__":

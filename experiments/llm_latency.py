@@ -130,7 +130,7 @@ def main() -> None:
     results = []
     for dtype in arguments.dtype:
         results += measure(copy.deepcopy(model).to(getattr(torch, dtype)), halves[1], arguments)
-    common.publish(arguments.publish, results, on_the_cpu=arguments.device.type == "cpu")
+    common.publish(arguments.publish, results)
 
 
 if __name__ == "__main__":

@@ -112,11 +112,11 @@ def solve(side):
 
 def main() -> None:
     found = [row for name, a in matrices() for row in products(name, a)]
-    common.publish("matrices", found, on_the_cpu=False)
+    common.publish("matrices", found)
     graph = synthetic.graph(100_000, 1_000_000, 0.7, seed=1)
     with torch.enable_grad():
         uses = [row for columns in (16, 128) for row in gradients(graph, columns)]
-    common.publish("matrix_uses", [*uses, solve(200), solve(600)], on_the_cpu=False)
+    common.publish("matrix_uses", [*uses, solve(200), solve(600)])
 
 
 if __name__ == "__main__":

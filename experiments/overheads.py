@@ -80,6 +80,4 @@ def first_calls():
 
 if __name__ == "__main__":
     found = itertools.chain(calls(), planning(), first_calls())
-    common.publish_for_this_cpu(
-        "overheads", [{"what": what, "seconds": seconds} for what, seconds in found]
-    )
+    common.publish("overheads", [{"what": what, "seconds": seconds} for what, seconds in found])

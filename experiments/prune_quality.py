@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
     for name in arguments.parts:
-        common.publish_for_this_cpu(f"prune_{name}", list(parts[name](arguments)))
+        common.publish(f"prune_{name}", list(parts[name](arguments)))
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def main() -> None:
         with torch.enable_grad():
             figures = measure(model, trains, arguments)
         results.append({"trains": trains, "zeros": sparsity} | figures | loss)
-    common.publish(arguments.publish, results, on_the_cpu=False)
+    common.publish(arguments.publish, results)
 
 
 if __name__ == "__main__":

@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--decoder", metavar="FOLDER", help="what `prune_quality.py --keep` saved")
     arguments = parser.parse_args()
     for name in arguments.parts:
-        common.publish_for_this_cpu(f"whole_{name}", list(parts[name](arguments)))
+        common.publish(f"whole_{name}", list(parts[name](arguments)))
 
 
 if __name__ == "__main__":

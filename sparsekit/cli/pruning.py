@@ -173,5 +173,6 @@ def _choice(
 def _unpruned_rival(measured: list[dict[str, Any]], chosen: dict[str, Any]) -> str | None:
     """The name of a variant with no zeros that is faster than the chosen one, and no worse."""
     as_good = _within(measured, math.inf if chosen["loss"] is None else chosen["loss"])
-    rivals = [each for each in as_good if not each["sparsity"] and _speed(each) > _speed(chosen)]
+    faster = _speed(chosen) * TIE
+    rivals = [each for each in as_good if not each["sparsity"] and _speed(each) > faster]
     return max(rivals, key=_speed)["name"] if rivals else None

@@ -8,6 +8,8 @@ from ..nn.verdict import FEWEST_POSITIONS
 from . import text
 from .layers import NOTICEABLE
 
+LABEL_WIDTH = 12
+
 Facts = Mapping[str, Any]
 
 
@@ -76,7 +78,13 @@ def steps(facts: Facts) -> list[str]:
         found["For int8"] = facts["int8_code"]
     if facts.get("if_pruned"):
         found["To prune"] = facts["pruning_code"]
-    return [f"{label + ':':<12}{text.printable(code)}" for label, code in found.items()]
+    lines = []
+    for label, code in found.items():
+        gap = (
+            "\n  " if LABEL_WIDTH + len(code) > text.WIDTH else " " * (LABEL_WIDTH - len(label) - 1)
+        )
+        lines.append(f"{label}:{gap}{text.printable(code)}")
+    return lines
 
 
 def remarks(facts: Facts) -> list[str]:

@@ -14,6 +14,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     STOCK: {"color": "grey", "linestyle": ":"},
     TORCH_CSR: {"color": "tab:green"},
 }
+LABELS = tuple(_STYLES)
 
 Lines = Mapping[str, Sequence[float]]  # by label: the speed-up over the best dense at each sparsity
 
@@ -29,7 +30,7 @@ def draw(
     handles = {}
     for row, own in zip(grid, panels, strict=True):
         for axes, (heading, lines) in zip(row, own.items(), strict=True):
-            for label in (label for label in _STYLES if label in lines):
+            for label in (label for label in LABELS if label in lines):
                 (handles[label],) = axes.plot(sparsities, lines[label], **_STYLES[label])
             axes.set_yscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:.0%}")

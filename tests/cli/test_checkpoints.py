@@ -84,6 +84,20 @@ def test_what_is_a_linear_layer_is_told_from_its_name(explain, tmp_path, name, i
     assert (len(facts["layers"]), len(facts["left_out"])) == (is_linear, not is_linear)
 
 
+def test_the_code_that_a_report_gives_runs(tmp_path):
+    pytest.importorskip("transformers")
+    from ..nn.test_transformers import twins
+
+    sk.save_pretrained(twins("llama")[0], tmp_path / "llama")
+    (tmp_path / "own").mkdir()
+    sk.save(mlp(), tmp_path / "own" / "a.safetensors")
+    for source in ("llama", "own", "own/a.safetensors"):
+        facts = sk.explain(tmp_path / source).to_dict()
+        for code in (facts["code"], facts["int8_code"]):
+            exec(code, names := {"sparsekit": sk, "model": mlp(0)})
+            assert any(isinstance(each, sk.SparseLinear) for each in names["model"].modules())
+
+
 def test_a_tied_output_layer_is_counted_or_warned_of(tmp_path):
     save_file(
         {"embed_tokens.weight": FULL, "a.weight": CROWDED}, path := tmp_path / "a.safetensors"
@@ -100,9 +114,8 @@ def test_an_unpruned_layer_that_takes_the_time_is_named(explain):
 
 def test_the_verdict_comes_first(explain):
     out = explain(mlp().state_dict(), "--rows 1 64")
-    assert out.startswith("Converting covers 100% of this model's weights")
-    assert "Expect the linear layers to run faster than stock PyTorch's by" in out
-    assert "To get this: model = sparsekit.convert(model, rows=[1, 64])" in out
+    assert out.startswith("Convert this model: its linear layers should run at")
+    assert "To convert: model = sparsekit.convert(model, rows=[1, 64])" in out
     assert "* (3) 256x256 95" in out
 
 
@@ -114,7 +127,7 @@ CROWDED[0] = 1
 @pytest.mark.parametrize(
     ("tensors", "note"),
     [
-        ({"a.weight": FULL}, "no zeros"),
+        ({"a.weight": FULL}, None),
         ({"a.weight": FULL, "a.weight_mask": FULL > 0}, "saved but not applied in 'a.weight'"),
         ({"a.weight_orig": FULL, "a.weight_mask": FULL > 0}, "not applied (1) are applied here"),
         ({"a.weight": FULL * (1e-8 + (FULL > 0))}, "tiny but not zero in 'a.weight'"),
@@ -132,7 +145,7 @@ def test_the_usual_mistakes_are_spotted(explain, tensors, note):
 
 def test_asking_before_pruning(explain):
     state = {"a.weight": pruned((2048, 1024), 0)}
-    assert explain(state, "--rows 256").startswith("No gain from sparsity here; these layers would")
+    assert explain(state, "--rows 256").startswith("This model is not pruned, so try int8")
     for sparsity, weight in [
         ("0.9", pruned((2048, 1024), 0.9)),
         ("2:4", pruned((2048, 1024), 0.5, "2:4")),

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 
 import sparsekit as sk
 from sparsekit.backends.torch_csr import TorchCsr
-from sparsekit.report import benchmark
+from sparsekit.planning import store
+from sparsekit.report import benchmark, calibration
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import NUMBA
@@ -37,8 +38,11 @@ def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
 
 
 def test_bench_says_when_there_are_no_zeros(command):
-    status, out, _ = command("bench --shape 256x256 --sparsity 0 --rows 64")
+    line = "bench --shape 256x256 --sparsity 0 --rows 64"
+    brief, (status, out, _) = command(line)[1], command(f"{line} --verbose")
     assert status == 0
+    assert brief.startswith("sparsekit ran this weight at")
+    assert ("with no zeros" in brief, "numba" in brief) == (True, False)
     assert "chose dense" in out
     assert "has no zeros" in out
     assert "numba_pick, numba_march: needs a 2:4 weight" in out
@@ -50,7 +54,9 @@ def test_bench_reports_a_wrong_result_and_fails(command, monkeypatch):
     monkeypatch.setattr(TorchCsr, "bind", lambda *args: lambda x, bias: bind(*args)(x, None))
     status, out, _ = command("bench --shape 32x32 --sparsity 2:4 --rows 2")
     assert status == 1
-    assert [line.split()[0] for line in out.splitlines() if "WRONG" in line] == ["torch_csr"]
+    first, *lines = out.splitlines()
+    assert "torch_csr gave a WRONG result" in first
+    assert [line.split()[0] for line in lines if "WRONG" in line] == ["torch_csr"]
 
 
 def test_bench_takes_files(command, tmp_path):
@@ -97,7 +103,10 @@ def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profil
     assert "default prices" in command("info")[1]
     status, out, _ = command("calibrate --quick --dtype float32")
     assert status == 0
-    assert all(name in out for name in ["torch_csr", *NUMBA])
+    assert out.startswith("On this machine, zeros pay in float32")
+    assert ("numba" in out, len(out.splitlines()) < 15) == (False, True)
+    verbose = calibration.describe(calibration.summary(store.current()), is_verbose=True)
+    assert all(name in verbose for name in ["torch_csr", *NUMBA])
     assert "left out of the fit" in out
     facts = json.loads(command("info --json")[1])
     assert facts["profile"]["path"] == str(own_profile)
@@ -119,6 +128,21 @@ def test_calibrate_to_a_file_with_a_plot(command, own_profile, tmp_path):
     assert json.loads(out)["path"] == str(tmp_path / "p.json")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert not own_profile.exists()
+
+
+def test_calibrate_opens_with_one_row_and_many_in_float_and_int8():
+    def section(dtype, *pays_from):
+        return {"dtype": dtype, "device": "cpu", "threads": 2, "held_out_error": 0.1} | {
+            "pays_from": pays_from
+        }
+
+    sections = [section("int8", 0.2, 0, 0, None, 0), section("float16", *[0.9] * 5)]
+    sections.append(section("float32", 0.1, 0, 0, 0.35, 0))
+    facts = {"sections": sections, "rows": calibration.ROWS, "shape": [8, 8], "path": None}
+    assert " ".join(calibration.describe(facts, is_verbose=False).split()).startswith(
+        "On this machine, zeros pay in float32 from 10% for one row and from 35% for many, and in "
+        "int8 from 20% for one row and never for many."
+    )
 
 
 def test_it_runs_as_a_module():

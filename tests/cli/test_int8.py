@@ -31,7 +31,7 @@ def test_bench_times_dense_int8_beside_the_choice(command, flag, dtype):
     line = f"bench --shape 64x64 --sparsity 0.7 --rows 3 --dtype {dtype} {flag}"
     status, out, _ = command(line)
     assert status == 0
-    assert "vs int8" in out
+    assert "vs dense int8" in out
     assert max(map(len, out.splitlines())) <= 100
     (result,) = json.loads(command(f"{line} --json")[1])["results"]
     names = {each["backend"] for each in result["backends"]}
@@ -55,8 +55,8 @@ def test_explain_names_the_alternative_to_floats_where_there_is_one():
     weight = pruned((256, 256), 0.5)
     assert sk.explain(weight).to_dict()["plans"][0]["speedup_over_dense_int8"] < 1
     assert "dense int8" in str(sk.explain(weight))
-    assert "Dense int8" in str(sk.explain(mlp(0.5)))
-    assert "int8" not in str(sk.explain(mlp(0.5).double())).replace("vs int8", "")
+    assert "dense int8" in str(sk.explain(mlp(0.5)))
+    assert "int8" not in str(sk.explain(mlp(0.5).double()))
 
 
 def test_a_folder_is_explained_as_its_model_is(command, gpt2):

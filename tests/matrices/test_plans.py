@@ -133,4 +133,5 @@ def test_bench_runs_a_huge_matrix(graph_file, capsys, dtype, peers):
 def test_bench_finds_a_wrong_product(graph_file, capsys, monkeypatch):
     monkeypatch.setattr(matrix_benchmark, "matmul", lambda a, b: sk.matmul(a, b) * 1.01)
     assert main(["bench", str(graph_file), "--rows", "2"]) == 1
-    assert capsys.readouterr().out.count("WRONG") == 2
+    first, _, tables = capsys.readouterr().out.partition("\n")
+    assert ("prepared, unprepared gave a WRONG" in first, tables.count("WRONG")) == (True, 2)

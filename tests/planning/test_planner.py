@@ -22,7 +22,7 @@ SLOW = Pricing(
 )
 
 
-def decide(times, sparsity=0.5, error=0.05, **options):
+def decide(times, sparsity=0.5, error=0.05, planned=ROWS, **options):
     """At 50% the bitmask is 0.53 of dense and lists 0.65; at 90%, 0.13 and 0.14."""
     known = {
         (name, LINEAR, rows): Estimate(seconds, error, "calibrated")
@@ -31,7 +31,7 @@ def decide(times, sparsity=0.5, error=0.05, **options):
     }
     estimator, options = (
         Estimator(problem(sparsity=sparsity), SLOW, known),
-        Options(ROWS, **options),
+        Options(planned, **options),
     )
     selection = planner.select(estimator, options)
     return [planner.plan(estimator, selection, options, rows) for rows in ROWS]
@@ -103,6 +103,26 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
 )
 def test_decision(times, options, expected):
     assert [plan.backend for plan in decide(times, **options)] == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "cause"),
+    [
+        ({EXPAND: (0.2, 3)}, {"planned": (1,)}, "for other row counts; add 100 to `rows`"),
+        ({EXPAND: (0.2, 1.05)}, {}, "the memory budget leaves no room"),
+        ({EXPAND: (0.2, 1.05)}, {"memory_budget": 9}, "would gain too little for its memory"),
+        ({EXPAND: (0.2, 3)}, {"memory_budget": 9}, "dense is the fastest for this many rows"),
+        ({WALK: (3, 0.2)}, {"planned": (1,)}, "over `rows`, which 100 is not among"),
+    ],
+)
+def test_a_reason_names_the_true_cause(times, options, cause):
+    assert cause in decide(times, **options)[1].reason
+
+
+def test_a_weight_that_is_read_in_place_is_not_said_to_have_no_zeros():
+    estimator, options = Estimator(problem(sparsity=0), SLOW), Options(ROWS)
+    plan = planner.plan(estimator, planner.select_in_place(estimator, options), options, 1)
+    assert "read where it lies" in plan.reason
 
 
 def test_a_plan_gives_its_time_and_reason():

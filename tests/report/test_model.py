@@ -33,8 +33,8 @@ def test_it_describes_exactly_what_convert_then_does(options):
 def test_it_opens_with_the_gain_and_folds_repeated_layers_into_100_columns():
     model = nn.ModuleDict({"a_long_name" * 9 + "\x1b[2J": mlp(), "table": nn.Embedding(1000, 250)})
     report = sk.explain(model, rows=range(16, 144, 16))
-    assert words(report).startswith("Converting covers 100% of this model's weights")
-    assert "Expect the linear layers to run faster" in words(report)
+    assert words(report).startswith("Convert this model: its linear layers should run at")
+    assert "Converting covers 100% of this model's weights" in words(report)
     assert "sparsekit.convert(model, rows=[16, 32," in words(report)
     assert "embeddings (1.00 MB)" in words(report)
     assert str(report).count("256x256") == 1
@@ -47,7 +47,25 @@ def test_it_opens_with_the_gain_and_folds_repeated_layers_into_100_columns():
 def test_a_lightly_pruned_network_is_told_what_would_pay_and_what_is_left_alone():
     model = nn.Sequential(nn.ConvTranspose2d(64, 64, 3), nn.Linear(2048, 1000))
     model[1].weight.data[torch.rand(1000, 2048) < 0.05] = 0
-    report = words(sk.explain(model, rows=256))
-    assert "No gain from sparsity here; these layers would need" in report
+    report = sk.explain(model, rows=256)
+    needed, report = report.to_dict()["totals"][0]["break_even_sparsity"], words(report)
+    assert "The zeros bring nothing here." in report
+    assert f" {needed:.0%} To convert:" in report  # the table's last cell
     assert "convolutions (147 kB)" in report
     assert "no linear layers" in words(sk.explain(nn.Tanh()))
+
+
+def test_an_unpruned_model_is_told_what_int8_and_pruning_would_bring():
+    report = sk.explain(mlp(0), rows=[1, 64])
+    assert words(report).startswith("This model is not pruned, so try int8")
+    assert "mask" not in words(report)
+    assert "For int8: model = sparsekit.convert(model, rows=[1, 64], quantize='int8')" in words(
+        report
+    )
+    assert "To prune: sparsekit.prune(model, 0.5, batches)" in words(report)
+    supposed = report.to_dict()["if_pruned"]
+    assert [each["sparsity"] for each in supposed] == [0.5, 0.9]
+    for each in supposed:
+        real = sk.explain(mlp(each["sparsity"]), rows=[1, 64]).to_dict()
+        assert each["speedups"] == pytest.approx([t["speedup"] for t in real["totals"]], rel=0.05)
+        assert real["if_pruned"] == []

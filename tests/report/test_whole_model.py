@@ -50,9 +50,12 @@ def test_it_opens_with_the_whole_model_s_milliseconds(monkeypatch, is_converted)
         sk.convert(model)
     report = sk.explain(model, example=x)
     assert words(report).startswith(
-        "The whole model: 2.50x the speed of stock PyTorch on this example, 12.0 ms in place of "
-        "30.0 ms. Both were timed just now. Converting covers 100% of this model's weights, "
-        "embeddings aside, and 80% of its time"
+        ("This model is converted" if is_converted else "Convert this model")
+        + ": the whole of it runs at 2.50x the speed of stock PyTorch on this example, 12.0 ms in "
+        "place of 30.0 ms."
+    )
+    assert "embeddings aside, and 80% of its time in stock PyTorch. Both forms were" in words(
+        report
     )
     assert "layers.* (3) 256x256 95.0% 5 80.0% 4.00x" in words(report)
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
@@ -83,13 +86,13 @@ def test_timing_leaves_the_model_as_it_was(options):
     assert (shown["image"], shown["pooled"], shown["spare"]) == ([75], [3], [])
 
 
-def test_without_an_example_it_opens_with_the_share_that_it_covers():
+def test_without_an_example_it_gives_the_share_that_it_covers():
     model = nn.ModuleDict({"mlp": mlp(), "table": nn.Embedding(9999, 256)})
     model["grouped"] = nn.Conv2d(512, 512, 3, groups=4)
     model.grouped.weight.data = pruned_like(model.grouped.weight, 0.9)
     report = sk.explain(model)
     assert report.to_dict()["whole_model"] == {"covered": 0.25}
-    assert words(report).startswith("Converting covers 25% of this model's weights")
+    assert "Converting covers 25% of this model's weights" in words(report)
 
 
 def test_an_example_needs_a_model(tmp_path):
