@@ -23,6 +23,9 @@ def record(folder, scratch):
     sk.save(model, folder / "compact.safetensors")
     torch.save(model, folder / "model.pt")
     (folder / "prepared.pickle").write_bytes(pickle.dumps(weights))
+    sk.save(subjects.rounded_model(), folder / "model.safetensors")  # so named, it has decoys
+    torch.save(subjects.rounded_model(), folder / "rounded.pt")
+    (folder / "matrices.pickle").write_bytes(pickle.dumps(subjects.prepared_matrices()))
     profile = sk.calibrate(effort="quick", dtypes="float32", output=folder / "profile.json")
     results = [
         weights[0].plan(2),

@@ -49,3 +49,25 @@ def prepared_weights():
         sk.prepare(weight(16, 24), **OPTIONS),
         sk.prepare(weight(16, 24).bfloat16(), backend="numba_lookup_deep"),
     ]
+
+
+def stock_convolutions():
+    """From 0.2.0 on: a convolution, and two layers for int8, of which one stores (in, out)."""
+    from transformers.pytorch_utils import Conv1D
+
+    model = nn.Sequential(nn.Conv2d(2, 6, 2), nn.Flatten(), nn.Linear(24, 24), Conv1D(16, 24))
+    for seed, layer in enumerate([model[0], model[2], model[3]]):
+        shape = layer.weight.shape
+        layer.weight.data = weight(shape[0], shape[1:].numel(), seed).view(shape)
+        layer.bias.data = torch.arange(len(layer.bias)) % 3.0
+    return model
+
+
+def rounded_model():
+    model = sk.convert(stock_convolutions(), include="0", backend="numba_walk")
+    return sk.convert(model, exclude="0", quantize="int8")
+
+
+def prepared_matrices():
+    """From 0.2.0 on: a sparse matrix, and a weight in int8."""
+    return [sk.prepare(weight(16, 24).to_sparse()), sk.prepare(weight(16, 24), quantize="int8")]

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 
 import sparsekit as sk
@@ -63,6 +64,23 @@ def test_pickled_prepared_weights_keep_their_values_and_options(release):
         plans = [sk.explain(each).to_dict()["plans"] for each in (old, new)]
         chosen = [[(plan["rows"], plan["reason"]) for plan in each] for each in plans]
         assert chosen[0] == chosen[1]
+
+
+def test_what_came_with_0_2_opens_whole(release):
+    if release.name == "0.1.0":
+        pytest.skip("it had no int8, convolutions or compact format 2")
+    with safetensors.safe_open(release / "model.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["sparsekit"])["version"] == 2
+    expected, x = subjects.rounded_model(), subjects.inputs()[:, :18].reshape(3, 2, 3, 3)
+    loaded = sk.load(subjects.stock_convolutions().to("meta"), release / "model.safetensors")
+    for model in (loaded, torch.load(release / "rounded.pt", weights_only=False)):
+        assert ["int8" in model[i].plan(3).backend for i in (2, 3)] == [True, True]
+        torch.testing.assert_close(model(x), expected(x))
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    found = pickle.loads((release / "matrices.pickle").read_bytes())
+    for old, new in zip(found, subjects.prepared_matrices(), strict=True):
+        assert torch.equal(old.to_dense(), new.to_dense())
+        assert (old.structure, old.plan(3)) == (new.structure, new.plan(3))
 
 
 def test_pickled_results_open(release):
