@@ -25,7 +25,7 @@ TARGETS = {
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
 PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
-COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march"]
+COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march", "numba_pick"]
 ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for more in (0, 1, 2, 9))]
 
 
@@ -33,7 +33,7 @@ def shape_for(backend):
     """As uneven as the backend allows. `dense_simd` has panels only for a taller, even weight."""
     if backend == "dense_simd":
         return 69, 294
-    return (36, 204) if backend in ("numba_march", "numba_block_128") else (37, 203)
+    return (36, 204) if backend in COUPLED[1:] else (37, 203)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_couples_and_dense_panels_lose_no_subnormal(backend, is_in_weight, monke
     shape = shape_for(backend)
     tiny, huge = (2.0**-130, 2.0**100)[:: 1 if is_in_weight else -1]
     for column in (1, 130, shape[1] - 1):
-        for rows in (16, 32, 65, 160):
+        for rows in (2, 16, 32, 65, 160):
             weight, x = torch.zeros(shape).bfloat16(), torch.zeros(rows, shape[1]).bfloat16()
             weight[:, 8::4], weight[-4:, column], x[-2:, column] = 1, tiny, huge
             y = sk.linear(x, sk.prepare(weight, backend=backend))

@@ -12,6 +12,7 @@ from ..source import Source, runtime
 from .numba_base import (
     Arrays,
     NumbaBackend,
+    fastest_simd_for,
     simd_for,
     too_empty,
 )
@@ -50,11 +51,12 @@ class Pick(_OnPairs):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return few_rows.tiling()
+        return few_rows.tiling(fastest_simd_for(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         vectors = _row_steps(problem) * (pairs.DEPTH // 2) / simd_for(problem).lanes
-        return {"vectors": vectors * batches, "products": vectors * rows}
+        products = vectors * rows / fastest_simd_for(problem).per_lane
+        return {"vectors": vectors * batches, "products": products}
 
 
 class March(_OnPairs, PanelBackend):

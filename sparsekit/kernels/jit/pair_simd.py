@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 from llvmlite import ir
 
-from .simd import Simd, expand_lanes
+from .simd import Simd, expand_lanes, pick_lanes, shuffle_bytes
 from .target import Precision, Target
 from .tracer import (
+    I8,
     I16,
     I32,
     I64,
@@ -24,6 +25,7 @@ from .tracer import (
     constant,
     count_ones,
     least,
+    shuffle,
     span,
     when,
 )
@@ -99,6 +101,22 @@ class CoupleSimd(PairSimd):
     """`PairSimd`, for a panel whose columns are kept apart, as `frame/columns.py` describes."""
 
     couples_any_columns = True
+
+
+def picking_order(target: Target, selectors: Value) -> Value:
+    """For `pick_couples`. Each lane's low four bits name two of four numbers."""
+    orders = [0x01000100 + (bits & 3) * 0x0202 + (bits >> 2) * 0x02020000 for bits in range(16)]
+    table = ir.Constant(selectors.llvm.type, orders)
+    if target.is_emulated:
+        return pick_lanes(Value(table), selectors & 15)
+    return call("llvm.x86.avx512.permvar.si.512", table.type, table, selectors.llvm)
+
+
+def pick_couples(simd: Simd, four: Pointer, order: Value) -> Value:
+    """An operand that has, in each lane, the two of four stored numbers that `order` names."""
+    octets = ir.VectorType(I8, simd.target.vector_bytes)
+    repeated = shuffle(four.read(ir.VectorType(I64, 1)), None, [0] * (octets.count // 8))
+    return shuffle_bytes(simd.target, repeated.view(octets), order.view(octets)).view(simd.vector)
 
 
 def has_subnormals(bits: np.ndarray) -> bool:

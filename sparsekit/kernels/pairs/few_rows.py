@@ -7,22 +7,29 @@ from ..frame.operands import Call, Unit, load_rows, store_slab
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
+from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable, cases, span
+from . import couples
 from .layout import DEPTH, TILE, Pairs, pairs_record
 
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
 ONE_PASS = 8  # vectors of sums, at most
 
 
-def tiling() -> Tiling:
-    return Tiling(recipe=pick, batch=BATCH, sums=GROUP)
+def _batch(simd: Simd) -> int:
+    return couples.BATCH if simd.per_lane > 1 else BATCH
+
+
+def tiling(simd: Simd) -> Tiling:
+    return Tiling(recipe=pick, batch=_batch(simd), sums=GROUP)
 
 
 def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
-    simd = Simd(target, precision)
-    return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, stage(simd, BATCH))
+    simd = fastest_simd(target, precision)
+    multiply = stage(simd, _batch(simd))
+    return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, multiply)
 
 
 def stage(simd: Simd, most_rows: int) -> Stage:
@@ -66,6 +73,9 @@ def stage(simd: Simd, most_rows: int) -> Stage:
     def multiply(simd: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             for rows in cases(unit.rows, most_rows):
+                if simd.per_lane > 1:
+                    couples.sum_slab(simd, weight, unit, slab, rows)
+                    continue
                 # One pass keeps memory busy all the time. It needs registers for the whole slab.
                 vectors = GROUP // lanes if rows * GROUP // lanes <= ONE_PASS else 1
                 for top in span(0, GROUP, vectors * lanes):

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-
 from ...host.machine import Caches
-from ..frame.columns import operands, zipped
+from ..frame.columns import operands
 from ..frame.operands import widened
 from ..frame.panels import (
     Step,
@@ -25,6 +23,7 @@ from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import I16, I64, Pointer, Value, Variable, bit_field, opaque, span
 from . import few_rows
+from .couples import couple_up
 from .layout import TILE, Pairs, pairs_record
 
 VECTORS = 8
@@ -49,7 +48,7 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
         slabs=slabs,
         sums=slabs * GROUP,
         spare=TILE,
-        last_rows=few_rows.tiling(),
+        last_rows=few_rows.tiling(simd),
     )
 
 
@@ -63,9 +62,9 @@ def march(
         if not step.simd.couples_any_columns:
             _add_tile(weight, step, widened(simd, stored, TILE, step.spare), _add_entries)
             return
-        values, kind = step.spare.to(I16), ir.VectorType(I16, GROUP)
+        values = step.spare.to(I16)
         for i in range(0, TILE, 2 * GROUP):
-            (values + i).write(zipped((stored + i).read(kind), (stored + i + GROUP).read(kind)))
+            (values + i).write(couple_up(stored + i))
         subnormals = step.simd.count_subnormals(values, Value(I64(TILE)))
         for way in step.simd.ways(step.subnormals + subnormals):
             _add_tile(weight, step._replace(simd=way), values, _add_couples)

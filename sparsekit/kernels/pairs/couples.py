@@ -1,0 +1,50 @@
+"""A few rows on the pairs layout, by bfloat16 dot products.
+
+Each lane sums one weight row. One byte shuffle picks the inputs of both its values in a group of
+four columns, and one dot product multiplies them.
+"""
+
+from llvmlite import ir
+
+from ..frame.columns import zipped
+from ..frame.operands import Unit
+from ..frame.prefetching import prefetching_for
+from ..frame.slabs import GROUP
+from ..jit.pair_simd import pick_couples, picking_order
+from ..jit.simd import Simd
+from ..jit.tracer import I16, I64, Pointer, Value, Variable, span
+from .layout import DEPTH, TILE, Pairs
+
+BATCH = 16  # rows, each with a vector register for its sum
+FEW = 6  # up to this many rows, two sums take turns for each, to hide the latency
+
+
+def couple_up(values: Pointer) -> Value:
+    """The values of one group of four columns, with each weight row's two side by side."""
+    kind = ir.VectorType(I16, GROUP)
+    return zipped(values.read(kind), (values + GROUP).read(kind))
+
+
+def sum_slab(simd: Simd, weight: Pairs, unit: Unit, slab: Value, rows: int) -> None:
+    """Leave a slab's sums for each of the unit's `rows` in `unit.sums`."""
+    fetch, chains = prefetching_for(simd.target), 2 if rows <= FEW else 1
+    totals = [[Variable(simd.zero) for _ in range(rows)] for _ in range(chains)]
+    for step in span(0, weight.steps):
+        tile = slab * weight.steps + step
+        words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
+        words.prefetch(fetch.ahead // 4, level=fetch.level)
+        selectors = Variable(simd.load_words(words))
+        for way in simd.ways(unit.subnormals + simd.count_subnormals(values, Value(I64(TILE)))):
+            for first in span(0, DEPTH // 4, chains):
+                for chain, own in enumerate(totals):
+                    four = first + chain
+                    (values + four * (2 * GROUP)).prefetch(fetch.ahead, level=fetch.level)
+                    weights = couple_up(values + four * (2 * GROUP)).view(simd.vector)
+                    order = picking_order(simd.target, selectors)
+                    x = simd.held(unit.inputs) + step * DEPTH + four * 4
+                    for row, total in enumerate(own):
+                        inputs = pick_couples(simd, x + row * unit.line, order)
+                        total.set(way.add_products(total, weights, inputs))
+                    selectors.set(selectors >> 4)
+    for row, chained in enumerate(zip(*totals, strict=True)):
+        simd.store(unit.sums + row * GROUP, sum(chained[1:], chained[0]))
