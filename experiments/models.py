@@ -32,7 +32,7 @@ def parser(description: str, model: str) -> argparse.ArgumentParser:
     top.add_argument("--device", type=torch.device, default="cpu")
     top.add_argument("--rounds", type=int, default=7)
     top.add_argument("--memory-budget", type=float, default=1.0)
-    top.add_argument("--publish", metavar="NAME", help="write the results to data/NAME.csv")
+    top.add_argument("--publish", metavar="NAME", help="write the results to data/NAME_CPU.csv")
     return top
 
 

@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--fused", action="store_true", help="use AdamW's fused kernel")
-    parser.add_argument("--publish", metavar="NAME", help="write the results to data/NAME.csv")
+    parser.add_argument("--publish", metavar="NAME", help="write the results to data/NAME_CPU.csv")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     dense = transformers.AutoModelForSequenceClassification.from_pretrained(
