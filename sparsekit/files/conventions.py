@@ -113,7 +113,8 @@ def as_patterns(archive: Archive) -> Archive:
         for name, item in archive.items.items()
     }
     note = "The file holds masks and no weights, so this is for float32 weights with those zeros."
-    return Archive(items, notes=[*archive.notes, note], skipped=archive.skipped, kind="masks")
+    kind = "pattern" if archive.kind == "matrix" else "masks"
+    return Archive(items, notes=[*archive.notes, note], skipped=archive.skipped, kind=kind)
 
 
 def _as_floats(item: Item) -> Tensor:

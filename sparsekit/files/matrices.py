@@ -1,5 +1,6 @@
 """Choose one weight from a file, for a benchmark."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -37,10 +38,8 @@ def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tenso
             raise InvalidValueError(f"{what} matrix of float32, bfloat16, float16 or float64")
 
         def rank(name: str) -> tuple[int, int]:
-            n_out, n_in = items[name].shape
-            return n_out * n_in - int(
-                as_matrix(items[name].smallest()).row_counts.sum()
-            ), n_out * n_in
+            size = math.prod(items[name].shape)
+            return size - int(as_matrix(items[name].smallest()).row_counts.sum()), size
 
         name = names[0] if len(names) == 1 else max(names, key=rank)
         weight = items[name].read()

@@ -156,6 +156,11 @@ def test_a_file_of_masks_is_explained_as_patterns(dtype, suffix, tmp_path):
     assert torch.equal(read_matrix(path)[1] != 0, weights["fc1"] != 0)
 
 
+def test_a_lone_mask_is_a_matrix_and_no_model(tmp_path):
+    np.save(tmp_path / "a.npy", np.eye(8, dtype=np.uint8))
+    assert "sparsekit.prepare(weight)" in sk.explain(tmp_path / "a.npy").to_dict()["code"]
+
+
 @pytest.mark.parametrize("names", [["a.weight"], ["a.weight_orig", "a.weight_mask"]])
 def test_explain_leaves_a_compact_tensor_as_small_as_it_is(names, tmp_path, monkeypatch):
     shape, writer = (1024, 2**30), compact.Writer()
