@@ -111,9 +111,11 @@ def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
 
 
 def _headline(sections: Sequence[Mapping[str, Any]]) -> str:
-    """One row and many, in the first float format that was calibrated and in int8."""
+    """One row and many, on the first device, in its first float format and in int8."""
     firsts: dict[bool, Mapping[str, Any]] = {}
-    for each in sorted(sections, key=lambda section: list(FORMATS).index(section["dtype"])):
+    device = sections[0]["device"]
+    own = [each for each in sections if each["device"] == device]
+    for each in sorted(own, key=lambda section: list(FORMATS).index(section["dtype"])):
         firsts.setdefault(FORMATS[each["dtype"]].is_quantized, each)
 
     def starts(section: Mapping[str, Any], rows: int) -> str:
@@ -124,7 +126,8 @@ def _headline(sections: Sequence[Mapping[str, Any]]) -> str:
         f"in {each['dtype']} {starts(each, FEW)} for one row and {starts(each, MANY)} for many"
         for each in firsts.values()
     ]
-    return f"On this machine, zeros pay {', and '.join(clauses)}."
+    place = "this machine" if device == "cpu" else f"the {device}"
+    return f"On {place}, zeros pay {', and '.join(clauses)}."
 
 
 def _backends(facts: Mapping[str, Any]) -> list[str]:

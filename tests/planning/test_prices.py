@@ -197,7 +197,7 @@ def test_a_new_format_and_its_backend_are_calibrated_and_reported_with_no_other_
 ):
     monkeypatch.setitem(FORMATS, "new", new := Format("new", "n", 4, "float32"))
     monkeypatch.setattr(copy_of_walk, "formats", (new,))
-    assert main(["calibrate", "--quick", "--dtype=new"]) == main(["info"]) == 0
+    assert main(["calibrate", "--quick", "--dtype=new", "--verbose"]) == main(["info"]) == 0
     assert re.search(r"\nnew, .*numba_copy +new\n", capsys.readouterr().out, re.S)
     plan = pack(in_format(WEIGHT, new), Options(backend="numba")).plan(8)
     assert (plan.backend, plan.reason.endswith("(calibrated)")) == ("numba_copy", True)

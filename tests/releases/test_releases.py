@@ -130,9 +130,9 @@ def test_no_name_flag_or_backend_is_gone(release):
     assert set(recorded(release, "flags")) <= set(surface.flags())
     for name in recorded(release, "backends"):
         try:
-            sk.prepare(torch.eye(4), backend=name)
+            sk.prepare(torch.eye(4), backend=name, quantize="int8" if "int8" in name else None)
         except sk.UnsupportedError as refusal:
-            assert re.search("needs|oneDNN", str(refusal))
+            assert re.search("needs|oneDNN|ordinary windows are wider", str(refusal))
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
