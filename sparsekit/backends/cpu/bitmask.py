@@ -1,12 +1,9 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
-import torch
-
 from ...kernels.bitmask import few_rows, many_rows, retiling, some_rows, tiles
 from ...kernels.bitmask import layout as bitmask
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
-from ...kernels.jit.pair_simd import has_subnormals
 from ...kernels.jit.simd import Simd
 from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
 from ..contract import Layout, Problem, Work, per_problem
@@ -37,18 +34,6 @@ def _vectors(problem: Problem) -> float:
     return _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
 
 
-class _Paired(Arrays):
-    """A bitmask for bfloat16 dot products, which must know of any subnormal."""
-
-    def refilled(self, values: torch.Tensor, nnz: int) -> Arrays | None:
-        stored = super().refilled(values, nnz)
-        return stored and _paired(stored.fields, self.dtype)
-
-
-def _paired(packed: bitmask.Bitmask, dtype: torch.dtype) -> _Paired:
-    return _Paired(packed._replace(subnormals=int(has_subnormals(packed.values))), dtype, bitmask)
-
-
 class BitmaskLayout(Layout):
     name = "bitmask"
 
@@ -67,9 +52,7 @@ class BitmaskLayout(Layout):
             packed = bitmask.pack_dense(raw_bits(matrix.tensor), matrix.mask, depth, runtime())
         else:
             packed = bitmask.pack(source.csr, depth, runtime())
-        if fastest_simd_for(problem).per_lane > 1:
-            return _paired(packed, problem.dtype)
-        return Arrays(packed, problem.dtype, bitmask)
+        return Arrays(packed, problem.dtype, bitmask).ready_for(problem)
 
 
 class _OnBitmask(NumbaBackend):

@@ -88,7 +88,7 @@ class ListsLayout(Layout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
-        return _Lists(packed, problem.dtype, lists)
+        return _Lists(packed, problem.dtype, lists).ready_for(problem)
 
 
 LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.
@@ -112,7 +112,11 @@ class Lookup(_OnLists):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return few_rows.tiling(self.layout.depth(problem.structure), self.layout is not DEEP)
+        depth, in_registers = self.layout.depth(problem.structure), self.layout is not DEEP
+        return few_rows.tiling(self._simd(problem), depth, in_registers)
+
+    def _simd(self, problem: Problem) -> Simd:
+        return few_rows.lookup_simd(simd_for(problem), self.layout is not DEEP)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         depth, slots, row_steps, _ = self.layout.extent(problem)

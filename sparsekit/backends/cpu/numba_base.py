@@ -18,7 +18,7 @@ from ...kernels.frame import product
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.jit import compiler
-from ...kernels.jit.pair_simd import fastest_simd
+from ...kernels.jit.pair_simd import fastest_simd, has_subnormals
 from ...kernels.jit.simd import Simd
 from ...kernels.jit.target import PRECISIONS
 from ...weights.matrix import dtype_name, from_raw_bits, raw_bits
@@ -38,6 +38,17 @@ class Arrays(Stored):
     fields: Any
     dtype: torch.dtype
     layout: ModuleType  # which has `unpack`, `entries` and `refilled`
+    notes_subnormals: bool = False
+
+    def ready_for(self, problem: Problem) -> "Arrays":
+        """These arrays, with a note of any subnormal value if bfloat16 dot products will run."""
+        takes_pairs = fastest_simd_for(problem).per_lane > 1
+        return dataclasses.replace(self, notes_subnormals=takes_pairs)._holding(self.fields)
+
+    def _holding(self, fields: Any) -> "Arrays":
+        if self.notes_subnormals:
+            fields = fields._replace(subnormals=int(has_subnormals(fields.values)))
+        return dataclasses.replace(self, fields=fields)
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +81,7 @@ class Arrays(Stored):
     def refilled(self, values: torch.Tensor, nnz: int) -> "Arrays | None":
         fields = self.layout.refilled(self.fields, raw_bits(values), runtime())
         is_whole = zeros.count_nonzeros(fields.values, runtime()) == nnz
-        return dataclasses.replace(self, fields=fields) if is_whole else None
+        return self._holding(fields) if is_whole else None
 
 
 def simd_for(problem: Problem) -> Simd:

@@ -25,7 +25,9 @@ Product = Callable[[int, int, int, int], None]
 
 UNITS_PER_THREAD = 8  # enough for a thread that finishes early to find some left
 UNEVEN = 1.15
-LINE_PADDING = 16  # keeps rows of a power-of-two length out of each other's cache sets
+# Numbers that fill a cache line, even in 16 bits. Rows of x in scratch start at multiples of it, and
+# one more keeps rows of a power-of-two length out of each other's cache sets.
+LINE_PADDING = 32
 
 _call = struct.Struct(f"{len(Call._fields)}q").pack
 
@@ -134,7 +136,7 @@ def bind(
     wanted = tiling.blocks(batches, parts)
     blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
     widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
-    line = tiling.line or round_up(weight.steps * weight.depth, GROUP) + LINE_PADDING
+    line = tiling.line or round_up(weight.steps * weight.depth, LINE_PADDING) + LINE_PADDING
     last_rows = tiling.last_rows or tiling
     leftover_at = widest * line
     sums_at = leftover_at + leftover * line

@@ -196,16 +196,9 @@ class Simd:
         return find
 
     def _lookup_in(self, table: Sequence[Value]) -> Callable[[Pointer], Value]:
-        pairs = list(zip(table[::2], table[1::2], strict=True))
-
         def find(indices: Pointer) -> Value:
             wanted = _extend(indices.read(ir.VectorType(indices.element, 16)))
-            found, bit = [self._permute(low, high, wanted) for low, high in pairs], 32
-            while len(found) > 1:
-                is_low = (wanted & bit).equals(0)
-                found = [choose(is_low, *found[i : i + 2]) for i in range(0, len(found), 2)]
-                bit *= 2
-            return found[0]
+            return look_up(self.target, table, wanted)
 
         return find
 
@@ -255,14 +248,6 @@ class Simd:
         evens = [self.lanes + i - distance if i & distance else i for i in lanes]
         return shuffle(left, right, evens), shuffle(left, right, [i + distance for i in evens])
 
-    def _permute(self, low: Value, high: Value, indices: Value) -> Value:
-        """AVX-512: in each lane, the one of two vectors' numbers that the index's low bits name."""
-        if self.target.is_emulated:
-            both = [pick_lanes(each, indices & 15) for each in (low, high)]
-            return choose((indices & 16).equals(0), *both)
-        name = "llvm.x86.avx512.vpermi2var.ps.512"
-        return call(name, self.vector, low.llvm, indices.llvm, high.llvm)
-
     def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
         vector = self.zero.llvm
         for lane, index in enumerate(indices.several(self.lanes)):
@@ -308,6 +293,30 @@ class Simd:
 
         start = constant_table(f"expand_{self.lanes}_{lane_bytes}_{run}", entries)
         return (start + mask * width).read(ir.VectorType(I8, width))
+
+
+def look_up(target: Target, table: Sequence[Value], indices: Value) -> Value:
+    """AVX-512: `table[index]` in each lane, for a table that is held in 2, 4 or 8 vectors.
+
+    Masking each permute, in place of the blends, takes fewer instructions but is slower on Zen 5.
+    """
+    pairs, bit = zip(table[::2], table[1::2], strict=True), 2 * indices.llvm.type.count
+    found = [_permute(target, low, high, indices) for low, high in pairs]
+    while len(found) > 1:
+        is_low = (indices & bit).equals(0)
+        found = [choose(is_low, *found[i : i + 2]) for i in range(0, len(found), 2)]
+        bit *= 2
+    return found[0]
+
+
+def _permute(target: Target, low: Value, high: Value, indices: Value) -> Value:
+    """In each lane, the one of two vectors' numbers that the index's low bits name."""
+    count = indices.llvm.type.count
+    if target.is_emulated:
+        both = [pick_lanes(each, indices & count - 1) for each in (low, high)]
+        return choose((indices & count).equals(0), *both)
+    name = f"llvm.x86.avx512.vpermi2var.{'ps' if count == 16 else 'hi'}.512"
+    return call(name, low.llvm.type, low.llvm, indices.llvm, high.llvm)
 
 
 def expand_lanes(target: Target, source: Value, mask: Value) -> Value:

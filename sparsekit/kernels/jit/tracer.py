@@ -269,6 +269,13 @@ def hidden(value: Value, register_class: str) -> Value:
     return Value(builder().asm(kind, "", f"={register_class},0", [content], side_effect=False))
 
 
+def align_stack() -> None:
+    """Make vectors that spill from registers lie on cache lines. It costs the frame's register."""
+    slot = cgutils.alloca_once(builder(), I8)
+    slot.align = CACHE_LINE
+    builder().asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
+
+
 def span(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
     """A loop at run time. LLVM leaves it as written, neither unrolled nor vectorised."""
     index, end = Variable(start), Value(raw(stop))

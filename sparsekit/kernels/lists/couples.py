@@ -23,8 +23,7 @@ def sweep(weight: Lists, step: Step, bundle: int) -> None:
     for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
         rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
         _couple_up(weight, slot, counts[0], values, columns)
-        subnormals = step.simd.count_subnormals(values, counts[0] * GROUP)
-        for way in step.simd.ways(step.subnormals + subnormals):
+        for way in step.simd.ways(step.subnormals + weight.subnormals):
             # The other way is too rare to be worth more code.
             together = rows_together(step) if way is step.simd else 1
             for lane in span(0, GROUP, together):

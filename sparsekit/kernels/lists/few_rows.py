@@ -1,6 +1,7 @@
 """A few rows on the lists layout: each lane sums one weight row, and looks its inputs up."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,33 @@ from ..frame.operands import Call, Unit, clear, load_rows, store_slab
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
+from ..jit.pair_simd import coupling_simd
 from ..jit.planes import Planes, planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, cases, span
+from ..jit.tracer import Pointer, Value, Variable, align_stack, least, span, when
+from . import words
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BATCH = 4
+COUPLED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # of rows; any other takes as long as the next
 
 
-def tiling(depth: int, in_registers: bool) -> Tiling:
-    """How to cut a product. A step of x fits `in_registers` at a depth of 32, 64 or 128."""
-    settings = (index_type(depth), depth if in_registers else None)
+def lookup_simd(simd: Simd, in_registers: bool) -> Simd:
+    """The vector layer for the kernel. Only a step of x that fits `in_registers` takes couples."""
+    return coupling_simd(simd.target, simd.precision) if in_registers else simd
+
+
+def row_counts(simd: Simd) -> Sequence[int]:
+    """The sizes of batch for which there is code."""
+    return COUPLED_COUNTS if simd.couples_any_columns else range(1, BATCH + 1)
+
+
+def tiling(simd: Simd, depth: int, in_registers: bool) -> Tiling:
+    """How to cut a product. A step of x fits `in_registers` at a depth of 64 or 128."""
+    settings, batch = (index_type(depth), depth if in_registers else None), row_counts(simd)[-1]
     return Tiling(
-        recipe=lookup, settings=settings, batch=BATCH, sums=BATCH * TALLEST, spare=TALLEST
+        recipe=lookup, settings=settings, batch=batch, sums=BATCH * TALLEST, spare=TALLEST
     )
 
 
@@ -34,13 +48,13 @@ def shares_decoding(simd: Simd, in_registers: bool) -> bool:
 def lookup(
     target: Target, precision: Precision, index: np.dtype, window: int | None
 ) -> Callable[[Any], None]:
-    simd = Simd(target, precision)
+    simd = lookup_simd(Simd(target, precision), window is not None)
     layout = lists_record(precision.stored, index)
-    return product_kernel(simd, layout, 1, load_rows, stage(simd, window, BATCH))
+    return product_kernel(simd, layout, 1, load_rows, stage(simd, window, row_counts(simd)))
 
 
-def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
-    """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
+def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
+    """The code that multiplies a batch by a block of slabs. `counts` are as from `row_counts`."""
     lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
     ahead = fetch.ahead // 4  # in slots
 
@@ -51,29 +65,43 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
         (columns + ahead).prefetch(level=fetch.level)
         return values, columns
 
-    def sum_tile(weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
-        find, slot = simd.lookups(xs, window), Variable(weight.starts[tile])
+    def group_summer(weight: Lists, xs: list[Pointer]) -> words.GroupSummer:
+        find = simd.lookups(xs, window)
         planes = Planes(simd, xs[0], window) if window and planes_pay(simd, window) else None
-        for group in span(weight.groups[tile], weight.groups[tile + 1]):
-            rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
-            rows.prefetch(ahead // 2, level=fetch.level)
-            counts.prefetch(ahead // 2, level=fetch.level)
+
+        def sum_group(slot: Value, length: Value) -> list[list[Variable]]:
             totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in xs]
-            end = slot + counts[0] * GROUP
+            end = slot + length * GROUP
             if planes:  # which take two entries of each row at once, and leave an odd one
                 (own,) = totals
                 for i in span(slot, end - GROUP, 2 * GROUP):
                     values, columns = entries_at(weight, i, 2 * GROUP)
                     for v, inputs in enumerate(planes.find(columns)):
                         own[v % len(own)] += simd.load(values + v * lanes) * inputs
-                slot += (counts[0] & -2) * GROUP
+                slot = slot + (length & -2) * GROUP
             for i in span(slot, end, GROUP):
                 values, columns = entries_at(weight, i, GROUP)
                 for v in range(GROUP // lanes):
                     for inputs, own in zip(find(columns + v * lanes), totals, strict=True):
                         own[v] += simd.load(values + v * lanes) * inputs
-            slot.set(end)
-            add_by_row(totals, rows, sums)
+            return totals
+
+        return sum_group
+
+    def sum_tile(way: Simd, weight: Lists, tile: Value, xs: list[Pointer], sums: Pointer) -> None:
+        if window and words.words_pay(way):
+            entries = functools.partial(entries_at, weight)
+            sum_group = words.group_summer(way, xs, window, entries)
+        else:
+            sum_group = group_summer(weight, xs)
+        slot = Variable(weight.starts[tile])
+        for group in span(weight.groups[tile], weight.groups[tile + 1]):
+            rows, lengths = weight.rows + group * GROUP, weight.counts + group * GROUP
+            rows.prefetch(ahead // 2, level=fetch.level)
+            lengths.prefetch(ahead // 2, level=fetch.level)
+            length = lengths[0]
+            add_by_row(sum_group(slot, length), rows, sums)
+            slot += length * GROUP
 
     def add_by_row(totals: list[list[Variable]], rows: Pointer, sums: Pointer) -> None:
         """Add a group's sums to those of its weight rows, undoing the order that packing gave them.
@@ -90,16 +118,17 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
                 simd.store(target, simd.load(target, width) + new)
 
     def sum_slab(
-        call: Call, weight: Lists, unit: Unit, slab: Value, row: Value | int, count: int
+        way: Simd, call: Call, weight: Lists, unit: Unit, slab: Value, row: Value | int, count: int
     ) -> None:
-        """Sum one slab for `count` rows of the batch, from `row` on."""
+        """Sum one slab for `count` rows of the batch, from `row` on. The last may be repeated."""
         height, width = weight.first_rows[slab + 1] - weight.first_rows[slab], _width(count)
         clear(simd, unit.sums, height * width)
+        last = unit.rows - 1
+        starts = [simd.held(unit.inputs) + unit.line * least(last, row + i) for i in range(count)]
         for step in span(0, weight.steps):
-            x = unit.inputs + unit.line * row + step * weight.depth
-            xs = [x + unit.line * i for i in range(count)]
-            sum_tile(weight, slab * weight.steps + step, xs, unit.sums)
-        for i in span(0, count):
+            xs = [start + step * weight.depth for start in starts]
+            sum_tile(way, weight, slab * weight.steps + step, xs, unit.sums)
+        for i in span(0, least(unit.rows - row, count)):
             sums = unit.sums
             if count > 1:  # the rows' sums are interleaved, so this one's are gathered first
                 sums = unit.spare
@@ -108,13 +137,18 @@ def stage(simd: Simd, window: int | None, most_rows: int) -> Stage:
             store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
 
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
+        if counts[-1] >= BATCH and shares_decoding(simd, window is not None):
+            align_stack()  # a step of several rows is more than the registers hold
         for slab in span(unit.first_slab, unit.end_slab):
-            if shares_decoding(simd, window is not None):
-                for count in cases(unit.rows, most_rows):
-                    sum_slab(call, weight, unit, slab, 0, count)
-            else:
-                for row in span(0, unit.rows):
-                    sum_slab(call, weight, unit, slab, row, 1)
+            for way in simd.ways(unit.subnormals + weight.subnormals):
+                # The other way is too rare to be worth more code.
+                if way is simd and shares_decoding(simd, window is not None):
+                    for fewer, count in zip([0, *counts], counts, strict=False):
+                        with when((unit.rows > fewer) & (unit.rows < count + 1)):
+                            sum_slab(way, call, weight, unit, slab, 0, count)
+                else:
+                    for row in span(0, unit.rows):
+                        sum_slab(way, call, weight, unit, slab, row, 1)
 
     return multiply
 

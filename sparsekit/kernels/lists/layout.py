@@ -37,6 +37,7 @@ class Lists(NamedTuple):
     counts: Buffer  # beside `rows`, in descending order: how many entries each has
     columns: Buffer  # beside `values`
     values: Buffer
+    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
 
 
 class Table(NamedTuple):
@@ -89,7 +90,7 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
         groups=_running_total(used.sum(1)),
         rows=order.reshape(ranked.shape)[used].astype(np.uint8).ravel(),
         counts=ranked[used].ravel(),
-        columns=memory.zeros(starts[-1], index),
+        columns=memory.zeros(starts[-1] + SLACK, index),
         values=memory.zeros(starts[-1] + SLACK, bits),
     )
     runtime.run(pack_lists, [bits, index], csr, Cursors(csr.offsets.copy()), packed)

@@ -77,7 +77,7 @@ def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -
         slabs=1,
         sums=TALLEST,
         spare=spare,
-        last_rows=few_rows.tiling(depth, in_registers) if looks_up else None,
+        last_rows=few_rows.tiling(simd, depth, in_registers) if looks_up else None,
     )
 
 
@@ -134,5 +134,5 @@ def interleave(
     if takes_images:
         return image_kernel(for_panels, layout, widest, sweep)
     leftover = most_leftover(simd, window, bundle)
-    last_rows = few_rows.stage(simd, window, leftover) if leftover else None
+    last_rows = few_rows.stage(simd, window, range(1, leftover + 1)) if leftover else None
     return panel_kernel(for_panels, layout, widest, sweep, last_rows, is_thin(target))
