@@ -12,7 +12,7 @@ import torch
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
 from ...kernels.jit.simd import Simd
-from ...kernels.lists import few_rows, many_rows
+from ...kernels.lists import few_rows, many_rows, words
 from ...kernels.lists import layout as lists
 from ...weights.structure import Structure
 from ..contract import Layout, Problem, Work, per_problem
@@ -92,6 +92,7 @@ class ListsLayout(Layout):
 
 
 LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.
+BY_WORDS, BY_COUPLES = 0.8, 0.55  # of the time that whole numbers take to look up. Likewise.
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
 
 
@@ -121,7 +122,11 @@ class Lookup(_OnLists):
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         depth, slots, row_steps, _ = self.layout.extent(problem)
         slots /= 2  # a lookup is about half the work of a panel's product
-        if rows > 1 and few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP):
+        simd = self._simd(problem)
+        if self.layout is not DEEP and words.words_pay(simd):
+            slots *= BY_COUPLES if simd.couples_any_columns else BY_WORDS
+        if rows > 1 and few_rows.shares_decoding(simd, self.layout is not DEEP):
+            rows = _padded(simd, rows, batches)
             return {
                 "shared_entries": slots * batches,
                 "shared_products": slots * rows,
@@ -133,6 +138,17 @@ class Lookup(_OnLists):
             "entries_from_l2": slots * rows * misses,
             "row_steps": row_steps * rows,
         }
+
+
+def _padded(simd: Simd, rows: int, batches: int) -> int:
+    """How many rows the lookup kernel multiplies, with those that only fill a batch up."""
+    fewer, longer = divmod(rows, batches)
+    counts = few_rows.row_counts(simd)
+    return sum(
+        next(count for count in counts if count >= size) * number
+        for size, number in ((fewer, batches - longer), (fewer + 1, longer))
+        if number
+    )
 
 
 class Interleave(_OnLists, PanelBackend):
