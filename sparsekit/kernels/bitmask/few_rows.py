@@ -16,9 +16,16 @@ from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, count_ones, span, when
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, count_ones, span, when
 from .layout import Bitmask, bitmask_record, mask_row
 from .spreading import expand_next
+
+MOST_HELD = 4  # rows of x that stay in registers; more gain too little for their code
+
+
+def held_rows(simd: Simd, depth: int) -> int:
+    """How many rows of x have a step that fits half the registers. One is always held."""
+    return max(1, min(MOST_HELD, simd.target.registers // 2 * simd.columns // depth))
 
 
 def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
@@ -35,11 +42,12 @@ def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
 
 def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
-    return product_kernel(simd, bitmask_record(precision.stored), 1, load_rows, stage(simd, depth))
+    multiply = stage(simd, depth, held_rows(simd, depth))
+    return product_kernel(simd, bitmask_record(precision.stored), 1, load_rows, multiply)
 
 
-def stage(simd: Simd, depth: int) -> Stage:
-    """The code that multiplies a batch by a block of slabs."""
+def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
+    """The code that multiplies a batch by a block of slabs. A batch of `most_held` is quicker."""
     target, precision, fetch = simd.target, simd.precision, prefetching_for(simd.target)
     lanes, columns = simd.lanes, simd.columns
     # The expanded weights, `together` rows by `across` vectors, fill about half the registers.
@@ -64,14 +72,20 @@ def stage(simd: Simd, depth: int) -> Stage:
     def load_inputs(x: Pointer) -> list[Value]:
         return [simd.operand(x + v * columns) for v in range(across)]
 
-    def one_row(weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable) -> None:
-        """Multiply one row of x, which stays in registers, using each weight as it is expanded."""
-        inputs = {left: load_inputs(x + left) for left in range(0, depth, across * columns)}
-        for top in span(0, GROUP, together):
-            for r in range(together):
-                mask, sums = mask_row(weight, tile, top + r, depth), unit.sums + (top + r) * lanes
-                for left, run in inputs.items():
-                    add_products(simd, sums, expand_run(weight, mask, left, done), run)
+    def hold_inputs(
+        weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable, rows: int
+    ) -> None:
+        """Multiply rows of x that stay in registers, using each weight as it is expanded."""
+        lefts, unrolled = range(0, depth, across * columns), together if rows == 1 else 2
+        inputs = [{at: load_inputs(x + unit.line * i + at) for at in lefts} for i in range(rows)]
+        for top in span(0, GROUP, unrolled):
+            for r in range(unrolled):
+                mask = mask_row(weight, tile, top + r, depth)
+                for left in lefts:
+                    weights = expand_run(weight, mask, left, done)
+                    for i, own in enumerate(inputs):
+                        sums = unit.sums + (top + i * GROUP + r) * lanes
+                        add_products(simd, sums, weights, own[left])
 
     def several_rows(
         weight: Bitmask, unit: Unit, tile: Value, x: Pointer, done: Variable, simd: Simd = simd
@@ -111,9 +125,9 @@ def stage(simd: Simd, depth: int) -> Stage:
                 if used is not simd:
                     sum_slab(weight, unit, slab, functools.partial(several_rows, simd=used))
                     continue
-                with when(unit.rows.equals(1)):
-                    sum_slab(weight, unit, slab, one_row)
-                with when(unit.rows > 1):
+                for rows in cases(unit.rows, most_held):
+                    sum_slab(weight, unit, slab, functools.partial(hold_inputs, rows=rows))
+                with when(unit.rows > most_held):
                     sum_slab(weight, unit, slab, several_rows)
             for row in span(0, unit.rows):
                 sums = unit.sums + row * (GROUP * lanes)

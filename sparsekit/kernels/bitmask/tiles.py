@@ -16,7 +16,6 @@ from ..jit.tracer import (
     Variable,
     count_ones,
     lowest_one,
-    opaque,
     repeat,
 )
 from .spreading import spread_row
@@ -31,9 +30,9 @@ class Row(NamedTuple):
     weights: Pointer
     is_spread: bool  # its weights lie among their zeros, one for each line
 
-    def weight(self, simd: Simd, line: Value, earlier: Value) -> Value:
-        """Its weight for a line, in every lane. `earlier` has a bit for each line before that."""
-        place = line if self.is_spread else count_ones(self.lines & earlier)
+    def weight(self, simd: Simd, line: Value) -> Value:
+        """Its weight for a line, in every lane."""
+        place = line if self.is_spread else count_ones(self.lines & (Value(I64(1)) << line) - 1)
         return simd.splat_operand(self.weights + place)
 
 
@@ -102,9 +101,9 @@ def add_tile(step: Step, rows: list[Row], sums: Pointer) -> None:
 def _add_pattern(step: Step, lines: Value, members: list[tuple[Row, Totals]]) -> None:
     simd, left = step.simd, Variable(lines)
     for _ in repeat(lambda: left.equals(0) ^ 1):
-        line, earlier = lowest_one(left), left - 1 & (left ^ -1)
-        weights = [row.weight(simd, line, earlier) for row, _totals in members]
-        start = opaque(step.lines.moved(line * step.line_bytes))
+        line = lowest_one(left)
+        weights = [row.weight(simd, line) for row, _totals in members]
+        start = simd.for_loads(step.lines.moved(line * step.line_bytes))
         for v in range(step.vectors):
             inputs = simd.load(start + v * simd.lanes)
             if len(members) > 1:  # or LLVM would load it again for each use

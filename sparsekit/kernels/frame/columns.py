@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from ..jit.simd import Simd
-from ..jit.tracer import I16, Pointer, Value, opaque, shuffle, span
+from ..jit.tracer import I16, Pointer, Value, shuffle, span
 
 LANES = 16  # only AVX-512 has these dot products
 _NUMBERS = ir.VectorType(I16, 2 * LANES)
@@ -35,7 +35,7 @@ def part_columns(lines: Pointer, count: Value, vectors: int) -> None:
 def columns_at(lines: Pointer, indices: Pointer, count: int, vectors: int) -> Iterator[Pointer]:
     """The columns that the next `count` indices name."""
     column_bytes = vectors * LANES * 2
-    return (opaque(lines.moved(offset)) for offset in indices.several(count, column_bytes))
+    return (lines.moved(offset) for offset in indices.several(count, column_bytes))
 
 
 def operands(simd: Simd, first: Pointer, second: Pointer, vectors: int) -> Iterator[Value]:

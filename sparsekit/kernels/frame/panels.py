@@ -12,7 +12,7 @@ from numba.core import types
 
 from ...host.machine import Caches
 from ..jit.simd import Simd
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, opaque, span, when
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, span, when
 from .columns import part_columns
 from .operands import Call, Unit, clear, load_bias, move
 from .product import Stage, product_kernel
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     def line(self, offset: Value) -> list[Value]:
         """The line that starts `offset` bytes into this step: its column times `line_bytes`."""
         start = self.lines.moved(offset)
-        start = opaque(start) if self.vectors > 1 else start
+        start = self.simd.for_loads(start) if self.vectors > 1 else start
         return [self.simd.load(start + v * self.simd.lanes) for v in range(self.vectors)]
 
 

@@ -23,6 +23,7 @@ from .tracer import (
     constant_table,
     count_ones,
     hidden,
+    opaque,
     shuffle,
     span,
     when,
@@ -110,6 +111,13 @@ class Simd:
         if self.target.is_emulated:
             return vector
         return hidden(vector, "v" if self.target.name == "avx512" else "x")
+
+    def for_loads(self, address: Pointer) -> Pointer:
+        """The same address, ready for several loads.
+
+        Zen 5 adds an index for nothing, which makes lists 5% faster than working the sum out does.
+        """
+        return address if self.target.is_zen and self.target.name == "avx512" else opaque(address)
 
     def lane(self, vector: Value, index: int, count: int = 1) -> Value:
         """`count` lanes from `index` on, as a shorter vector."""
