@@ -13,7 +13,7 @@ from .cpu.bitmask import Expand, Spread, Walk
 from .cpu.csr import NumbaCsr
 from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
-from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup
+from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup, Tile
 from .cpu.onednn import DensePacked
 from .cpu.pairs import March, Pick
 from .cuda.cusparselt import Cusparselt
@@ -39,6 +39,7 @@ BACKENDS: dict[str, Backend] = {
         Spread(),
         Walk(),
         *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
+        Tile(),
         Block(MIDDLE),
         Pick(),
         March(),

@@ -11,8 +11,9 @@ import torch
 
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div
+from ...kernels.frame.tiles import fitting_height
 from ...kernels.jit.simd import Simd
-from ...kernels.lists import few_rows, many_rows, words
+from ...kernels.lists import few_rows, many_rows, tiles, words
 from ...kernels.lists import layout as lists
 from ...weights.structure import Structure
 from ..contract import Layout, Problem, Work, per_problem
@@ -192,6 +193,38 @@ class Interleave(_OnLists, PanelBackend):
         if few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP):
             return LEFTOVER_ROW * leftover * self.layout.extent(problem)[1]
         return super().leftover_products(problem, leftover)
+
+
+class Tile(_OnLists, PanelBackend):
+    family = "tile"
+
+    def __init__(self) -> None:
+        super().__init__(SHALLOW)
+
+    def refusal(self, problem: Problem) -> str | None:
+        if reason := super().refusal(problem):
+            return reason
+        return None if problem.cpu.target.name == "avx512" else "needs AVX-512's 32 registers"
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        return tiles.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        simd, structure = simd_for(problem), problem.structure
+        vectors, row_steps = ceil_div(rows, simd.lanes), self.layout.extent(problem).row_steps
+        height = fitting_height(simd, ceil_div(vectors, batches))
+        trips = problem.weights * (1 - structure.sparsity**height) / height
+        counts = tiles.DEPTH, structure.nnz, row_steps
+        operations = self.panel_operations(problem, rows, batches, *counts)
+        return operations | {"trips": trips * batches, "loads": trips * vectors}
+
+    def leftover(self, problem: Problem, rows: int) -> int:
+        most = many_rows.most_leftover(simd_for(problem), tiles.DEPTH, bundle=1)
+        return self.past_whole_panels(problem, rows, most)
+
+    def leftover_products(self, problem: Problem, leftover: int) -> float:
+        return LEFTOVER_ROW * leftover * self.layout.extent(problem).slots
 
 
 class Block(Interleave):

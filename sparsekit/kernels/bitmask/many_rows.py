@@ -69,7 +69,7 @@ def walk(
             mask = mask_row(weight, step.tile, top + r, depth)
             rows.append(tiles.read_row(step, mask, depth, values, done, step.spare + r * depth))
         if tiles.is_tiled(simd, step.vectors):
-            tiles.add_tile(step, rows, sums)
+            tiles.add_rows(step, rows, sums)
         else:
             _walk_row(simd, step, rows[0].lines, rows[0].weights, sums)
 

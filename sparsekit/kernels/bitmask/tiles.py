@@ -1,39 +1,12 @@
-"""Register tiles on the bitmask layout, in which several weight rows share each load of x.
-
-A *pattern* says which of those rows have a non-zero in a column. The columns are visited pattern
-by pattern, each in a loop of its own, so that every sum stays in one register. The idea is that of
-Sparse Register Tiling (Wilkinson, Cheshmi and Dehnavi, 2023).
-"""
-
-from typing import NamedTuple
+"""When the bitmask layout is multiplied in register tiles, and how its rows are read for them."""
 
 from ..frame.panels import Step, Totals
+from ..frame.tiles import Row, add_tile, fitting_height
 from ..jit.simd import Simd
-from ..jit.tracer import (
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    count_ones,
-    lowest_one,
-    repeat,
-)
+from ..jit.tracer import Pointer, Value, Variable, count_ones
 from .spreading import spread_row
 
 NARROWEST = 4  # vectors: with fewer, the loops of a pattern are too short to pay
-
-
-class Row(NamedTuple):
-    """One weight row's part of a step."""
-
-    lines: Value  # a bit for each line of the panel that it needs
-    weights: Pointer
-    is_spread: bool  # its weights lie among their zeros, one for each line
-
-    def weight(self, simd: Simd, line: Value) -> Value:
-        """Its weight for a line, in every lane."""
-        place = line if self.is_spread else count_ones(self.lines & (Value(I64(1)) << line) - 1)
-        return simd.splat_operand(self.weights + place)
 
 
 def is_tiled(simd: Simd, vectors: int) -> bool:
@@ -42,14 +15,8 @@ def is_tiled(simd: Simd, vectors: int) -> bool:
 
 
 def tile_height(simd: Simd, vectors: int) -> int:
-    """How many weight rows share each load.
-
-    AMD's cores can load as fast as they multiply, and two rows are best on Zen 4. Intel's cannot,
-    and three were best on Ice Lake. Each row takes a register for each vector, and one more.
-    """
-    if not is_tiled(simd, vectors):
-        return 1
-    return min(2 if simd.target.is_zen else 3, (simd.target.registers - 1) // (vectors + 1))
+    """How many weight rows share each load."""
+    return fitting_height(simd, vectors) if is_tiled(simd, vectors) else 1
 
 
 def spreads_weights(step: Step) -> bool:
@@ -63,7 +30,7 @@ def read_row(
 ) -> Row:
     """The next row of a tile, whose values start at `done`. It advances `done`."""
     if not spreads_weights(step):
-        row = Row(mask.bits(depth), values + done, is_spread=False)
+        row = Row(mask.bits(depth), values + done)
         done += count_ones(row.lines)
         return row
     spread_row(step.simd, mask, depth, values, done, spare)
@@ -85,29 +52,9 @@ def _by_pairs(bits: Value) -> Value:
     return word & 0xFFFFFFFF
 
 
-def add_tile(step: Step, rows: list[Row], sums: Pointer) -> None:
+def add_rows(step: Step, rows: list[Row], sums: Pointer) -> None:
     """Add the products of some consecutive weight rows to their sums."""
     totals = [Totals(step).load(sums + r * step.width) for r in range(len(rows))]
-    for pattern in range((1 << len(rows)) - 1, 0, -1):
-        lines = Value(I64(-1))
-        for r, row in enumerate(rows):
-            lines = lines & (row.lines if pattern >> r & 1 else row.lines ^ -1)
-        members = [(rows[r], totals[r]) for r in range(len(rows)) if pattern >> r & 1]
-        _add_pattern(step, lines, members)
+    add_tile(step, rows, totals)
     for r, own in enumerate(totals):
         own.store(sums + r * step.width)
-
-
-def _add_pattern(step: Step, lines: Value, members: list[tuple[Row, Totals]]) -> None:
-    simd, left = step.simd, Variable(lines)
-    for _ in repeat(lambda: left.equals(0) ^ 1):
-        line = lowest_one(left)
-        weights = [row.weight(simd, line) for row, _totals in members]
-        start = simd.for_loads(step.lines.moved(line * step.line_bytes))
-        for v in range(step.vectors):
-            inputs = simd.load(start + v * simd.lanes)
-            if len(members) > 1:  # or LLVM would load it again for each use
-                inputs = simd.in_register(inputs)
-            for weight, (_row, own) in zip(weights, members, strict=True):
-                own.vectors[v].set(simd.add_products(own.vectors[v], weight, inputs))
-        left.set(left & left - 1)

@@ -1,0 +1,96 @@
+"""Many rows on the shallowest lists, in register tiles. It is for AVX-512.
+
+A step has 64 columns, so each weight row's columns make one mask, which is walked as a bitmask's
+is. The values are read where they lie.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from ...host.machine import Caches
+from ..frame.operands import widened
+from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel
+from ..frame.product import Tiling
+from ..frame.slabs import GROUP
+from ..frame.tiles import Row, add_tile, fitting_height
+from ..images.product import image_kernel
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import I64, Pointer, Value, Variable, builder, constant, span
+from . import few_rows
+from .layout import TALLEST, Lists, index_type, lists_record
+from .many_rows import most_leftover
+
+DEPTH = 64
+VECTORS, OVERFLOW = 8, 1
+AHEAD = 1024  # slots to prefetch ahead
+_MASKS = ir.VectorType(I64, GROUP)
+
+
+def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
+    """How to cut a product: in panels whose lines leave a quarter of L1 to the weights and sums."""
+    vectors = min(VECTORS, caches.l1 * 3 // 4 // (DEPTH * simd.target.vector_bytes))
+    batch = fitting_vectors(simd, n_in, vectors)
+    return Tiling(
+        recipe=walk_lists,
+        grain=simd.lanes,
+        batch=batch,
+        overflow=OVERFLOW if batch == vectors else 0,
+        slabs=1,
+        sums=TALLEST,
+        spare=GROUP * (DEPTH + 2),
+        last_rows=few_rows.tiling(simd, DEPTH, in_registers=True),
+    )
+
+
+def walk_lists(
+    target: Target, precision: Precision, takes_images: bool = False
+) -> Callable[[Any], None]:
+    simd = Simd(target, precision)
+
+    def sweep(weight: Lists, step: Step) -> None:
+        height, masks = fitting_height(simd, step.vectors), step.spare.to(I64)
+        whole, slot = GROUP // height * height, Variable(weight.starts[step.tile])
+        for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
+            size = weight.counts[group * GROUP] * GROUP
+            masks.write(_masks(weight, slot, size))
+            values = widened(simd, weight.values + slot, size, step.spare + 2 * GROUP)
+            rows = weight.rows + group * GROUP
+            for lane in span(0, whole, height):
+                add_rows(step, masks + lane, values + lane, rows + lane, height)
+            if whole < GROUP:
+                add_rows(step, masks + whole, values + whole, rows + whole, GROUP - whole)
+            slot += size
+
+    def add_rows(step: Step, masks: Pointer, values: Pointer, rows: Pointer, count: int) -> None:
+        totals = [Totals(step) for _ in range(count)]
+        add_tile(step, [Row(masks[r], values + r, stride=GROUP) for r in range(count)], totals)
+        for r, own in enumerate(totals):
+            own.add_to(step.sums + rows[r] * step.width)
+
+    layout, widest = lists_record(precision.stored, index_type(DEPTH)), VECTORS + OVERFLOW
+    if takes_images:
+        return image_kernel(simd, layout, widest, sweep)
+    leftover = most_leftover(simd, DEPTH, bundle=1)
+    last_rows = few_rows.stage(simd, DEPTH, range(1, leftover + 1)) if leftover else None
+    return panel_kernel(simd, layout, widest, sweep, last_rows)
+
+
+def _masks(weight: Lists, slot: Value, size: Value) -> Value:
+    """For each row of a group, a bit for each of its columns.
+
+    Padding names column 0, which only a row's first entry can really have. An empty row keeps that
+    bit, and so multiplies one zero.
+    """
+
+    def bits(at: Value) -> Value:
+        (weight.values + at + AHEAD).prefetch()
+        columns = (weight.columns + at).read(ir.VectorType(weight.columns.element, GROUP))
+        return Value(constant(_MASKS, 1)) << Value(builder().zext(columns.llvm, _MASKS))
+
+    later = Variable(Value(constant(_MASKS, 0)))
+    for i in span(slot + GROUP, slot + size, GROUP):
+        later.set(later | bits(i))
+    return bits(slot) | later & -2
