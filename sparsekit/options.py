@@ -24,6 +24,7 @@ Given: TypeAlias = Mapping[str, Any]
 """The options that a caller gave, with checked values."""
 
 DEFAULT_ROWS = (1, 16, 128, 1024)
+FEW_ROWS = 4  # weighed with those: a layout can be the best at 1 and 16 rows, and poor between them
 
 
 class WeightArguments(TypedDict, total=False):
@@ -129,6 +130,12 @@ class Options:
     quantize: str | None = _option(
         None, _format_name, '"int8" rounds the weight and each input to bytes, and freezes it.'
     )
+
+    @property
+    def weighed_rows(self) -> tuple[int, ...]:
+        """The row counts over which layouts are compared, unless they are timed."""
+        is_unknown = self.rows == DEFAULT_ROWS and not self.measure
+        return tuple(sorted((*self.rows, FEW_ROWS))) if is_unknown else self.rows
 
     def updated(self, given: Given) -> "Options":
         """These options, with each one that was given in place of its own."""

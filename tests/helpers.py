@@ -25,7 +25,10 @@ INT8_BACKENDS = [
     if "wide" not in name or not host_cpu().target.has("avx512vbmi")
 ]
 # These two lists have the backends for floats.
-CPU_BACKENDS = [name for name in sk.backend_names() if name not in GPU_ONLY + EVERY_INT8_BACKEND]
+NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_tile_64"]
+CPU_BACKENDS = [
+    name for name in sk.backend_names() if name not in GPU_ONLY + NOT_HERE + EVERY_INT8_BACKEND
+]
 NUMBA = [name for name in CPU_BACKENDS if name.startswith("numba_")]
 OWN_KERNELS = [*NUMBA, "dense_simd"]
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..backends.contract import Work
+from ..backends.cpu.numba_base import NumbaBackend
 from ..backends.registry import BACKENDS
 from ..planning.cost_model import Model
 from .regression import fit
@@ -12,6 +13,9 @@ from .sampling import Race
 
 HELD_OUT = 5  # one weight in this many is left out of a trial fit
 STEADYING = 0.5  # memory-bound work drifts less than the control does, so correct by half
+# Our kernels are all called by the same code, so they get one price for it. Fitted apart, these
+# prices take up each model's own errors, which then decide between kernels on small products.
+SHARED = ("call", "cold_call", "launch")
 
 
 def control_seconds(weights: Sequence[Sequence[Race]]) -> float:
@@ -27,10 +31,18 @@ def fit_models(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -
             drift = ((race.control or usual) / usual) ** STEADYING
             for sample in race.samples:
                 timings[sample.name].append((sample.work, sample.seconds / drift))
-    return {
-        name: fit(samples, BACKENDS[name].revision if name in BACKENDS else 1, priors.get(name))
-        for name, samples in timings.items()
-    }
+
+    def fitted(name: str, settled: Mapping[str, float] | None = None) -> Model:
+        revision = BACKENDS[name].revision if name in BACKENDS else 1
+        return fit(timings[name], revision, priors.get(name), settled)
+
+    models = {name: fitted(name) for name in timings}
+    ours = [name for name in models if isinstance(BACKENDS.get(name), NumbaBackend)]
+    shared = {}
+    for kind in SHARED:
+        if prices := [models[n].prices[kind] for n in ours if kind in models[n].prices]:
+            shared[kind] = statistics.median(prices)
+    return models | {name: fitted(name, shared) for name in ours}
 
 
 def held_out_error(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> float:

@@ -1,7 +1,7 @@
 """Fit a model's prices to timings."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy.optimize
@@ -17,13 +17,22 @@ RELATIVE_PULL = 0.1
 RIDGE = 0.03  # towards zero, without a prior: it only settles what the timings leave open
 
 
-def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | None = None) -> Model:
+def fit(
+    samples: Sequence[tuple[Work, float]],
+    revision: int,
+    prior: Model | None = None,
+    settled: Mapping[str, float] | None = None,
+) -> Model:
     """Non-negative prices that minimise a robust relative error.
 
     `prior`, rescaled to this machine, supplies the prices that the samples say little about.
+    `settled` has prices of fixed work that are known already.
     """
-    kinds = sorted({kind for work, _ in samples for kind, count in work.items() if count > 0})
+    settled = settled or {}
+    met = {kind for work, _ in samples for kind, count in work.items() if count > 0}
+    kinds = sorted(met - settled.keys())
     seconds = np.array([time for _, time in samples])
+    spent = [sum(work.get(kind, 0) * settled[kind] for kind in settled) for work, _ in samples]
     rates = (
         np.array([[work.get(kind, 0.0) for kind in kinds] for work, _ in samples])
         / seconds[:, None]
@@ -52,7 +61,7 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
 
     def errors(unknowns: np.ndarray) -> np.ndarray:
         alone, read, queued, computed = (part @ unknowns for part in parts)
-        return np.log(alone + overlapped(computed, read, queued) + 1e-9)
+        return np.log(spent / seconds + alone + overlapped(computed, read, queued) + 1e-9)
 
     anchored = anchor > 1e-6
 
@@ -69,7 +78,7 @@ def fit(samples: Sequence[tuple[Work, float]], revision: int, prior: Model | Non
         ftol=1e-5,
     ).x
     fitted = dict(zip(kinds, prices_of @ (solution / units), strict=True))
-    prices = dict(prior.prices if prior else {}) | fitted
+    prices = dict(prior.prices if prior else {}) | fitted | dict(settled)
     error = float(np.median(np.abs(np.expm1(errors(solution)))))
     return Model(
         {kind: float(f"{prices[kind]:.4g}") for kind in sorted(prices)}, round(error, 4), revision

@@ -108,7 +108,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
-        times = rounding.times(estimator, backend, options.rows)
+        times = rounding.times(estimator, backend, options.weighed_rows)
         own = [math.log(time.seconds) for time in times]
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
@@ -127,7 +127,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
     if DENSE in able and DENSE.layout in singles:
-        stock = rounding.times(estimator, DENSE, options.rows)
+        stock = rounding.times(estimator, DENSE, options.weighed_rows)
         offers = [
             o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts)
         ]
@@ -154,8 +154,10 @@ def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
     """Whether our dense kernel surely gains, taken at the row counts where it is the faster."""
     if not estimator.knows(DENSE_SIMD, options.rows[0]):
         return False
-    both = [rounding.times(estimator, each, options.rows) for each in (DENSE, DENSE_SIMD)]
-    times = list(zip(*both, strict=True))[: len(options.rows)]  # in the weight's own operation
+    both = [rounding.times(estimator, each, options.weighed_rows) for each in (DENSE, DENSE_SIMD)]
+    times = list(zip(*both, strict=True))[
+        : len(options.weighed_rows)
+    ]  # in the weight's own operation
     gains = [max(math.log(stock.seconds / ours.seconds), 0.0) for stock, ours in times]
     doubt = max(math.hypot(_doubt(stock), _doubt(ours)) for stock, ours in times)
     return sum(gains) / len(gains) >= math.log(max(LEAST_DENSE_GAIN, 1 + doubt))
@@ -342,7 +344,7 @@ def _reason(
     elif not all(layout.is_dense for layout in selection.layouts):
         cause = f"at {structure.sparsity:.1%} zeros, dense is the fastest for this many rows"
     else:
-        wanted = "" if rows in options.rows else f", which {rows:,} is not among"
+        wanted = "" if rows in options.weighed_rows else f", which {rows:,} is not among"
         cause = f"at {structure.sparsity:.1%} zeros, no sparse layout pays over `rows`{wanted}"
     if problem.format.is_quantized:
         cause = f"{problem.format.name}, {cause}"
@@ -351,7 +353,7 @@ def _reason(
 
 def _why_nothing_faster(problem: Problem, selection: Selection, options: Options, rows: int) -> str:
     """Why a weight holds only layouts that lose to dense at this row count."""
-    if rows not in options.rows:
+    if rows not in options.weighed_rows:
         return f"its layout was chosen for other row counts; add {rows:,} to `rows`"
     if selection.nbytes + problem.dense_bytes > allowance(problem, options):
         return "the memory budget leaves no room for a dense copy as well"

@@ -26,6 +26,7 @@ TARGETS = {
 }
 PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
 COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march", "numba_pick"]
+LOOKED_UP = ["numba_lookup_64", "numba_lookup_128"]
 ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for more in (0, 1, 2, 9))]
 
 
@@ -41,6 +42,12 @@ def shape_for(backend):
     [
         *(("zen 4", "bfloat16", backend) for backend in PAIRED),  # dot products
         *(("zen 4", "bfloat16", backend) for backend in COUPLED),  # of any two columns
+        *(("zen 4", "bfloat16", backend) for backend in LOOKED_UP),  # likewise, as words
+        ("zen 4", "float32", "numba_lookup_128"),  # two words for each input
+        ("zen 4", "float16", "numba_lookup_64"),
+        ("zen 4", "float32", "numba_expand"),  # up to four rows in registers
+        ("zen 4", "float32", "numba_tile_64"),  # tiles of two rows, on lists
+        ("ice lake", "float16", "numba_tile_64"),  # and of three
         ("zen 4", "float32", "numba_walk"),  # tiles of two rows
         ("ice lake", "float32", "numba_walk"),  # tiles of three
         ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
@@ -72,6 +79,7 @@ def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
         ("zen 4", "bfloat16", "numba_walk"),  # two columns in a lane
         ("zen 4", "bfloat16", "numba_interleave_128"),  # and then parted
         ("ice lake", "float32", "numba_walk"),  # masked loads
+        ("zen 4", "float32", "numba_tile_64"),
         ("zen 3", "float16", "numba_interleave_64"),  # whole loads, but at the buffer's ends
     ],
 )
@@ -94,6 +102,29 @@ def test_byte_planes_carry_every_bit_of_every_column(dtype, monkeypatch):
     assert torch.equal(sk.linear(x, packed), x[:, :-1])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("float32", "numba_lookup_128"), ("bfloat16", "numba_lookup_64")]
+)
+def test_words_carry_every_bit_and_an_odd_entry_takes_no_partner(dtype, backend, monkeypatch):
+    """Each row has one entry, so the values that follow a group's are the next group's."""
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    dtype = getattr(torch, dtype)
+    weight, x = torch.eye(129, 128, dtype=dtype), torch.randn(4, 128).to(dtype)
+    weight[-1, -1] = torch.inf
+    y = sk.linear(x, sk.prepare(weight, backend=backend))
+    assert torch.equal(y[:, :-1], x)
+    assert torch.equal(y[:, -1], x[:, -1] * torch.inf)
+
+
+def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
+    """Rows of every length, with and without column 0, which is also what padding names."""
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    weight = small_integers((130, 64), torch.float32).abs() + 1
+    weight = torch.cat([weight[:65].tril(-1), weight[65:].triu()])
+    x = small_integers((70, 64), torch.float32)
+    assert torch.equal(sk.linear(x, sk.prepare(weight, backend="numba_tile_64")), x @ weight.T)
+
+
 def tiny_times_huge(rows, column, is_in_weight):
     """A weight and x whose last output is 2⁻³⁰, from one subnormal; all the others are zero."""
     weight, x = torch.zeros(20, 203), torch.zeros(rows, 203)
@@ -104,7 +135,7 @@ def tiny_times_huge(rows, column, is_in_weight):
     return weight.bfloat16(), x.bfloat16()
 
 
-@pytest.mark.parametrize("backend", PAIRED)
+@pytest.mark.parametrize("backend", PAIRED + LOOKED_UP)
 @pytest.mark.parametrize("is_in_weight", [True, False])
 def test_dot_products_lose_no_subnormal(backend, is_in_weight, monkeypatch):
     pose_as(TARGETS["zen 4"], monkeypatch)
@@ -139,12 +170,13 @@ def test_a_weight_of_odd_width_has_no_dense_panels_in_pairs(monkeypatch):
     assert sk.linear(x, sk.prepare(weight, backend="dense_simd"))[:, 0].tolist() == [33] * 64
 
 
-def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(monkeypatch):
+@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64"])
+def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(backend, monkeypatch):
     """So the test above can fail, even in emulation."""
     pose_as(TARGETS["zen 4"], monkeypatch)
-    monkeypatch.setattr("sparsekit.backends.cpu.bitmask.has_subnormals", lambda values: False)
+    monkeypatch.setattr("sparsekit.backends.cpu.numba_base.has_subnormals", lambda values: False)
     weight, x = tiny_times_huge(5, 1, is_in_weight=True)
-    assert sk.linear(x, sk.prepare(weight, backend="numba_expand"))[-1, -1] == 0
+    assert sk.linear(x, sk.prepare(weight, backend=backend))[-1, -1] == 0
 
 
 def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
@@ -166,6 +198,7 @@ def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
         ("zen 4", "bfloat16", "numba_expand", "vpexpandw vdpbf16ps prefetcht1"),
         ("zen 4", "bfloat16", "dense_simd", "vdpbf16ps"),
         ("zen 4", "bfloat16", "numba_march", "vpunpcklwd vdpbf16ps"),
+        ("zen 4", "bfloat16", "numba_lookup_64", "vpermt2w vdpbf16ps"),
     ],
 )
 def test_a_kernel_compiles_to_the_real_instructions(

@@ -110,7 +110,8 @@ class _OnLists(NumbaBackend):
 
 class Lookup(_OnLists):
     family = "lookup"
-    revision = 2
+    revision = 3
+    added_work: ClassVar = {3: ()}  # words are counted as fewer whole numbers
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:

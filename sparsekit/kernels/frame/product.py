@@ -25,8 +25,8 @@ Product = Callable[[int, int, int, int], None]
 
 UNITS_PER_THREAD = 8  # enough for a thread that finishes early to find some left
 UNEVEN = 1.15
-# Numbers that fill a cache line, even in 16 bits. Rows of x in scratch start at multiples of it, and
-# one more keeps rows of a power-of-two length out of each other's cache sets.
+# Numbers that fill a cache line, even in 16 bits. Rows of x in scratch start at multiples of it,
+# and one more keeps rows of a power-of-two length out of each other's cache sets.
 LINE_PADDING = 32
 
 _call = struct.Struct(f"{len(Call._fields)}q").pack

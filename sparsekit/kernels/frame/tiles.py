@@ -30,7 +30,7 @@ def fitting_height(simd: Simd, vectors: int) -> int:
     """How many weight rows share each load.
 
     AMD's cores can load as fast as they multiply, and two rows are best on Zen 4 and 5. Intel's
-    cannot, and three were best on Ice Lake. Each row takes a register for each vector, and one more.
+    cannot, and three were best on Ice Lake. A row takes a register for each vector, and one more.
     """
     return min(2 if simd.target.is_zen else 3, (simd.target.registers - 1) // (vectors + 1))
 

@@ -10,14 +10,16 @@ from llvmlite import ir
 
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd, look_up
-from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder, choose, shuffle, span
+from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder, shuffle, span
 
 COUNT = 2 * GROUP  # words in a vector
 _WORDS, _LANES = ir.VectorType(I16, COUNT), ir.VectorType(I32, GROUP)
 # Orders for two consecutive entries of a group. One puts each weight row's two side by side. The
 # other gives each entry half of every 128 bits, which is what one in-lane shuffle joins.
 _COUPLED = [row + entry for row in range(GROUP) for entry in (0, GROUP)]
-_JOINABLE = [top + entry + r for top in range(0, GROUP, 4) for entry in (0, GROUP) for r in range(4)]
+_JOINABLE = [
+    top + entry + r for top in range(0, GROUP, 4) for entry in (0, GROUP) for r in range(4)
+]
 
 Entries = Callable[[Value, int], tuple[Pointer, Pointer]]
 """Gives the values and columns from a slot on, and is told how many will be used."""
@@ -44,7 +46,9 @@ def group_summer(simd: Simd, xs: list[Pointer], window: int, entries_at: Entries
         """Two entries' values, with only `second_bits` of the second's kept."""
         if is_coupled:
             both = shuffle(values.read(_WORDS), None, _COUPLED).view(_LANES)
-            return [(both if second_bits is None else both & (second_bits | 0xFFFF)).view(simd.vector)]
+            return [
+                (both if second_bits is None else both & (second_bits | 0xFFFF)).view(simd.vector)
+            ]
         first, second = simd.load(values), simd.load(values + GROUP)
         if second_bits is not None:
             second = (second.view(_LANES) & second_bits).view(simd.vector)
