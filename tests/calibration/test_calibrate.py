@@ -91,6 +91,19 @@ def test_the_held_out_error_reflects_the_noise():
     assert 0.12 < held_out_error(invented(0.2), {}) < 0.3
 
 
+def test_our_kernels_share_the_price_of_a_call_and_the_libraries_do_not():
+    calls = {"numba_walk": 4e-6, "numba_expand": 6e-6, "dense_simd": 7e-6, "dense": 30e-6}
+
+    def race(size):
+        work = {"call": 1.0, "products": size}
+        return Race([Sample(name, work, calls[name] + size * 1e-9) for name in calls], 1e-4)
+
+    models = fit_models([[race(size)] for size in np.geomspace(1e2, 1e7, 40)], {})
+    found = [models[name].prices["call"] for name in calls]
+    assert found == pytest.approx([6e-6, 6e-6, 6e-6, 30e-6], rel=0.02)
+    assert models["numba_walk"].prices["products"] == pytest.approx(1e-9, rel=0.1)
+
+
 @pytest.mark.filterwarnings("ignore:the machine was busy")
 @pytest.mark.slow
 def test_int8_is_calibrated_by_default(own_profile, brief):

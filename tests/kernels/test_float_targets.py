@@ -9,8 +9,11 @@ import torch.nn.functional as F
 import sparsekit as sk
 from sparsekit.backends.contract import host_cpu
 from sparsekit.backends.registry import BACKENDS
+from sparsekit.backends.source import Source
 from sparsekit.kernels.jit import compiler, pair_simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
+from sparsekit.planned import problem_of
+from sparsekit.weights.matrix import as_matrix
 
 from ..helpers import assert_product, problem, small_integers, weight_for
 from ..images import GEOMETRIES, convolution, exact
@@ -125,6 +128,12 @@ def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
     assert torch.equal(sk.linear(x, sk.prepare(weight, backend="numba_tile_64")), x @ weight.T)
 
 
+def test_tiles_on_lists_are_refused_with_sixteen_registers(monkeypatch):
+    pose_as(TARGETS["zen 3"], monkeypatch)
+    with pytest.raises(sk.UnsupportedError, match="needs AVX-512"):
+        sk.prepare(torch.eye(64), backend="numba_tile_64")
+
+
 def tiny_times_huge(rows, column, is_in_weight):
     """A weight and x whose last output is 2⁻³⁰, from one subnormal; all the others are zero."""
     weight, x = torch.zeros(20, 203), torch.zeros(rows, 203)
@@ -160,6 +169,17 @@ def test_couples_and_dense_panels_lose_no_subnormal(backend, is_in_weight, monke
             y = sk.linear(x, sk.prepare(weight, backend=backend))
             assert y[-2:, -1].tolist() == [2.0**-30] * 2
             assert_product(y, x, weight)
+
+
+@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64"])
+def test_a_subnormal_is_noticed_when_a_layout_is_refilled(backend, monkeypatch):
+    pose_as(TARGETS["zen 4"], monkeypatch)
+    weight, _ = tiny_times_huge(5, 1, is_in_weight=True)
+    ordinary = (weight != 0).bfloat16()
+    source = Source(as_matrix(ordinary))
+    stored = BACKENDS[backend].layout.pack(source, problem_of(source.matrix), (1,))
+    refilled = stored.refilled(weight, int(ordinary.count_nonzero()))
+    assert (stored.fields.subnormals, refilled.fields.subnormals) == (0, 1)
 
 
 def test_a_weight_of_odd_width_has_no_dense_panels_in_pairs(monkeypatch):

@@ -140,6 +140,22 @@ def test_a_layout_that_doubles_the_bytes_must_gain_a_quarter(many, expected):
     assert [plan.backend for plan in plans] == [EXPAND, expected]
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [(Options(), EXPAND), (Options((1, 16)), LOOKUP), (Options(measure=True), LOOKUP)],
+)
+def test_the_default_rows_also_weigh_a_few(options, expected):
+    """Lists are a tenth faster at every default count, and half as fast at four rows."""
+    times = {"dense": 3.0, EXPAND: 1.0, LOOKUP: 0.9}
+    known = {
+        (name, LINEAR, rows): Estimate(2.0 if (name, rows) == (LOOKUP, 4) else time, 0.05, "")
+        for name, time in times.items()
+        for rows in (1, 4, 16, 128, 1024)
+    }
+    selection = planner.select(Estimator(problem(sparsity=0.5), SLOW, known), options)
+    assert selection.layouts == (BACKENDS[expected].layout,)
+
+
 def test_a_weaker_partner_does_not_earn_a_layout_its_memory():
     # Beside the lists the bitmask gains 20%, and beside the slower deep lists it gains 60%.
     times = {LOOKUP: (0.3, 9), LISTS: (9, 0.6), EXPAND: (0.9, 9), WALK: (9, 0.5)}

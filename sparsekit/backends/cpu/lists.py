@@ -218,6 +218,10 @@ class Tile(_OnLists, PanelBackend):
         trips = problem.weights * (1 - structure.sparsity**height) / height
         counts = tiles.DEPTH, structure.nnz, row_steps
         operations = self.panel_operations(problem, rows, batches, *counts)
+        if vectors <= tiles.NARROW * batches:  # each trip waits for the one before
+            del operations["entries"]
+            operations["narrow_products"] = operations.pop("products")
+            return operations | {"narrow_trips": trips * batches}
         return operations | {"trips": trips * batches, "loads": trips * vectors}
 
     def leftover(self, problem: Problem, rows: int) -> int:

@@ -18,7 +18,7 @@ from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, count_ones, span, when
 from .layout import Bitmask, bitmask_record, mask_row
-from .spreading import expand_next
+from .spreading import expand_run
 
 MOST_HELD = 4  # rows of x that stay in registers; more gain too little for their code
 
@@ -54,13 +54,13 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
     together = target.registers // 8
     across = 3 if depth // columns % 3 == 0 else min(4, depth // columns)
 
-    def expand_run(weight: Bitmask, mask: Pointer, left: int, done: Variable) -> list[Value]:
+    def expanded(weight: Bitmask, mask: Pointer, left: int, done: Variable) -> list[Value]:
         """`across` vectors of one row's weights, from column `left` of its step."""
         vectors = []
-        for column in range(left, left + across * columns, columns):
-            if column * precision.itemsize % CACHE_LINE == 0:  # a burst of these would stall
+        for v, vector in enumerate(expand_run(simd, mask, left, across, weight.values, done)):
+            if (left + v * columns) * precision.itemsize % CACHE_LINE == 0:  # a burst would stall
                 (weight.values + done).prefetch(fetch.ahead, level=fetch.level)
-            vectors.append(expand_next(simd, mask, column, weight.values, done))
+            vectors.append(vector)
         return vectors
 
     def add_products(simd: Simd, sums: Pointer, weights: list[Value], inputs: list[Value]) -> None:
@@ -82,7 +82,7 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
             for r in range(unrolled):
                 mask = mask_row(weight, tile, top + r, depth)
                 for left in lefts:
-                    weights = expand_run(weight, mask, left, done)
+                    weights = expanded(weight, mask, left, done)
                     for i, own in enumerate(inputs):
                         sums = unit.sums + (top + i * GROUP + r) * lanes
                         add_products(simd, sums, weights, own[left])
@@ -101,7 +101,7 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
                     cursors[r] = Variable(done)
                     done += count_ones(masks[r].bits(depth))
             for left in range(0, depth, across * columns):
-                weights = [expand_run(weight, masks[r], left, cursors[r]) for r in range(together)]
+                weights = [expanded(weight, masks[r], left, cursors[r]) for r in range(together)]
                 for row in span(0, unit.rows):
                     inputs = load_inputs(x + row * unit.line + left)
                     for r in range(together):

@@ -13,6 +13,6 @@ class Prefetching(NamedTuple):
 def prefetching_for(target: Target) -> Prefetching:
     """On Zen 4, fetching into L2 speeds up few rows from memory: in int8 by up to 1.8 times.
 
-    Zen 3 gains nothing from it, and no other CPU has been timed both ways.
+    Zen 3 and 5 gain nothing from it, and no other CPU has been timed both ways.
     """
     return Prefetching(8192, level=2) if target.cpu == "znver4" else Prefetching(4096, level=1)
