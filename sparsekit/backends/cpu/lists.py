@@ -220,7 +220,6 @@ class Tile(_OnLists, PanelBackend):
         operations = self.panel_operations(problem, rows, batches, *counts)
         if vectors <= tiles.NARROW * batches:  # each trip waits for the one before
             del operations["entries"]
-            operations["narrow_products"] = operations.pop("products")
             return operations | {"narrow_trips": trips * batches}
         return operations | {"trips": trips * batches, "loads": trips * vectors}
 

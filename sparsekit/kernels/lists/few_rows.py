@@ -34,9 +34,12 @@ def row_counts(simd: Simd) -> Sequence[int]:
 
 def tiling(simd: Simd, depth: int, in_registers: bool) -> Tiling:
     """How to cut a product. A step of x fits `in_registers` at a depth of 64 or 128."""
-    settings, batch = (index_type(depth), depth if in_registers else None), row_counts(simd)[-1]
     return Tiling(
-        recipe=lookup, settings=settings, batch=batch, sums=BATCH * TALLEST, spare=TALLEST
+        recipe=lookup,
+        settings=(index_type(depth), depth if in_registers else None),
+        batch=row_counts(simd)[-1],
+        sums=2 * TALLEST,  # a batch's sums are padded to a power of two
+        spare=TALLEST,
     )
 
 
@@ -66,6 +69,7 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
         return values, columns
 
     def group_summer(weight: Lists, xs: list[Pointer]) -> words.GroupSummer:
+        """The code that sums a group, looking up whole numbers or their byte planes."""
         find = simd.lookups(xs, window)
         planes = Planes(simd, xs[0], window) if window and planes_pay(simd, window) else None
 

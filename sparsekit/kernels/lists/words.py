@@ -38,17 +38,17 @@ def group_summer(simd: Simd, xs: list[Pointer], window: int, entries_at: Entries
     is_coupled = simd.couples_any_columns
     tables = [_tables(x, window) for x in xs]
 
-    def inputs(own: list[list[Value]], indices: Value) -> Iterator[Value]:
+    def inputs(own: list[list[Value]], indices: Value) -> list[Value]:
         found = [look_up(simd.target, table, indices) for table in own]
-        return iter([found[0].view(simd.vector)]) if is_coupled else _joined(simd, *found)
+        return [found[0].view(simd.vector)] if is_coupled else list(_joined(simd, *found))
 
     def weights(values: Pointer, second_bits: Value | None) -> list[Value]:
         """Two entries' values, with only `second_bits` of the second's kept."""
         if is_coupled:
             both = shuffle(values.read(_WORDS), None, _COUPLED).view(_LANES)
-            return [
-                (both if second_bits is None else both & (second_bits | 0xFFFF)).view(simd.vector)
-            ]
+            if second_bits is not None:
+                both = both & (second_bits | 0xFFFF)
+            return [both.view(simd.vector)]
         first, second = simd.load(values), simd.load(values + GROUP)
         if second_bits is not None:
             second = (second.view(_LANES) & second_bits).view(simd.vector)
