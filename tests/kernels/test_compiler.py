@@ -103,7 +103,7 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     [
         lambda simd: expand.tiling(simd, Caches(), 64),
         lambda simd: walk.tiling(simd, Caches(), 512, 64),
-        lambda simd: lookup.tiling(128, True),
+        lambda simd: lookup.tiling(simd, 128, True),
         lambda simd: interleave.tiling(simd, 512, 128, 1, True),
         lambda simd: pick.tiling(simd),
         lambda simd: march.tiling(simd, Caches(), 512),
