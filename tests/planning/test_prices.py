@@ -210,6 +210,15 @@ def test_a_leftover_row_counts_as_less_than_half_a_vector_with_avx512(name):
     assert whole < one_more < (whole + a_vector_more) / 2
 
 
+@pytest.mark.parametrize(("rows", "kind"), [(64, "narrow_trips"), (128, "trips"), (128, "loads")])
+def test_a_leftover_row_costs_tiles_as_much_whichever_work_bears_their_price(rows, kind):
+    own = problem((2048, 1024), 0.7, cpu=counted_work.CPUS["avx512"])
+    whole, one_more = (BACKENDS["numba_tile_64"].work(own, n) for n in (rows, rows + 1))
+    growth = one_more["products"] / whole["products"]
+    assert one_more[kind] / whole[kind] == pytest.approx(growth, abs=0.01)
+    assert growth > 1.04
+
+
 def test_prices_outlive_a_revision_that_only_counts_leftover_rows_differently():
     old = Model({"products": 1e-9}, 0.1, revision=2)
     section = Section("cpu", "float32", 2, 1.0, {"numba_interleave_128": old}, 0.1)

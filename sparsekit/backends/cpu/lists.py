@@ -220,6 +220,7 @@ class Tile(_OnLists, PanelBackend):
         operations = self.panel_operations(problem, rows, batches, *counts)
         if vectors <= tiles.NARROW * batches:  # each trip waits for the one before
             del operations["entries"]
+            operations["narrow_row_steps"] = operations.pop("row_steps")
             return operations | {"narrow_trips": trips * batches}
         return operations | {"trips": trips * batches, "loads": trips * vectors}
 
@@ -229,6 +230,17 @@ class Tile(_OnLists, PanelBackend):
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
         return LEFTOVER_ROW * leftover * self.layout.extent(problem).slots
+
+    def work(self, problem: Problem, rows: int) -> Work:
+        """A leftover row counts as part of a vector in trips too, since they bear most of the cost.
+
+        Otherwise it would seem cheaper here than after an interleaved panel, which it is not.
+        """
+        work, vectors = super().work(problem, rows), max(rows // simd_for(problem).lanes, 1)
+        share = LEFTOVER_ROW * self.leftover(problem, rows) / vectors
+        for kind in work.keys() & {"trips", "narrow_trips", "loads"}:
+            work[kind] *= 1 + share
+        return work
 
 
 class Block(Interleave):
