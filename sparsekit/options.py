@@ -133,8 +133,11 @@ class Options:
 
     @property
     def weighed_rows(self) -> tuple[int, ...]:
-        """The row counts over which layouts are compared, unless they are timed."""
-        is_unknown = self.rows == DEFAULT_ROWS and not self.measure
+        """The row counts over which layouts are compared.
+
+        Only floats change kernels between 1 row and 16, and only `rows` themselves are ever timed.
+        """
+        is_unknown = self.rows == DEFAULT_ROWS and not (self.measure or self.quantize)
         return tuple(sorted((*self.rows, FEW_ROWS))) if is_unknown else self.rows
 
     def updated(self, given: Given) -> "Options":

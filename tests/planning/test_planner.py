@@ -142,7 +142,12 @@ def test_a_layout_that_doubles_the_bytes_must_gain_a_quarter(many, expected):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [(Options(), EXPAND), (Options((1, 16)), LOOKUP), (Options(measure=True), LOOKUP)],
+    [
+        (Options(), EXPAND),
+        (Options((1, 16)), LOOKUP),
+        (Options(measure=True), LOOKUP),
+        (Options(quantize="int8"), LOOKUP),
+    ],
 )
 def test_the_default_rows_also_weigh_a_few(options, expected):
     """Lists are a tenth faster at every default count, and half as fast at four rows."""
