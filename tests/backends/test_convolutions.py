@@ -13,12 +13,19 @@ from sparsekit.backends import unfolding
 from sparsekit.backends.registry import unavailable
 from sparsekit.weights.filters import flattened
 
-from ..helpers import INT8_BACKENDS, assert_int8_product, pattern_for, small_integers, threads
+from ..helpers import (
+    INT8_BACKENDS,
+    NOT_HERE,
+    assert_int8_product,
+    pattern_for,
+    small_integers,
+    threads,
+)
 from ..images import PANEL_BACKENDS, convolution, exact
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 CASES = [
-    *((name, torch.float32) for name in PANEL_BACKENDS),
+    *((name, torch.float32) for name in PANEL_BACKENDS if name not in NOT_HERE),
     *((name, torch.float32) for name in ["numba_lookup_64", "numba_csr", "torch_csr", "dense"]),
     ("numba_walk", torch.bfloat16),
     ("numba_expand", torch.bfloat16),
