@@ -154,10 +154,9 @@ def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
     """Whether our dense kernel surely gains, taken at the row counts where it is the faster."""
     if not estimator.knows(DENSE_SIMD, options.rows[0]):
         return False
-    both = [rounding.times(estimator, each, options.weighed_rows) for each in (DENSE, DENSE_SIMD)]
-    times = list(zip(*both, strict=True))[
-        : len(options.weighed_rows)
-    ]  # in the weight's own operation
+    rows = options.weighed_rows
+    both = [rounding.times(estimator, each, rows) for each in (DENSE, DENSE_SIMD)]
+    times = list(zip(*both, strict=True))[: len(rows)]  # in the weight's own operation
     gains = [max(math.log(stock.seconds / ours.seconds), 0.0) for stock, ours in times]
     doubt = max(math.hypot(_doubt(stock), _doubt(ours)) for stock, ours in times)
     return sum(gains) / len(gains) >= math.log(max(LEAST_DENSE_GAIN, 1 + doubt))
