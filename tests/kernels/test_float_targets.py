@@ -59,7 +59,9 @@ def shape_for(backend):
         ("ice lake", "bfloat16", "numba_lookup_128"),  # two rows in each lane
         ("ice lake", "bfloat16", "numba_interleave_64"),
         ("ice lake", "float32", "numba_march"),  # leftover rows, picked
-        ("zen 3", "float32", "numba_lookup_128"),  # byte planes
+        ("zen 3", "float32", "numba_lookup_128"),  # lane by lane
+        ("zen 3", "float32", "numba_expand"),  # centred loads
+        ("zen 3", "float32", "numba_lookup_64"),  # byte planes
         ("zen 3", "bfloat16", "numba_lookup_128"),
         ("zen 3", "float16", "numba_lookup_64"),
         ("zen 3", "bfloat16", "dense_simd"),  # widened once
@@ -95,13 +97,32 @@ def test_every_geometry_of_a_convolution_is_exact(target, dtype, backend, monkey
         assert torch.equal(sk.convert(stock, backend=backend)(x), expected), settings
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_byte_planes_carry_every_bit_of_every_column(dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("bfloat16", "dense_simd"), ("float32", "numba_pick")]
+)
+def test_streams_give_every_output_of_a_weight_of_any_height(dtype, backend, monkeypatch):
+    """The last streams are short or empty, and the tallest weight is cut into several units."""
+    pose_as(TARGETS["zen 3"], monkeypatch)
+    dtype = getattr(torch, dtype)
+    for height in [*range(1, 20), 33, 47, 64, 65, 81, 127, 2053]:
+        shape = height, 108
+        weight = (weight_for(backend, shape, 0.1) != 0) * small_integers(shape, dtype)
+        x, bias = small_integers((7, 108), dtype), small_integers((height,), dtype)
+        exact = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
+        packed = sk.prepare(weight, backend=backend)
+        for rows in (1, 2, 6, 7):
+            assert torch.equal(sk.linear(x[:rows], packed, bias), exact[:rows]), (height, rows)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(torch.float32, 64), (torch.bfloat16, 128), (torch.float16, 128)], ids=str
+)
+def test_byte_planes_carry_every_bit_of_every_column(dtype, depth, monkeypatch):
     """Row r is 1 at column r, and at a last column whose input is zero, to make a pair."""
     pose_as(TARGETS["zen 3"], monkeypatch)
-    weight, x = torch.eye(127, 128, dtype=dtype), torch.randn(40, 128).to(dtype)
+    weight, x = torch.eye(depth - 1, depth, dtype=dtype), torch.randn(40, depth).to(dtype)
     weight[:, -1], x[:, -1], x[0, :-1] = 1, 0, x[0, :-1] * torch.finfo(dtype).smallest_normal
-    packed = sk.prepare(weight, backend="numba_lookup_128")
+    packed = sk.prepare(weight, backend=f"numba_lookup_{depth}")
     assert torch.equal(sk.linear(x, packed), x[:, :-1])
 
 

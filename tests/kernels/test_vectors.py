@@ -62,7 +62,8 @@ def expand_by_every_mask(target, precision):
 
     def body(arrays):
         for mask in span(0, arrays.count):
-            simd.store(arrays.target + mask * simd.lanes, simd.expand(arrays.source, mask))
+            expanded = simd.expand(arrays.source + simd.lanes // 2, mask)
+            simd.store(arrays.target + mask * simd.lanes, expanded)
 
     return kernel_of(body, precision.stored, precision.summed)
 
@@ -97,7 +98,8 @@ def test_narrowing_rounds_as_torch_does(runtime, name):
 def test_expand_under_every_mask(runtime, name):
     precision = PRECISIONS[name]
     lanes = Simd(runtime.target, precision).lanes
-    values = raw_bits(torch.arange(1, lanes + 1).to(getattr(torch, name)))
+    before = torch.full([lanes // 2], torch.nan)  # may be read, but must not be used
+    values = raw_bits(torch.cat([before, torch.arange(1, lanes + 1)]).to(getattr(torch, name)))
     result = np.zeros((1 << lanes, lanes), precision.summed)
     runtime.run(expand_by_every_mask, [precision], Arrays(len(result), values, result))
     bits = np.arange(1 << lanes)[:, None] >> np.arange(lanes) & 1

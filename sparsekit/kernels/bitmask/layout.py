@@ -2,7 +2,7 @@
 
 A slab is GROUP rows. A tile holds `depth` bits for each of its rows in turn, and their values in
 the same order. So a few input rows stream through the layout once, and many find each tile in one
-piece.
+piece. The values have `LEAD` zeros before them.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ from ..jit.target import Target
 from .sifting import sifter
 
 MASK_SLACK = 8  # a row's mask is read as 64 bits, whatever the depth
+LEAD = 16  # a vector load may start before the first value that it is for
 
 
 class Bitmask(NamedTuple):
@@ -56,9 +57,9 @@ def _blank(n_out: int, n_in: int, depth: int, nnz: int, bits: np.dtype) -> Bitma
         slabs,
         steps,
         first_rows=np.arange(slabs + 1, dtype=np.int64) * GROUP,
-        starts=np.full(slabs * steps + 1, nnz, np.int64),
+        starts=np.full(slabs * steps + 1, LEAD + nnz, np.int64),
         masks=memory.zeros(slabs * steps * GROUP * depth // 8 + MASK_SLACK, np.uint8),
-        values=memory.zeros(nnz + 2 * SLACK, bits),
+        values=memory.zeros(LEAD + nnz + 2 * SLACK, bits),
     )
 
 
@@ -86,7 +87,7 @@ def with_mask(mask: np.ndarray, n_in: int, depth: int, bits: np.dtype) -> Bitmas
     words = masks.view(np.uint64).reshape(slabs * steps, GROUP * depth // 64)
     counts = np.bitwise_count(words).sum(1, dtype=np.int64)
     packed = _blank(n_out, n_in, depth, counts.sum(), bits)
-    packed.starts[:-1], packed.masks[:-MASK_SLACK] = counts.cumsum() - counts, masks
+    packed.starts[:-1], packed.masks[:-MASK_SLACK] = LEAD + counts.cumsum() - counts, masks
     return packed
 
 
@@ -108,7 +109,8 @@ def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     slabs, steps, rows, columns = np.unravel_index(
         bits, (max(packed.slabs, 1), max(packed.steps, 1), GROUP, packed.depth)
     )
-    return slabs * GROUP + rows, steps * packed.depth + columns, packed.values[: len(bits)]
+    values = packed.values[LEAD : LEAD + len(bits)]
+    return slabs * GROUP + rows, steps * packed.depth + columns, values
 
 
 def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
@@ -121,7 +123,7 @@ def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
             if slab < 0:
                 return
             top = slab * GROUP
-            slot = csr.offsets[top]
+            slot = LEAD + csr.offsets[top]
             for step in range(packed.steps):
                 tile, left = slab * packed.steps + step, step * packed.depth
                 packed.starts[tile] = slot

@@ -12,7 +12,7 @@ from ..jit.runtime import Runtime
 from ..jit.schedule import next_unit
 from ..jit.target import Target
 from ..jit.tracer import I8, Value, Variable, choose, count_ones, least, span, tile
-from .layout import Bitmask, bitmask_record
+from .layout import LEAD, Bitmask, bitmask_record
 
 RUN_BYTES = 64  # copied at a time
 
@@ -34,7 +34,8 @@ def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], Non
     @tile
     def move_tile(packed: Bitmask, rows: Rows, slab: Value, step: Value) -> None:
         number, top = slab * packed.steps + step, slab * GROUP
-        # A slab's values take the same range in both orders. The next slab may be another thread's.
+        # A slab's values take the same range in both orders, but for the lead. The next slab may
+        # be another thread's.
         slot, end = Variable(packed.starts[number]), packed.starts[(slab + 1) * packed.steps]
         for row in span(0, least(packed.n_out - top, GROUP)):
             masks, count = packed.masks + (number * GROUP + row) * (depth // 8), Variable(0)
@@ -42,7 +43,7 @@ def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], Non
                 count += count_ones((masks + first // 8).bits(min(depth - first, 64)))
             entry = rows.cursors[top + row]
             source, target = rows.values + entry, packed.values + slot
-            has_room = (entry + count + run < end) & (slot + count + run < end)
+            has_room = (entry + count + run < end - LEAD) & (slot + count + run < end)
             by_runs = choose(has_room, count, 0)
             for i in span(0, by_runs, run):
                 (target + i).write((source + i).read(octets))

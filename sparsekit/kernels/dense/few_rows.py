@@ -6,19 +6,21 @@ from typing import Any
 from ...host.machine import Caches
 from ..frame import bands
 from ..frame.bands import Ahead, Stretch
-from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
+from ..frame.operands import Call, Unit, clear, copy, load_rows, store_outputs, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
+from ..frame.streams import STREAMS, streams_floats
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, choose, least, repeat, span, when
+from ..jit.tracer import Pointer, Value, Variable, choose, least, repeat, shuffle, span, when
 from .layout import RowMajor, row_major_record
 
 STRETCH = 64  # vectors
 SMALLEST_BATCH, LARGEST_BATCH = 24, 96
 FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than dot products save
 FEWEST_WIDENED = 18  # rows
+MOST_STREAMED = 6  # rows: more leave time to fetch the next band
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
@@ -46,13 +48,21 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     height, columns = bands.band_height(simd), simd.columns
 
-    def add_band(call: Call, weight: RowMajor, unit: Unit, slab: Value, band: Value) -> None:
-        """Rows past the weight's last repeat that one, and their sums are never stored."""
-        top = slab * GROUP + band * height
-        rows = [call.weight + least(top + r, weight.n_out - 1) * weight.n_in for r in range(height)]
-        tiles = bands.count_tiles(simd, unit)
-        pace = (tiles + (height * columns * precision.itemsize - 1)) // tiles
-        ahead = Ahead(call.weight + (top + height) * weight.n_in, Variable(0), pace)
+    def add_band(
+        call: Call,
+        weight: RowMajor,
+        unit: Unit,
+        band: Value,
+        top: Value,
+        gap: Value | int,
+        ahead: Ahead | None,
+    ) -> None:
+        """Add the products of weight rows that lie `gap` apart, from `top` on.
+
+        Rows past the weight's last repeat that one, and their sums are never stored.
+        """
+        numbers = [least(top + gap * r, weight.n_out - 1) for r in range(height)]
+        rows = [call.weight + number * weight.n_in for number in numbers]
         whole, left = weight.n_in & -columns, Variable(0)
         edges = [unit.spare.to(call.weight.element) + r * columns for r in range(height)]
         for _ in repeat(lambda: left < weight.n_in):
@@ -71,7 +81,7 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
             left.set(left + count)
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
-        if not _widens_first(simd):
+        if not _widens_first(simd) or stretch.ahead is None:
             bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
             return
         with when(unit.rows < FEWEST_WIDENED):
@@ -91,11 +101,41 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 count += simd.count_subnormals(row, stretch.columns)
         return count
 
+    def sum_slab(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
+        tiles = bands.count_tiles(simd, unit)
+        pace = (tiles + (height * columns * precision.itemsize - 1)) // tiles
+        for band in span(0, GROUP // height):
+            top = slab * GROUP + band * height
+            ahead = Ahead(call.weight + (top + height) * weight.n_in, Variable(0), pace)
+            add_band(call, weight, unit, band, top, 1, ahead)
+        bands.store_bands(simd, call, weight, unit, slab)
+
+    def sum_streams(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
+        """Sum a slab's worth of rows, a run from each stream. A band has one row of each run."""
+        run = GROUP // STREAMS
+        first, gap = slab * run, weight.slabs * run
+        for band in span(0, run):
+            add_band(call, weight, unit, band, first + band, gap, None)
+        by_stream = [band * STREAMS + stream for stream in range(STREAMS) for band in range(run)]
+        for row in span(0, unit.rows):
+            sums = bands.added_up(simd, unit, row)
+            simd.store(sums, shuffle(simd.load(sums, GROUP), None, by_stream))
+            for stream in span(0, STREAMS):
+                top, own = first + stream * gap, sums + stream * run
+                with when(top < weight.n_out):
+                    store_outputs(
+                        simd, call, weight, unit.first_row + row, top, top + run, own, run
+                    )
+
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
-            for band in span(0, GROUP // height):
-                add_band(call, weight, unit, slab, band)
-            bands.store_bands(simd, call, weight, unit, slab)
+            if not streams_floats(target):
+                sum_slab(call, weight, unit, slab)
+                continue
+            with when(unit.rows < MOST_STREAMED + 1):
+                sum_streams(call, weight, unit, slab)
+            with when(unit.rows > MOST_STREAMED):
+                sum_slab(call, weight, unit, slab)
 
     return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

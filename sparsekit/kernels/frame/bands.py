@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..jit.simd import Simd
 from ..jit.tracer import Pointer, Value, Variable, cases, choose, span
+from . import streams
 from .operands import Call, Unit, store_slab
 from .slabs import GROUP
 
@@ -35,7 +36,7 @@ class Stretch(NamedTuple):
     weights: list[Pointer]  # one for each of its rows
     left: Value  # the first column
     columns: Value  # whole vectors
-    ahead: Ahead
+    ahead: Ahead | None  # None if each row goes on a stream, which is fetched just ahead of it
 
 
 def band_height(simd: Simd) -> int:
@@ -84,7 +85,11 @@ def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int)
     if len(passing) < len(kept):
         kept, passing, by_passing = passing, kept, [list(own) for own in zip(*totals, strict=True)]
     for column in span(0, stretch.columns, simd.columns):
-        stretch.ahead.advance(simd)
+        if stretch.ahead:
+            stretch.ahead.advance(simd)
+        else:
+            for row in stretch.weights:
+                (row + column).prefetch(streams.AHEAD)
         held = [simd.operand(each + column) for each in kept]
         for own, each in zip(by_passing, passing, strict=True):
             operand = simd.operand(each + column)
@@ -97,12 +102,15 @@ def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int)
 
 def store_bands(simd: Simd, call: Call, weight: Any, unit: Unit, slab: Value) -> None:
     """Add up a slab's partial sums, and store them in y."""
-    height, lanes = band_height(simd), simd.lanes
     for row in span(0, unit.rows):
-        sums = unit.sums + row * slab_sums(simd)
-        for top in range(0, GROUP, lanes):
-            bands = range(top // height, (top + lanes) // height)
-            simd.store(
-                sums + top, simd.folded([simd.load(sums + b * lanes) for b in bands], height)
-            )
-        store_slab(simd, call, weight, slab, unit.first_row + row, sums)
+        store_slab(simd, call, weight, slab, unit.first_row + row, added_up(simd, unit, row))
+
+
+def added_up(simd: Simd, unit: Unit, row: Value) -> Pointer:
+    """Add up the partial sums of one row of x, and return where its totals lie, band by band."""
+    height, lanes = band_height(simd), simd.lanes
+    sums = unit.sums + row * slab_sums(simd)
+    for top in range(0, GROUP, lanes):
+        bands = range(top // height, (top + lanes) // height)
+        simd.store(sums + top, simd.folded([simd.load(sums + b * lanes) for b in bands], height))
+    return sums

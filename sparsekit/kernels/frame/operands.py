@@ -65,7 +65,7 @@ def clear(simd: Simd, target: Pointer, count: Value | int) -> None:
 
 def copy(simd: Simd, source: Pointer, target: Pointer, count: Value) -> None:
     """Copy exactly `count` stored numbers, as they are or into the summed format."""
-    for i, lanes in pieces(simd, count):
+    for i, lanes in pieces(count, simd.lanes):
         move(simd, source + i, target + i, lanes)
 
 
@@ -77,10 +77,10 @@ def move(simd: Simd, source: Pointer, target: Pointer, lanes: int) -> None:
         simd.store(target, simd.load(source, lanes))
 
 
-def pieces(simd: Simd, count: Value) -> Iterator[tuple[Value, int]]:
-    """Emit a loop over whole vectors, and then one over the numbers that are left."""
-    whole = count & -simd.lanes
-    yield from ((i, simd.lanes) for i in span(0, whole, simd.lanes))
+def pieces(count: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+    """Emit a loop over whole vectors of `lanes`, and then one over the numbers that are left."""
+    whole = count & -lanes
+    yield from ((i, lanes) for i in span(0, whole, lanes))
     yield from ((i, 1) for i in span(whole, count))
 
 
@@ -110,14 +110,21 @@ def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> Value:
 def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:
     """Add the bias to one slab's sums for one row of x, and store them in y."""
     top = weight.first_rows[slab]
-    count = least(weight.first_rows[slab + 1], weight.n_out) - top
+    store_outputs(simd, call, weight, row, top, weight.first_rows[slab + 1], sums, simd.lanes)
+
+
+def store_outputs(
+    simd: Simd, call: Call, weight: Any, row: Value, top: Value, end: Value, sums: Pointer, run: int
+) -> None:
+    """Likewise for the outputs from `top` to `end` that exist, `run` at a time."""
+    count = least(end, weight.n_out) - top
     y = call.y + row * weight.n_out + top
-    for i, lanes in pieces(simd, count):
+    for i, lanes in pieces(count, run):
         simd.store(y + i, simd.load(sums + i, lanes) + load_bias(simd, call, top + i, lanes))
 
 
 def load_bias(simd: Simd, call: Call, output: Value, lanes: int) -> Value:
-    bias = Variable(simd.zero if lanes == simd.lanes else simd.lane(simd.zero, 0))
+    bias = Variable(simd.zero if lanes == simd.lanes else simd.lane(simd.zero, 0, lanes))
     with when(call.bias.exists):
         bias.set(simd.load(call.bias + output, lanes))
     return bias

@@ -45,7 +45,7 @@ def unfold(target: Target, precision: Precision) -> Callable[[Any], None]:
                 with when(is_within):
                     copy(simd, job.x + pixel * image.channels, patch, image.channels)
                 with when(is_within ^ 1):
-                    for at, lanes in pieces(simd, image.channels):
+                    for at, lanes in pieces(image.channels, simd.lanes):
                         (patch + at).write(Value(constant(ir.VectorType(patch.element, lanes), 0)))
 
     def kernel(words: Any) -> None:

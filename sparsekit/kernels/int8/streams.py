@@ -1,13 +1,10 @@
-"""Read the weights from several places at once, when there is only one row of x.
-
-Such a product waits on memory, and a core fetches four distant runs of addresses faster than one:
-on Zen 3, by 15%. So the slabs are cut into equal *streams*, and a unit takes its share of each.
-"""
+"""One row of x in int8, by the streams of `frame/streams.py`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..frame.operands import Call, Unit
+from ..frame.streams import STREAMS, slab_at
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Target
@@ -15,7 +12,6 @@ from ..jit.tracer import Value, least, when
 from .lines import SPARE
 from .totals import Totals
 
-STREAMS = 4
 MOST_LINES = 2  # that a step of one row can have
 
 
@@ -43,12 +39,6 @@ def by_row_count(target: Target, unit: Unit) -> Iterator[bool]:
         yield False
 
 
-def share(weight: Any, unit: Unit) -> tuple[Value, Value]:
-    """The first and the end of a unit's places in every stream."""
-    length = _length(weight)
-    return length * unit.first_slab // weight.slabs, length * unit.end_slab // weight.slabs
-
-
 def open_streams(
     simd: Simd, call: Call, weight: Any, unit: Unit, place: Value, count: Value, height: int
 ) -> Sequence[Stream]:
@@ -58,14 +48,10 @@ def open_streams(
     """
     streams = []
     for number in range(STREAMS):
-        first = least(_length(weight) * number + place, weight.slabs)
+        first = least(slab_at(weight, number, place), weight.slabs)
         end, offset = least(first + count, weight.slabs), count * (number * height)
         own = unit._replace(sums=unit.sums + offset)
         left, width = least(first * height, weight.n_out), (end - first) * height
         totals = Totals(simd, call, weight, own, left, width, unit.spare + SPARE + offset)
         streams.append(Stream(first, end, totals))
     return streams
-
-
-def _length(weight: Any) -> Value:
-    return (weight.slabs + (STREAMS - 1)) // STREAMS

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from . import sixteen_bits
 from .simd import Simd, shuffle_bytes
-from .tracer import I8, I16, I32, Pointer, Value, constant, joined, shuffle
+from .tracer import I8, I16, I32, Pointer, Value, call, constant, joined, shuffle
 
 RUN = 16
 AT_ONCE = 32
@@ -21,10 +21,10 @@ _BYTES = ir.VectorType(I8, AT_ONCE)
 def planes_pay(simd: Simd, size: int) -> bool:
     """Whether they beat loading lane by lane, which costs the same for a table of any size.
 
-    On Zen 3 they do, narrowly, for 512 bytes. Other cores may shuffle at half its rate.
+    On Zen 3 they do up to 256 bytes, and at 512 take a quarter longer.
     """
     is_able = simd.target.name == "avx2" and simd.precision.itemsize < 8
-    return is_able and size * simd.precision.itemsize <= (512 if simd.target.is_zen else 256)
+    return is_able and size * simd.precision.itemsize <= 256
 
 
 class Planes:
@@ -42,8 +42,7 @@ class Planes:
         """The numbers at the next 32 one-byte indices, as four vectors."""
         simd, wanted = self._simd, indices.read(_BYTES)
         if simd.precision.name != "float16":  # the order that interleaving will undo
-            fours = wanted.view(ir.VectorType(I32, 8))
-            wanted = shuffle(fours, None, [0, 2, 4, 6, 1, 3, 5, 7]).view(_BYTES)
+            wanted = self._evens_first(wanted)
         found = [shuffle_bytes(simd.target, plane, wanted) for plane in self._runs[0]]
         for run in self._runs[1:]:
             wanted = simd.in_register(wanted - RUN)
@@ -52,6 +51,15 @@ class Planes:
                 for byte, plane in zip(found, run, strict=True)
             ]
         return self._whole(found)
+
+    def _evens_first(self, indices: Value) -> Value:
+        """The even runs of four bytes, and then the odd ones."""
+        kind, order = ir.VectorType(I32, 8), [0, 2, 4, 6, 1, 3, 5, 7]
+        if self._simd.target.is_emulated:
+            return shuffle(indices.view(kind), None, order).view(_BYTES)
+        # Hidden, or LLVM would make two shuffles of this one, which is 5% slower on Zen 3.
+        places = self._simd.in_register(Value(ir.Constant(kind, order)))
+        return call("llvm.x86.avx2.permd", kind, indices.view(kind).llvm, places.llvm).view(_BYTES)
 
     def _split(self, numbers: Pointer) -> list[Value]:
         """A run's planes, from the least significant. Each fills both halves of its vector."""

@@ -115,9 +115,10 @@ class Simd:
     def for_loads(self, address: Pointer) -> Pointer:
         """The same address, ready for several loads.
 
-        Zen 5 adds an index for nothing, which makes lists 5% faster than working the sum out does.
+        AMD's cores add an index for nothing. That makes lists 5% faster on Zen 5 than working the
+        sum out does, and up to 18% on Zen 3.
         """
-        return address if self.target.is_zen and self.target.name == "avx512" else opaque(address)
+        return address if self.target.is_zen else opaque(address)
 
     def lane(self, vector: Value, index: int, count: int = 1) -> Value:
         """`count` lanes from `index` on, as a shorter vector."""
@@ -234,7 +235,7 @@ class Simd:
     def expand(self, values: Pointer, mask: Value) -> Value:
         """Spread consecutive values over the lanes whose bits are set in `mask`; zero the rest.
 
-        Reads a whole vector of values, however few are used.
+        Reads a whole vector of values, however few are used, from up to half a vector before them.
         """
         if self.target.name == "avx512":
             if self.precision.itemsize == 2 and self.target.has("avx512vbmi2"):
@@ -258,48 +259,52 @@ class Simd:
 
     def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
         vector = self.zero.llvm
-        for lane, index in enumerate(indices.several(self.lanes)):
+        by_twos = self.target.name == "avx2" and indices.element != I32
+        for lane, index in enumerate((indices.by_twos if by_twos else indices.several)(self.lanes)):
             vector = builder().insert_element(vector, table[index].llvm, I32(lane))
         return Value(vector)
 
     def _expand_halves(self, values: Pointer, mask: Value) -> Value:
         """AVX2: one byte shuffle, within each half of the vector, also zeroes and widens.
 
-        Each half loads its own values. On Zen 3 that is 1.4 times as fast as permuting across them.
+        So each half must hold its own values. In 16 bits both hold them all. Otherwise the load is
+        centred on the point where the first half's values end, and may start before `values`.
         """
-        half = ir.VectorType(I8, 16)
-        run = min(self.lanes, 16 // self.precision.itemsize)  # the lanes that one load can fill
-        low = high = values.read(half)
-        if run < self.lanes:
-            high = (values + count_ones(mask & (1 << run) - 1)).read(half)
-        order = self._orders(mask, 32 // self.lanes, run)
-        both = shuffle(low, high, range(32))
-        return shuffle_bytes(self.target, both, order).view(self.vector)
+        if self.precision.itemsize == 2:
+            source = shuffle(values.read(ir.VectorType(I8, 16)), None, [*range(16)] * 2)
+        else:
+            half = self.lanes // 2
+            start = values + count_ones(mask & (1 << half) - 1) + -half
+            source = start.read(ir.VectorType(I8, 32))
+        return shuffle_bytes(self.target, source, self._orders(mask, 32 // self.lanes)).view(
+            self.vector
+        )
 
     def _expand_bytes(self, values: Pointer, mask: Value) -> Value:
         """Shuffle at most 16 bytes by a table."""
-        order = self._orders(mask, self.precision.itemsize, self.lanes)
+        order = self._orders(mask, self.precision.itemsize)
         spread = shuffle_bytes(self.target, values.read(order.llvm.type), order)
         return self.widen(spread.view(ir.VectorType(values.element, self.lanes)))
 
-    def _orders(self, mask: Value, lane_bytes: int, run: int) -> Value:
-        """Where each byte comes from, looked up by mask in a constant table.
+    def _orders(self, mask: Value, lane_bytes: int) -> Value:
+        """Where each byte comes from, by mask, from a table. A value fills the top of its lane."""
+        size, width, half = self.precision.itemsize, self.lanes * lane_bytes, self.lanes // 2
+        is_centred = self.lanes * size > 16
 
-        Each `run` of lanes counts from its own first value. A value fills the top of its lane.
-        """
-        size, width = self.precision.itemsize, self.lanes * lane_bytes
+        def place(bits: int, lane: int) -> int:
+            """Which value a lane takes, among the 16 bytes that it can reach."""
+            before = (bits & (1 << lane) - 1).bit_count()
+            return (before - (bits & (1 << half) - 1).bit_count()) % half if is_centred else before
 
         def entries() -> bytearray:
             return bytearray(
-                ((bits & (1 << lane) - 1) >> lane // run * run).bit_count() * size + byte
-                if bits >> lane & 1 and byte >= 0
-                else ZERO_BYTE
+                place(bits, lane) * size + byte if bits >> lane & 1 and byte >= 0 else ZERO_BYTE
                 for bits in range(1 << self.lanes)
                 for lane in range(self.lanes)
                 for byte in range(size - lane_bytes, size)
             )
 
-        start = constant_table(f"expand_{self.lanes}_{lane_bytes}_{run}", entries)
+        start = constant_table(f"expand_{self.lanes}_{lane_bytes}", entries)
         return (start + mask * width).read(ir.VectorType(I8, width))
 
 

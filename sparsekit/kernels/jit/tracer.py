@@ -134,6 +134,20 @@ class Pointer(Value):
             word = (self + first).bits(shared * size)
             yield from (bit_field(word, i * size, size, scale) for i in range(shared))
 
+    def by_twos(self, count: int) -> Iterator[Value]:
+        """x86: the next `count` integers of 8 or 16 bits, in three instructions for each two.
+
+        `several` takes four, but can scale them too.
+        """
+        size = self.element.width
+        shared = min(count, 8) if size == 8 else 2
+        for first in range(0, count, shared):
+            word = (self + first).bits(shared * size)
+            for _ in range(shared // 2):
+                word = hidden(word, "r")
+                yield from (word & (1 << size) - 1, word >> size & (1 << size) - 1)
+                word = word >> 2 * size
+
     def write(self, value: Value) -> None:
         content = value.llvm
         builder().store(content, builder().bitcast(self.llvm, content.type.as_pointer()), align=1)
@@ -229,9 +243,9 @@ def constant_table(name: str, entries: Callable[[], bytearray]) -> Pointer:
     return Pointer(builder().bitcast(module.globals[name], I8.as_pointer()), I8)
 
 
-def cases(value: Value, last: int) -> Iterator[int]:
-    """Emit the body once for each number from 1 to `last`, and run the one that `value` equals."""
-    for number in range(1, last + 1):
+def cases(value: Value, last: int, first: int = 1) -> Iterator[int]:
+    """Emit the body for each number from `first` to `last`, and run the one that `value` equals."""
+    for number in range(first, last + 1):
         with when(value.equals(number)):
             yield number
 

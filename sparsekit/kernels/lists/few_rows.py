@@ -141,8 +141,8 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
             store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
 
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
-        if counts[-1] >= BATCH and shares_decoding(simd, window is not None):
-            align_stack()  # a step of several rows is more than the registers hold
+        if window and (planes_pay(simd, window) or (counts[-1] >= BATCH and lanes == GROUP)):
+            align_stack()  # a step's planes, or several rows', are more than the registers hold
         for slab in span(unit.first_slab, unit.end_slab):
             for way in simd.ways(unit.subnormals + weight.subnormals):
                 # The other way is too rare to be worth more code.

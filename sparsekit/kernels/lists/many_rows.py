@@ -20,7 +20,6 @@ from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
-QUICKEST_PLANES = 256  # bytes in a step of x
 AHEAD = 512  # slots to prefetch ahead
 
 
@@ -54,9 +53,7 @@ def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
     """
     if few_rows.shares_decoding(simd, window is not None):
         return 2
-    if window is None or bundle > 1 or not planes_pay(simd, window):
-        return 0
-    return 1 if window * simd.precision.itemsize <= QUICKEST_PLANES else 0
+    return 1 if window is not None and bundle == 1 and planes_pay(simd, window) else 0
 
 
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..frame import streams
 from ..frame.operands import Call, Unit, load_rows, store_slab
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
@@ -10,12 +11,13 @@ from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, cases, span
+from ..jit.tracer import Pointer, Value, Variable, cases, least, span, when
 from . import couples
 from .layout import DEPTH, TILE, Pairs, pairs_record
 
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
 ONE_PASS = 8  # vectors of sums, at most
+TURN = 16  # columns that one stream reads before the next does
 
 
 def _batch(simd: Simd) -> int:
@@ -23,16 +25,16 @@ def _batch(simd: Simd) -> int:
 
 
 def tiling(simd: Simd) -> Tiling:
-    return Tiling(recipe=pick, batch=_batch(simd), sums=GROUP)
+    return Tiling(recipe=pick, batch=_batch(simd), sums=streams.STREAMS * GROUP)
 
 
 def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
-    multiply = stage(simd, _batch(simd))
+    multiply = stage(simd, _batch(simd), streams.streams_floats(target))
     return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, multiply)
 
 
-def stage(simd: Simd, most_rows: int) -> Stage:
+def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
     """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
     lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
 
@@ -61,7 +63,11 @@ def stage(simd: Simd, most_rows: int) -> Stage:
                 simd.store(unit.sums + row * GROUP + each, sum(chained[1:], chained[0]))
 
     def add_pair(
-        values: Pointer, selectors: Value, x: Pointer, line: Value, totals: list[list[Variable]]
+        values: Pointer,
+        selectors: Value,
+        x: Pointer,
+        line: Value | int,
+        totals: list[list[Variable]],
     ) -> None:
         """Add the products of one group of four columns, for each row of x."""
         pair = [(simd.load(values + j * GROUP), selectors >> 2 * j) for j in range(2)]
@@ -70,9 +76,39 @@ def stage(simd: Simd, most_rows: int) -> Stage:
             for j, (weights, choices) in enumerate(pair):
                 own[j % len(own)] += weights * simd.select(inputs, choices)
 
-    def multiply(simd: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
+    def sum_streams(call: Call, weight: Pairs, unit: Unit, place: Value) -> None:
+        """Multiply a lone row by the slab at one place in each stream. The last may be repeated."""
+        slabs = [streams.slab_at(weight, number, place) for number in range(streams.STREAMS)]
+        firsts = [least(slab, weight.slabs - 1) * weight.steps for slab in slabs]
+        totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in slabs]
+        for step in span(0, weight.steps):
+            for left in range(0, DEPTH, TURN):
+                for first, own in zip(firsts, totals, strict=True):
+                    take_turn(weight, first + step, unit.inputs + step * DEPTH, left, own)
+        for number, own in enumerate(totals):
+            for v, total in enumerate(own):
+                simd.store(unit.sums + number * GROUP + v * lanes, total)
+        for stream in span(0, streams.STREAMS):
+            slab = streams.slab_at(weight, stream, place)
+            with when(slab < weight.slabs):
+                store_slab(simd, call, weight, slab, unit.first_row, unit.sums + stream * GROUP)
+
+    def take_turn(
+        weight: Pairs, tile: Value, x: Pointer, left: int, totals: list[Variable]
+    ) -> None:
+        """Add the products of a tile's `TURN` columns from `left` on."""
+        words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
+        if left == 0:
+            words.prefetch(streams.AHEAD)  # the values come faster if left to the hardware
+        selectors = [simd.load_words(words + top) for top in range(0, GROUP, lanes)]
+        for column in range(left, left + TURN, 4):
+            for v, total in enumerate(totals):
+                pair = values + (column * GROUP // 2 + v * lanes)
+                add_pair(pair, selectors[v] >> column, x + column, 0, [[total]])
+
+    def sum_slabs(call: Call, weight: Pairs, unit: Unit, fewest: int) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
-            for rows in cases(unit.rows, most_rows):
+            for rows in cases(unit.rows, most_rows, fewest):
                 if simd.per_lane > 1:
                     couples.sum_slab(simd, weight, unit, slab, rows)
                     continue
@@ -82,5 +118,15 @@ def stage(simd: Simd, most_rows: int) -> Stage:
                     sum_rows(weight, unit, slab, top, rows, vectors)
             for row in span(0, unit.rows):
                 store_slab(simd, call, weight, slab, unit.first_row + row, unit.sums + row * GROUP)
+
+    def multiply(_: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
+        if not streams_lone_row:
+            sum_slabs(call, weight, unit, fewest=1)
+            return
+        with when(unit.rows.equals(1)):
+            for place in span(*streams.share(weight, unit)):
+                sum_streams(call, weight, unit, place)
+        with when(unit.rows > 1):
+            sum_slabs(call, weight, unit, fewest=2)
 
     return multiply

@@ -12,6 +12,7 @@ from ..frame.operands import Call, Unit
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
+from ..frame.streams import share
 from ..int8 import streams
 from ..int8.lines import HEADER, SPARE, Lines
 from ..int8.steps import DEEPEST, steps_for
@@ -185,7 +186,7 @@ def multiply_quads(
 
     def multiply_streams(call: Call, weight: Quads, unit: Unit) -> None:
         one = Value(raw(1))
-        for place in span(*streams.share(weight, unit)):
+        for place in span(*share(weight, unit)):
             runs = streams.open_streams(simd, call, weight, unit, place, one, shape.height)
             for step in span(0, weight.steps):
                 count, line = form.of_step(unit, step)

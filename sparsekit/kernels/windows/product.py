@@ -13,6 +13,7 @@ from ..frame.operands import Call, Unit
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
+from ..frame.streams import share
 from ..int8 import streams
 from ..int8.lines import HEADER, SPARE
 from ..int8.steps import steps_for
@@ -115,7 +116,7 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
                 run.totals.add(form, line, Value(raw(0)), by_line, step, top, simd.lanes)
 
     def multiply_streams(call: Call, weight: Windows, unit: Unit) -> None:
-        first, end = streams.share(weight, unit)
+        first, end = share(weight, unit)
         runs = streams.open_streams(simd, call, weight, unit, first, end - first, simd.lanes)
         for step in span(0, weight.steps):
             count, line = form.of_step(unit, step)

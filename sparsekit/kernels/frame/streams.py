@@ -1,0 +1,35 @@
+"""Read the weights from several places at once, in a product that waits on memory.
+
+A Zen 3 core fetches four distant runs of addresses 15 to 45% faster than one. So the slabs are cut
+into equal *streams*, and a unit takes the same *places* in each. That pays only in a kernel with
+time to spare: one that decodes a bitmask or lists is as quick without.
+"""
+
+from typing import Any
+
+from ..jit.target import Target
+from ..jit.tracer import Value
+from .operands import Unit
+
+STREAMS = 4
+AHEAD = 384  # bytes to prefetch ahead in a stream of floats
+
+
+def streams_floats(target: Target) -> bool:
+    """Whether the float kernels use streams. They are timed only with AVX2."""
+    return target.name == "avx2"
+
+
+def share(weight: Any, unit: Unit) -> tuple[Value, Value]:
+    """The first and the end of a unit's places in every stream."""
+    length = _length(weight)
+    return length * unit.first_slab // weight.slabs, length * unit.end_slab // weight.slabs
+
+
+def slab_at(weight: Any, stream: Value | int, place: Value) -> Value:
+    """The slab at a place in a stream. In the last streams, it may be past the weight's end."""
+    return _length(weight) * stream + place
+
+
+def _length(weight: Any) -> Value:
+    return (weight.slabs + (STREAMS - 1)) // STREAMS
