@@ -15,6 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
+LOOP_ALIGNMENT = 32  # bytes. At LLVM's own 16, a few loops fall badly and lose 12% on Zen 3.
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
@@ -311,6 +312,7 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
 
 def _as_written(module: ir.Module) -> ir.MDValue:
     hints = [
+        module.add_metadata(["llvm.loop.align", I32(LOOP_ALIGNMENT)]),
         module.add_metadata(["llvm.loop.unroll.disable"]),
         module.add_metadata(["llvm.loop.vectorize.width", I32(1)]),
         module.add_metadata(["llvm.loop.interleave.count", I32(1)]),

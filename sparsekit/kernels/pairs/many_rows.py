@@ -83,11 +83,11 @@ def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) ->
     """Add a tile's products, four columns at a time. `values` are its own, ready to broadcast."""
     # Each row's selector takes a general register.
     together, width, per_lane = min(rows_together(step), 8), step.width, step.simd.per_lane
-    below = step.tile + weight.steps  # the next tile: too far away for the hardware to foresee
-    (weight.selectors + below * GROUP).prefetch()
+    later = _tile_to_fetch(weight, step)
+    (weight.selectors + later * GROUP).prefetch()
     share = TILE // GROUP
     for top in span(0, GROUP, together):
-        ahead = weight.values + below * TILE + top * share
+        ahead = weight.values + later * TILE + top * share
         ahead.prefetch(size=together * share * step.simd.precision.itemsize)
         sums = [step.sums + (top + r) * width for r in range(together)]
         totals = [Totals(step).load(own) for own in sums]
@@ -101,6 +101,16 @@ def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) ->
                 selector.set(selector >> 4)
         for own, target in zip(totals, sums, strict=True):
             own.store(target)
+
+
+def _tile_to_fetch(weight: Pairs, step: Step) -> Value:
+    """A tile that comes later, since the hardware cannot foresee their order.
+
+    The very next is in the slab below. This slab's next one is a whole block away, which gives
+    memory more time: on Zen 3, 8 to 32 rows are 13 to 25% faster for it. No other CPU has been
+    timed both ways.
+    """
+    return step.tile + (1 if step.simd.target.name == "avx2" else weight.steps)
 
 
 def _add_entries(
