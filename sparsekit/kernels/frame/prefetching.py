@@ -16,3 +16,12 @@ def prefetching_for(target: Target) -> Prefetching:
     Zen 3 and 5 gain nothing from it, and no other CPU has been timed both ways.
     """
     return Prefetching(8192, level=2) if target.cpu == "znver4" else Prefetching(4096, level=1)
+
+
+def fetches_early_for_panels(target: Target) -> bool:
+    """Whether many rows on lists and pairs fetch their weights long before they need them.
+
+    On Zen 3, a few dozen rows from memory gain up to 10% on lists and 25% on pairs, and a weight in
+    cache loses 1%. No other CPU has been timed both ways.
+    """
+    return target.name == "avx2"

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, rows_together
+from ..frame.prefetching import fetches_early_for_panels
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -14,13 +15,15 @@ from ..jit.pair_simd import coupling_simd
 from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, span
+from ..jit.tracer import Pointer, Value, Variable, span, when
 from . import couples, few_rows
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
 AHEAD = 512  # slots to prefetch ahead
+NARROW = 2  # vectors: up to this many, each trip prefetches. A wider panel has no load to spare.
+LONG_ROW, FETCHED = 10, 24  # entries in a step: from which a row is fetched early, and how many
 
 
 def panel_simd(simd: Simd, in_registers: bool) -> Simd:
@@ -103,9 +106,11 @@ def interleave(
             size = counts[0] * GROUP
             values = widened(simd, stored, size, step.spare)
             for lane in span(0, GROUP, together):
+                if step.vectors > NARROW and fetches_early_for_panels(target):
+                    fetch_share(stored, columns, counts[0], lane, together)
                 totals = [Totals(step) for _ in range(together)]
                 for i in span(lane, counts[lane] * GROUP, GROUP):
-                    if step.vectors <= 2:  # wider panels leave the hardware time to keep ahead
+                    if step.vectors <= NARROW:
                         (stored + i + AHEAD).prefetch()
                         (columns + i + AHEAD).prefetch()
                     add_entries(step, totals, values + i, columns + i)
@@ -113,6 +118,15 @@ def interleave(
                 for r, own in enumerate(totals):
                     own.add_to(step.sums + rows[lane + r] * step.width)
             slot += size
+
+    def fetch_share(
+        stored: Pointer, columns: Pointer, length: Value, lane: Value, rows: int
+    ) -> None:
+        """Before `rows` of a group are summed, fetch their share of a later group's slots."""
+        with when(length > LONG_ROW - 1):
+            later = lane * length + 2 * AHEAD
+            (stored + later).prefetch(size=FETCHED * rows * precision.itemsize)
+            (columns + later).prefetch()
 
     def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
         line: list[Value] = []

@@ -15,6 +15,7 @@ from ..frame.panels import (
     panel_kernel,
     rows_together,
 )
+from ..frame.prefetching import fetches_early_for_panels
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -106,11 +107,9 @@ def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) ->
 def _tile_to_fetch(weight: Pairs, step: Step) -> Value:
     """A tile that comes later, since the hardware cannot foresee their order.
 
-    The very next is in the slab below. This slab's next one is a whole block away, which gives
-    memory more time: on Zen 3, 8 to 32 rows are 13 to 25% faster for it. No other CPU has been
-    timed both ways.
+    The very next is in the slab below, and this slab's next one is a whole block away.
     """
-    return step.tile + (1 if step.simd.target.name == "avx2" else weight.steps)
+    return step.tile + (1 if fetches_early_for_panels(step.simd.target) else weight.steps)
 
 
 def _add_entries(
