@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from .backends.registry import requested
 from .errors import InvalidTypeError, InvalidValueError
-from .weights.formats import QUANTIZED
+from .weights.formats import QUANTIZED, Format
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Given: TypeAlias = Mapping[str, Any]
@@ -131,13 +131,12 @@ class Options:
         None, _format_name, '"int8" rounds the weight and each input to bytes, and freezes it.'
     )
 
-    @property
-    def weighed_rows(self) -> tuple[int, ...]:
-        """The row counts over which layouts are compared.
+    def weighed_rows(self, format: Format) -> tuple[int, ...]:
+        """The row counts over which the layouts of a weight in this format are compared.
 
         Only floats change kernels between 1 row and 16, and only `rows` themselves are ever timed.
         """
-        is_unknown = self.rows == DEFAULT_ROWS and not (self.measure or self.quantize)
+        is_unknown = self.rows == DEFAULT_ROWS and not (self.measure or format.is_quantized)
         return tuple(sorted((*self.rows, FEW_ROWS))) if is_unknown else self.rows
 
     def updated(self, given: Given) -> "Options":

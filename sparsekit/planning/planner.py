@@ -101,14 +101,14 @@ def allowance(problem: Problem, options: Options) -> float:
 def select(estimator: Estimator, options: Options) -> Selection:
     """Choose the layouts that fit the budget and give the least geometric mean of time."""
     problem = estimator.problem
-    budget = allowance(problem, options)
+    budget, rows = allowance(problem, options), options.weighed_rows(problem.format)
     able = _worth_considering(estimator, options, budget)
     if DENSE in able and DENSE_SIMD in able and not _own_dense_pays(estimator, options):
         able.remove(DENSE_SIMD)
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
-        times = rounding.times(estimator, backend, options.weighed_rows)
+        times = rounding.times(estimator, backend, rows)
         own = [math.log(time.seconds) for time in times]
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
@@ -127,7 +127,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
     if DENSE in able and DENSE.layout in singles:
-        stock = rounding.times(estimator, DENSE, options.weighed_rows)
+        stock = rounding.times(estimator, DENSE, rows)
         offers = [
             o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts)
         ]
@@ -154,7 +154,7 @@ def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
     """Whether our dense kernel surely gains, taken at the row counts where it is the faster."""
     if not estimator.knows(DENSE_SIMD, options.rows[0]):
         return False
-    rows = options.weighed_rows
+    rows = options.weighed_rows(estimator.problem.format)
     both = [rounding.times(estimator, each, rows) for each in (DENSE, DENSE_SIMD)]
     times = list(zip(*both, strict=True))[: len(rows)]  # in the weight's own operation
     gains = [max(math.log(stock.seconds / ours.seconds), 0.0) for stock, ours in times]
@@ -343,7 +343,8 @@ def _reason(
     elif not all(layout.is_dense for layout in selection.layouts):
         cause = f"at {structure.sparsity:.1%} zeros, dense is the fastest for this many rows"
     else:
-        wanted = "" if rows in options.weighed_rows else f", which {rows:,} is not among"
+        is_weighed = rows in options.weighed_rows(problem.format)
+        wanted = "" if is_weighed else f", which {rows:,} is not among"
         cause = f"at {structure.sparsity:.1%} zeros, no sparse layout pays over `rows`{wanted}"
     if problem.format.is_quantized:
         cause = f"{problem.format.name}, {cause}"
@@ -352,7 +353,7 @@ def _reason(
 
 def _why_nothing_faster(problem: Problem, selection: Selection, options: Options, rows: int) -> str:
     """Why a weight holds only layouts that lose to dense at this row count."""
-    if rows not in options.weighed_rows:
+    if rows not in options.weighed_rows(problem.format):
         return f"its layout was chosen for other row counts; add {rows:,} to `rows`"
     if selection.nbytes + problem.dense_bytes > allowance(problem, options):
         return "the memory budget leaves no room for a dense copy as well"

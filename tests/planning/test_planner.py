@@ -146,7 +146,6 @@ def test_a_layout_that_doubles_the_bytes_must_gain_a_quarter(many, expected):
         (Options(), EXPAND),
         (Options((1, 16)), LOOKUP),
         (Options(measure=True), LOOKUP),
-        (Options(quantize="int8"), LOOKUP),
     ],
 )
 def test_the_default_rows_also_weigh_a_few(options, expected):
@@ -159,6 +158,20 @@ def test_the_default_rows_also_weigh_a_few(options, expected):
     }
     selection = planner.select(Estimator(problem(sparsity=0.5), SLOW, known), options)
     assert selection.layouts == (BACKENDS[expected].layout,)
+
+
+@pytest.mark.parametrize("options", [Options(quantize="int8"), Options()])
+def test_an_int8_weight_weighs_only_the_default_rows_however_it_came_to_be_one(options):
+    """As above. A weight that is read from an int8 file needs no `quantize`."""
+    best, other = "numba_int8_windows", "numba_int8_bitmask"
+    known = {
+        (name, LINEAR, rows): Estimate(2.0 if (name, rows) == (best, 4) else time, 0.05, "")
+        for name, time in {other: 1.0, best: 0.9}.items()
+        for rows in (1, 4, 16, 128, 1024)
+    }
+    quantized = dataclasses.replace(problem(sparsity=0.5), format=INT8)
+    selection = planner.select(Estimator(quantized, SLOW, known), options)
+    assert selection.layouts == (BACKENDS[best].layout,)
 
 
 def test_a_weaker_partner_does_not_earn_a_layout_its_memory():

@@ -89,7 +89,8 @@ class ListsLayout(Layout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
-        return _Lists(packed, problem.dtype, lists).ready_for(problem)
+        stored = _Lists(packed, problem.dtype, lists)
+        return stored if self._depth is None else stored.ready_for(problem)  # deep takes no couples
 
 
 LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from ...host.machine import Caches
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel
+from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
+from ..frame.tiles import tiles_of_group
 from ..images.product import image_kernel
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, choose, count_ones, lowest_one, span
+from ..jit.tracer import Pointer, Value, Variable, choose, count_ones, lowest_one, span
 from . import few_rows, tiles
 from .layout import Bitmask, bitmask_record, mask_row
 
@@ -33,8 +34,8 @@ class _Cursor(NamedTuple):
 
 
 def fitting_depth(simd: Simd, caches: Caches) -> int:
-    """The deepest step whose lines leave a quarter of L1 to the weights and sums."""
-    lines = caches.l1 * 3 // 4 // (VECTORS * simd.target.vector_bytes)
+    """The deepest step whose lines fit L1."""
+    lines = vectors_in_l1(simd, caches) // VECTORS
     return max(32, min(64, lines // 16 * 16)) * simd.per_lane
 
 
@@ -81,11 +82,8 @@ def walk(
         cursor = _Cursor(values, Variable(0), _prefetch_below(weight, step.tile, depth))
         for way in simd.ways(step.subnormals + weight.subnormals):
             height = tiles.tile_height(simd, step.vectors) if way is simd else 1
-            whole = GROUP // height * height
-            for top in span(0, whole, height):
-                add_rows(weight, step._replace(simd=way), cursor, top, height)
-            if whole < GROUP:
-                add_rows(weight, step, cursor, Value(I64(whole)), GROUP - whole)
+            for top, count in tiles_of_group(height):
+                add_rows(weight, step._replace(simd=way), cursor, top, count)
 
     layout, widest = bitmask_record(precision.stored), VECTORS + OVERFLOW
     if takes_images:

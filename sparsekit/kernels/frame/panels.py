@@ -84,6 +84,11 @@ def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
     return max(1, min(vectors, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
 
 
+def vectors_in_l1(simd: Simd, caches: Caches) -> int:
+    """How many vectors a step's lines may take, to leave a quarter of L1 to weights and sums."""
+    return caches.l1 * 3 // 4 // simd.target.vector_bytes
+
+
 def block_slabs(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
     """How many slabs of `height` rows have sums that fill an eighth of L2, from 128 to 512 rows."""
     rows = caches.l2 // 8 // (vectors * simd.target.vector_bytes)

@@ -5,11 +5,13 @@ by pattern, each in a loop of its own, so that every sum stays in one register. 
 Sparse Register Tiling (Wilkinson, Cheshmi and Dehnavi, 2023).
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..jit.simd import Simd
-from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat
+from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat, span
 from .panels import Step, Totals
+from .slabs import GROUP
 
 
 class Row(NamedTuple):
@@ -33,6 +35,14 @@ def fitting_height(simd: Simd, vectors: int) -> int:
     cannot, and three were best on Ice Lake. A row takes a register for each vector, and one more.
     """
     return min(2 if simd.target.is_zen else 3, (simd.target.registers - 1) // (vectors + 1))
+
+
+def tiles_of_group(height: int) -> Iterator[tuple[Value, int]]:
+    """Emit the body for a group's whole tiles, and for any shorter one: its top, and its height."""
+    whole = GROUP // height * height
+    yield from ((top, height) for top in span(0, whole, height))
+    if whole < GROUP:
+        yield Value(I64(whole)), GROUP - whole
 
 
 def add_tile(step: Step, rows: list[Row], totals: list[Totals]) -> None:

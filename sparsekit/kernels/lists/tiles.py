@@ -11,10 +11,10 @@ from llvmlite import ir
 
 from ...host.machine import Caches
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel
+from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
-from ..frame.tiles import Row, add_tile, fitting_height
+from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
 from ..images.product import image_kernel
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -31,8 +31,8 @@ _MASKS = ir.VectorType(I64, GROUP)
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    """How to cut a product: in panels whose lines leave a quarter of L1 to the weights and sums."""
-    vectors = min(VECTORS, caches.l1 * 3 // 4 // (DEPTH * simd.target.vector_bytes))
+    """How to cut a product: in panels of which one step fits L1."""
+    vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
     batch = fitting_vectors(simd, n_in, vectors)
     return Tiling(
         recipe=walk_lists,
@@ -53,16 +53,14 @@ def walk_lists(
 
     def sweep(weight: Lists, step: Step) -> None:
         height, masks = fitting_height(simd, step.vectors), step.spare.to(I64)
-        whole, slot = GROUP // height * height, Variable(weight.starts[step.tile])
+        slot = Variable(weight.starts[step.tile])
         for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
             size = weight.counts[group * GROUP] * GROUP
             masks.write(_masks(weight, slot, size))
             values = widened(simd, weight.values + slot, size, step.spare + 2 * GROUP)
             rows = weight.rows + group * GROUP
-            for lane in span(0, whole, height):
-                add_rows(step, masks + lane, values + lane, rows + lane, height)
-            if whole < GROUP:
-                add_rows(step, masks + whole, values + whole, rows + whole, GROUP - whole)
+            for top, count in tiles_of_group(height):
+                add_rows(step, masks + top, values + top, rows + top, count)
             slot += size
 
     def add_rows(step: Step, masks: Pointer, values: Pointer, rows: Pointer, count: int) -> None:
