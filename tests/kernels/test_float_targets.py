@@ -104,7 +104,7 @@ def test_streams_give_every_output_of_a_weight_of_any_height(dtype, backend, mon
     """The last streams are short or empty, and the tallest weight is cut into several units."""
     pose_as(TARGETS["zen 3"], monkeypatch)
     dtype = getattr(torch, dtype)
-    for height in [*range(1, 20), 33, 47, 64, 65, 81, 127, 2053]:
+    for height in [*range(1, 20), 47, 65, 240, 241, 257, 279, 300, 2053]:
         shape = height, 108
         weight = (weight_for(backend, shape, 0.1) != 0) * small_integers(shape, dtype)
         x, bias = small_integers((7, 108), dtype), small_integers((height,), dtype)

@@ -244,9 +244,9 @@ def constant_table(name: str, entries: Callable[[], bytearray]) -> Pointer:
     return Pointer(builder().bitcast(module.globals[name], I8.as_pointer()), I8)
 
 
-def cases(value: Value, last: int, first: int = 1) -> Iterator[int]:
-    """Emit the body for each number from `first` to `last`, and run the one that `value` equals."""
-    for number in range(first, last + 1):
+def cases(value: Value, last: int) -> Iterator[int]:
+    """Emit the body once for each number from 1 to `last`, and run the one that `value` equals."""
+    for number in range(1, last + 1):
         with when(value.equals(number)):
             yield number
 

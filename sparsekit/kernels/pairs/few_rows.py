@@ -18,6 +18,7 @@ from .layout import DEPTH, TILE, Pairs, pairs_record
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
 ONE_PASS = 8  # vectors of sums, at most
 TURN = 16  # columns that one stream reads before the next does
+FEWEST_STREAMED = 16  # slabs: with fewer, too much of the work may be the last one's repeats
 
 
 def _batch(simd: Simd) -> int:
@@ -106,9 +107,9 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
                 pair = values + (column * GROUP // 2 + v * lanes)
                 add_pair(pair, selectors[v] >> column, x + column, 0, [[total]])
 
-    def sum_slabs(call: Call, weight: Pairs, unit: Unit, fewest: int) -> None:
+    def sum_slabs(call: Call, weight: Pairs, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
-            for rows in cases(unit.rows, most_rows, fewest):
+            for rows in cases(unit.rows, most_rows):
                 if simd.per_lane > 1:
                     couples.sum_slab(simd, weight, unit, slab, rows)
                     continue
@@ -121,12 +122,13 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
 
     def multiply(_: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
         if not streams_lone_row:
-            sum_slabs(call, weight, unit, fewest=1)
+            sum_slabs(call, weight, unit)
             return
-        with when(unit.rows.equals(1)):
+        is_streamed = unit.rows.equals(1) & (weight.slabs > FEWEST_STREAMED - 1)
+        with when(is_streamed):
             for place in span(*streams.share(weight, unit)):
                 sum_streams(call, weight, unit, place)
-        with when(unit.rows > 1):
-            sum_slabs(call, weight, unit, fewest=2)
+        with when(is_streamed ^ 1):
+            sum_slabs(call, weight, unit)
 
     return multiply
