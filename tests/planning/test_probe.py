@@ -53,9 +53,13 @@ def assert_near(models, truth, names, within):
 
 
 def test_a_machine_that_is_slower_all_round_scales_every_price():
-    truth = {name: model.scaled(3) for name, model in USUAL.models.items()}
-    found = rescaled(USUAL, readings_of(truth))
-    assert_near(found.models, truth, ["dense", "numba_walk", "numba_csr", "numba_lookup_64"], 1.1)
+    """A launch is not scaled but timed apart, and takes the same time in every kernel."""
+    launch, truth = 1e-5, {name: model.scaled(3) for name, model in USUAL.models.items()}
+    for name, model in truth.items():
+        if "launch" in model.prices:
+            truth[name] = dataclasses.replace(model, prices={**model.prices, "launch": launch})
+    found = rescaled(USUAL, readings_of(truth, launch=launch))
+    assert_near(found.models, truth, ["dense", "numba_walk", "numba_csr", "numba_lookup_64"], 1.01)
     assert found.control == pytest.approx(3 * USUAL.control, rel=0.1)
 
 

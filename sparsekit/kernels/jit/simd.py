@@ -259,7 +259,7 @@ class Simd:
 
     def _load_lanes(self, table: Pointer, indices: Pointer) -> Value:
         vector = self.zero.llvm
-        by_twos = self.target.name == "avx2" and indices.element != I32
+        by_twos = self.target.name == "avx2" and indices.element in (I8, I16)
         for lane, index in enumerate((indices.by_twos if by_twos else indices.several)(self.lanes)):
             vector = builder().insert_element(vector, table[index].llvm, I32(lane))
         return Value(vector)
