@@ -9,7 +9,7 @@ from ..frame.bands import Ahead, Stretch
 from ..frame.operands import Call, Unit, clear, copy, load_rows, store_outputs, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
-from ..frame.streams import STREAMS, streams_floats
+from ..frame.streams import STREAMS, each_way, streams_floats
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -81,7 +81,7 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
             left.set(left + count)
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
-        if not _widens_first(simd) or stretch.ahead is None:
+        if not _widens_first(simd) or stretch.ahead is None:  # streams have too few rows
             bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
             return
         with when(unit.rows < FEWEST_WIDENED):
@@ -130,12 +130,7 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
-            if not streams_floats(target):
-                sum_slab(call, weight, unit, slab)
-                continue
-            with when(unit.rows < MOST_STREAMED + 1):
-                sum_streams(call, weight, unit, slab)
-            with when(unit.rows > MOST_STREAMED):
-                sum_slab(call, weight, unit, slab)
+            for is_streamed in each_way(streams_floats(target), unit.rows < MOST_STREAMED + 1):
+                (sum_streams if is_streamed else sum_slab)(call, weight, unit, slab)
 
     return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..frame.operands import Call, Unit
-from ..frame.streams import STREAMS, slab_at
+from ..frame.streams import STREAMS, each_way, slab_at
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Target
-from ..jit.tracer import Value, least, when
+from ..jit.tracer import Value, least
 from .lines import SPARE
 from .totals import Totals
 
@@ -30,13 +30,7 @@ def uses_streams(target: Target) -> bool:
 
 def by_row_count(target: Target, unit: Unit) -> Iterator[bool]:
     """Emit the body for a lone row that takes streams (True), and for any other unit (False)."""
-    if not uses_streams(target):
-        yield False
-        return
-    with when(unit.rows.equals(1)):
-        yield True
-    with when(unit.rows > 1):
-        yield False
+    return each_way(uses_streams(target), unit.rows.equals(1))
 
 
 def open_streams(

@@ -141,7 +141,8 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
             store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
 
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
-        if window and (planes_pay(simd, window) or (counts[-1] >= BATCH and lanes == GROUP)):
+        holds_batch = counts[-1] >= BATCH and shares_decoding(simd, window is not None)
+        if holds_batch or (window and planes_pay(simd, window)):
             align_stack()  # a step's planes, or several rows', are more than the registers hold
         for slab in span(unit.first_slab, unit.end_slab):
             for way in simd.ways(unit.subnormals + weight.subnormals):

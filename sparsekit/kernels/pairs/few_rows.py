@@ -121,14 +121,12 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
                 store_slab(simd, call, weight, slab, unit.first_row + row, unit.sums + row * GROUP)
 
     def multiply(_: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
-        if not streams_lone_row:
-            sum_slabs(call, weight, unit)
-            return
-        is_streamed = unit.rows.equals(1) & (weight.slabs > FEWEST_STREAMED - 1)
-        with when(is_streamed):
-            for place in span(*streams.share(weight, unit)):
-                sum_streams(call, weight, unit, place)
-        with when(is_streamed ^ 1):
-            sum_slabs(call, weight, unit)
+        suits_streams = unit.rows.equals(1) & (weight.slabs > FEWEST_STREAMED - 1)
+        for is_streamed in streams.each_way(streams_lone_row, suits_streams):
+            if is_streamed:
+                for place in span(*streams.share(weight, unit)):
+                    sum_streams(call, weight, unit, place)
+            else:
+                sum_slabs(call, weight, unit)
 
     return multiply
