@@ -10,7 +10,6 @@ from sparsekit.kernels.jit.byte_simd import byte_simd
 from .targets import ARM
 
 
-@pytest.mark.usefixtures("cross_compiling")
 @pytest.mark.parametrize(
     ("core", "extensions", "expected"),
     [
@@ -18,10 +17,10 @@ from .targets import ARM
         ("apple-m1", {"baseline": ["ASIMD", "ASIMDDP"]}, True),
         ("cortex-a72", {"baseline": ["ASIMD"]}, False),
         ("neoverse-n1", {"baseline": ["ASIMD"]}, False),  # a hypervisor may hide it
-        ("generic", {"found": ["ASIMDDP"]}, False),  # a core that is newer than LLVM
+        ("generic", {"found": ["ASIMDDP"]}, True),  # a core that is newer than LLVM
     ],
 )
-def test_both_the_system_and_llvm_must_know_of_it(core, extensions, expected, monkeypatch):
+def test_the_system_must_report_it(core, extensions, expected, monkeypatch):
     monkeypatch.setattr(target.llvm, "get_process_triple", lambda: ARM)
     monkeypatch.setattr(target.llvm, "get_host_cpu_name", lambda: core)
     monkeypatch.setattr(target.codegen, "get_host_cpu_features", lambda: "+neon")

@@ -9,12 +9,12 @@ import numpy as np
 from numba.core import types
 
 from ..jit import compiler
-from ..jit.job import at, reader, record, words
+from ..jit.job import Team, reader, record, words
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
+from ..jit.schedule import each_unit
 from ..jit.simd import Simd
 from ..jit.target import Precision
-from ..jit.tracer import Value, tile
+from ..jit.tracer import Value, Variable, least, tile, when
 from . import memory
 from .operands import Call, Split, Unit, call_record, load_rows
 from .slabs import GROUP, ceil_div, round_up
@@ -47,38 +47,51 @@ def product_kernel(
     block's weights are still in cache.
     """
     arguments = reader(call_record(simd.precision), record(Split), layout)
-    load_batch = tile(lambda *operands: load(simd, *operands))
-    multiply_block = tile(lambda *operands: multiply(simd, *operands))
-    load_leftover = tile(lambda *operands: load_rows(simd, *operands) if last_rows else None)
-    multiply_leftover = tile(lambda *operands: last_rows(simd, *operands) if last_rows else None)
+
+    # Traced rather than left to numba, which would spend a tenth of a second on it in each kernel.
+    @tile
+    def take_units(team: Team, call: Call, split: Split, weight: Any) -> None:
+        inputs = call.scratch + team.part * split.scratch_stride
+        sums, spare = inputs + split.sums_at, inputs + split.spare_at
+        grains, loaded = (split.rows + (grain - 1)) // grain, Variable(-1)
+        subnormals, leftover_subnormals = Variable(0), Variable(0)
+
+        def run(load: Stage, multiply: Stage, unit: Unit, is_loaded: Value) -> None:
+            with when(is_loaded ^ 1):
+                found = load(simd, call, weight, unit)
+                unit.subnormals.set(0 if found is None else found)
+            multiply(simd, call, weight, unit)
+
+        for number in each_unit(team, split.batches * split.blocks):
+            batch = number // split.blocks
+            block = number - batch * split.blocks
+            first_row = grains * batch // split.batches * grain
+            unit = Unit(
+                first_row=first_row,
+                rows=least(grains * (batch + 1) // split.batches * grain, split.rows) - first_row,
+                first_slab=weight.slabs * block // split.blocks,
+                end_slab=weight.slabs * (block + 1) // split.blocks,
+                line=split.line,
+                inputs=inputs,
+                sums=sums,
+                spare=spare,
+                subnormals=subnormals,
+            )
+            run(load, multiply, unit, batch.equals(loaded))
+            if last_rows:
+                with when((split.leftover > 0) & batch.equals(split.batches - 1)):
+                    leftover = unit._replace(
+                        first_row=split.rows,
+                        rows=split.leftover,
+                        inputs=inputs + split.leftover_at,
+                        subnormals=leftover_subnormals,
+                    )
+                    run(load_rows, last_rows, leftover, batch.equals(loaded))
+            loaded.set(batch)
 
     def kernel(job: Any) -> None:
         team, call, split, weight = arguments(job)
-        inputs = at(call.scratch, team.part * split.scratch_stride)
-        leftover = at(inputs, split.leftover_at)
-        sums, spare = at(inputs, split.sums_at), at(inputs, split.spare_at)
-        grains, loaded = (split.rows + grain - 1) // grain, -1
-        subnormals = leftover_subnormals = 0
-        while True:
-            number = next_unit(team, split.batches * split.blocks)
-            if number < 0:
-                return
-            batch, block = number // split.blocks, number % split.blocks
-            first_row = grains * batch // split.batches * grain
-            rows = min(grains * (batch + 1) // split.batches * grain, split.rows) - first_row
-            first_slab = weight.slabs * block // split.blocks
-            end_slab = weight.slabs * (block + 1) // split.blocks
-            place = first_row, rows, first_slab, end_slab, split.line, inputs, sums, spare
-            if batch != loaded:
-                subnormals = load_batch(call, weight, Unit(*place, subnormals))
-            multiply_block(call, weight, Unit(*place, subnormals))
-            if split.leftover > 0 and batch == split.batches - 1:
-                first_row, rows = split.rows, split.leftover
-                place = first_row, rows, first_slab, end_slab, split.line, leftover, sums, spare
-                if batch != loaded:
-                    leftover_subnormals = load_leftover(call, weight, Unit(*place, subnormals))
-                multiply_leftover(call, weight, Unit(*place, leftover_subnormals))
-            loaded = batch
+        take_units(team, call, split, weight)
 
     return kernel
 

@@ -22,13 +22,11 @@ from numba.core.compiler_lock import global_compiler_lock
 from ...errors import KernelError
 from ...host import disk
 from ...host.concurrency import at_fork, in_new_thread
-from .job import JOB
+from .lowering import ENTRY, lowered
 from .target import Target, host_target
 
 Recipe = Callable[..., Callable[[Any], None]]
 """Takes a target and further settings, and returns the Python source function of a kernel."""
-
-ENTRY = "sparsekit_kernel"
 
 _log = logging.getLogger("sparsekit")
 _loaded: dict[Hashable, "Kernel"] = {}
@@ -119,22 +117,11 @@ def _announce(folder: Path | None) -> None:
 
 
 def _module(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> llvm.ModuleRef:
-    """numba's optimised code for the kernel, reduced to one entry point."""
-    options = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
-    compiled = numba.cfunc(numba.void(JOB), **options)(recipe(target, *settings))
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    for symbol in [*module.functions, *module.global_variables]:
-        if symbol.name == compiled.native_name:
-            symbol.name = ENTRY
-        elif not symbol.is_declaration:
-            symbol.linkage = "internal"
-    machine = _machine(target)
+    """The kernel's code, optimised for the target. No kernel raises, so numba's error path goes."""
+    module, machine = lowered(recipe(target, *settings)), _machine(target)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()  # no kernel raises, so numba's error path and its imports go
-    passes.add_simplify_cfg_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
     return module
 
 

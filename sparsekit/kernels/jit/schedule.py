@@ -6,12 +6,13 @@ next call. Then it takes what the others have not reached: a thread that has mor
 slower core or a busy neighbour does not hold up the rest.
 """
 
+from collections.abc import Iterator
+
 from .job import COUNTER_STRIDE, Team
 from .tracer import Value, Variable, choose, repeat, tile, when
 
 
-@tile
-def next_unit(team: Team, units: Value) -> Value:
+def _next_unit(team: Team, units: Value) -> Value:
     """A unit that no thread has taken, or -1. A thread beyond `team.parts` gets none."""
     unit, visited = Variable(-1), Variable(choose(team.part < team.parts, 0, team.parts))
     for _ in repeat(lambda: (unit < 0) & (visited < team.parts)):
@@ -24,6 +25,18 @@ def next_unit(team: Team, units: Value) -> Value:
             unit.set(choose(claimed < end, claimed, -1))
         visited.set(visited + 1)
     return unit
+
+
+next_unit = tile(_next_unit)
+
+
+def each_unit(team: Team, units: Value) -> Iterator[Value]:
+    """In a traced function, a loop over the units that this thread takes."""
+    unit = Variable(0)
+    for _ in repeat(lambda: unit > -1):
+        unit.set(_next_unit(team, units))
+        with when(unit > -1):
+            yield Value(unit.llvm)
 
 
 @tile

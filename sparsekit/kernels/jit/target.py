@@ -10,17 +10,6 @@ from numba.core import codegen, config
 from ...host.concurrency import cached_property
 from ...weights.formats import FLOAT_FORMATS
 
-_DOT_PRODUCT = """
-declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
-define i32 @dot(<16 x i8> %left, <16 x i8> %right) {
-  %wide_left = sext <16 x i8> %left to <16 x i32>
-  %wide_right = sext <16 x i8> %right to <16 x i32>
-  %products = mul <16 x i32> %wide_left, %wide_right
-  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
-  ret i32 %sum
-}
-"""
-
 
 @dataclass(frozen=True)
 class Target:
@@ -67,7 +56,7 @@ def host_target() -> Target:
         llvm.get_host_cpu_name() if cpu is None else cpu,
         codegen.get_host_cpu_features() if features is None else features,
     )
-    if target.is_arm and features is None and _system_has_sdot() and compiles_to_sdot(target):
+    if target.is_arm and features is None and _system_has_sdot():
         return replace(target, features=f"{target.features},+dotprod".lstrip(","))
     return target
 
@@ -76,16 +65,6 @@ def _system_has_sdot() -> bool:
     """LLVM leaves this instruction out of an Arm host's features, so NumPy is asked."""
     extensions = np.show_config("dicts")["SIMD Extensions"]
     return "ASIMDDP" in [*extensions.get("baseline", ()), *extensions.get("found", ())]
-
-
-def compiles_to_sdot(target: Target) -> bool:
-    """Whether LLVM knows that this Arm core has sdot. If not, numba would abort on meeting one."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features
-    )
-    return "sdot" in machine.emit_assembly(llvm.parse_assembly(_DOT_PRODUCT))
 
 
 @dataclass(frozen=True)

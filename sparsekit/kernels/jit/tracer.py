@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
-LOOP_ALIGNMENT = 32  # bytes. At LLVM's own 16, a few loops fall badly and lose 12% on Zen 3.
+LOOP_ALIGNMENT = 64  # bytes. At 16 or 32, a few loops fall badly and lose 10 to 12% on Zen 3.
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
