@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from ...kernels.frame import product
-from ...kernels.frame.panels import grain
+from ...kernels.frame.panels import TALLEST_BLOCK, grain
 from ...kernels.frame.slabs import ceil_div, round_up
 from ...kernels.images.geometry import Geometry
-from ...kernels.images.product import TALLEST_BLOCK, tiling_for_images
+from ...kernels.images.product import tiling_for_images
 from ...kernels.jit import compiler
 from ...kernels.jit.simd import Simd
 from ...weights.memory import fresh

@@ -12,12 +12,16 @@ from numba.core import types
 
 from ...host.machine import Caches
 from ..jit.simd import Simd
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, least, span, when
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, joined, least, span, when
 from .columns import part_columns
 from .operands import Call, Unit, clear, load_bias, move
 from .product import Stage, product_kernel
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
+TALLEST_BLOCK = 512  # weight rows
+# Rows of y often lie a multiple of 4 kB apart, and so in one set of L1, which has 8 or 12 ways.
+STORED_ROWS = 8  # at once
+STORED_RUN = 128  # outputs: their sums stay in L1, if it takes two passes to read each vector
 
 
 class Step(NamedTuple):
@@ -92,7 +96,7 @@ def vectors_in_l1(simd: Simd, caches: Caches) -> int:
 def block_slabs(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
     """How many slabs of `height` rows have sums that fill an eighth of L2, from 128 to 512 rows."""
     rows = caches.l2 // 8 // (vectors * simd.target.vector_bytes)
-    return min(max(rows, 128), 512) // height
+    return min(max(rows, 128), TALLEST_BLOCK) // height
 
 
 def panel_kernel(
@@ -226,19 +230,26 @@ def store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
     lanes, width = simd.lanes, panel_width(simd, unit)
     top = weight.first_rows[unit.first_slab]
     count = least(weight.first_rows[unit.end_slab], weight.n_out) - top
-    whole, y = count & -lanes, call.y + top
-    for first in span(0, unit.rows, lanes):
+    whole, y, height = count & -lanes, call.y + top, min(lanes, STORED_ROWS)
+
+    def store_rows(first: Value, outputs: Iterator[Value]) -> None:
         lines = unit.sums + first
-        rows = [y + _row(unit, first + i) * weight.n_out for i in range(lanes)]
-        for output in span(0, whole, lanes):
+        rows = [y + _row(unit, first + i) * weight.n_out for i in range(height)]
+        for output in outputs:
             bias = load_bias(simd, call, top + output, lanes)
-            square = [simd.load(lines + (output + i) * width) for i in range(lanes)]
+            sums = [simd.load(lines + (output + i) * width, height) for i in range(lanes)]
+            squares = simd.transpose([joined(sums[i::height]) for i in range(height)])
             # Backwards, so that the last row overwrites what lanes past the end put in its place.
-            for row, results in zip(rows[::-1], simd.transpose(square)[::-1], strict=True):
+            for row, results in zip(rows[::-1], squares[::-1], strict=True):
                 (row + output).prefetch(CACHE_LINE)  # the hardware follows too few rows at once
                 simd.store(row + output, results + bias)
-        for output in span(whole, count):
-            bias = load_bias(simd, call, top + output, 1)
-            for i in span(0, least(unit.rows - first, lanes)):
-                result = simd.load(lines + output * width + i, 1) + bias
-                simd.store(y + _row(unit, first + i) * weight.n_out + output, result)
+
+    run = STORED_RUN if height < lanes else TALLEST_BLOCK
+    for left in span(0, whole, run):
+        for first in span(0, unit.rows, height):
+            store_rows(first, span(left, least(left + run, whole), lanes))
+    for output in span(whole, count):
+        bias = load_bias(simd, call, top + output, 1)
+        for i in span(0, unit.rows):
+            result = simd.load(unit.sums + output * width + i, 1) + bias
+            simd.store(y + (unit.first_row + i) * weight.n_out + output, result)

@@ -8,6 +8,7 @@ from numba.core import types
 
 from ..frame.operands import Call, Unit, clear, load_bias
 from ..frame.panels import (
+    TALLEST_BLOCK,
     Step,
     grain,
     line_widths,
@@ -23,13 +24,11 @@ from ..jit.tracer import Variable, least, repeat, shuffle, span, when
 from . import gathering
 from .geometry import Geometry
 
-TALLEST_BLOCK = 512  # weight rows that share one gathering of the image
-
 
 def tiling_for_images(simd: Simd, usual: Tiling, weight: Any) -> Tiling:
     """How to cut a convolution, from how its kernel cuts an ordinary product."""
     tallest = int((weight.first_rows[1:] - weight.first_rows[:-1]).max())
-    slabs = max(TALLEST_BLOCK // tallest, 1)
+    slabs = max(TALLEST_BLOCK // tallest, 1)  # which share one gathering of the image
     return dataclasses.replace(
         usual,
         settings=(*usual.settings, True),
