@@ -63,7 +63,7 @@ def spread(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
         start, end = weight.starts[first_tile], weight.starts[first_tile + steps]
         vectors = steps * (depth // simd.columns * GROUP // height)
         pace = (end - start) * precision.itemsize // (vectors * bands.count_tiles(simd, unit)) + 1
-        return Ahead(weight.values + end, Variable(VALUES_AHEAD), pace)
+        return Ahead([weight.values + end], Variable(VALUES_AHEAD), pace)
 
     def multiply(simd: Simd, call: Call, weight: Bitmask, unit: Unit) -> None:
         for slab in span(unit.first_slab, unit.end_slab):

@@ -1,22 +1,37 @@
 """A row-major weight, read where it lies by vectors. It takes any number of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...host.machine import Caches
 from ..frame import bands
-from ..frame.bands import Ahead, Stretch
+from ..frame.bands import Stretch
 from ..frame.operands import Call, Unit, clear, copy, load_rows, store_outputs, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
-from ..frame.streams import STREAMS, each_way, streams_floats
+from ..frame.streams import STREAMS, streams_floats
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, choose, least, repeat, shuffle, span, when
+from ..jit.tracer import (
+    Pointer,
+    Value,
+    Variable,
+    choose,
+    each_way,
+    greatest,
+    least,
+    repeat,
+    shuffle,
+    span,
+    when,
+)
+from . import fetching
 from .layout import RowMajor, row_major_record
 
 STRETCH = 64  # vectors
+SHARED_STRETCH = 32  # roughly, where a slab's bands share it
+FEWEST_SHARING = 6  # rows: fewer are bound by memory, which is read fastest from end to end
 SMALLEST_BATCH, LARGEST_BATCH = 24, 96
 FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than dot products save
 FEWEST_WIDENED = 18  # rows
@@ -48,37 +63,34 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     height, columns = bands.band_height(simd), simd.columns
 
-    def add_band(
-        call: Call,
-        weight: RowMajor,
-        unit: Unit,
-        band: Value,
-        top: Value,
-        gap: Value | int,
-        ahead: Ahead | None,
-    ) -> None:
-        """Add the products of weight rows that lie `gap` apart, from `top` on.
+    def stretches(weight: RowMajor, longest: Value | int) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop over each stretch's first column and length. A partial vector is the last."""
+        whole, left = weight.n_in & -columns, Variable(0)
+        for _ in repeat(lambda: left < weight.n_in):
+            count = choose(left.equals(whole), columns, least(whole - left, longest))
+            yield Value(left.llvm), count
+            left.set(left + count)
+
+    def band_at(
+        call: Call, weight: RowMajor, unit: Unit, top: Value, gap: Value | int, left: Value
+    ) -> list[Pointer]:
+        """A stretch of weight rows that lie `gap` apart, from `top` on.
 
         Rows past the weight's last repeat that one, and their sums are never stored.
         """
         numbers = [least(top + gap * r, weight.n_out - 1) for r in range(height)]
-        rows = [call.weight + number * weight.n_in for number in numbers]
-        whole, left = weight.n_in & -columns, Variable(0)
+        rows = [call.weight + number * weight.n_in + left for number in numbers]
+        # A last, partial vector is copied out, so that nothing is read past a row's end.
         edges = [unit.spare.to(call.weight.element) + r * columns for r in range(height)]
-        for _ in repeat(lambda: left < weight.n_in):
-            # A last, partial vector is copied out, so that nothing is read past a row's end.
-            is_edge = left.equals(whole)
-            with when(is_edge):
-                clear(simd, edges[0], height * columns)
-                for row, edge in zip(rows, edges, strict=True):
-                    copy(simd, row + whole, edge, weight.n_in - whole)
-            starts = [
-                Pointer(choose(is_edge, edge, row + left).llvm, row.element)
-                for row, edge in zip(rows, edges, strict=True)
-            ]
-            count = choose(is_edge, columns, least(whole - left, STRETCH * columns))
-            add_stretch(unit, Stretch(band, starts, left, count, ahead))
-            left.set(left + count)
+        is_edge = weight.n_in - left < columns
+        with when(is_edge):
+            clear(simd, edges[0], height * columns)
+            for row, edge in zip(rows, edges, strict=True):
+                copy(simd, row, edge, weight.n_in - left)
+        return [
+            Pointer(choose(is_edge, edge, row).llvm, row.element)
+            for row, edge in zip(rows, edges, strict=True)
+        ]
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
         if not _widens_first(simd) or stretch.ahead is None:  # streams have too few rows
@@ -101,13 +113,26 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 count += simd.count_subnormals(row, stretch.columns)
         return count
 
-    def sum_slab(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
-        tiles = bands.count_tiles(simd, unit)
-        pace = (tiles + (height * columns * precision.itemsize - 1)) // tiles
+    def sum_by_bands(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
+        """Sum a slab a band at a time."""
         for band in span(0, GROUP // height):
             top = slab * GROUP + band * height
-            ahead = Ahead(call.weight + (top + height) * weight.n_in, Variable(0), pace)
-            add_band(call, weight, unit, band, top, 1, ahead)
+            ahead = fetching.next_band(simd, call, weight, unit, top)
+            for left, count in stretches(weight, STRETCH * columns):
+                rows = band_at(call, weight, unit, top, 1, left)
+                add_stretch(unit, Stretch(band, rows, left, count, ahead))
+        bands.store_bands(simd, call, weight, unit, slab)
+
+    def sum_by_stretches(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
+        """Sum a slab a stretch at a time, so that its later bands find that part of x in L1."""
+        vectors = greatest(weight.n_in // columns, 1)
+        parts = greatest((vectors + SHARED_STRETCH // 2) // SHARED_STRETCH, 1)
+        for left, count in stretches(weight, (vectors + parts - 1) // parts * columns):
+            for band in span(0, GROUP // height):
+                place = fetching.Place(slab, band, left, count)
+                ahead = fetching.later_weights(simd, call, weight, unit, place)
+                rows = band_at(call, weight, unit, slab * GROUP + band * height, 1, left)
+                add_stretch(unit, Stretch(band, rows, left, count, ahead))
         bands.store_bands(simd, call, weight, unit, slab)
 
     def sum_streams(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
@@ -115,7 +140,9 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
         run = GROUP // STREAMS
         first, gap = slab * run, weight.slabs * run
         for band in span(0, run):
-            add_band(call, weight, unit, band, first + band, gap, None)
+            for left, count in stretches(weight, STRETCH * columns):
+                rows = band_at(call, weight, unit, first + band, gap, left)
+                add_stretch(unit, Stretch(band, rows, left, count, None))
         by_stream = [band * STREAMS + stream for stream in range(STREAMS) for band in range(run)]
         for row in span(0, unit.rows):
             sums = bands.added_up(simd, unit, row)
@@ -128,9 +155,15 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                     )
 
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
+        # Each target has only the further order that has been timed on it.
+        if target.name == "avx512":
+            other, is_other = sum_by_stretches, unit.rows > FEWEST_SHARING - 1
+        else:
+            other, is_other = sum_streams, unit.rows < MOST_STREAMED + 1
+        has_other = target.name == "avx512" or streams_floats(target)
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
-            for is_streamed in each_way(streams_floats(target), unit.rows < MOST_STREAMED + 1):
-                (sum_streams if is_streamed else sum_slab)(call, weight, unit, slab)
+            for takes_other in each_way(has_other, is_other):
+                (other if takes_other else sum_by_bands)(call, weight, unit, slab)
 
     return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

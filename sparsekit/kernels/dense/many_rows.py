@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...host.machine import Caches
+from ..frame.operands import copy
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, rows_together
+from ..frame.prefetching import level_for_dense
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
@@ -22,10 +24,14 @@ FEWEST_OUTPUTS = 64  # with fewer, transposing x is much of the work
 
 
 def can_take(simd: Simd, n_out: int, n_in: int) -> bool:
-    """Whether the kernel is safe and worth having. It needs AVX-512, and widens no weight."""
-    is_widened = simd.precision.itemsize == 2 and simd.per_lane == 1
+    """Whether the kernel is safe and worth having. It needs AVX-512."""
     is_whole = n_in >= simd.columns and n_in % simd.per_lane == 0
-    return simd.target.name == "avx512" and not is_widened and is_whole and n_out >= FEWEST_OUTPUTS
+    return simd.target.name == "avx512" and is_whole and n_out >= FEWEST_OUTPUTS
+
+
+def _widens(simd: Simd) -> bool:
+    """Whether each tile's weights are first copied into the format of the sums."""
+    return simd.precision.itemsize == 2 and simd.per_lane == 1
 
 
 def fitting_depth(simd: Simd, caches: Caches) -> int:
@@ -43,6 +49,7 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
         overflow=OVERFLOW if batch == VECTORS else 0,
         slabs=slabs,
         sums=slabs * GROUP,
+        spare=GROUP * fitting_depth(simd, caches) if _widens(simd) else 0,
     )
 
 
@@ -59,6 +66,12 @@ def broadcast(target: Target, precision: Precision) -> Callable[[Any], None]:
                 step.in_place + least(slab * GROUP + number, weight.n_out - 1) * weight.n_in + left
             )
 
+        def ready(number: Value) -> Pointer:
+            return step.spare + number * weight.depth if _widens(simd) else row(number)
+
+        if _widens(simd):
+            for number in span(0, GROUP):
+                copy(simd, row(number), ready(number), step.columns)
         subnormals = Variable(step.subnormals)
         if simd.per_lane > 1:  # the weight may have changed, so it is searched each time
             for number in span(0, GROUP):
@@ -66,19 +79,21 @@ def broadcast(target: Target, precision: Precision) -> Callable[[Any], None]:
         for way in simd.ways(subnormals):
             together = min(rows_together(step), 8) if way is simd else 1
             for top in span(0, GROUP, together):
-                rows, sums = [row(top + r) for r in range(together)], step.sums + top * step.width
-                add_rows(step._replace(simd=way), rows, sums, GROUP * weight.n_in)
+                rows, sums = [ready(top + r) for r in range(together)], step.sums + top * step.width
+                later = [row(top + r) + GROUP * weight.n_in for r in range(together)]
+                add_rows(step._replace(simd=way), rows, sums, later)
 
     def count_subnormals(start: Pointer, columns: Value) -> Value:
         """The last vector overlaps what comes before it, so nothing is read past a row's end."""
         last = simd.count_subnormals(start + (columns - simd.columns), Value(I64(1)))
         return simd.count_subnormals(start, columns & -simd.columns) + last
 
-    def add_rows(step: Step, rows: list[Pointer], sums: Pointer, next_slab: Value) -> None:
+    def add_rows(step: Step, rows: list[Pointer], sums: Pointer, later: list[Pointer]) -> None:
+        """Add some rows' products to their sums, and fetch the same columns of `later` rows."""
         totals = [Totals(step) for _ in rows]
         for first in span(0, step.columns, simd.columns):
-            for row in rows:
-                (row + first + next_slab).prefetch(level=2)
+            for row in later:
+                (row + first).prefetch(level=level_for_dense(target))
             for column in span(first, least(first + simd.columns, step.columns), simd.per_lane):
                 line = step.line(column * (step.line_bytes // simd.per_lane))
                 line = [simd.in_register(vector) for vector in line]

@@ -13,19 +13,21 @@ from ..jit.simd import Simd
 from ..jit.tracer import Pointer, Value, Variable, cases, choose, span
 from . import streams
 from .operands import Call, Unit, store_slab
+from .prefetching import level_for_dense
 from .slabs import GROUP
 
 
 class Ahead(NamedTuple):
-    """Weights that are fetched into L2 at an even pace, while earlier ones are multiplied."""
+    """Weights that are fetched at an even pace, while earlier ones are multiplied."""
 
-    start: Pointer
-    done: Variable  # bytes
+    starts: list[Pointer]  # one for each row of a band, or one for all if they lie end to end
+    done: Variable  # bytes from each
     pace: Value  # how many more for each vector of columns in each tile
 
     def advance(self, simd: Simd) -> None:
-        most = band_height(simd) * simd.columns * simd.precision.itemsize
-        self.start.moved(self.done).prefetch(size=most, level=2)
+        most = band_height(simd) * simd.columns * simd.precision.itemsize // len(self.starts)
+        for start in self.starts:
+            start.moved(self.done).prefetch(size=most, level=level_for_dense(simd.target))
         self.done.set(self.done + self.pace)
 
 

@@ -5,11 +5,10 @@ into equal *streams*, and a unit takes the same *places* in each. That pays only
 time to spare: one that decodes a bitmask or lists is as quick without.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from ..jit.target import Target
-from ..jit.tracer import Value, when
+from ..jit.tracer import Value
 from .operands import Unit
 
 STREAMS = 4
@@ -19,17 +18,6 @@ AHEAD = 384  # bytes to prefetch ahead in a stream of floats
 def streams_floats(target: Target) -> bool:
     """Whether the float kernels use streams. They are timed only with AVX2."""
     return target.name == "avx2"
-
-
-def each_way(has_streams: bool, is_streamed: Value) -> Iterator[bool]:
-    """Emit the body for a unit that takes streams (True), if any can, and for the rest (False)."""
-    if not has_streams:
-        yield False
-        return
-    with when(is_streamed):
-        yield True
-    with when(is_streamed ^ 1):
-        yield False
 
 
 def share(weight: Any, unit: Unit) -> tuple[Value, Value]:

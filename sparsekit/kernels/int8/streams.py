@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..frame.operands import Call, Unit
-from ..frame.streams import STREAMS, each_way, slab_at
+from ..frame.streams import STREAMS, slab_at
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Target
-from ..jit.tracer import Value, least
+from ..jit.tracer import Value, each_way, least
 from .lines import SPARE
 from .totals import Totals
 

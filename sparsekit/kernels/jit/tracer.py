@@ -251,6 +251,17 @@ def cases(value: Value, last: int) -> Iterator[int]:
             yield number
 
 
+def each_way(can_hold: bool, condition: Value) -> Iterator[bool]:
+    """Emit the body for where `condition` holds (True), if it ever can, and for the rest."""
+    if not can_hold:
+        yield False
+        return
+    with when(condition):
+        yield True
+    with when(condition ^ 1):
+        yield False
+
+
 def count_ones(word: Value) -> Value:
     return Value(builder().ctpop(word.llvm))
 

@@ -11,7 +11,7 @@ from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, cases, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, cases, each_way, least, span, when
 from . import couples
 from .layout import DEPTH, TILE, Pairs, pairs_record
 
@@ -122,7 +122,7 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
 
     def multiply(_: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
         suits_streams = unit.rows.equals(1) & (weight.slabs > FEWEST_STREAMED - 1)
-        for is_streamed in streams.each_way(streams_lone_row, suits_streams):
+        for is_streamed in each_way(streams_lone_row, suits_streams):
             if is_streamed:
                 for place in span(*streams.share(weight, unit)):
                     sum_streams(call, weight, unit, place)
