@@ -26,8 +26,8 @@ class DenseSimd(NumbaBackend):
 
     name = "dense_simd"
     layout = Dense.layout
-    revision = 2
-    added_work: ClassVar = {2: ()}  # panels are counted as fewer rows by bands
+    revision = 3
+    added_work: ClassVar = {2: (), 3: ()}  # panels are counted as fewer rows by bands
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or matrices_only(problem)
