@@ -8,14 +8,20 @@ from ..jit.target import Target
 class Prefetching(NamedTuple):
     ahead: int  # in bytes, over all streams
     level: int  # of the cache
+    slots: int  # how far ahead the entries of lists are
 
 
 def prefetching_for(target: Target) -> Prefetching:
-    """On Zen 4, fetching into L2 speeds up few rows from memory: in int8 by up to 1.8 times.
+    """The distances for few rows from memory. Those for any other CPU were chosen on Zen 3.
 
-    Zen 3 and 5 gain nothing from it, and no other CPU has been timed both ways.
+    On Zen 4, fetching into L2 is faster: in int8 by up to 1.8 times. Zen 3 and 5 gain nothing from
+    that. On Zen 5, lists and pairs gain 10 to 30% from the longer distances.
     """
-    return Prefetching(8192, level=2) if target.cpu == "znver4" else Prefetching(4096, level=1)
+    if target.cpu == "znver4":
+        return Prefetching(8192, level=2, slots=2048)
+    if target.cpu == "znver5":
+        return Prefetching(8192, level=1, slots=3072)
+    return Prefetching(4096, level=1, slots=1024)
 
 
 def level_for_dense(target: Target) -> int:

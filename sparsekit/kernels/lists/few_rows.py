@@ -59,7 +59,7 @@ def lookup(
 def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
     """The code that multiplies a batch by a block of slabs. `counts` are as from `row_counts`."""
     lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
-    ahead = fetch.ahead // 4  # in slots
+    ahead = fetch.slots
 
     def entries_at(weight: Lists, slot: Value, count: int) -> tuple[Pointer, Pointer]:
         """The values and columns from a slot on. As many are fetched from further ahead."""

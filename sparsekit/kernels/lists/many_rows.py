@@ -7,7 +7,7 @@ import numpy as np
 
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, rows_together
-from ..frame.prefetching import fetches_early_for_panels
+from ..frame.prefetching import fetches_early_for_panels, prefetching_for
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -21,7 +21,6 @@ from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
-AHEAD = 512  # slots to prefetch ahead
 NARROW = 2  # vectors: up to this many, each trip prefetches. A wider panel has no load to spare.
 LONG_ROW, FETCHED = 10, 24  # entries in a step: from which a row is fetched early, and how many
 
@@ -92,7 +91,7 @@ def interleave(
 ) -> Callable[[Any], None]:
     """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
-    for_panels = panel_simd(simd, in_registers)
+    for_panels, ahead = panel_simd(simd, in_registers), prefetching_for(target).slots
 
     def sweep(weight: Lists, step: Step) -> None:
         if step.simd.couples_any_columns:
@@ -111,8 +110,8 @@ def interleave(
                 totals = [Totals(step) for _ in range(together)]
                 for i in span(lane, counts[lane] * GROUP, GROUP):
                     if step.vectors <= NARROW:
-                        (stored + i + AHEAD).prefetch()
-                        (columns + i + AHEAD).prefetch()
+                        (stored + i + ahead // 2).prefetch()
+                        (columns + i + ahead // 2).prefetch()
                     add_entries(step, totals, values + i, columns + i)
                 # Added afterwards, so that the loop does not start by waiting for L2.
                 for r, own in enumerate(totals):
@@ -124,7 +123,7 @@ def interleave(
     ) -> None:
         """Before `rows` of a group are summed, fetch their share of a later group's slots."""
         with when(length > LONG_ROW - 1):
-            later = lane * length + 2 * AHEAD
+            later = lane * length + ahead
             (stored + later).prefetch(size=FETCHED * rows * precision.itemsize)
             (columns + later).prefetch()
 

@@ -81,7 +81,7 @@ def multiply_quads(
     shape, form = shape_for(target), lines_for(target)
     quad_bytes = shape.height * QUAD  # one quad of each row of a slab
     places = range(0, quad_bytes, octets.size)
-    distance, level = prefetching_for(target)
+    distance, level, _ = prefetching_for(target)
 
     def add_dots(sums: Value, x: Value, weights: Value, lines: int) -> Value:
         if form.are_unsigned:
