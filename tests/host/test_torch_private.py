@@ -11,6 +11,7 @@ from ..helpers import run_python
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(sk.__file__).parent.rglob("*.py")}
 NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 OTHER_LIBRARIES = {"_getframe", "_TYPES"}  # of sys, and of safetensors
+OTHER_LIBRARIES |= {"_ensure_finalized"}  # of numba
 OTHER_LIBRARIES |= {"_vcomp_fork", "_vcomp_set_num_threads"}  # of OpenMP on Windows
 OTHER_LIBRARIES |= {  # of transformers
     "_from_config",

@@ -1,12 +1,16 @@
 """Whether an Arm host's kernels get `sdot`, which LLVM leaves out of the host's features."""
 
+import dataclasses
 import os
 
 import pytest
 
-from sparsekit.kernels.jit import target
+from sparsekit.backends.contract import host_cpu
+from sparsekit.backends.registry import BACKENDS
+from sparsekit.kernels.jit import compiler, target
 from sparsekit.kernels.jit.byte_simd import byte_simd
 
+from ..helpers import problem
 from .targets import ARM
 
 
@@ -28,6 +32,14 @@ def test_the_system_must_report_it(core, extensions, expected, monkeypatch):
     for setting in ("CPU_NAME", "CPU_FEATURES"):
         monkeypatch.setattr(target.config, setting, None)
     assert byte_simd(target.host_target.__wrapped__()).has_sdot == expected
+
+
+def test_a_kernel_compiles_for_sdot_on_a_core_that_llvm_does_not_know(cross_compiling):
+    generic = target.Target(ARM, "generic", "+neon,+dotprod")
+    cpu = dataclasses.replace(host_cpu(), target=generic)
+    tiling = BACKENDS["numba_int8_dense"].tiling(problem(cpu=cpu))
+    precision = target.PRECISIONS["float32"]
+    assert "sdot" in compiler.assembly(tiling.recipe, generic, precision, *tiling.settings)
 
 
 @pytest.mark.skipif("SPARSEKIT_TEST_CORE" not in os.environ, reason="it is for .ci/arm")

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from numba.core import codegen
 
 from sparsekit.host.machine import Caches
 from sparsekit.kernels.bitmask import few_rows as expand
@@ -8,7 +9,7 @@ from sparsekit.kernels.bitmask import many_rows as walk
 from sparsekit.kernels.bitmask import some_rows as spread
 from sparsekit.kernels.csr.layout import compress_rows
 from sparsekit.kernels.dense import few_rows as in_place
-from sparsekit.kernels.jit import compiler
+from sparsekit.kernels.jit import compiler, lowering
 from sparsekit.kernels.jit.simd import Simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
 from sparsekit.kernels.lists import few_rows as lookup
@@ -81,6 +82,17 @@ def test_the_cache_can_be_turned_off(compilations, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+def test_numba_neither_optimises_a_kernel_nor_makes_machine_code_of_it(monkeypatch):
+    """That rests on numba's private methods. If they are renamed, compiling takes twice as long."""
+    kernel = in_place.in_place(host_target(), PRECISIONS["float32"])
+    lowering.lowered(kernel)  # numba compiles its own helpers as usual, and only once
+    loaded = []
+    monkeypatch.setattr(codegen.JITCPUCodegen, "_add_module", lambda _, one: loaded.append(one))
+    module = lowering.lowered(kernel)
+    assert loaded == []
+    assert str(module).count("alloca") > 50  # each `Variable` is still in memory
+
+
 def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 TARGETS = {
     "ice lake": Target(X86, "x86-64", ICE_LAKE),
     "zen 4": Target(X86, "znver4", ZEN_4),
+    "zen 5": Target(X86, "znver5", ZEN_4),
     "zen 3": Target(X86, "znver3", AVX2),
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
@@ -55,6 +56,8 @@ def shape_for(backend):
         ("ice lake", "float32", "numba_walk"),  # tiles of three
         ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
         ("ice lake", "float32", "dense_simd"),
+        ("ice lake", "float16", "dense_simd"),  # panels, on weights that are widened first
+        ("ice lake", "bfloat16", "dense_simd"),
         ("ice lake", "float32", "numba_interleave_64"),  # leftover rows, looked up
         ("ice lake", "bfloat16", "numba_lookup_128"),  # two rows in each lane
         ("ice lake", "bfloat16", "numba_interleave_64"),
@@ -112,6 +115,33 @@ def test_streams_give_every_output_of_a_weight_of_any_height(dtype, backend, mon
         packed = sk.prepare(weight, backend=backend)
         for rows in (1, 2, 6, 7):
             assert torch.equal(sk.linear(x[:rows], packed, bias), exact[:rows]), (height, rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_shared_stretches_take_each_column_once(dtype, monkeypatch):
+    """From less than a vector to several stretches, with and without a partial vector."""
+    pose_as(TARGETS["zen 5"], monkeypatch)
+    for width in (5, 32, 752, 768, 777, 1536, 1567, 2600):
+        weight, x = small_integers((21, width), dtype), small_integers((13, width), dtype)
+        exact = F.linear(x.double(), weight.double()).to(dtype)
+        packed = sk.prepare(weight, backend="dense_simd")
+        for rows in (5, 6, 13):
+            assert torch.equal(sk.linear(x[:rows], packed), exact[:rows]), (width, rows)
+
+
+@pytest.mark.parametrize("backend", ["numba_interleave_128", "dense_simd"])
+def test_a_block_is_stored_in_runs_of_outputs_and_halves_of_a_vector(backend, monkeypatch):
+    pose_as(TARGETS["zen 5"], monkeypatch)
+    for height in (127, 128, 144, 300, 1111):
+        weight, x = (
+            small_integers((height, 40), torch.float32),
+            small_integers((64, 40), torch.float32),
+        )
+        bias = torch.arange(height, dtype=torch.float32)
+        packed = sk.prepare(weight, backend=backend)
+        for rows in (8, 24, 25, 47, 56, 57, 64):
+            y = sk.linear(x[:rows], packed, bias)
+            assert torch.equal(y, F.linear(x[:rows], weight, bias)), (height, rows)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +257,7 @@ def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
         for precision in PRECISIONS.values()
         if pair_simd.has_pair_products(target, precision)
     ]
-    assert paired == [("zen 4", "bfloat16")]
+    assert paired == [("zen 4", "bfloat16"), ("zen 5", "bfloat16")]
 
 
 @pytest.mark.skipif(host_target().is_arm, reason="it reads x86 assembly")

@@ -113,7 +113,7 @@ def _announce(folder: Path | None) -> None:
     if not _announced:
         _announced = True
         kept = "the cache is off" if folder is None else f"they are kept in {folder}"
-        _log.warning("sparsekit: compiling kernels for this CPU, a few seconds each; %s", kept)
+        _log.warning("sparsekit: compiling kernels for this CPU, which takes a moment; %s", kept)
 
 
 def _module(recipe: Recipe, target: Target, settings: tuple[Hashable, ...]) -> llvm.ModuleRef:
