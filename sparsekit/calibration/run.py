@@ -28,7 +28,7 @@ from .fitting import control_seconds, fit_models, held_out_error
 from .matrices import matrix_races
 from .sampling import Race, layer_overhead, sample
 
-SECONDS = {"quick": 10, "default": 68, "thorough": 400}  # of timing weights, compilation aside
+SECONDS = {"quick": 10, "default": 62, "thorough": 400}  # of timing weights, compilation aside
 MATRIX_SHARE = 0.6  # of float32's seconds: the time that sparse matrices get besides
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 FEWEST_MATRICES = 3
