@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Work
 from ..host.concurrency import cached_property
+from .cost_model import READING
 from .prices import UNKNOWN, Pricing
 
 TIMED = "measured", "similar"  # the bases of timings: on this very weight, and on one like it
@@ -32,8 +33,21 @@ class Estimator:
     def __call__(self, backend: Backend, rows: int) -> Estimate:
         if known := self.known.get((backend.name, self.problem.operation, rows)):
             return known
+        return self.priced(self._parts(backend, rows))
+
+    def without_reading(self, backend: Backend, rows: int) -> float:
+        """The seconds if reading the weights took none. A timing cannot be split, and is whole."""
+        if known := self.known.get((backend.name, self.problem.operation, rows)):
+            return known.seconds
+        parts = [
+            (name, {kind: count for kind, count in work.items() if kind not in READING})
+            for name, work in self._parts(backend, rows)
+        ]
+        return self.priced(parts).seconds
+
+    def _parts(self, backend: Backend, rows: int) -> Sequence[tuple[str, Work]]:
         count = backend.convolution_work if self.problem.filter else backend.priced_work
-        return self.priced(count(self.problem, max(rows, 1)))
+        return count(self.problem, max(rows, 1))
 
     def priced(self, parts: Sequence[tuple[str, Work]]) -> Estimate:
         """The time of some work, by the models that it names. The first is the main one."""

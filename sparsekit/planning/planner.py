@@ -260,7 +260,11 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
     tied = [backend for backend, time in times.items() if time.seconds <= enough]
     winner = tied[0]
     if len(tied) > 1:
-        winner = min(tied, key=lambda b: (b.layout.nbytes(problem), times[b].seconds))
+        # Memory's speed swings on a shared host. If it was slow in calibration, kernels tie that
+        # are far apart at other times, and the one that computes less is then the faster.
+        winner = min(
+            tied, key=lambda b: (b.layout.nbytes(problem), estimator.without_reading(b, rows))
+        )
     stock = estimator(_baseline(problem), rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
     reason = _reason(problem, selection, options, winner, gain, rows)

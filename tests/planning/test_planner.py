@@ -210,3 +210,22 @@ def test_weights_that_are_nearly_alike_share_predictions_in_whichever_order_they
 
     assert times(0.7) is times(0.7001)
     assert times(0.7).seconds > times(0.72).seconds
+
+
+@pytest.mark.parametrize(("reading", "expected"), [(1.02, LOOKUP), (1.05, LISTS)])
+def test_a_tie_on_one_layout_goes_to_the_kernel_that_computes_less(reading, expected):
+    """Lookups only read here. The other kernel takes 1 second, and computes for much of it."""
+    weight, options = problem(sparsity=0.7, working_set=1 << 40), Options((1,))
+
+    def model(name, **seconds):
+        work = BACKENDS[name].work(weight, 1)
+        return Model({k: seconds.get(k, 0) / count for k, count in work.items() if count}, 0.05)
+
+    models = {
+        LOOKUP: model(LOOKUP, bytes_from_memory=reading),
+        LISTS: model(LISTS, bytes_from_memory=0.9, row_steps=(1 - 0.9**3) ** (1 / 3)),
+    }
+    estimator = Estimator(weight, Pricing({**SLOW.models, **models}, SLOW.bases))
+    assert estimator(BACKENDS[LISTS], 1).seconds == pytest.approx(1)
+    selection = planner.select(estimator, options)
+    assert planner.plan(estimator, selection, options, 1).backend == expected
