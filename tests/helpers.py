@@ -25,7 +25,7 @@ INT8_BACKENDS = [
     if "wide" not in name or not host_cpu().target.has("avx512vbmi")
 ]
 # These two lists have the backends for floats.
-NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_tile_64"]
+NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_tile_64", "numba_tile_pairs"]
 CPU_BACKENDS = [
     name for name in sk.backend_names() if name not in GPU_ONLY + NOT_HERE + EVERY_INT8_BACKEND
 ]
@@ -34,9 +34,9 @@ OWN_KERNELS = [*NUMBA, "dense_simd"]
 
 
 def pattern_for(backend):
-    return {"numba_pick": "2:4", "numba_march": "2:4", "numba_block_128": "block"}.get(
-        backend, "unstructured"
-    )
+    if backend in ("numba_pick", "numba_march", "numba_tile_pairs"):
+        return "2:4"
+    return "block" if backend == "numba_block_128" else "unstructured"
 
 
 def weight_for(backend, shape, sparsity=0.7):

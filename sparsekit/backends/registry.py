@@ -15,7 +15,7 @@ from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup, Tile
 from .cpu.onednn import DensePacked
-from .cpu.pairs import March, Pick
+from .cpu.pairs import March, Pick, TilePairs
 from .cuda.cusparselt import Cusparselt
 from .cuda.cutlass import Cutlass
 from .dense import Dense
@@ -43,6 +43,7 @@ BACKENDS: dict[str, Backend] = {
         Block(MIDDLE),
         Pick(),
         March(),
+        TilePairs(),
         NUMBA_CSR,
         DENSE_SIMD,
         DENSE_INT8,

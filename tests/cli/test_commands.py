@@ -45,7 +45,7 @@ def test_bench_says_when_there_are_no_zeros(command):
     assert ("with no zeros" in brief, "numba" in brief) == (True, False)
     assert "chose dense" in out
     assert "has no zeros" in out
-    assert "numba_pick, numba_march: needs a 2:4 weight" in out
+    assert "numba_pick, numba_march, numba_tile_pairs: needs a 2:4 weight" in out
     assert max(map(len, out.splitlines())) <= 100
 
 

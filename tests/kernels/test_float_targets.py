@@ -1,6 +1,7 @@
 """The float kernels' paths for each CPU: run where this one can, and else emulated."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def shape_for(backend):
     """As uneven as the backend allows. `dense_simd` has panels only for a taller, even weight."""
     if backend == "dense_simd":
         return 69, 294
-    return (36, 204) if backend in COUPLED[1:] else (37, 203)
+    return (36, 204) if backend in [*COUPLED[1:], "numba_tile_pairs"] else (37, 203)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,8 @@ def shape_for(backend):
         ("zen 4", "float32", "numba_expand"),  # up to four rows in registers
         ("zen 4", "float32", "numba_tile_64"),  # tiles of two rows, on lists
         ("ice lake", "float16", "numba_tile_64"),  # and of three
+        ("zen 5", "float32", "numba_tile_pairs"),  # likewise, on pairs
+        ("ice lake", "float16", "numba_tile_pairs"),
         ("zen 4", "float32", "numba_walk"),  # tiles of two rows
         ("ice lake", "float32", "numba_walk"),  # tiles of three
         ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
@@ -179,10 +182,25 @@ def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
     assert torch.equal(sk.linear(x, sk.prepare(weight, backend="numba_tile_64")), x @ weight.T)
 
 
-def test_tiles_on_lists_are_refused_with_sixteen_registers(monkeypatch):
+@pytest.mark.parametrize("target", ["zen 5", "ice lake"])
+def test_tiles_on_pairs_take_every_way_to_fill_four_columns(target, monkeypatch):
+    """Each way lies above each, in widths that end anywhere in the first or second of two steps."""
+    pose_as(TARGETS[target], monkeypatch)
+    ways = torch.tensor([way for way in itertools.product([0, 1], repeat=4) if sum(way) <= 2])
+    kept = ways[torch.cartesian_prod(*[torch.arange(len(ways))] * 2).flatten()]
+    dtype = torch.float32 if target == "zen 5" else torch.float16
+    for width in (4, 28, 32, 36, 64, 68, 96, 100, 128):
+        weight = kept.repeat(1, width // 4) * (small_integers((len(kept), width), dtype).abs() + 1)
+        x = small_integers((100, width), dtype)
+        y = sk.linear(x, sk.prepare(weight, backend="numba_tile_pairs"))
+        assert torch.equal(y, F.linear(x.double(), weight.double()).to(dtype)), width
+
+
+@pytest.mark.parametrize("backend", ["numba_tile_64", "numba_tile_pairs"])
+def test_tiles_are_refused_with_sixteen_registers(backend, monkeypatch):
     pose_as(TARGETS["zen 3"], monkeypatch)
     with pytest.raises(sk.UnsupportedError, match="needs AVX-512"):
-        sk.prepare(torch.eye(64), backend="numba_tile_64")
+        sk.prepare(torch.eye(64), backend=backend)
 
 
 def tiny_times_huge(rows, column, is_in_weight):

@@ -24,6 +24,7 @@ from .numba_base import (
     NumbaBackend,
     simd_for,
     too_empty,
+    too_few_registers,
 )
 from .panels import PanelBackend
 
@@ -204,9 +205,7 @@ class Tile(_OnLists, PanelBackend):
         super().__init__(SHALLOW)
 
     def refusal(self, problem: Problem) -> str | None:
-        if reason := super().refusal(problem):
-            return reason
-        return None if problem.cpu.target.name == "avx512" else "needs AVX-512's 32 registers"
+        return super().refusal(problem) or too_few_registers(problem)
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:

@@ -197,6 +197,11 @@ def too_empty(problem: Problem) -> str | None:
     return None
 
 
+def too_few_registers(problem: Problem) -> str | None:
+    """The refusal by a backend that works in register tiles alone."""
+    return None if problem.cpu.target.name == "avx512" else "needs AVX-512's 32 registers"
+
+
 def panel_operations(
     problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
 ) -> Work:

@@ -4,7 +4,7 @@ from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
 from ...kernels.jit.pair_simd import coupling_simd
 from ...kernels.jit.simd import Simd
-from ...kernels.pairs import few_rows, many_rows
+from ...kernels.pairs import few_rows, many_rows, tiles
 from ...kernels.pairs import layout as pairs
 from ...weights.formats import FLOAT_FORMATS
 from ..contract import Layout, Problem, Work, per_problem
@@ -13,8 +13,11 @@ from .numba_base import (
     Arrays,
     NumbaBackend,
     fastest_simd_for,
+    panel_operations,
+    past_whole_vectors,
     simd_for,
     too_empty,
+    too_few_registers,
 )
 from .panels import PanelBackend
 
@@ -77,6 +80,32 @@ class March(_OnPairs, PanelBackend):
 
     def leftover(self, problem: Problem, rows: int) -> int:
         return self.past_whole_panels(problem, rows, many_rows.most_leftover(simd_for(problem)))
+
+    def for_few_rows(self) -> NumbaBackend:
+        return Pick()
+
+
+class TilePairs(_OnPairs):
+    name = "numba_tile_pairs"
+
+    def refusal(self, problem: Problem) -> str | None:
+        return super().refusal(problem) or too_few_registers(problem)
+
+    @per_problem
+    def tiling(self, problem: Problem) -> Tiling:
+        return tiles.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
+
+    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
+        row_steps = _row_steps(problem) / tiles.STEPS
+        entries = row_steps * (tiles.DEPTH // 2)
+        operations = panel_operations(problem, rows, batches, tiles.DEPTH, entries, row_steps)
+        if ceil_div(rows, simd_for(problem).lanes) <= tiles.NARROW * batches:
+            operations["narrow_entries"] = operations.pop("entries")
+        return operations
+
+    def leftover(self, problem: Problem, rows: int) -> int:
+        simd = simd_for(problem)
+        return past_whole_vectors(rows, simd.lanes, many_rows.most_leftover(simd))
 
     def for_few_rows(self) -> NumbaBackend:
         return Pick()

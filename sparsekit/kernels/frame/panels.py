@@ -106,12 +106,14 @@ def panel_kernel(
     sweep: Callable[[Any, Step], None],
     last_rows: Stage | None,
     thin: bool = False,
+    steps_at_once: int = 1,
 ) -> Callable[[Any], None]:
     """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
 
     `last_rows` multiplies those that are left over after whole vectors.
     If `thin`, a batch that fits half a vector uses half vectors, which load faster.
     Couples are no use to leftover rows, or to a batch that fits one vector.
+    With several `steps_at_once`, `sweep` is given the first one's tile, and the columns of all.
     """
     plain = Simd(simd.target, simd.precision) if simd.couples_any_columns else simd
     narrower = [plain.at_half_width()] if thin else []
@@ -137,7 +139,7 @@ def panel_kernel(
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
-            _sum_block(used, call, weight, unit, most, sweep)
+            _sum_block(used, call, weight, unit, most, sweep, steps_at_once)
             store_block(used, call, weight, unit)
 
     return product_kernel(plain, layout, grain(simd), load, multiply, last_rows)
@@ -161,14 +163,20 @@ def line_widths(simd: Simd, unit: Unit, widest: int) -> Iterator[int]:
 
 
 def _sum_block(
-    simd: Simd, call: Call, weight: Any, unit: Unit, widest: int, sweep: Callable[[Any, Step], None]
+    simd: Simd,
+    call: Call,
+    weight: Any,
+    unit: Unit,
+    widest: int,
+    sweep: Callable[[Any, Step], None],
+    steps: int,
 ) -> None:
     top, width = weight.first_rows[unit.first_slab], panel_width(simd, unit)
     clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
     for vectors in line_widths(simd, unit, widest):
-        for step in span(0, weight.steps):
+        for step in span(0, weight.steps, steps):
             lines = unit.inputs + step * weight.depth * (vectors * simd.lanes // simd.per_lane)
-            sweep_step(simd, call, weight, unit, step, vectors, lines, sweep)
+            sweep_step(simd, call, weight, unit, step, vectors, lines, sweep, steps)
 
 
 def sweep_step(
@@ -180,10 +188,11 @@ def sweep_step(
     vectors: int,
     lines: Pointer,
     sweep: Callable[[Any, Step], None],
+    steps: int = 1,
 ) -> None:
-    """Multiply one step's lines by each slab of the block."""
+    """Multiply the lines of some `steps`, from `step` on, by each slab of the block."""
     top = weight.first_rows[unit.first_slab]
-    columns = least(weight.n_in - step * weight.depth, weight.depth)
+    columns = least(weight.n_in - step * weight.depth, weight.depth * steps)
     for slab in span(unit.first_slab, unit.end_slab):
         sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
         tile = slab * weight.steps + step

@@ -5,8 +5,8 @@ by pattern, each in a loop of its own, so that every sum stays in one register. 
 Sparse Register Tiling (Wilkinson, Cheshmi and Dehnavi, 2023).
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from ..jit.simd import Simd
 from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat, span
@@ -14,16 +14,26 @@ from .panels import Step, Totals
 from .slabs import GROUP
 
 
-class Row(NamedTuple):
+class AnyRow(Protocol):
     """One weight row's part of a step."""
 
-    lines: Value  # a bit for each line of the panel that it needs
+    @property
+    def lines(self) -> Value:
+        """A bit for each line of the panel that it needs."""
+
+    def weight(self, simd: Simd, line: Value) -> Value:
+        """Its weight for a line, in every lane."""
+
+
+class Row(NamedTuple):
+    """A row whose weights lie in the order of their lines."""
+
+    lines: Value
     weights: Pointer
     is_spread: bool = False  # its weights lie among their zeros, one for each line
     stride: int = 1  # from one of its weights to the next
 
     def weight(self, simd: Simd, line: Value) -> Value:
-        """Its weight for a line, in every lane."""
         place = line if self.is_spread else count_ones(self.lines & (Value(I64(1)) << line) - 1)
         return simd.splat_operand(self.weights + place * self.stride)
 
@@ -45,7 +55,7 @@ def tiles_of_group(height: int) -> Iterator[tuple[Value, int]]:
         yield Value(I64(whole)), GROUP - whole
 
 
-def add_tile(step: Step, rows: list[Row], totals: list[Totals]) -> None:
+def add_tile(step: Step, rows: Sequence[AnyRow], totals: list[Totals]) -> None:
     """Add the products of some weight rows to their totals."""
     for pattern in range((1 << len(rows)) - 1, 0, -1):
         lines = Value(I64(-1))
@@ -55,16 +65,21 @@ def add_tile(step: Step, rows: list[Row], totals: list[Totals]) -> None:
         _add_pattern(step, lines, members)
 
 
-def _add_pattern(step: Step, lines: Value, members: list[tuple[Row, Totals]]) -> None:
-    simd, left = step.simd, Variable(lines)
+def _add_pattern(step: Step, lines: Value, members: list[tuple[AnyRow, Totals]]) -> None:
+    left = Variable(lines)
     for _ in repeat(lambda: left.equals(0) ^ 1):
-        line = lowest_one(left)
-        weights = [row.weight(simd, line) for row, _totals in members]
-        start = simd.for_loads(step.lines.moved(line * step.line_bytes))
-        for v in range(step.vectors):
-            inputs = simd.load(start + v * simd.lanes)
-            if len(members) > 1:  # or LLVM would load it again for each use
-                inputs = simd.in_register(inputs)
-            for weight, (_row, own) in zip(weights, members, strict=True):
-                own.vectors[v].set(simd.add_products(own.vectors[v], weight, inputs))
-        left.set(left & left - 1)
+        add_next_line(step, left, members)
+
+
+def add_next_line(step: Step, lines: Variable, members: list[tuple[AnyRow, Totals]]) -> None:
+    """Multiply by the lowest of `lines`, and take it out of them."""
+    simd, line = step.simd, lowest_one(lines)
+    weights = [row.weight(simd, line) for row, _totals in members]
+    start = simd.for_loads(step.lines.moved(line * step.line_bytes))
+    for v in range(step.vectors):
+        inputs = simd.load(start + v * simd.lanes)
+        if len(members) > 1:  # or LLVM would load it again for each use
+            inputs = simd.in_register(inputs)
+        for weight, (_row, own) in zip(weights, members, strict=True):
+            own.vectors[v].set(simd.add_products(own.vectors[v], weight, inputs))
+    lines.set(lines & lines - 1)

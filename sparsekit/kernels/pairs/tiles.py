@@ -1,0 +1,133 @@
+"""Many rows on the pairs layout, in register tiles. It is for AVX-512.
+
+Two of the layout's steps are taken at once, so that each weight row's columns make one mask.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from ...host.machine import Caches
+from ..frame.operands import widened
+from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.product import Tiling
+from ..frame.slabs import GROUP
+from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
+from ..jit.simd import Simd
+from ..jit.target import Precision, Target
+from ..jit.tracer import (
+    I32,
+    I64,
+    Pointer,
+    Value,
+    Variable,
+    builder,
+    choose,
+    count_ones,
+    least,
+    span,
+)
+from . import few_rows, layout
+from .layout import TILE, Pairs, pairs_record
+from .many_rows import OVERFLOW, VECTORS, most_leftover
+
+STEPS = 2  # of the layout's, at once
+DEPTH = STEPS * layout.DEPTH
+NARROW = 4  # vectors: up to this many, walking the masks sets the pace
+MOST_SHARED = 14  # lines: two rows have 16 in common on average, and seldom fewer than this
+_EVERY_FOURTH = 0x1111_1111_1111_1111  # bit
+_MASK_ROOM = 4 * GROUP  # numbers of 32 bits, for two masks of each row
+
+
+class _Row(NamedTuple):
+    """One weight row's part of two steps."""
+
+    lines: Value  # two bits of every four
+    seconds: Value  # the one of each two whose value is stored second
+    values: Pointer
+
+    def weight(self, simd: Simd, line: Value) -> Value:
+        place = (line >> 2) * 2 + (self.seconds >> line & 1)
+        return simd.splat_operand(self.values + place * GROUP)
+
+
+def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
+    """How to cut a product: in panels of which two steps fit L1."""
+    vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
+    batch, slabs = fitting_vectors(simd, n_in, vectors), block_slabs(simd, caches, vectors, GROUP)
+    return Tiling(
+        recipe=walk_pairs,
+        grain=simd.lanes,
+        batch=batch,
+        overflow=OVERFLOW if batch == vectors else 0,
+        slabs=slabs,
+        sums=slabs * GROUP,
+        spare=_MASK_ROOM + STEPS * TILE,
+        last_rows=few_rows.tiling(simd),
+    )
+
+
+def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
+    simd = Simd(target, precision)
+
+    def sweep(weight: Pairs, step: Step) -> None:
+        last = choose(step.columns > layout.DEPTH, step.tile + 1, step.tile)
+        lines, seconds = step.spare.to(I64), step.spare.to(I64) + GROUP
+        for place, masks in zip((lines, seconds), _masks(weight, step.tile, last), strict=True):
+            place.write(masks)
+        inside = Value(I64(-1)) >> (Value(I64(DEPTH)) - step.columns)
+        count = (last - step.tile + 1) * TILE
+        values = widened(simd, weight.values + step.tile * TILE, count, step.spare + _MASK_ROOM)
+
+        later, share = step.tile + STEPS, STEPS * TILE // GROUP
+        (weight.selectors + later * GROUP).prefetch(size=STEPS * GROUP * 4)
+        for top, height in tiles_of_group(fitting_height(simd, step.vectors)):
+            ahead = weight.values + later * TILE + top * share
+            ahead.prefetch(size=height * share * precision.itemsize)
+            numbers = [top + r for r in range(height)]
+            totals = [Totals(step) for _ in numbers]
+            rows = [_Row(lines[r] & inside, seconds[r], values + r) for r in numbers]
+            (_add_two if height == 2 else add_tile)(step, rows, totals)
+            for r, own in zip(numbers, totals, strict=True):
+                own.add_to(step.sums + r * step.width)
+
+    record, last_rows = pairs_record(precision.stored), few_rows.stage(simd, most_leftover(simd))
+    return panel_kernel(simd, record, VECTORS + OVERFLOW, sweep, last_rows, steps_at_once=STEPS)
+
+
+def _add_two(step: Step, rows: list[_Row], totals: list[Totals]) -> None:
+    """Two rows share some of the lines that they have in common, and take the rest side by side.
+
+    Both loops then mostly keep their lengths from tile to tile, so the CPU foresees where they end.
+    """
+    members: list[tuple[AnyRow, Totals]] = list(zip(rows, totals, strict=True))
+    common = rows[0].lines & rows[1].lines
+    unshared = Variable(common)
+    for _ in span(0, least(count_ones(common), MOST_SHARED)):
+        add_next_line(step, unshared, members)
+    rests = [Variable(row.lines ^ common | unshared) for row in rows]
+    for _ in span(0, count_ones(rests[0])):  # the other has as many
+        for rest, member in zip(rests, members, strict=True):
+            add_next_line(step, rest, [member])
+
+
+def _masks(weight: Pairs, first: Value, last: Value) -> tuple[Value, Value]:
+    """`lines` and `seconds` for each row of a slab, over two of its tiles."""
+
+    def selectors(tile: Value) -> Value:
+        narrow = (weight.selectors + tile * GROUP).read(ir.VectorType(I32, GROUP))
+        return Value(builder().zext(narrow.llvm, ir.VectorType(I64, GROUP)))
+
+    both = selectors(first) | selectors(last) << layout.DEPTH
+    firsts, seconds = _chosen_bits(both), _chosen_bits(both >> 2)
+    # Padding names column 0. Where the first value does too, adding moves its zero to column 1.
+    seconds = seconds + (firsts & seconds)
+    return firsts | seconds, seconds
+
+
+def _chosen_bits(choices: Value) -> Value:
+    """In every four bits, the one that the lower two of them number."""
+    low = (choices & _EVERY_FOURTH) + _EVERY_FOURTH
+    is_high = (choices >> 1 & _EVERY_FOURTH) * 15
+    return low & (is_high ^ -1) | low << 2 & is_high
