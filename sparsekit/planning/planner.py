@@ -15,7 +15,7 @@ from . import rounding
 from .estimator import TIMED, Estimate, Estimator
 from .prices import UNKNOWN
 
-TIE = 1.03  # closer than this, the smaller wins, and then dense
+TIE = 1.03  # of times and of sizes. In a tie the smaller wins, then dense, and then the faster.
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
 LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
 LEAST_DENSE_GAIN = 1.05  # over F.linear, for which a layer is given our own dense kernel
@@ -133,9 +133,10 @@ def select(estimator: Estimator, options: Options) -> Selection:
         ]
     enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(offers[0].costs)
     tied = [offer for offer in offers if sum(offer.costs) <= enough]
-    return selection(
-        min(tied, key=lambda o: (o.size, DENSE.layout not in o.layouts, sum(o.costs))).layouts
-    )
+    small_enough = min(offer.size for offer in tied) * TIE
+    small = [offer for offer in tied if offer.size <= small_enough]
+    best = min(small, key=lambda o: (DENSE.layout not in o.layouts, sum(o.costs), o.size))
+    return selection(best.layouts)
 
 
 def select_in_place(estimator: Estimator, options: Options, is_row_major: bool = True) -> Selection:

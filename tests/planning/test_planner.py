@@ -77,6 +77,12 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
             [EXPAND] * 2,
             id="a tie goes to the smaller",
         ),
+        pytest.param(
+            {LISTS: (0.51, 0.51), "numba_interleave_64": (0.5, 0.5)},
+            {"sparsity": 0.7},
+            ["numba_interleave_64"] * 2,
+            id="but not for 2% of the bytes",
+        ),
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
         pytest.param({"dense_packed": (0.98, 0.98)}, {}, ["dense"] * 2, id="and then to dense"),
         pytest.param({"dense_packed": (0.95, 0.95)}, {}, ["dense"] * 2, id="or a doubtful gain"),
