@@ -200,6 +200,8 @@ class Interleave(_OnLists, PanelBackend):
 
 class Tile(_OnLists, PanelBackend):
     family = "tile"
+    revision = 2
+    added_work: ClassVar = {2: ()}  # only the number of panels differs
 
     def __init__(self) -> None:
         super().__init__(SHALLOW)

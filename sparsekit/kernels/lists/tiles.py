@@ -24,7 +24,7 @@ from .layout import TALLEST, Lists, index_type, lists_record
 from .many_rows import most_leftover
 
 DEPTH = 64
-VECTORS, OVERFLOW = 8, 1
+VECTORS, OVERFLOW = 8, 2
 NARROW = 4  # vectors: up to this many, a row has too few sums to hide their latency
 AHEAD = 1024  # slots to prefetch ahead
 _MASKS = ir.VectorType(I64, GROUP)
