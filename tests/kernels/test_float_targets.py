@@ -173,6 +173,28 @@ def test_words_carry_every_bit_and_an_odd_entry_takes_no_partner(dtype, backend,
     assert torch.equal(y[:, -1], x[:, -1] * torch.inf)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "backend"),
+    [
+        ("float32", "numba_interleave_64"),
+        ("bfloat16", "numba_interleave_128"),
+        ("float32", "numba_tile_64"),
+    ],
+)
+@pytest.mark.parametrize("rows_in_first_step", [0, 1, 32, 33, 48])
+def test_a_row_that_a_first_step_leaves_out_keeps_no_earlier_sums(
+    dtype, backend, rows_in_first_step, monkeypatch
+):
+    pose_as(TARGETS["zen 5"], monkeypatch)
+    dtype = getattr(torch, dtype)
+    full, x = small_integers((48, 200), dtype).abs() + 1, small_integers((64, 200), dtype)
+    weight = full.clone()
+    weight[rows_in_first_step:, :128] = 0
+    packed = sk.prepare(weight, backend=backend)
+    sk.linear(x, sk.prepare(full, backend=backend))  # which leaves its sums in the scratch
+    assert torch.equal(sk.linear(x, packed), F.linear(x.double(), weight.double()).to(dtype))
+
+
 def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
     """Rows of every length, with and without column 0, which is also what padding names."""
     pose_as(TARGETS["zen 4"], monkeypatch)

@@ -29,6 +29,8 @@ class Step(NamedTuple):
 
     simd: Simd
     tile: Value
+    is_first: Value  # of its slab's
+    height: Value  # of the slab
     columns: Value  # fewer than the layout's depth at the right edge
     vectors: int  # in a line
     lines: Pointer  # this step's part of the panel
@@ -56,7 +58,7 @@ class Totals:
     """One weight row's sums over a panel, in registers."""
 
     def __init__(self, step: Step) -> None:
-        self._simd = step.simd
+        self._simd, self._has_sums = step.simd, step.is_first ^ 1
         self.vectors = [Variable(step.simd.zero) for _ in range(step.vectors)]
 
     def add(self, weight: Value, line: Sequence[Value]) -> None:
@@ -73,8 +75,10 @@ class Totals:
             self._simd.store(sums + v * self._simd.lanes, total)
 
     def add_to(self, sums: Pointer) -> None:
-        for v, total in enumerate(self.vectors):
-            total += self._simd.load(sums + v * self._simd.lanes)
+        """Add to sums, or in a first step, store them."""
+        with when(self._has_sums):
+            for v, total in enumerate(self.vectors):
+                total += self._simd.load(sums + v * self._simd.lanes)
         self.store(sums)
 
 
@@ -107,6 +111,7 @@ def panel_kernel(
     last_rows: Stage | None,
     thin: bool = False,
     steps_at_once: int = 1,
+    stores_first: bool = False,
 ) -> Callable[[Any], None]:
     """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
 
@@ -114,6 +119,7 @@ def panel_kernel(
     If `thin`, a batch that fits half a vector uses half vectors, which load faster.
     Couples are no use to leftover rows, or to a batch that fits one vector.
     With several `steps_at_once`, `sweep` is given the first one's tile, and the columns of all.
+    Sums start at zero, unless `stores_first` says that a first step stores every one of them.
     """
     plain = Simd(simd.target, simd.precision) if simd.couples_any_columns else simd
     narrower = [plain.at_half_width()] if thin else []
@@ -139,6 +145,7 @@ def panel_kernel(
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
+            clear_block(used, weight, unit, stores_first)
             _sum_block(used, call, weight, unit, most, sweep, steps_at_once)
             store_block(used, call, weight, unit)
 
@@ -162,6 +169,13 @@ def line_widths(simd: Simd, unit: Unit, widest: int) -> Iterator[int]:
         yield grains * together
 
 
+def clear_block(simd: Simd, weight: Any, unit: Unit, stores_first: bool) -> None:
+    """Zero a block's sums, unless it has a first step that will store them all."""
+    with when(weight.steps.equals(0) | int(not stores_first)):
+        height = weight.first_rows[unit.end_slab] - weight.first_rows[unit.first_slab]
+        clear(simd, unit.sums, height * panel_width(simd, unit))
+
+
 def _sum_block(
     simd: Simd,
     call: Call,
@@ -171,8 +185,6 @@ def _sum_block(
     sweep: Callable[[Any, Step], None],
     steps: int,
 ) -> None:
-    top, width = weight.first_rows[unit.first_slab], panel_width(simd, unit)
-    clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
     for vectors in line_widths(simd, unit, widest):
         for step in span(0, weight.steps, steps):
             lines = unit.inputs + step * weight.depth * (vectors * simd.lanes // simd.per_lane)
@@ -195,8 +207,8 @@ def sweep_step(
     columns = least(weight.n_in - step * weight.depth, weight.depth * steps)
     for slab in span(unit.first_slab, unit.end_slab):
         sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
-        tile = slab * weight.steps + step
-        place = tile, columns, vectors, lines, sums
+        height = weight.first_rows[slab + 1] - weight.first_rows[slab]
+        place = slab * weight.steps + step, step.equals(0), height, columns, vectors, lines, sums
         sweep(weight, Step(simd, *place, unit.spare, unit.subnormals, call.weight))
 
 

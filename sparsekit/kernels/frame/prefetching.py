@@ -36,3 +36,11 @@ def fetches_early_for_panels(target: Target) -> bool:
     2%. No other CPU has been timed both ways.
     """
     return target.name == "avx2" or target.cpu == "znver5"
+
+
+def fetches_sums_for_tiles(target: Target) -> bool:
+    """Whether register tiles on lists and pairs fetch their sums before they start multiplying.
+
+    It gains 1 to 2% on Zen 5. No other CPU has been timed both ways.
+    """
+    return target.cpu == "znver5"

@@ -6,10 +6,11 @@ from typing import Any
 
 from numba.core import types
 
-from ..frame.operands import Call, Unit, clear, load_bias
+from ..frame.operands import Call, Unit, load_bias
 from ..frame.panels import (
     TALLEST_BLOCK,
     Step,
+    clear_block,
     grain,
     line_widths,
     make_ready,
@@ -41,7 +42,11 @@ def tiling_for_images(simd: Simd, usual: Tiling, weight: Any) -> Tiling:
 
 
 def image_kernel(
-    simd: Simd, layout: types.Type, widest: int, sweep: Callable[[Any, Step], None]
+    simd: Simd,
+    layout: types.Type,
+    widest: int,
+    sweep: Callable[[Any, Step], None],
+    stores_first: bool = False,
 ) -> Callable[[Any], None]:
     """`panel_kernel` for a channels-first x. The geometry says which way round y is."""
 
@@ -50,8 +55,8 @@ def image_kernel(
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         image, width = Geometry.at(call.geometry), panel_width(simd, unit)
-        top, lines = weight.first_rows[unit.first_slab], gathering.lines_of(simd, unit, width)
-        clear(simd, unit.sums, (weight.first_rows[unit.end_slab] - top) * width)
+        lines = gathering.lines_of(simd, unit, width)
+        clear_block(simd, weight, unit, stores_first)
         for step in span(0, weight.steps):
             left = step * weight.depth
             columns = least(weight.n_in - left, weight.depth)

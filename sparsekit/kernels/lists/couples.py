@@ -9,7 +9,8 @@ from llvmlite import ir
 from ..frame.columns import columns_at, operands, zipped
 from ..frame.panels import Step, Totals, rows_together
 from ..frame.slabs import GROUP
-from ..jit.tracer import I16, Pointer, Value, Variable, choose, least, span
+from ..jit.tracer import I16, Pointer, Value, choose, least, span
+from .groups import each_group
 from .layout import Lists
 
 AHEAD = 1024  # slots to prefetch ahead
@@ -19,20 +20,17 @@ def sweep(weight: Lists, step: Step, bundle: int) -> None:
     """Add one tile's products to its slab's sums. Each `bundle` of rows has the same columns."""
     values = step.spare.to(I16)
     columns = (values + GROUP * weight.depth).to(weight.columns.element)
-    slot = Variable(weight.starts[step.tile])
-    for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
-        rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
-        _couple_up(weight, slot, counts[0], values, columns)
+    for group in each_group(weight, step):
+        _couple_up(weight, group.slot, group.counts[0], values, columns)
         for way in step.simd.ways(step.subnormals + weight.subnormals):
             # The other way is too rare to be worth more code.
             together = rows_together(step) if way is step.simd else 1
             for lane in span(0, GROUP, together):
                 totals = [Totals(step._replace(simd=way)) for _ in range(together)]
-                for i in span(2 * lane, 2 * lane + counts[lane] * GROUP, 2 * GROUP):
+                for i in span(2 * lane, 2 * lane + group.counts[lane] * GROUP, 2 * GROUP):
                     _add_couples(step, totals, values + i, columns + i, bundle)
                 for r, own in enumerate(totals):
-                    own.add_to(step.sums + rows[lane + r] * step.width)
-        slot += counts[0] * GROUP
+                    own.add_to(group.sums(step, lane + r))
 
 
 def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, columns: Pointer) -> None:

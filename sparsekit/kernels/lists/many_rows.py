@@ -15,8 +15,9 @@ from ..jit.pair_simd import coupling_simd
 from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, span, when
+from ..jit.tracer import Pointer, Value, span, when
 from . import couples, few_rows
+from .groups import each_group
 from .layout import TALLEST, Lists, index_type, lists_record
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
@@ -98,12 +99,9 @@ def interleave(
             couples.sweep(weight, step, bundle)
             return
         together = rows_together(step)
-        slot = Variable(weight.starts[step.tile])
-        for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
-            rows, counts = weight.rows + group * GROUP, weight.counts + group * GROUP
-            stored, columns = weight.values + slot, weight.columns + slot
-            size = counts[0] * GROUP
-            values = widened(simd, stored, size, step.spare)
+        for group in each_group(weight, step):
+            stored, columns = weight.values + group.slot, weight.columns + group.slot
+            values, counts = widened(simd, stored, group.slots, step.spare), group.counts
             for lane in span(0, GROUP, together):
                 if step.vectors > NARROW and fetches_early_for_panels(target):
                     fetch_share(stored, columns, counts[0], lane, together)
@@ -115,8 +113,7 @@ def interleave(
                     add_entries(step, totals, values + i, columns + i)
                 # Added afterwards, so that the loop does not start by waiting for L2.
                 for r, own in enumerate(totals):
-                    own.add_to(step.sums + rows[lane + r] * step.width)
-            slot += size
+                    own.add_to(group.sums(step, lane + r))
 
     def fetch_share(
         stored: Pointer, columns: Pointer, length: Value, lane: Value, rows: int
@@ -142,7 +139,9 @@ def interleave(
     widest = (_grains(for_panels, bundle) + OVERFLOW) * for_panels.per_lane
     layout = lists_record(precision.stored, index)
     if takes_images:
-        return image_kernel(for_panels, layout, widest, sweep)
+        return image_kernel(for_panels, layout, widest, sweep, stores_first=True)
     leftover = most_leftover(simd, window, bundle)
     last_rows = few_rows.stage(simd, window, range(1, leftover + 1)) if leftover else None
-    return panel_kernel(for_panels, layout, widest, sweep, last_rows, is_thin(target))
+    return panel_kernel(
+        for_panels, layout, widest, sweep, last_rows, is_thin(target), stores_first=True
+    )

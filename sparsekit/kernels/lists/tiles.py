@@ -12,6 +12,7 @@ from llvmlite import ir
 from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
@@ -20,6 +21,7 @@ from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import I64, Pointer, Value, Variable, builder, constant, span
 from . import few_rows
+from .groups import each_group
 from .layout import TALLEST, Lists, index_type, lists_record
 from .many_rows import most_leftover
 
@@ -53,28 +55,29 @@ def walk_lists(
 
     def sweep(weight: Lists, step: Step) -> None:
         height, masks = fitting_height(simd, step.vectors), step.spare.to(I64)
-        slot = Variable(weight.starts[step.tile])
-        for group in span(weight.groups[step.tile], weight.groups[step.tile + 1]):
-            size = weight.counts[group * GROUP] * GROUP
-            masks.write(_masks(weight, slot, size))
-            values = widened(simd, weight.values + slot, size, step.spare + 2 * GROUP)
-            rows = weight.rows + group * GROUP
+        for group in each_group(weight, step):
+            masks.write(_masks(weight, group.slot, group.slots))
+            values = widened(simd, weight.values + group.slot, group.slots, step.spare + 2 * GROUP)
             for top, count in tiles_of_group(height):
-                add_rows(step, masks + top, values + top, rows + top, count)
-            slot += size
+                lanes = [top + r for r in range(count)]
+                rows = [Row(masks[lane], values + lane, stride=GROUP) for lane in lanes]
+                add_rows(step, rows, [group.sums(step, lane) for lane in lanes])
 
-    def add_rows(step: Step, masks: Pointer, values: Pointer, rows: Pointer, count: int) -> None:
-        totals = [Totals(step) for _ in range(count)]
-        add_tile(step, [Row(masks[r], values + r, stride=GROUP) for r in range(count)], totals)
-        for r, own in enumerate(totals):
-            own.add_to(step.sums + rows[r] * step.width)
+    def add_rows(step: Step, rows: list[Row], sums: list[Pointer]) -> None:
+        if fetches_sums_for_tiles(target):
+            for line in sums:
+                line.prefetch(size=step.line_bytes)
+        totals = [Totals(step) for _ in rows]
+        add_tile(step, rows, totals)
+        for own, line in zip(totals, sums, strict=True):
+            own.add_to(line)
 
     layout, widest = lists_record(precision.stored, index_type(DEPTH)), VECTORS + OVERFLOW
     if takes_images:
-        return image_kernel(simd, layout, widest, sweep)
+        return image_kernel(simd, layout, widest, sweep, stores_first=True)
     leftover = most_leftover(simd, DEPTH, bundle=1)
     last_rows = few_rows.stage(simd, DEPTH, range(1, leftover + 1)) if leftover else None
-    return panel_kernel(simd, layout, widest, sweep, last_rows)
+    return panel_kernel(simd, layout, widest, sweep, last_rows, stores_first=True)
 
 
 def _masks(weight: Lists, slot: Value, size: Value) -> Value:

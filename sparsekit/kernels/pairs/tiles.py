@@ -11,6 +11,7 @@ from llvmlite import ir
 from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
@@ -85,6 +86,8 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
         for top, height in tiles_of_group(fitting_height(simd, step.vectors)):
             ahead = weight.values + later * TILE + top * share
             ahead.prefetch(size=height * share * precision.itemsize)
+            if fetches_sums_for_tiles(target):
+                (step.sums + top * step.width).prefetch(size=height * step.line_bytes)
             numbers = [top + r for r in range(height)]
             totals = [Totals(step) for _ in numbers]
             rows = [_Row(lines[r] & inside, seconds[r], values + r) for r in numbers]
@@ -93,7 +96,10 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
                 own.add_to(step.sums + r * step.width)
 
     record, last_rows = pairs_record(precision.stored), few_rows.stage(simd, most_leftover(simd))
-    return panel_kernel(simd, record, VECTORS + OVERFLOW, sweep, last_rows, steps_at_once=STEPS)
+    widest = VECTORS + OVERFLOW
+    return panel_kernel(
+        simd, record, widest, sweep, last_rows, steps_at_once=STEPS, stores_first=True
+    )
 
 
 def _add_two(step: Step, rows: list[_Row], totals: list[Totals]) -> None:
