@@ -110,7 +110,7 @@ def check_floats():
                 weight = weight_for(backend, shape, sparsity).to(dtype)
                 packed = sk.prepare(weight, backend=backend)
                 assert torch.equal(packed.to_dense(), weight)
-                for rows in (1, 7, 17, 21, 161):
+                for rows in (1, 7, 17, 20, 21, 35, 161):
                     x, bias = (
                         guarded_tensor(torch.randn(s).to(dtype))
                         for s in [(rows, shape[1]), shape[0]]

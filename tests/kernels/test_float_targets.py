@@ -32,7 +32,8 @@ TARGETS = {
 PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
 COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march", "numba_pick"]
 LOOKED_UP = ["numba_lookup_64", "numba_lookup_128"]
-ROWS = [*range(1, 20), *(16 * vectors + more for vectors in range(2, 11) for more in (0, 1, 2, 9))]
+LEFTOVER = 0, 1, 2, 3, 4, 9
+ROWS = [*range(1, 22), *(16 * vectors + more for vectors in range(2, 11) for more in LEFTOVER)]
 
 
 def shape_for(backend):
@@ -51,6 +52,8 @@ def shape_for(backend):
         ("zen 4", "float32", "numba_lookup_128"),  # two words for each input
         ("zen 4", "float16", "numba_lookup_64"),
         ("zen 4", "float32", "numba_expand"),  # up to four rows in registers
+        ("zen 5", "float32", "numba_interleave_64"),  # up to four leftover rows, as words
+        ("zen 5", "float16", "numba_interleave_128"),  # up to three
         ("zen 4", "float32", "numba_tile_64"),  # tiles of two rows, on lists
         ("ice lake", "float16", "numba_tile_64"),  # and of three
         ("zen 5", "float32", "numba_tile_pairs"),  # likewise, on pairs

@@ -88,13 +88,20 @@ class ListsLayout(Layout):
             slots * (problem.format.value_bytes + index) + row_steps * (1 + index) + tiles * 16
         )
 
+    def most_leftover(self, problem: Problem, bundle: int = 1) -> int:
+        return many_rows.most_leftover(simd_for(problem), self._depth, bundle)
+
+    def as_vectors(self, problem: Problem, leftover: int) -> float:
+        """With AVX-512, what leftover rows cost as a share of one more vector of rows."""
+        return MOST_LEFTOVER * leftover / max(self.most_leftover(problem), 1)
+
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
         stored = _Lists(packed, problem.dtype, lists)
         return stored if self._depth is None else stored.ready_for(problem)  # deep takes no couples
 
 
-LEFTOVER_ROW = 0.4  # of a vector's products, with AVX-512. Measured on Zen 5.
+MOST_LEFTOVER = 0.8  # of a vector's products: what the most leftover rows cost. Measured on Zen 5.
 BY_WORDS, BY_COUPLES = 0.8, 0.55  # of the time that whole numbers take to look up. Likewise.
 SHALLOW, MIDDLE, DEEP = ListsLayout(64), ListsLayout(128), ListsLayout(None)
 
@@ -158,8 +165,8 @@ def _padded(simd: Simd, rows: int, batches: int) -> int:
 class Interleave(_OnLists, PanelBackend):
     family = "interleave"
     bundle = 1
-    revision = 3
-    added_work: ClassVar = {3: ()}  # it counts only leftover rows differently
+    revision = 4
+    added_work: ClassVar = {3: (), 4: ()}  # it counts only leftover rows differently
 
     def panel_simd(self, problem: Problem) -> Simd:
         return many_rows.panel_simd(simd_for(problem), self.layout is not DEEP)
@@ -181,9 +188,9 @@ class Interleave(_OnLists, PanelBackend):
         return operations
 
     def leftover(self, problem: Problem, rows: int) -> int:
-        simd = simd_for(problem)
-        window = None if self.layout is DEEP else self.layout.depth(problem.structure)
-        most = many_rows.most_leftover(simd, window, self.bundle)
+        simd, most = simd_for(problem), self.layout.most_leftover(problem, self.bundle)
+        if self.panel_simd(problem).couples_any_columns and rows < 2 * simd.lanes:
+            most = min(most, 2)  # a second vector brings couples, and so costs little
         is_past_thin = many_rows.is_thin(simd.target) and rows == simd.lanes // 2 + 1
         if most and is_past_thin and self.layout is SHALLOW:  # the others fit a thin panel
             return 1
@@ -194,14 +201,14 @@ class Interleave(_OnLists, PanelBackend):
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
         if few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP):
-            return LEFTOVER_ROW * leftover * self.layout.extent(problem)[1]
+            return self.layout.as_vectors(problem, leftover) * self.layout.extent(problem).slots
         return super().leftover_products(problem, leftover)
 
 
 class Tile(_OnLists, PanelBackend):
     family = "tile"
-    revision = 2
-    added_work: ClassVar = {2: ()}  # only the number of panels differs
+    revision = 3
+    added_work: ClassVar = {2: (), 3: ()}  # only the panels and the leftover rows differ
 
     def __init__(self) -> None:
         super().__init__(SHALLOW)
@@ -227,11 +234,10 @@ class Tile(_OnLists, PanelBackend):
         return operations | {"trips": trips * batches, "loads": trips * vectors}
 
     def leftover(self, problem: Problem, rows: int) -> int:
-        most = many_rows.most_leftover(simd_for(problem), tiles.DEPTH, bundle=1)
-        return self.past_whole_panels(problem, rows, most)
+        return self.past_whole_panels(problem, rows, self.layout.most_leftover(problem))
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
-        return LEFTOVER_ROW * leftover * self.layout.extent(problem).slots
+        return self.layout.as_vectors(problem, leftover) * self.layout.extent(problem).slots
 
     def work(self, problem: Problem, rows: int) -> Work:
         """A leftover row counts as part of a vector in trips too, since they bear most of the cost.
@@ -239,7 +245,7 @@ class Tile(_OnLists, PanelBackend):
         Otherwise it would seem cheaper here than after an interleaved panel, which it is not.
         """
         work, vectors = super().work(problem, rows), max(rows // simd_for(problem).lanes, 1)
-        share = LEFTOVER_ROW * self.leftover(problem, rows) / vectors
+        share = self.layout.as_vectors(problem, self.leftover(problem, rows)) / vectors
         for kind in work.keys() & {"trips", "narrow_trips", "loads"}:
             work[kind] *= 1 + share
         return work

@@ -16,7 +16,7 @@ from ..jit.planes import planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, span, when
-from . import couples, few_rows
+from . import couples, few_rows, words
 from .groups import each_group
 from .layout import TALLEST, Lists, index_type, lists_record
 
@@ -51,11 +51,13 @@ def is_thin(target: Target) -> bool:
 def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
     """How many rows past whole vectors are quicker to look up than to give a vector of their own.
 
-    `window` is the depth, if that is fixed. A row costs about 0.4 of a vector with AVX-512, and
-    three quarters by byte planes.
+    `window` is the depth, if that is fixed. A row costs a fifth to a quarter of a vector by words,
+    about 0.4 otherwise with AVX-512, and three quarters by byte planes.
     """
     if few_rows.shares_decoding(simd, window is not None):
-        return 2
+        if bundle > 1 or not words.words_pay(simd):
+            return 2
+        return 4 if window == 64 else 3
     return 1 if window is not None and bundle == 1 and planes_pay(simd, window) else 0
 
 
