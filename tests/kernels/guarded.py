@@ -105,6 +105,7 @@ def check_floats():
             ((36, 52), 0.5),
             ((48, 128), 0.0),
             ((276, 140), 0.95),
+            ((20, 1540), 0.5),
         ]:
             for at_end in (True, False):  # noqa: B007
                 weight = weight_for(backend, shape, sparsity).to(dtype)

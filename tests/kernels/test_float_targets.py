@@ -11,6 +11,7 @@ import sparsekit as sk
 from sparsekit.backends.contract import host_cpu
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.backends.source import Source
+from sparsekit.kernels.frame.streams import WIDE_ROW
 from sparsekit.kernels.jit import compiler, pair_simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
 from sparsekit.planned import problem_of
@@ -107,19 +108,27 @@ def test_every_geometry_of_a_convolution_is_exact(target, dtype, backend, monkey
 
 
 @pytest.mark.parametrize(
-    ("dtype", "backend"), [("bfloat16", "dense_simd"), ("float32", "numba_pick")]
+    ("target", "dtype", "backend", "width"),
+    [
+        ("zen 3", "bfloat16", "dense_simd", 108),
+        ("zen 3", "float32", "numba_pick", 108),
+        ("zen 5", "bfloat16", "dense_simd", WIDE_ROW + 550),
+        ("zen 5", "float32", "dense_simd", WIDE_ROW),
+    ],
 )
-def test_streams_give_every_output_of_a_weight_of_any_height(dtype, backend, monkeypatch):
+def test_streams_give_every_output_of_a_weight_of_any_height(
+    target, dtype, backend, width, monkeypatch
+):
     """The last streams are short or empty, and the tallest weight is cut into several units."""
-    pose_as(TARGETS["zen 3"], monkeypatch)
+    pose_as(TARGETS[target], monkeypatch)
     dtype = getattr(torch, dtype)
     for height in [*range(1, 20), 47, 65, 240, 241, 257, 279, 300, 2053]:
-        shape = height, 108
+        shape = height, width
         weight = (weight_for(backend, shape, 0.1) != 0) * small_integers(shape, dtype)
-        x, bias = small_integers((7, 108), dtype), small_integers((height,), dtype)
+        x, bias = small_integers((7, width), dtype), small_integers((height,), dtype)
         exact = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
         packed = sk.prepare(weight, backend=backend)
-        for rows in (1, 2, 6, 7):
+        for rows in (1, 2, 5, 6, 7):
             assert torch.equal(sk.linear(x[:rows], packed, bias), exact[:rows]), (height, rows)
 
 
@@ -265,10 +274,29 @@ def test_couples_and_dense_panels_lose_no_subnormal(backend, is_in_weight, monke
             assert_product(y, x, weight)
 
 
-@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64"])
+@pytest.mark.parametrize("width", [203, WIDE_ROW + 550])
+@pytest.mark.parametrize("tiny", [2.0**-133, -127 * 2.0**-133])
+def test_a_dense_tile_that_meets_a_subnormal_adds_its_stretch_once(width, tiny, monkeypatch):
+    """The smallest and the largest subnormal, in each row of a band, however it is read."""
+    pose_as(TARGETS["zen 5"], monkeypatch)
+    for row, column in enumerate((0, 77, width // 2, width - 1), start=4):
+        weight, x = (
+            small_integers((21, width), torch.bfloat16),
+            small_integers((15, width), torch.bfloat16),
+        )
+        weight[:, column], weight[row], x[:, column] = 0, 0, 2.0**100
+        weight[row, column] = tiny
+        exact = F.linear(x.double(), weight.double()).bfloat16()
+        packed = sk.prepare(weight, backend="dense_simd")
+        for rows in range(1, 16):
+            assert torch.equal(sk.linear(x[:rows], packed), exact[:rows]), (column, rows)
+
+
+@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64", "numba_pick"])
 def test_a_subnormal_is_noticed_when_a_layout_is_refilled(backend, monkeypatch):
     pose_as(TARGETS["zen 4"], monkeypatch)
-    weight, _ = tiny_times_huge(5, 1, is_in_weight=True)
+    weight = torch.eye(64).bfloat16()
+    weight[-1, -1] = 2.0**-130
     ordinary = (weight != 0).bfloat16()
     source = Source(as_matrix(ordinary))
     stored = BACKENDS[backend].layout.pack(source, problem_of(source.matrix), (1,))

@@ -35,7 +35,7 @@ class PairsLayout(Layout):
         return problem.weights * problem.format.value_bytes // 2 + problem.weights // 8
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs)
+        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs).ready_for(problem)
 
 
 class _OnPairs(NumbaBackend):

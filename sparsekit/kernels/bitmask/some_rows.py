@@ -75,7 +75,9 @@ def spread(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
                 for band in span(0, GROUP // height):
                     top = unit.spare + band * (height * stride)
                     rows = [simd.held(top + r * stride) for r in range(height)]
-                    stretch = Stretch(band, rows, first * depth, steps * depth, ahead)
+                    stretch = Stretch(
+                        band, rows, first * depth, steps * depth, ahead, is_unsearched=False
+                    )
                     bands.add_stretch(simd, unit, stretch, unit.subnormals + weight.subnormals)
             bands.store_bands(simd, call, weight, unit, slab)
 

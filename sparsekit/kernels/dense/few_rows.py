@@ -9,11 +9,12 @@ from ..frame.bands import Stretch
 from ..frame.operands import Call, Unit, clear, copy, load_rows, store_outputs, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
-from ..frame.streams import STREAMS, streams_floats
+from ..frame.streams import STREAMS, WIDE_ROW, streams_floats, streams_wide_rows
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import (
+    I64,
     Pointer,
     Value,
     Variable,
@@ -33,7 +34,6 @@ STRETCH = 64  # vectors
 SHARED_STRETCH = 32  # roughly, where a slab's bands share it
 FEWEST_SHARING = 6  # rows: fewer are bound by memory, which is read fastest from end to end
 SMALLEST_BATCH, LARGEST_BATCH = 24, 96
-FEWEST_PAIRED = 3  # rows: with fewer, looking for subnormals costs more than dot products save
 FEWEST_WIDENED = 18  # rows
 MOST_STREAMED = 6  # rows: more leave time to fetch the next band
 
@@ -62,6 +62,7 @@ def _widens_first(simd: Simd) -> bool:
 def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     height, columns = bands.band_height(simd), simd.columns
+    shares_stretches = target.name == "avx512"
 
     def stretches(weight: RowMajor, longest: Value | int) -> Iterator[tuple[Value, Value]]:
         """Emit a loop over each stretch's first column and length. A partial vector is the last."""
@@ -93,8 +94,12 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
         ]
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
+        if shares_stretches:  # so this batch has too few rows for that
+            batch = bands.Rows(Value(I64(0)), unit.rows, FEWEST_SHARING - 1)
+            bands.add_rows(simd, unit, stretch, unit.subnormals, batch)
+            return
         if not _widens_first(simd) or stretch.ahead is None:  # streams have too few rows
-            bands.add_stretch(simd, unit, stretch, possible_subnormals(unit, stretch))
+            bands.add_stretch(simd, unit, stretch, unit.subnormals)
             return
         with when(unit.rows < FEWEST_WIDENED):
             bands.add_stretch(simd, unit, stretch, unit.subnormals)
@@ -104,14 +109,6 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 for r, row in enumerate(stretch.weights)
             ]
             bands.add_stretch(simd, unit, stretch._replace(weights=rows), unit.subnormals)
-
-    def possible_subnormals(unit: Unit, stretch: Stretch) -> Value:
-        """The weight may have changed since the last call, so it is searched each time."""
-        count = Variable(choose(unit.rows < FEWEST_PAIRED, 1, unit.subnormals))
-        with when(count.equals(0)):
-            for row in stretch.weights:
-                count += simd.count_subnormals(row, stretch.columns)
-        return count
 
     def sum_by_bands(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
         """Sum a slab a band at a time."""
@@ -132,7 +129,8 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 place = fetching.Place(slab, band, left, count)
                 ahead = fetching.later_weights(simd, call, weight, unit, place)
                 rows = band_at(call, weight, unit, slab * GROUP + band * height, 1, left)
-                add_stretch(unit, Stretch(band, rows, left, count, ahead))
+                stretch = Stretch(band, rows, left, count, ahead)
+                bands.add_stretch(simd, unit, stretch, unit.subnormals)
         bands.store_bands(simd, call, weight, unit, slab)
 
     def sum_streams(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
@@ -154,16 +152,23 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                         simd, call, weight, unit.first_row + row, top, top + run, own, run
                     )
 
+    def orders(weight: RowMajor, unit: Unit) -> Iterator[Callable[..., None]]:
+        """Emit the body for each order that has been timed on the target, and run the quickest."""
+        is_streamed = unit.rows < MOST_STREAMED + 1
+        if streams_wide_rows(target):
+            is_streamed = weight.n_in > WIDE_ROW - 1
+        can_stream = streams_floats(target) or streams_wide_rows(target)
+        for is_shared in each_way(shares_stretches, unit.rows > FEWEST_SHARING - 1):
+            if is_shared:
+                yield sum_by_stretches
+                continue
+            for takes_streams in each_way(can_stream, is_streamed):
+                yield sum_streams if takes_streams else sum_by_bands
+
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
-        # Each target has only the further order that has been timed on it.
-        if target.name == "avx512":
-            other, is_other = sum_by_stretches, unit.rows > FEWEST_SHARING - 1
-        else:
-            other, is_other = sum_streams, unit.rows < MOST_STREAMED + 1
-        has_other = target.name == "avx512" or streams_floats(target)
         for slab in span(unit.first_slab, unit.end_slab):
             clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
-            for takes_other in each_way(has_other, is_other):
-                (other if takes_other else sum_by_bands)(call, weight, unit, slab)
+            for sum_slab in orders(weight, unit):
+                sum_slab(call, weight, unit, slab)
 
     return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

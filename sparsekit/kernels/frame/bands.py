@@ -9,8 +9,9 @@ Each row of x has a vector of partial sums for each band of the slab.
 
 from typing import Any, NamedTuple
 
+from ..jit.pair_simd import SubnormalSearch
 from ..jit.simd import Simd
-from ..jit.tracer import Pointer, Value, Variable, cases, choose, span
+from ..jit.tracer import Pointer, Value, Variable, cases, choose, span, when
 from . import streams
 from .operands import Call, Unit, store_slab
 from .prefetching import level_for_dense
@@ -39,6 +40,17 @@ class Stretch(NamedTuple):
     left: Value  # the first column
     columns: Value  # whole vectors
     ahead: Ahead | None  # None if each row goes on a stream, which is fetched just ahead of it
+    # A weight that is read in place may have changed, so it is searched for subnormals each time.
+    # That is done as it is multiplied, since a pass of its own would leave memory idle.
+    is_unsearched: bool = True
+
+
+class Rows(NamedTuple):
+    """Rows of x that share a tile."""
+
+    first: Value
+    size: Value
+    most: int
 
 
 def band_height(simd: Simd) -> int:
@@ -63,25 +75,34 @@ def count_tiles(simd: Simd, unit: Unit) -> Value:
 
 def add_stretch(simd: Simd, unit: Unit, stretch: Stretch, subnormals: Value) -> None:
     """Add a stretch's products with every row of the batch to their partial sums."""
-    for way in simd.ways(subnormals):
+    # The rows are shared out evenly, since a tile of one or two is bound by loads.
+    first, tiles = Variable(0), count_tiles(simd, unit)
+    each = unit.rows // tiles
+    for number in span(0, tiles):
+        count = each + choose(number < unit.rows - each * tiles, 1, 0)
+        add_rows(simd, unit, stretch, subnormals, Rows(first, count, rows_at_once(simd)))
+        first += count
+
+
+def add_rows(simd: Simd, unit: Unit, stretch: Stretch, subnormals: Value, rows: Rows) -> None:
+    """`add_stretch` for rows that fit one tile. If it meets a subnormal, it starts again."""
+    found = Variable(subnormals)
+    for count in cases(choose(found > 0, 0, rows.size), rows.most):
+        found.set(_add_tile(simd, unit, stretch, rows.first, count))
+    for way in simd.ways(found):
         if way is not simd:  # too rare to be worth more code
-            for row in span(0, unit.rows):
-                _add_tile(way, unit, stretch, row, 1)
-            continue
-        # The rows are shared out evenly, since a tile of one or two is bound by loads.
-        first, tiles = Variable(0), count_tiles(simd, unit)
-        each = unit.rows // tiles
-        for number in span(0, tiles):
-            count = each + choose(number < unit.rows - each * tiles, 1, 0)
-            for rows in cases(count, rows_at_once(simd)):
-                _add_tile(simd, unit, stretch, first, rows)
-            first += count
+            for row in span(rows.first, rows.first + rows.size):
+                _add_tile(way, unit, stretch._replace(is_unsearched=False), row, 1)
 
 
-def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int) -> None:
-    """Add the products with `rows` rows of x, from `first` on."""
+def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int) -> Value:
+    """Add the products with `rows` rows of x, from `first` on.
+
+    If an unsearched stretch turns out to have subnormals, it adds nothing, and returns their count.
+    """
     totals = [[Variable(simd.zero) for _ in stretch.weights] for _ in range(rows)]
     inputs = [simd.held(unit.inputs) + (first + i) * unit.line + stretch.left for i in range(rows)]
+    search = SubnormalSearch(simd)
     # The operands of which there are fewer stay in registers while the others go by.
     kept, passing, by_passing = stretch.weights, inputs, totals
     if len(passing) < len(kept):
@@ -91,15 +112,21 @@ def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int)
             stretch.ahead.advance(simd)
         else:
             for row in stretch.weights:
-                (row + column).prefetch(streams.AHEAD)
+                (row + column).prefetch(streams.distance(simd.target))
         held = [simd.operand(each + column) for each in kept]
         for own, each in zip(by_passing, passing, strict=True):
             operand = simd.operand(each + column)
             for total, other in zip(own, held, strict=True):
                 total.set(simd.add_products(total, operand, other))
-    for i, own in enumerate(totals):
-        sums = unit.sums + (first + i) * slab_sums(simd) + stretch.band * simd.lanes
-        simd.store(sums, simd.load(sums) + simd.folded(own))
+        if stretch.is_unsearched:
+            for row in stretch.weights:
+                search.see(simd.operand(row + column))
+    subnormals = search.count()
+    with when(subnormals.equals(0)):
+        for i, own in enumerate(totals):
+            sums = unit.sums + (first + i) * slab_sums(simd) + stretch.band * simd.lanes
+            simd.store(sums, simd.load(sums) + simd.folded(own))
+    return subnormals
 
 
 def store_bands(simd: Simd, call: Call, weight: Any, unit: Unit, slab: Value) -> None:

@@ -12,12 +12,22 @@ from ..jit.tracer import Value
 from .operands import Unit
 
 STREAMS = 4
-AHEAD = 384  # bytes to prefetch ahead in a stream of floats
+WIDE_ROW = 1536  # columns: from here, x and two bands of a dense weight overflow Zen 5's L1
+
+
+def distance(target: Target) -> int:
+    """How many bytes to prefetch ahead in a stream of floats. Chosen on Zen 3 and 5."""
+    return 2048 if target.name == "avx512" else 384
 
 
 def streams_floats(target: Target) -> bool:
-    """Whether the float kernels use streams. With AVX-512, they gain nothing on Zen 5."""
+    """Whether the float kernels use streams for weights of any width."""
     return target.name == "avx2"
+
+
+def streams_wide_rows(target: Target) -> bool:
+    """Whether the dense kernel uses them for wide rows alone. It has been timed only on Zen 5."""
+    return target.cpu == "znver5" and target.name == "avx512"
 
 
 def share(weight: Any, unit: Unit) -> tuple[Value, Value]:

@@ -43,6 +43,25 @@ class _Brain(ir.Type):
 BRAIN = _Brain()  # llvmlite tells such types apart by identity
 
 
+class SubnormalSearch:
+    """A search for what `count_subnormals` counts, among operands that are in registers anyway."""
+
+    def __init__(self, simd: Simd) -> None:
+        self._is_needed = simd.per_lane > 1
+        self._halves = ir.VectorType(I16, simd.columns)
+        self._smallest = Variable(Value(constant(self._halves, SMALLEST_NORMAL)))
+
+    def see(self, operand: Value) -> None:
+        if self._is_needed:
+            # Taking one away first turns a zero of either sign into the largest size.
+            self._smallest.set(least(operand.view(self._halves) - 1 & 0x7FFF, self._smallest))
+
+    def count(self) -> Value:
+        """A number that is zero unless a subnormal has been seen."""
+        found = (self._smallest < SMALLEST_NORMAL - 1).view(ir.IntType(self._halves.count))
+        return count_ones(Value(builder().zext(found.llvm, I64)))
+
+
 class PairSimd(Simd):
     """An operand is 32 bfloat16 numbers as they are stored, in a vector that is typed as sums."""
 
@@ -81,12 +100,10 @@ class PairSimd(Simd):
         return call("llvm.x86.avx512bf16.dpbf16ps.512", self.vector, total.llvm, *pairs)
 
     def count_subnormals(self, start: Pointer, count: Value) -> Value:
-        smallest = Variable(Value(constant(self._halves, SMALLEST_NORMAL)))
+        search = SubnormalSearch(self)
         for i in span(0, count, self.columns):
-            # Taking one away first turns a zero of either sign into the largest size.
-            smallest.set(least((start + i).read(self._halves) - 1 & 0x7FFF, smallest))
-        found = (smallest < SMALLEST_NORMAL - 1).view(ir.IntType(self.columns))
-        return count_ones(Value(builder().zext(found.llvm, I64)))
+            search.see((start + i).read(self._halves))
+        return search.count()
 
     def _apart(self, pairs: Value) -> list[Value]:
         """Each lane's two numbers, in float32. An emulation loses subnormals, as it should."""
@@ -121,7 +138,8 @@ def pick_couples(simd: Simd, four: Pointer, order: Value) -> Value:
 
 def has_subnormals(bits: np.ndarray) -> bool:
     """What `PairSimd.count_subnormals` tells a kernel, for an array of bfloat16 bit patterns."""
-    return bool((bits - np.uint16(1) & np.uint16(0x7FFF)).min() < SMALLEST_NORMAL - 1)
+    sizes = bits - np.uint16(1) & np.uint16(0x7FFF)
+    return bool(sizes.min(initial=SMALLEST_NORMAL) < SMALLEST_NORMAL - 1)
 
 
 def has_pair_products(target: Target, precision: Precision) -> bool:

@@ -12,7 +12,7 @@ from ..frame.prefetching import prefetching_for
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import pick_couples, picking_order
 from ..jit.simd import Simd
-from ..jit.tracer import I16, I64, Pointer, Value, Variable, span
+from ..jit.tracer import I16, Pointer, Value, Variable, span
 from .layout import DEPTH, TILE, Pairs
 
 BATCH = 16  # rows, each with a vector register for its sum
@@ -34,7 +34,7 @@ def sum_slab(simd: Simd, weight: Pairs, unit: Unit, slab: Value, rows: int) -> N
         words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
         words.prefetch(fetch.ahead // 4, level=fetch.level)
         selectors = Variable(simd.load_words(words))
-        for way in simd.ways(unit.subnormals + simd.count_subnormals(values, Value(I64(TILE)))):
+        for way in simd.ways(unit.subnormals + weight.subnormals):
             for first in span(0, DEPTH // 4, chains):
                 for chain, own in enumerate(totals):
                     four = first + chain

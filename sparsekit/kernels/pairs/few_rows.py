@@ -100,7 +100,8 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
         """Add the products of a tile's `TURN` columns from `left` on."""
         words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
         if left == 0:
-            words.prefetch(streams.AHEAD)  # the values come faster if left to the hardware
+            # The values come faster if left to the hardware.
+            words.prefetch(streams.distance(simd.target))
         selectors = [simd.load_words(words + top) for top in range(0, GROUP, lanes)]
         for column in range(left, left + TURN, 4):
             for v, total in enumerate(totals):

@@ -33,6 +33,7 @@ class Pairs(NamedTuple):
     first_rows: Buffer
     selectors: Buffer  # uint32, GROUP for each tile
     values: Buffer
+    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
 
 
 def pairs_record(values: np.dtype) -> types.Type:

@@ -22,7 +22,7 @@ from ..images.product import image_kernel
 from ..jit.pair_simd import coupling_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import I16, I64, Pointer, Value, Variable, bit_field, opaque, span
+from ..jit.tracer import I16, Pointer, Value, Variable, bit_field, opaque, span
 from . import few_rows
 from .couples import couple_up
 from .layout import TILE, Pairs, pairs_record
@@ -66,8 +66,7 @@ def march(
         values = step.spare.to(I16)
         for i in range(0, TILE, 2 * GROUP):
             (values + i).write(couple_up(stored + i))
-        subnormals = step.simd.count_subnormals(values, Value(I64(TILE)))
-        for way in step.simd.ways(step.subnormals + subnormals):
+        for way in step.simd.ways(step.subnormals + weight.subnormals):
             _add_tile(weight, step._replace(simd=way), values, _add_couples)
 
     layout, widest = pairs_record(precision.stored), VECTORS + OVERFLOW
