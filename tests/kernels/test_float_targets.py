@@ -55,6 +55,9 @@ def shape_for(backend):
         ("zen 4", "float32", "numba_expand"),  # up to four rows in registers
         ("zen 5", "float32", "numba_interleave_64"),  # up to four leftover rows, as words
         ("zen 5", "float16", "numba_interleave_128"),  # up to three
+        ("zen 5", "bfloat16", "numba_interleave_64"),  # these all load their indices early
+        ("zen 5", "bfloat16", "numba_block_128"),
+        ("zen 5", "float32", "numba_tile_64"),
         ("zen 4", "float32", "numba_tile_64"),  # tiles of two rows, on lists
         ("ice lake", "float16", "numba_tile_64"),  # and of three
         ("zen 5", "float32", "numba_tile_pairs"),  # likewise, on pairs

@@ -32,12 +32,6 @@ def part_columns(lines: Pointer, count: Value, vectors: int) -> None:
             (line + v * LANES).write(vector)
 
 
-def columns_at(lines: Pointer, indices: Pointer, count: int, vectors: int) -> Iterator[Pointer]:
-    """The columns that the next `count` indices name."""
-    column_bytes = vectors * LANES * 2
-    return (lines.moved(offset) for offset in indices.several(count, column_bytes))
-
-
 def operands(simd: Simd, first: Pointer, second: Pointer, vectors: int) -> Iterator[Value]:
     """The vectors of a line that has these two columns in each lane."""
     for v in range(vectors // 2):

@@ -44,3 +44,11 @@ def fetches_sums_for_tiles(target: Target) -> bool:
     It gains 1 to 2% on Zen 5. No other CPU has been timed both ways.
     """
     return target.cpu == "znver5"
+
+
+def loads_indices_early(target: Target) -> bool:
+    """Whether many-row kernels load indices and masks into registers well before they use them.
+
+    On Zen 5, lists gain 5 to 15% and register tiles 2%. No other CPU has been timed both ways.
+    """
+    return target.cpu == "znver5" and target.name == "avx512"

@@ -4,14 +4,17 @@ Each instruction takes a *couple*: two consecutive entries of a weight row, wher
 are. So it skips every zero, where a pair of neighbouring columns is skipped only if both are zero.
 """
 
+from collections.abc import Iterator
+
 from llvmlite import ir
 
-from ..frame.columns import columns_at, operands, zipped
+from ..frame.columns import operands, zipped
 from ..frame.panels import Step, Totals, rows_together
 from ..frame.slabs import GROUP
 from ..jit.tracer import I16, Pointer, Value, choose, least, span
 from .groups import each_group
 from .layout import Lists
+from .lookahead import indices_for
 
 AHEAD = 1024  # slots to prefetch ahead
 
@@ -25,12 +28,16 @@ def sweep(weight: Lists, step: Step, bundle: int) -> None:
         for way in step.simd.ways(step.subnormals + weight.subnormals):
             # The other way is too rare to be worth more code.
             together = rows_together(step) if way is step.simd else 1
+            indices = indices_for(way, columns, together, entries=2)
             for lane in span(0, GROUP, together):
+                sums = indices.start_run(step, group, lane)
                 totals = [Totals(step._replace(simd=way)) for _ in range(together)]
                 for i in span(2 * lane, 2 * lane + group.counts[lane] * GROUP, 2 * GROUP):
-                    _add_couples(step, totals, values + i, columns + i, bundle)
-                for r, own in enumerate(totals):
-                    own.add_to(group.sums(step, lane + r))
+                    _add_couples(
+                        step, totals, values + i, indices.offsets(i, step.line_bytes // 2), bundle
+                    )
+                for own, line in zip(totals, sums, strict=True):
+                    own.add_to(line)
 
 
 def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, columns: Pointer) -> None:
@@ -49,10 +56,10 @@ def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, column
 
 
 def _add_couples(
-    step: Step, totals: list[Totals], values: Pointer, columns: Pointer, bundle: int
+    step: Step, totals: list[Totals], values: Pointer, offsets: Iterator[Value], bundle: int
 ) -> None:
     """Add the products of each row's next couple."""
-    named = columns_at(step.lines, columns, 2 * len(totals), step.vectors)
+    named = (step.lines.moved(offset) for offset in offsets)
     line: list[Value] = []
     for r, own in enumerate(totals):
         first, second = next(named), next(named)

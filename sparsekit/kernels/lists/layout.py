@@ -21,6 +21,7 @@ from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 TALLEST = 256  # a row within its slab fits a byte
+ENTRIES_AHEAD = 3  # a kernel may load columns this far past a row's last entry
 ROW_LOAD = 8  # writing a row's output costs about as much as this many entries
 
 
@@ -90,7 +91,7 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
         groups=_running_total(used.sum(1)),
         rows=order.reshape(ranked.shape)[used].astype(np.uint8).ravel(),
         counts=ranked[used].ravel(),
-        columns=memory.zeros(starts[-1] + SLACK, index),
+        columns=memory.zeros(starts[-1] + ENTRIES_AHEAD * GROUP, index),
         values=memory.zeros(starts[-1] + SLACK, bits),
     )
     runtime.run(pack_lists, [bits, index], csr, Cursors(csr.offsets.copy()), packed)

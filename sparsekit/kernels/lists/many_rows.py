@@ -1,6 +1,6 @@
 """Many rows on the lists layout: several weight rows share one loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ..jit.tracer import Pointer, Value, span, when
 from . import couples, few_rows, words
 from .groups import each_group
 from .layout import TALLEST, Lists, index_type, lists_record
+from .lookahead import indices_for
 
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
@@ -35,10 +36,10 @@ def _grains(simd: Simd, bundle: int) -> int:
     """How many grains wide a panel is.
 
     Lines of 256 bytes are best. Narrower ones spend more on indices, and wider ones force shallow
-    steps.
+    steps. With couples, three are the most that leave registers for four weight rows at once.
     """
-    if simd.couples_any_columns and bundle > 1:
-        return 2
+    if simd.couples_any_columns:
+        return 3 if bundle == 1 else 2
     if simd.target.registers == 32:
         return 4
     return 8 if bundle == 1 else 2  # a bundle's sums must all be in registers
@@ -104,7 +105,9 @@ def interleave(
         for group in each_group(weight, step):
             stored, columns = weight.values + group.slot, weight.columns + group.slot
             values, counts = widened(simd, stored, group.slots, step.spare), group.counts
+            indices = indices_for(simd, columns, together)
             for lane in span(0, GROUP, together):
+                sums = indices.start_run(step, group, lane)
                 if step.vectors > NARROW and fetches_early_for_panels(target):
                     fetch_share(stored, columns, counts[0], lane, together)
                 totals = [Totals(step) for _ in range(together)]
@@ -112,10 +115,10 @@ def interleave(
                     if step.vectors <= NARROW:
                         (stored + i + ahead // 2).prefetch()
                         (columns + i + ahead // 2).prefetch()
-                    add_entries(step, totals, values + i, columns + i)
+                    add_entries(step, totals, values + i, indices.offsets(i, step.line_bytes))
                 # Added afterwards, so that the loop does not start by waiting for L2.
-                for r, own in enumerate(totals):
-                    own.add_to(group.sums(step, lane + r))
+                for own, line in zip(totals, sums, strict=True):
+                    own.add_to(line)
 
     def fetch_share(
         stored: Pointer, columns: Pointer, length: Value, lane: Value, rows: int
@@ -126,13 +129,11 @@ def interleave(
             (stored + later).prefetch(size=FETCHED * rows * precision.itemsize)
             (columns + later).prefetch()
 
-    def add_entries(step: Step, totals: list[Totals], values: Pointer, columns: Pointer) -> None:
+    def add_entries(
+        step: Step, totals: list[Totals], values: Pointer, offsets: Iterator[Value]
+    ) -> None:
         line: list[Value] = []
-        entries = zip(
-            columns.several(len(totals), step.line_bytes),
-            step.simd.splats(values, len(totals)),
-            strict=True,
-        )
+        entries = zip(offsets, step.simd.splats(values, len(totals)), strict=True)
         for r, (offset, value) in enumerate(entries):
             if r % bundle == 0:
                 line = step.line(offset)

@@ -15,7 +15,7 @@ from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, vectors_
 from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
-from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
+from ..frame.tiles import Masks, Row, add_tile, fitting_height, tiles_of_group
 from ..images.product import image_kernel
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -54,14 +54,15 @@ def walk_lists(
     simd = Simd(target, precision)
 
     def sweep(weight: Lists, step: Step) -> None:
-        height, masks = fitting_height(simd, step.vectors), step.spare.to(I64)
+        height, words = fitting_height(simd, step.vectors), step.spare.to(I64)
         for group in each_group(weight, step):
-            masks.write(_masks(weight, group.slot, group.slots))
+            words.write(_masks(weight, group.slot, group.slots))
             values = widened(simd, weight.values + group.slot, group.slots, step.spare + 2 * GROUP)
+            masks = Masks(target, words, height)
             for top, count in tiles_of_group(height):
-                lanes = [top + r for r in range(count)]
-                rows = [Row(masks[lane], values + lane, stride=GROUP) for lane in lanes]
-                add_rows(step, rows, [group.sums(step, lane) for lane in lanes])
+                taken = enumerate(masks.take(top, count))
+                rows = [Row(lines, values + top + r, stride=GROUP) for r, lines in taken]
+                add_rows(step, rows, [group.sums(step, top + r) for r in range(count)])
 
     def add_rows(step: Step, rows: list[Row], sums: list[Pointer]) -> None:
         if fetches_sums_for_tiles(target):

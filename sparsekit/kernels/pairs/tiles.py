@@ -14,7 +14,7 @@ from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_ker
 from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
-from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
+from ..frame.tiles import AnyRow, Masks, add_next_line, add_tile, fitting_height, tiles_of_group
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import (
@@ -74,26 +74,30 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
 
     def sweep(weight: Pairs, step: Step) -> None:
         last = choose(step.columns > layout.DEPTH, step.tile + 1, step.tile)
-        lines, seconds = step.spare.to(I64), step.spare.to(I64) + GROUP
-        for place, masks in zip((lines, seconds), _masks(weight, step.tile, last), strict=True):
+        places, tallest = (
+            (step.spare.to(I64), step.spare.to(I64) + GROUP),
+            fitting_height(simd, step.vectors),
+        )
+        for place, masks in zip(places, _masks(weight, step.tile, last), strict=True):
             place.write(masks)
+        lines, seconds = (Masks(target, place, tallest) for place in places)
         inside = Value(I64(-1)) >> (Value(I64(DEPTH)) - step.columns)
         count = (last - step.tile + 1) * TILE
         values = widened(simd, weight.values + step.tile * TILE, count, step.spare + _MASK_ROOM)
 
         later, share = step.tile + STEPS, STEPS * TILE // GROUP
         (weight.selectors + later * GROUP).prefetch(size=STEPS * GROUP * 4)
-        for top, height in tiles_of_group(fitting_height(simd, step.vectors)):
+        for top, height in tiles_of_group(tallest):
             ahead = weight.values + later * TILE + top * share
             ahead.prefetch(size=height * share * precision.itemsize)
             if fetches_sums_for_tiles(target):
                 (step.sums + top * step.width).prefetch(size=height * step.line_bytes)
-            numbers = [top + r for r in range(height)]
-            totals = [Totals(step) for _ in numbers]
-            rows = [_Row(lines[r] & inside, seconds[r], values + r) for r in numbers]
+            totals = [Totals(step) for _ in range(height)]
+            both = enumerate(zip(lines.take(top, height), seconds.take(top, height), strict=True))
+            rows = [_Row(own & inside, second, values + top + r) for r, (own, second) in both]
             (_add_two if height == 2 else add_tile)(step, rows, totals)
-            for r, own in zip(numbers, totals, strict=True):
-                own.add_to(step.sums + r * step.width)
+            for r, own in enumerate(totals):
+                own.add_to(step.sums + (top + r) * step.width)
 
     record, last_rows = pairs_record(precision.stored), few_rows.stage(simd, most_leftover(simd))
     widest = VECTORS + OVERFLOW
