@@ -95,7 +95,8 @@ def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) ->
             Variable(weight.selectors[step.tile * GROUP + top + r]) for r in range(together)
         ]
         for left in span(0, step.columns, 4):
-            four = step._replace(lines=step.lines + left * (width // per_lane))
+            # Opaque, or LLVM would index by `left`, and spend an addition on each entry's offset.
+            four = step._replace(lines=opaque(step.lines + left * (width // per_lane)))
             add_four(four, totals, values + left * (GROUP // 2) + top * per_lane, selectors)
             for selector in selectors:
                 selector.set(selector >> 4)
@@ -125,6 +126,6 @@ def _add_couples(
     """A row's two values share one bfloat16 dot product."""
     for r, own in enumerate(totals):
         offsets = [bit_field(selectors[r], 2 * j, 2, four.line_bytes // 2) for j in range(2)]
-        first, second = (opaque(four.lines.moved(offset)) for offset in offsets)
+        first, second = (four.lines.moved(offset) for offset in offsets)
         line = list(operands(four.simd, first, second, four.vectors))
         own.add(four.simd.splat_operand(values + 2 * r), line)
