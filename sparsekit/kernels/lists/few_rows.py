@@ -14,7 +14,7 @@ from ..jit.pair_simd import coupling_simd
 from ..jit.planes import Planes, planes_pay
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, align_stack, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, align_stack, least, shuffle, span, when
 from . import words
 from .layout import TALLEST, Lists, index_type, lists_record
 
@@ -39,7 +39,7 @@ def tiling(simd: Simd, depth: int, in_registers: bool) -> Tiling:
         settings=(index_type(depth), depth if in_registers else None),
         batch=row_counts(simd)[-1],
         sums=2 * TALLEST,  # a batch's sums are padded to a power of two
-        spare=TALLEST,
+        spare=row_counts(simd)[-1] * TALLEST,
     )
 
 
@@ -132,13 +132,24 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
         for step in span(0, weight.steps):
             xs = [start + step * weight.depth for start in starts]
             sum_tile(way, weight, slab * weight.steps + step, xs, unit.sums)
+        if count > 1:
+            part_sums(unit, height, count)
         for i in span(0, least(unit.rows - row, count)):
-            sums = unit.sums
-            if count > 1:  # the rows' sums are interleaved, so this one's are gathered first
-                sums = unit.spare
-                for r in span(0, height):
-                    simd.store(sums + r, simd.load(unit.sums + r * width + i, 1))
+            sums = unit.spare + i * TALLEST if count > 1 else unit.sums
             store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
+
+    def part_sums(unit: Unit, height: Value, count: int) -> None:
+        """Copy a slab's interleaved sums into the spare room, `TALLEST` for each row of x."""
+        width = _width(count)
+        for top in span(0, height, lanes):
+            vectors = [simd.load(unit.sums + top * width + v * lanes) for v in range(width)]
+            for _ in range(width.bit_length() - 1):
+                twos = list(zip(vectors[::2], vectors[1::2], strict=True))
+                vectors = [
+                    shuffle(*two, range(odd, 2 * lanes, 2)) for odd in (0, 1) for two in twos
+                ]
+            for i, vector in enumerate(vectors[:count]):
+                simd.store(unit.spare + top + i * TALLEST, vector)
 
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
         holds_batch = counts[-1] >= BATCH and shares_decoding(simd, window is not None)
