@@ -166,7 +166,7 @@ class Interleave(_OnLists, PanelBackend):
     family = "interleave"
     bundle = 1
     revision = 4
-    added_work: ClassVar = {3: (), 4: ()}  # it counts only leftover rows differently
+    added_work: ClassVar = {3: (), 4: ()}  # only the panels and the leftover rows differ
 
     def panel_simd(self, problem: Problem) -> Simd:
         return many_rows.panel_simd(simd_for(problem), self.layout is not DEEP)

@@ -94,7 +94,8 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
         ]
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
-        if shares_stretches:  # so this batch has too few rows for that
+        """Add a stretch that no other band shares."""
+        if shares_stretches:  # then only a batch that fits one tile comes here
             batch = bands.Rows(Value(I64(0)), unit.rows, FEWEST_SHARING - 1)
             bands.add_rows(simd, unit, stretch, unit.subnormals, batch)
             return

@@ -2,7 +2,8 @@
 
 A Zen 3 core fetches four distant runs of addresses 15 to 45% faster than one. So the slabs are cut
 into equal *streams*, and a unit takes the same *places* in each. That pays only in a kernel with
-time to spare: one that decodes a bitmask or lists is as quick without.
+time to spare: one that decodes a bitmask or lists is as quick without. On Zen 5, streams pay for
+another reason: a wide dense weight need then be fetched only a little way ahead, which spares L1.
 """
 
 from typing import Any

@@ -74,10 +74,8 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
 
     def sweep(weight: Pairs, step: Step) -> None:
         last = choose(step.columns > layout.DEPTH, step.tile + 1, step.tile)
-        places, tallest = (
-            (step.spare.to(I64), step.spare.to(I64) + GROUP),
-            fitting_height(simd, step.vectors),
-        )
+        places = step.spare.to(I64), step.spare.to(I64) + GROUP
+        tallest = fitting_height(simd, step.vectors)
         for place, masks in zip(places, _masks(weight, step.tile, last), strict=True):
             place.write(masks)
         lines, seconds = (Masks(target, place, tallest) for place in places)
