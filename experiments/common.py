@@ -14,10 +14,8 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import sparsekit as sk
-from sparsekit.host import devices
 from sparsekit.host.timing import Timer
 from sparsekit.kernels.jit.target import host_target
-from sparsekit.planning import store
 from sparsekit.report.environment import environment
 from sparsekit.weights import synthetic
 from sparsekit.weights.numerics import Reference
@@ -88,13 +86,6 @@ def check(y: Any, x: Tensor, weight: Tensor, what: str) -> None:
 
 def race(calls: Mapping[Any, Call], rounds: int = 11, slot: float = 0.005) -> dict[Any, float]:
     return {name: timing.seconds for name, timing in Timer(rounds, slot, 0).race(calls).items()}
-
-
-def calibrate_if_needed(device: torch.device) -> None:
-    """A GPU has no packaged prices, and would run everything dense."""
-    profile, gpu = store.current(), devices.gpu(device)
-    if gpu and not (profile and any(each.device == gpu.label for each in profile.sections)):
-        sk.calibrate(device=device)
 
 
 def result_path(name: str, suffix: str) -> Path:

@@ -3,6 +3,7 @@
     python experiments/default_prices.py --backend NAME ...    a new or changed backend
     python experiments/default_prices.py                       this kind of CPU's whole file
     experiments/on avx2 python experiments/default_prices.py   likewise, for narrower vectors
+    python experiments/default_prices.py --device cuda         the one file for all GPUs
 
 Only this kind of CPU's file is written. A named backend is timed beside the others, and put on the
 scale of the machine that the file came from. Other kinds of CPU take it from there.
@@ -12,7 +13,9 @@ import argparse
 import dataclasses
 
 from sparsekit.backends.registry import BACKENDS
+from sparsekit.calibration import gpu
 from sparsekit.calibration.run import measure_section
+from sparsekit.host import devices
 from sparsekit.planning import packaged
 from sparsekit.planning.cost_model import packing
 from sparsekit.planning.prices import MATRIX_MODELS
@@ -36,13 +39,30 @@ def with_backends(profile, measured, backends):
     return dataclasses.replace(profile, sections=tuple(sections.values()))
 
 
-def main() -> None:
+def gpu_prices(device, seconds):
+    """Without the libraries' 2:4, which differs by card, or CSR in 16 bits, which never pays."""
+    sections = []
+    for name, share in {"float32": 0.1, "bfloat16": 0.3, "float16": 0.3, "int8": 0.3}.items():
+        section = gpu.measure_section(FORMATS[name], seconds * share, devices.checked(device), {})
+        kept = "dense", "triton_", *["torch_csr"] * (name == "float32")
+        models = {n: model for n, model in section.models.items() if n.startswith(kept)}
+        sections.append(dataclasses.replace(section, models=models))
+        print(f"{name}: held-out error {section.held_out_error:.0%}", flush=True)
+    return Profile(this_machine(), tuple(sections))
+
+
+def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, metavar="NAME")
     parser.add_argument("--seconds", type=float, default=300, help="of timing, in all")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    if arguments.device != "cpu":
+        return packaged.GPU_FILE.write_bytes(
+            encode(gpu_prices(arguments.device, arguments.seconds))
+        )
     measured, file = [], packaged.own_file()
     named = [BACKENDS[name] for name in arguments.backend or BACKENDS]
     wanted = {packaged.FULLEST, *(each.name for backend in named for each in backend.formats)}

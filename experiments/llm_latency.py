@@ -121,7 +121,6 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128, help="tokens to read")
     parser.add_argument("--tokens", type=int, default=24, help="tokens to write")
     arguments = parser.parse_args()
-    common.calibrate_if_needed(arguments.device)
     model, text = load(arguments)
     model, halves = model.eval().to(arguments.device), text.to(arguments.device).chunk(2)
     if arguments.prune:

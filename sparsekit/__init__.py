@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .files.reading import read_weights
     from .functional import linear, matmul
     from .nn.checkpoint import load, save
-    from .nn.conversion import convert, restore, warm_up
+    from .nn.conversion import convert, freeze, restore, warm_up
     from .nn.layers import SparseLinear
     from .packed import PackedWeight, prepare
     from .planning.planner import Plan
@@ -45,6 +45,7 @@ __all__ = [
     "compare",
     "convert",
     "explain",
+    "freeze",
     "from_pretrained",
     "linear",
     "load",
@@ -66,7 +67,7 @@ _MODULES = {
     "nn.checkpoint": ["load", "save"],
     "files.reading": ["read_weights"],
     "functional": ["linear", "matmul"],
-    "nn.conversion": ["convert", "restore", "warm_up"],
+    "nn.conversion": ["convert", "freeze", "restore", "warm_up"],
     "nn.layers": ["SparseLinear"],
     "packed": ["PackedWeight", "prepare"],
     "planning.planner": ["Plan"],

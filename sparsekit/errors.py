@@ -42,6 +42,14 @@ class DtypeError(InvalidTypeError, OperandError):
 class KernelError(SparsekitError, RuntimeError):
     """A kernel could not be compiled. Products and packing catch it, and run dense instead."""
 
+    compiler = "numba"
+
+
+class GpuKernelError(KernelError):
+    """A Triton kernel could not be compiled, or failed its trial."""
+
+    compiler = "Triton"
+
 
 class SparsekitWarning(UserWarning):
     """The work was done, but not all as it was asked for. docs/api.md lists the kinds."""

@@ -115,7 +115,7 @@ class Options:
         None, _row_counts, "The row count or counts to plan for; by default 1, 16, 128 and 1,024."
     )
     backend: str | None = _option(
-        None, _backend_name, 'Force one of `backend_names()`, or "numba" for the best of our own.'
+        None, _backend_name, 'Force one of `backend_names()`, or "numba" or "triton" for our own.'
     )
     memory_budget: float = _option(
         1.0, _multiple, "The most storage to hold, as a multiple of the dense weight's bytes."
@@ -128,20 +128,30 @@ class Options:
     measure: bool = _option(False, _flag, "Time the close candidates now, and keep the winner.")
     keep_pattern: bool = _option(False, _flag, "Keep the weight's zeros through training.")
     quantize: str | None = _option(
-        None, _format_name, '"int8" rounds the weight and each input to bytes, and freezes it.'
+        None, _format_name, '"int8" rounds the weight to bytes, and on a CPU each input too.'
     )
+    # `freeze` sets these two. Callers cannot give them.
+    frozen: bool = False
+    generates: bool = False  # it is planned for `generate`: many calls of one row to each prompt
 
     def weighed_rows(self, format: Format) -> tuple[int, ...]:
         """The row counts over which the layouts of a weight in this format are compared.
 
         Only floats change kernels between 1 row and 16, and only `rows` themselves are ever timed.
         """
-        is_unknown = self.rows == DEFAULT_ROWS and not (self.measure or format.is_quantized)
+        is_unknown = self.rows == DEFAULT_ROWS and not (
+            self.measure or self.generates or format.is_quantized
+        )
         return tuple(sorted((*self.rows, FEW_ROWS))) if is_unknown else self.rows
 
     def updated(self, given: Given) -> "Options":
         """These options, with each one that was given in place of its own."""
-        return dataclasses.replace(self, **given)
+        generates = self.generates and "rows" not in given
+        return dataclasses.replace(self, **{"generates": generates, **given})
+
+    def thawed(self) -> "Options":
+        """These options, for a layer that is not frozen."""
+        return dataclasses.replace(self, frozen=False, generates=False)
 
 
 _FIELDS = {field.name: field.metadata for field in dataclasses.fields(Options)}

@@ -53,8 +53,13 @@ class PlannedWeight:
     """A weight in its chosen layouts, with the plan and the bound kernel for each row count."""
 
     def __init__(
-        self, source: Source, estimator: Estimator, selection: Selection, options: Options
+        self,
+        source: Source | dict[Layout, Stored],
+        estimator: Estimator,
+        selection: Selection,
+        options: Options,
     ) -> None:
+        """Pack a source, or take a weight that is in the selection's layouts already."""
         problem = estimator.problem
         self.structure: Structure = problem.structure
         self.shape: tuple[int, int] = problem.structure.shape
@@ -71,6 +76,9 @@ class PlannedWeight:
         self._forget_runs()
         self._has_kernels = False
         self.was_read = False  # a product of torch's has unpacked it since it last ran
+        if not isinstance(source, Source):
+            self.stored = source
+            return
         try:
             self.stored = self._packed(source, selection)
         except KernelError as error:
@@ -167,7 +175,7 @@ class PlannedWeight:
             stored = self.stored[backend.layout]
             bind = backend.bind if operation == LINEAR else backend.bind_matmul
             run = bind(stored, self.current_estimator().problem, leading)
-            if self.device.type == "cuda":
+            if self.device.type == "cuda" and not self.options.frozen:  # which is never repacked
                 run = functools.partial(_run_for_graphs, run, stored)
             remember(self._runs, key, run)
         return run
@@ -181,7 +189,7 @@ class PlannedWeight:
             backend = BACKENDS[self.plan(image.positions).backend]
             problem = self.current_estimator().problem
             run = backend.bind_convolution(self.stored[backend.layout], problem, image)
-            if self.device.type == "cuda":
+            if self.device.type == "cuda" and not self.options.frozen:
                 run = functools.partial(_run_for_graphs, run, self.stored[backend.layout])
             remember(self._runs, key, run)
         return run
@@ -261,7 +269,7 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
         _warn(
             f"this weight holds {share:.2g} of its dense size, past memory_budget={budget:g}: its "
             "non-zeros lie so unevenly that they needed more padding than was predicted. "
-            "backend='numba_csr' needs none."
+            f"backend='{'torch' if estimator.problem.gpu else 'numba'}_csr' needs none."
         )
     return packed
 
@@ -275,6 +283,8 @@ def decide(
 ) -> tuple[Estimator, Selection]:
     """Choose a weight's layouts. `explain` calls this too, so it describes what `prepare` does."""
     problem = problem or problem_of(source.matrix, options.working_set)
+    if options.frozen:
+        problem = dataclasses.replace(problem, is_frozen=True)
     if source.may_time:
         first_use.probe_for(problem, options)
     estimator = estimator_for(problem)

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads must not spin on another worker's core
@@ -8,13 +9,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from sparsekit.calibration import cases, matrices, run
+from sparsekit.calibration import cases, gpu, matrices, run
 from sparsekit.host import disk
 from sparsekit.host.timing import Timer
 from sparsekit.planning import measuring, store
 
 from .fixed_profile import THREADS, fixed_profile
 from .helpers import threads
+
+if not torch.cuda.is_available():  # Triton reads this as it is imported
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "sparsekit",
@@ -76,7 +80,8 @@ def brief(monkeypatch):
     monkeypatch.setitem(run.SECONDS, "quick", 1e-6)
     monkeypatch.setattr(cases, "LARGEST", 1e5)
     monkeypatch.setattr(matrices, "MOST_NODES", 1e4)
-    monkeypatch.setattr(cases, "GPU_WEIGHTS", (2e3, 4e3))
+    monkeypatch.setitem(run.GPU_SECONDS, "quick", 1e-6)
+    monkeypatch.setattr(gpu, "WEIGHTS", (2e3, 4e3))
     monkeypatch.setattr(measuring, "LARGEST_EVICTION", 8 << 20)
     monkeypatch.setattr(run, "Timer", lambda rounds, slot: Timer(2, 1e-5, 0))
 
@@ -87,3 +92,9 @@ def shared():
     if not (folder / "matrices").is_dir():
         pytest.skip("the outside test matrices are not in ../shared")
     return folder
+
+
+def pytest_runtest_logreport(report):
+    """Show a GPU's failure at once, since a fault there can hang or spoil all that follows."""
+    if report.failed and torch.cuda.is_available() and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", file=sys.__stderr__, flush=True)

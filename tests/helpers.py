@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import torch
 from torch import nn
@@ -16,8 +17,10 @@ from sparsekit.weights.structure import imagined
 from sparsekit.weights.synthetic import pruned
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
-GPU_ONLY = ["cutlass", "cusparselt"]
-EVERY_INT8_BACKEND = [name for name in sk.backend_names() if "int8" in name]
+SEMI_STRUCTURED = ["cutlass", "cusparselt"]
+TRITON = [name for name in sk.backend_names() if name.startswith("triton_")]
+GPU_ONLY = SEMI_STRUCTURED + TRITON
+EVERY_INT8_BACKEND = [name for name in sk.backend_names() if name.startswith("numba_int8")]
 # Those that this CPU runs. With VBMI it has no use for wide windows.
 INT8_BACKENDS = [
     name
@@ -92,6 +95,18 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """Make it an error for the host to wait for the GPU."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def run_python(code, **environment):

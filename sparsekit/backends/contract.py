@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -29,6 +29,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 LINEAR, MATMUL = "linear", "matmul"  # the operations: x · Wᵀ, and W · b for a row-major b
 SPARSEST_TIMED = 0.003  # the density below which calibration times only the CSR backends
+NEEDS_2_4 = "needs a 2:4 weight: at most two non-zeros in each group of four columns"
 MAPPED = 32 << 20  # bytes from which malloc takes new pages from the system each time
 
 Work = dict[str, float]
@@ -71,6 +72,7 @@ class Problem:
     spread: Spread = EVEN
     is_matrix: bool = False  # it arrived sparse, so it is never made dense unless that is as small
     filter: Filter | None = None  # for a convolution, whose "rows" are the output's positions
+    is_frozen: bool = False  # it is a frozen layer's, so its arrays must be plain tensors
 
     @classmethod
     def here(
@@ -100,6 +102,16 @@ class Problem:
     def hardware(self) -> str:
         """The device's name in a profile: "cpu", or a GPU's model and runtime."""
         return self.gpu.label_for(self.format.name) if self.gpu else self.device.type
+
+    @property
+    def is_in_graph(self) -> bool:
+        """Whether it is planned for a CUDA graph, where a call takes none of the host's time."""
+        return self.is_frozen and self.gpu is not None
+
+    @property
+    def processors(self) -> int:
+        """How many multiprocessors its GPU has."""
+        return self.gpu.processors if self.gpu else 1
 
     @property
     def quantize(self) -> str | None:
@@ -149,6 +161,10 @@ class Stored(ABC):
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""
 
+    def flattened(self) -> tuple[Sequence[torch.Tensor], Any]:
+        """Its very memory as plain tensors, and the rest that `Layout.assembled` needs, as JSON."""
+        raise NotImplementedError(f"{type(self).__name__} is not made of plain tensors")
+
     def to_tensor(self) -> torch.Tensor:
         """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
         return self.to_dense()
@@ -177,6 +193,10 @@ class Layout(ABC):
 
     @abstractmethod
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Stored: ...
+
+    def assembled(self, tensors: Sequence[torch.Tensor], facts: Any, problem: Problem) -> Stored:
+        """The weight that `Stored.flattened` took apart, on the memory of these tensors."""
+        raise NotImplementedError(f"the layout {self.name} is not made of plain tensors")
 
 
 class Backend(ABC):

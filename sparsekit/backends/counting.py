@@ -9,6 +9,7 @@ KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same
 GPU_KNOTS = (1, 16, 64, 256, 1024, 4096)
 SATURATING_THREADS = 8  # about this many cores use up a socket's memory bandwidth
 RAMP = 1 << 19  # multiply-adds below which a library does not yet use its threads well
+DEVICE_KINDS = ("device_call",)  # of `gpu_work`: those that 0.2.0 did not count
 
 
 def traffic(problem: Problem, size: float, threads: float, passes: int = 1) -> Work:
@@ -61,6 +62,7 @@ def gpu_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
     n_out, n_in = problem.structure.shape
     return {
         "host_call": 1.0,
+        "device_call": 1.0,
         "depth": n_in,  # a product too small to fill the GPU takes as long as one of its sums
         "inputs": rows * n_in,
         "outputs": rows * n_out,

@@ -1,6 +1,7 @@
 """`F.linear`, or torch's convolution, on a plain tensor."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from ..kernels.images.geometry import Geometry
 from ..weights.filters import InPlaceFilters, flattened
 from .contract import Backend, Layout, Problem, Run, Stored, Work, moving_work
-from .counting import beyond, library_work
+from .counting import DEVICE_KINDS, beyond, library_work
 from .cpu.onednn import DensePacked
 from .source import Source
 
@@ -29,6 +30,9 @@ class Plain(Stored):
     def to_dense(self) -> torch.Tensor:
         return self.tensor.clone()
 
+    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
+        return [self.tensor], None
+
 
 @dataclass(frozen=True)
 class PlainFilters(Stored):
@@ -42,6 +46,9 @@ class PlainFilters(Stored):
 
     def to_dense(self) -> torch.Tensor:
         return flattened(self.tensor)
+
+    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
+        return [self.tensor], None
 
 
 class DenseLayout(Layout):
@@ -59,12 +66,15 @@ class DenseLayout(Layout):
             return PlainFilters(problem.filter.as_weight(matrix.to_dense()))
         return Plain(matrix.to_dense())
 
+    def assembled(self, tensors: Sequence[torch.Tensor], facts: None, problem: Problem) -> Stored:
+        return PlainFilters(*tensors) if problem.filter else Plain(*tensors)
+
 
 class Dense(Backend):
     name = "dense"
     layout = DenseLayout()
-    revision = 2
-    added_work: ClassVar = {2: ("copies", "tall_copies")}
+    revision = 3
+    added_work: ClassVar = {2: ("copies", "tall_copies"), 3: DEVICE_KINDS}
 
     def refusal(self, problem: Problem) -> str | None:
         return None  # a weight of any format has dense values
@@ -92,7 +102,7 @@ class Dense(Backend):
         assert problem.filter is not None
         if problem.gpu:
             return self.priced_work(problem, rows)
-        if _PACKED.refusal(dataclasses.replace(problem, filter=None)):
+        if _PACKED.refusal(dataclasses.replace(problem, filter=None, is_frozen=False)):
             return super().convolution_work(problem, rows)
         images = [problem.pixels(rows), rows * problem.structure.shape[0]]
         moved = [problem.weights, *([] if problem.filter.is_channels_last else images)]

@@ -5,6 +5,7 @@ import difflib
 import torch
 
 from ..errors import InvalidValueError
+from ..host import devices
 from ..weights.formats import Format
 from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
@@ -18,10 +19,17 @@ from .cpu.onednn import DensePacked
 from .cpu.pairs import March, Pick, TilePairs
 from .cuda.cusparselt import Cusparselt
 from .cuda.cutlass import Cutlass
+from .cuda.fragments import DENSE_CODES, PAIRS, Fragments
+from .cuda.gaps import GAPS, Gaps
+from .cuda.triton_base import Unpacking
 from .dense import Dense
 from .torch_csr import TorchCsr
 
 CPU = torch.device("cpu")
+FAMILIES = (
+    "numba",
+    "triton",
+)  # as `backend`, each stands for the best of our own kernels of that kind
 DENSE = Dense()
 DENSE_SIMD = DenseSimd()
 NUMBA_CSR, TORCH_CSR = NumbaCsr(), TorchCsr()
@@ -50,6 +58,10 @@ BACKENDS: dict[str, Backend] = {
         Int8Quads(keeps_zeros=False),
         Int8Windows(is_wide=False),
         Int8Windows(is_wide=True),
+        Gaps(GAPS),
+        Fragments(PAIRS),
+        Fragments(DENSE_CODES),
+        *map(Unpacking, (GAPS, PAIRS, DENSE_CODES)),
     ]
 }
 
@@ -59,21 +71,28 @@ def backend_names() -> list[str]:
     return list(BACKENDS)
 
 
+def dense_int8(problem: Problem) -> list[Backend]:
+    """The backends for int8 codes that are held with their zeros, on the problem's device."""
+    layout = DENSE_CODES if problem.gpu else DENSE_INT8.layout
+    return [each for each in BACKENDS.values() if each.layout is layout]
+
+
 def unavailable(name: str, kind: Format | torch.dtype, device: torch.device = CPU) -> str | None:
     """Why a backend cannot run a format or dtype on a device, even on a weight that suits it."""
     suiting = imagined((256, 256), 0.5, is_2_4=True, block=(4, 2))
     format = kind if isinstance(kind, Format) else format_of(kind)
-    return BACKENDS[name].refusal(Problem.here(suiting, operand_dtype(format), device, 0, format))
+    dtype = operand_dtype(format, on_gpu=devices.gpu(device) is not None)
+    return BACKENDS[name].refusal(Problem.here(suiting, dtype, device, 0, format))
 
 
 def requested(name: str | None) -> list[Backend]:
     """The backends that the `backend` option allows."""
     if name is None:
         return list(BACKENDS.values())
-    if name == "numba":
-        return [backend for backend in BACKENDS.values() if backend.name.startswith("numba_")]
+    if name in FAMILIES:
+        return [backend for backend in BACKENDS.values() if backend.name.startswith(f"{name}_")]
     if isinstance(name, str) and name in BACKENDS:
         return [BACKENDS[name]]
-    known = ["numba", *BACKENDS]
+    known = [*FAMILIES, *BACKENDS]
     near = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(str(name), known, 1))
     raise InvalidValueError(f"unknown backend {name!r}.{near} Choose from: {', '.join(known)}")

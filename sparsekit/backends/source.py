@@ -28,8 +28,8 @@ def runtime() -> Runtime:
 def warn_of_failure(error: KernelError) -> None:
     """Warn of a fall back to torch. The text is the same for every layer, so it is shown once."""
     warnings.warn(
-        f"{error}, so what needed it runs in torch. Check that numba works here, and report "
-        "this with the output of `sparsekit info`.",
+        f"{error}, so what needed it runs in torch. Check that {error.compiler} works here, and "
+        "report this with the output of `sparsekit info`.",
         SparsekitWarning,
         stacklevel=1,
     )

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -21,7 +23,7 @@ from .contract import (
     is_beyond_layers,
     transposing_work,
 )
-from .counting import library_work
+from .counting import DEVICE_KINDS, library_work
 from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work
 from .cuda import trial
 from .source import WIDEST, Source
@@ -47,6 +49,9 @@ class Compressed(Stored):
         return values.new_zeros(csr.shape).index_put_(
             (rows.long(), csr.col_indices().long()), values
         )
+
+    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
+        return self.arrays, None
 
     def to_tensor(self) -> torch.Tensor:
         return self.to_sparse()
@@ -81,6 +86,10 @@ class CsrLayout(Layout):
         offsets, columns = (each.to(problem.device, torch.int32) for each in (offsets, columns))
         return Compressed(_csr_tensor(offsets, columns, values, matrix.shape))
 
+    def assembled(self, tensors: Sequence[torch.Tensor], facts: None, problem: Problem) -> Stored:
+        offsets, columns, values = tensors
+        return Compressed(_csr_tensor(offsets, columns, values, problem.structure.shape))
+
 
 def too_large(problem: Problem) -> str | None:
     if max(problem.structure.nnz, *problem.structure.shape) > WIDEST:
@@ -91,6 +100,8 @@ def too_large(problem: Problem) -> str | None:
 class TorchCsr(Backend):
     name = "torch_csr"
     layout = CsrLayout()
+    revision = 2
+    added_work: ClassVar = {2: DEVICE_KINDS}
 
     def refusal(self, problem: Problem) -> str | None:
         if refusal := super().refusal(problem) or too_large(problem):

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends.counting import GPU_KNOTS
 from ..host import machine
 
 LARGEST_PRODUCT = 5e8  # multiply-adds: a few milliseconds of dense work
 SMALLEST, LARGEST = 4e3, 5e6  # weights
-GPU_WEIGHTS = 2.5e5, 6e7
 _PATTERNS = [
     "unstructured",
     "2:4",
@@ -43,14 +41,14 @@ def cases() -> Iterator[Case]:
         weights = between(LARGEST / 25 if is_cold else SMALLEST, LARGEST, size**0.7)
         n_out = (weights * between(1 / 5, 5, aspect)) ** 0.5
         multiple = 4 if number % 5 == 4 else 32
-        shape = _round(n_out, multiple), _round(weights / n_out, multiple)
+        shape = rounded_to(n_out, multiple), rounded_to(weights / n_out, multiple)
         most = max(1, int(LARGEST_PRODUCT / weights))
         rows = {
             min(round(between(*band, at)), most)
             for band, at in zip(_ROW_BANDS, [0, *places], strict=True)
         }
         # Real row counts are often whole vectors, where kernels are at their best.
-        rows = {_round(count, 16) if count > 12 and number % 4 else count for count in rows}
+        rows = {rounded_to(count, 16) if count > 12 and number % 4 else count for count in rows}
         pattern = _PATTERNS[number % len(_PATTERNS)]
         # Only a weight that is large when packed tells what reading from memory costs.
         sparsest = 0.08 if is_cold else 0.003
@@ -59,29 +57,9 @@ def cases() -> Iterator[Case]:
         yield Case(shape, sparsity, pattern, tuple(sorted(rows)), working_set)
 
 
-def gpu_cases() -> Iterator[Case]:
-    """Yield larger cases, for a GPU: half 2:4, and half sparse enough for CSR to have a chance."""
-    strides = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19])
-    bands = [
-        (low + 1, high) for low, high in itertools.pairwise([*GPU_KNOTS[:-1], 2 * GPU_KNOTS[-1]])
-    ]
-    for number in itertools.count():
-        size, aspect, density, *places = (0.5 + number * strides) % 1
-        weights = between(*GPU_WEIGHTS, size**0.7)
-        n_out = (weights * between(1 / 4, 4, aspect)) ** 0.5
-        multiple = 8 if number % 5 == 4 else 128
-        shape = _round(n_out, multiple), _round(weights / n_out, multiple)
-        rows = [round(between(*band, at)) for band, at in zip(bands, places, strict=True)]
-        rows = [_round(count, 8) if number % 3 else count for count in rows]
-        if number % 2:
-            yield Case(shape, 1 - between(0.2, 0.001, density), "unstructured", (1, *rows), 0)
-        else:
-            yield Case(shape, 0.5, "2:4", (1, *rows), 0)
-
-
 def between(low: float, high: float, place: float) -> float:
     return float(low * (high / low) ** place)
 
 
-def _round(count: float, multiple: int) -> int:
+def rounded_to(count: float, multiple: int) -> int:
     return max(1, round(count / multiple)) * multiple

@@ -5,13 +5,12 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..backends.registry import CPU
 from ..errors import InvalidValueError, SparsekitWarning
 from ..host import devices
 from ..host.progress import Bar
@@ -22,13 +21,14 @@ from ..planning.cost_model import Model
 from ..planning.prices import MATRIX_FORMAT, Pricing, price, timed_in
 from ..planning.profiles import Profile, Section, this_machine
 from ..weights.formats import FORMATS, Format
-from ..weights.quantized import check_supported
-from .cases import cases, gpu_cases
+from . import gpu as on_a_gpu
+from .cases import cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .matrices import matrix_races
 from .sampling import Race, layer_overhead, sample
 
 SECONDS = {"quick": 10, "default": 62, "thorough": 400}  # of timing weights, compilation aside
+GPU_SECONDS = {"quick": 8, "default": 36, "thorough": 240}  # compilation included
 MATRIX_SHARE = 0.6  # of float32's seconds: the time that sparse matrices get besides
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 FEWEST_MATRICES = 3
@@ -48,7 +48,7 @@ def calibrate(
     Args:
         effort: "quick", "default" or "thorough".
         device: "cpu", "cuda" or "cuda:N". Each model of GPU has its own prices.
-        dtypes: By default float32, bfloat16, float16 and, on a CPU, "int8".
+        dtypes: By default float32, bfloat16, float16 and "int8".
         threads: One or more thread counts; by default torch's present one.
         output: A file to write in place of this machine's own profile.
     """
@@ -58,20 +58,25 @@ def calibrate(
     gpu, counts = devices.gpu(place), _thread_counts(threads)
     if gpu and threads is not None:
         raise InvalidValueError("threads have no bearing on a GPU's prices; leave them out")
-    jobs = [(format, count) for count in counts for format in _formats(dtypes, place)]
+    jobs = [(format, count) for count in counts for format in _formats(dtypes)]
     path = _destination(output)
     sections = []
     shape = "calibrating {desc} {percentage:3.0f}%|{bar}| {elapsed}"
     with Bar(total=1.0, bar_format=shape, file=sys.stderr, disable=None, leave=False) as bar:
+
+        def advance(share: float) -> None:
+            bar.update(min(share / len(jobs), 1 - bar.n))
+
         for format, count in jobs:
             bar.set_description_str(f"{format.name}, {gpu.name if gpu else f'{count} threads'}")
-            guide = None if gpu else price(None, "cpu", format.name, count)
+            if gpu:
+                seconds = GPU_SECONDS[effort] / len(jobs)
+                priors = price(None, gpu.label_for(format.name), format.name, 1).models
+                sections.append(on_a_gpu.measure_section(format, seconds, place, priors, advance))
+                continue
+            seconds, guide = SECONDS[effort] / len(jobs), price(None, "cpu", format.name, count)
             with _using_threads(count):
-                sections.append(
-                    measure_section(
-                        format, SECONDS[effort] / len(jobs), guide, place, bar, 1 / len(jobs)
-                    )
-                )
+                sections.append(measure_section(format, seconds, guide, advance))
     if any(section.busy for section in sections):
         _warn("the machine was busy and timings were unsteady; calibrate again when it is quiet")
     profile = Profile(this_machine(), tuple(sections))
@@ -89,35 +94,31 @@ def measure_section(
     format: Format,
     seconds: float,
     guide: Pricing | None,
-    device: torch.device = CPU,
-    bar: Any = None,
-    share: float = 1.0,
+    advance: Callable[[float], object] = lambda share: None,
 ) -> Section:
-    """Time the backends for about `seconds`, and fit their models.
+    """Time the CPU's backends for about `seconds`, and fit their models.
 
     With no `guide`, every backend is timed, and the fit starts from nothing.
     """
-    gpu = devices.gpu(device)
-    timer = Timer(rounds=4, slot=0.002 if gpu else 0.0004)
+    timer = Timer(rounds=4, slot=0.0004)
     weights: list[list[Race]] = []
     spent, overhead = 0.0, functools.cache(functools.partial(layer_overhead, Timer(15, 0.001)))
-    for case in gpu_cases() if gpu else cases():
+    for case in cases():
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = working_clock()
-        weights.append(list(sample(case, format, device, guide, timer, overhead(case.working_set))))
+        weights.append(list(sample(case, format, guide, timer, overhead(case.working_set))))
         step = working_clock() - start
-        if bar is not None:
-            bar.update(min(share * min(step, max(seconds - spent, 0)) / seconds, 1 - bar.n))
+        advance(min(step, max(seconds - spent, 0)) / seconds)
         spent += step
-    has_matrices = format.name == MATRIX_FORMAT and not gpu
+    has_matrices = format.name == MATRIX_FORMAT
     matrices = _time_matrices(seconds * MATRIX_SHARE, timer, overhead(0)) if has_matrices else []
     priors = guide.models if guide else {}
     raced = [race for races in weights for race in races[1:]]
     return Section(
-        device=gpu.label_for(format.name) if gpu else "cpu",
+        device="cpu",
         dtype=format.name,
-        threads=1 if gpu else torch.get_num_threads(),
+        threads=torch.get_num_threads(),
         control=control_seconds(weights),
         models=_completed(fit_models(weights + matrices, priors), priors, format),
         held_out_error=held_out_error(weights, priors),
@@ -141,15 +142,12 @@ def _completed(
     return {name: priors[name] for name in timed_in(format) if name in priors} | models
 
 
-def _formats(dtypes: Any, device: torch.device) -> list[Format]:
+def _formats(dtypes: Any) -> list[Format]:
     if dtypes is None:
-        usual = [each for each in FORMATS.values() if each.is_calibrated_by_default]
-        return [each for each in usual if device == CPU or not each.is_quantized]
+        return [each for each in FORMATS.values() if each.is_calibrated_by_default]
     names = [str(each).removeprefix("torch.") for each in _several(dtypes)]
     if not names or not set(names) <= set(FORMATS):
         raise InvalidValueError(f"dtypes is {dtypes!r}; choose from {', '.join(FORMATS)}")
-    if any(FORMATS[name].is_quantized for name in names):
-        check_supported(torch.float32, device)
     return [FORMATS[name] for name in dict.fromkeys(names)]
 
 

@@ -82,7 +82,6 @@ def layer_overhead(timer: Timer, working_set: int) -> float:
 def sample(
     case: Case,
     format: Format,
-    device: torch.device,
     guide: Pricing | None,
     timer: Timer,
     overhead: float = 0.0,
@@ -91,22 +90,22 @@ def sample(
 
     `guide` tells which backends are too slow here to be worth timing.
     """
-    weight = in_format(synthetic.pruned(case.shape, case.sparsity, case.pattern).to(device), format)
+    weight = in_format(synthetic.pruned(case.shape, case.sparsity, case.pattern), format)
     start = working_clock()
-    source = Source(weight, may_time=False)  # most row counts are never tuned for
+    source = Source(weight, may_time=False)
     problem = problem_of(source.matrix, case.working_set)
     setup = [Sample(ANALYSIS, setup_work(problem.weights), working_clock() - start)]
     entrants = {rows: _entrants(problem, rows, guide) for rows in case.rows}
     contest = Contest(source, problem, case.rows)
 
-    compressing = 0.0 if problem.gpu else _seconds(lambda: source.csr)
+    compressing = _seconds(lambda: source.csr)
     by_layout = {b.layout: b for backends in entrants.values() for b in backends}
     for layout, backend in by_layout.items():
         seconds = _seconds(functools.partial(contest.stored, backend))
         if not layout.is_dense:
             seconds += compressing
         setup.append(Sample(packing(layout.name), packing_work(problem, True), seconds))
-    yield Race([] if problem.gpu else setup)  # a raw weight is never packed there
+    yield Race(setup)
 
     for rows, backends in entrants.items():
         calls = contest.calls(backends, rows)
@@ -125,8 +124,6 @@ def _entrants(problem: Problem, rows: int, guide: Pricing | None) -> list[Backen
     able = planner.contenders(problem)
     if problem.format.name != MATRIX_FORMAT:
         able = [backend for backend in able if backend.name not in MATRIX_MODELS]
-    if problem.gpu and problem.structure.density > 0.3:  # CSR would take seconds
-        return [backend for backend in able if backend.name != "torch_csr"]
     if guide is None:
         return able
     estimator = Estimator(problem, guide)

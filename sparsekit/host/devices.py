@@ -20,6 +20,7 @@ class Gpu:
     system: str  # as `sys.platform` has it
     has_cusparselt: bool
     allows_tf32: bool = False  # torch is set to multiply float32 on its tensor cores
+    processors: int = 132  # streaming multiprocessors
 
     @property
     def is_rocm(self) -> bool:
@@ -55,6 +56,7 @@ def _described(index: int, asks_for_tf32: bool) -> Gpu:
         sys.platform,
         torch.backends.cusparselt.is_available(),
         allows_tf32=asks_for_tf32 and facts.major >= 8,
+        processors=facts.multi_processor_count,
     )
 
 
@@ -68,6 +70,11 @@ def absence() -> str | None:
     if not torch.backends.cuda.is_built():
         return "this build of torch has no CUDA"
     return None if torch.cuda.is_available() else "torch finds no CUDA device"
+
+
+def refusal(device: torch.device) -> str:
+    """The refusal of a GPU's backend to take a weight that is not on a GPU."""
+    return f"needs a CUDA GPU, and {absence() or f'this is {device}'}"
 
 
 def resolved(device: torch.device) -> torch.device:
@@ -98,6 +105,12 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     The 2:4 libraries run on whichever GPU is current, wherever their operands are.
     """
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def wait(device: torch.device) -> None:
+    """Wait for the work that is queued on this thread's stream."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def is_capturing(device: torch.device) -> bool:

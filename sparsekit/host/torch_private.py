@@ -82,6 +82,8 @@ without_transforms = _required("torch:_C._DisableFuncTorch")
 
 # For a tensor subclass with no memory of its own.
 make_wrapper = _required("torch:Tensor._make_wrapper_subclass")
+make_subclass = _required("torch:Tensor._make_subclass")
+no_torch_function = _required("torch:_C._disabled_torch_function_impl")
 forbid_data_pointer = _required("torch:_C._set_throw_on_mutable_data_ptr")
 data_assignment_test = _required("torch:ops.aten._has_compatible_shallow_copy_type.default")
 is_fake = _required("torch._subclasses.fake_tensor:is_fake")
@@ -173,17 +175,9 @@ def cutlass_product(values: Tensor, positions: Tensor, x: Tensor, bias: Tensor |
     return torch._sparse_semi_structured_addmm(bias, values, positions, x.T).T
 
 
-def cusparselt_product(
-    packed: Tensor, x: Tensor, bias: Tensor | None, algorithm: tuple[Any, ...]
-) -> Tensor:
+def cusparselt_product(packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` with a weight that cuSPARSELt compressed. The result is contiguous."""
-    return torch._cslt_sparse_mm(packed, x.T, bias, None, None, True, *algorithm)
-
-
-def cusparselt_search(packed: Tensor, x: Tensor) -> tuple[int, ...]:
-    """The `algorithm` that the library finds fastest for that product. It may spoil `packed`."""
-    search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-    return tuple(search(packed, x.T, None, None, None, True)[:3])
+    return torch._cslt_sparse_mm(packed, x.T, bias, None, None, True)
 
 
 # What only saves time.

@@ -21,9 +21,9 @@ from ..weights.memory import check_memory, is_plain
 from . import discovery, stock, swap
 from .conversion import Model
 from .discovery import Globs, Site
-from .freezing import is_frozen
 from .staging import Tensors, stage, weight_names
 from .tally import Tally
+from .trainable import is_quantized
 from .verdict import Request, check_model, last_request
 from .weight import SparseWeight
 
@@ -59,7 +59,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _scaling(tensor: Any) -> str | None:
-    return scaled.direction(tensor.use.transposed) if is_frozen(tensor) else None
+    return scaled.direction(tensor.use.transposed) if is_quantized(tensor) else None
 
 
 def _snapshot(name: str, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Whole models: `convert`, `restore` and `warm_up`."""
+"""Whole models: `convert`, `freeze`, `restore` and `warm_up`."""
 
 import dataclasses
 from collections import defaultdict
@@ -8,20 +8,20 @@ import torch
 from torch import nn
 
 from .. import dispatch
-from ..errors import InvalidValueError
+from ..errors import InvalidValueError, UnsupportedError
 from ..host import pages
 from ..host.modes import unwatched
 from ..host.progress import progress
-from ..options import LayerArguments, Options, takes_options
+from ..options import LayerArguments, Options, WeightArguments, checked, takes_options
 from ..packed import PackedWeight, planned_of
 from ..planned import PlannedWeight
-from . import discovery, shards, stock, swap
+from . import discovery, kinds, shards, stock, swap
 from .batches import Batch
 from .discovery import Globs, Site
 from .example import observe
-from .freezing import is_frozen
 from .mixins import SparseLayer, running
 from .tally import Tally
+from .trainable import is_quantized, resume_training, stop_training
 from .verdict import Request, check_model, check_quantizable, is_settled, judge, last_request
 from .weight import SparseWeight
 
@@ -53,7 +53,59 @@ def convert(
             once, to learn each layer's rows, and which layers are never called.
     """
     check_model("convert", model)
+    return _convert_all(model, Request.checked(options, include, exclude), example)
+
+
+@takes_options
+def freeze(
+    model: Model,
+    *,
+    example: Batch | None = None,
+    compile: bool = False,
+    include: Globs = None,
+    exclude: Globs = None,
+    **options: Unpack[WeightArguments],
+) -> Model:
+    """`convert`, for inference alone: packed weights never change, so CUDA graphs can hold them.
+
+    It works in place, on a stock or converted model. Writing to a frozen weight is an error, and
+    until `restore`, only parameters in `exclude` get gradients. On a GPU, plans are for the time in
+    a CUDA graph. A model that has `generate` is planned for a hundred calls of one row to each
+    prompt, unless `rows` is given.
+
+    Args:
+        example: As for `convert`, like `include` and `exclude`.
+        compile: Must be False. Pass the result to `torch.compile`.
+    """
+    check_model("freeze", model)
+    checked(options, WeightArguments)
+    if compile:
+        raise UnsupportedError(
+            "freeze cannot compile a model yet; leave `compile` out, and pass the result to "
+            "torch.compile, or call generate with cache_implementation='static'"
+        )
     request = Request.checked(options, include, exclude)
+    request = dataclasses.replace(request, freezes=True, generating=_generating(model))
+    model = _convert_all(model, request, example)
+    stop_training(model, lambda name: not discovery.is_chosen(name, request.exclude or ()))
+    return model
+
+
+def _generating(model: Any) -> frozenset[str]:
+    """The names of the linear layers that the model's `generate` calls for each token."""
+    if not callable(getattr(model, "generate", None)):
+        return frozenset()
+    has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    once = set(model.get_encoder().modules()) if has_encoder else set()
+    layers = {name: each for name, each in model.named_modules() if kinds.is_layer(each)}
+    return frozenset(
+        name
+        for name, layer in layers.items()
+        if layer not in once and not kinds.kind_of(layer).is_convolution
+    )
+
+
+def _convert_all(model: Model, request: Request, example: Batch | None) -> Model:
     found = discovery.find(model, request.include, request.exclude)
     if example is not None:
         request = dataclasses.replace(request, usages=observe(model, found, example))
@@ -74,7 +126,7 @@ def _check_before_rounding(found: list[Site], request: Request) -> None:
     """Refuse the model while it is whole, since rounding some of its layers cannot be undone."""
     for site in found:
         options = request.for_site(site, 0)
-        is_new = options.quantize and not is_frozen(stock.source(site.layer, "weight"))
+        is_new = options.quantize and not is_quantized(stock.source(site.layer, "weight"))
         if is_new and request.refusal_for(site, options) is None:
             check_quantizable(site)
 
@@ -116,7 +168,8 @@ def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> An
 def restore(model: Model) -> Model:
     """Put stock layers with equal weights back, in place. A bare layer comes back replaced.
 
-    A quantised layer becomes a float one with the rounded values, and can be trained again.
+    A quantised layer becomes a float one with the rounded values. It can be trained again, as can
+    a frozen model.
     """
     check_model("restore", model)
     if isinstance(model, SparseLayer):
@@ -135,6 +188,7 @@ def restore(model: Model) -> Model:
         for module in model.modules():
             if isinstance(module, SparseLayer):
                 swap.make_stock(module)
+    resume_training(model)
     last_request.pop(model, None)
     return model
 

@@ -70,6 +70,8 @@ class Site:
         """
         if self.refusal is not None:
             return self.refusal
+        if options.frozen and self.is_in_shared_memory:
+            return "its weight is in shared memory, where another process may write to it"
         if options.quantize is None:
             is_free = self.tied_to is None or self.stays_in_place(options)
             return None if is_free else needed_dense(self.tied_to)
@@ -150,7 +152,7 @@ def warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
                 f"{glob!r} matches no linear layer or convolution. A glob is matched against whole "
                 f"names, such as {names[0]!r}; start it with * to match their ends.",
                 SparsekitWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

@@ -98,6 +98,8 @@ def _alias(weight: Any, is_view: bool) -> Tensor:
     A weight that products read twice, with no call between, is lent so as not to be unpacked again.
     """
     storage, packed = weight.backing, weight.backing.packed
+    if storage.options.frozen:
+        return storage.lend() if is_view else storage.read()
     is_lent = is_view or (packed is not None and packed.was_read)
     if packed is not None:
         packed.was_read = True

@@ -21,12 +21,12 @@ _library = torch.library.Library("sparsekit", "DEF")
 _library.define(
     "linear(Tensor x, Tensor weight, Tensor? bias, bool keep_pattern, bool transposed) -> Tensor"
 )
-_SLIDING = "int[] stride, int[] padding, int[] dilation"
+SLIDING = "int[] stride, int[] padding, int[] dilation"
 _library.define(
-    f"convolution(Tensor x, Tensor weight, Tensor? bias, {_SLIDING}, bool keep_pattern) -> Tensor"
+    f"convolution(Tensor x, Tensor weight, Tensor? bias, {SLIDING}, bool keep_pattern) -> Tensor"
 )
 for _schema in [
-    f"packed_convolution(Tensor x, Tensor handle, Tensor? bias, {_SLIDING}, SymInt[] shape, "
+    f"packed_convolution(Tensor x, Tensor handle, Tensor? bias, {SLIDING}, SymInt[] shape, "
     "bool is_channels_last) -> Tensor",
     "packed_linear(Tensor x, Tensor handle, Tensor? bias, SymInt n_out) -> Tensor",
     "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
@@ -97,24 +97,24 @@ def convolution(
 
 def on_the_handle(x: Tensor, weight: Any, bias: Tensor | None, *settings: Any) -> Tensor:
     """Turn `CONVOLUTION` into `PACKED_CONVOLUTION`, which is told its result's shape and order."""
-    sliding = _sliding(settings)
+    sliding = sliding_of(settings)
     sides = convolutions.output_sides(x.shape[2:], weight.shape[2:], sliding)
     is_last = is_channels_last(x) or is_channels_last(weight)
     shape = [x.shape[0], weight.shape[0], *sides]
     return PACKED_CONVOLUTION(x, weight.handle, bias, *sliding, shape, is_last)
 
 
-def _sliding(settings: Sequence[Any]) -> Sliding:
+def sliding_of(settings: Sequence[Any]) -> Sliding:
     return Sliding._make(map(tuple, settings[:3]))
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return convolutions.stock(x, weight, bias, _sliding(settings), AS_USUAL)
+    return convolutions.stock(x, weight, bias, sliding_of(settings), AS_USUAL)
 
 
 def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, *settings, keep_pattern = inputs
-    convolutions.save(ctx, x, weight, bias, _sliding(settings), Use(keep_pattern))
+    convolutions.save(ctx, x, weight, bias, sliding_of(settings), Use(keep_pattern))
 
 
 def _convolution_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -122,7 +122,7 @@ def _convolution_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _packed_convolution(x: Tensor, handle: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    storage, sliding = storage_behind(handle), _sliding(settings)
+    storage, sliding = storage_behind(handle), sliding_of(settings)
     with torch_private.without_autocast():
         if (packed := storage.packed) is not None:
             y = convolutions.convolve(x, packed, bias, sliding)
@@ -131,15 +131,19 @@ def _packed_convolution(x: Tensor, handle: Tensor, bias: Tensor | None, *setting
                 y = convolutions.convolve(x, storage.settle(), bias, sliding)
         if y is None:
             y = convolutions.stock(x, storage.read(), bias, sliding, AS_USUAL)
-    return y.contiguous(memory_format=_memory_format(is_last=settings[-1]))
+    return y.contiguous(memory_format=memory_format(is_last=settings[-1]))
 
 
-def _fake_convolution(x: Tensor, *others: Any) -> Tensor:
+def fake_linear(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], others[-1])
+
+
+def fake_convolution(x: Tensor, *others: Any) -> Tensor:
     shape, is_last = others[-2:]
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(is_last))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format(is_last))
 
 
-def _memory_format(is_last: bool) -> torch.memory_format:
+def memory_format(is_last: bool) -> torch.memory_format:
     return torch.channels_last if is_last else torch.contiguous_format
 
 
@@ -153,11 +157,9 @@ for _kernel in [_linear, _packed_linear, _convolution, _packed_convolution, _unp
 torch.library.register_autograd(
     CONVOLUTION, _convolution_backward, setup_context=_save_convolution, lib=_library
 )
-torch.library.register_fake(PACKED_CONVOLUTION, _fake_convolution, lib=_library)
+torch.library.register_fake(PACKED_CONVOLUTION, fake_convolution, lib=_library)
 torch.library.register_autograd(LINEAR, _backward, setup_context=_save, lib=_library)
-torch.library.register_fake(
-    PACKED_LINEAR, lambda x, _, __, n_out: x.new_empty(*x.shape[:-1], n_out), lib=_library
-)
+torch.library.register_fake(PACKED_LINEAR, fake_linear, lib=_library)
 torch.library.register_fake(
     UNPACK,
     lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),

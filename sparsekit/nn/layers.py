@@ -13,10 +13,10 @@ from ..options import LayerArguments, Options, checked, takes_options
 from ..planned import pack
 from ..weights.matrix import DenseMatrix, as_matrix, format_of
 from . import kinds
-from .freezing import is_meant_to_train, let_train
 from .mixins import ConvolutionLayer, LinearLayer, LinearLayerOfX, SparseLayer, copy_of, options_of
 from .pattern import PatternWatch
 from .stock import current_parameter, has_masked_weight, warn_of_hooks
+from .trainable import is_meant_to_train, let_train
 from .weight import can_wrap, parameter
 
 
@@ -67,7 +67,7 @@ class SparseLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
         warn_of_hooks(linear)
         weight, bias = (current_parameter(linear, name) for name in ("weight", "bias"))
         given = checked(options)
-        whole = options_of(linear).updated(given)
+        whole = options_of(linear).thawed().updated(given)
         layer = cls(1, 1, device="meta", dtype=weight.dtype, **given)
         layer._set_options(whole)
         layer.out_features, layer.in_features = weight.shape

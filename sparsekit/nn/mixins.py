@@ -16,8 +16,11 @@ from ..planned import PlannedWeight, unanalysed
 from ..planning.planner import Plan
 from ..weights.filters import Filter
 from . import graphs, kinds, optimizers, plain, shards
-from .freezing import is_meant_to_train, let_train
+from .frozen import operators as frozen
+from .frozen.flat import Flat
+from .frozen.read_only import LockedParameters
 from .stock import current_parameter, current_weight
+from .trainable import is_frozen, is_meant_to_train, let_train
 from .weight import SparseWeight, attributes, can_wrap, parameter
 
 
@@ -27,6 +30,7 @@ class SparseLayer(nn.Module):
     _stock: type[nn.Module]  # the class that it is mixed into
     _options: Options
     _use: Use
+    _flat: Flat | None = None  # a frozen weight, as compiled graphs take it
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""
@@ -45,12 +49,27 @@ class SparseLayer(nn.Module):
 
     def extra_repr(self) -> str:
         quantize = self._options.quantize
-        return super().extra_repr() + (f", quantize={quantize!r}" if quantize else "")
+        text = super().extra_repr() + (f", quantize={quantize!r}" if quantize else "")
+        return text if self._flat is None else f"{text}, frozen"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__() | {"_parameters": dict(self._parameters)}
+        state.pop("_flat", None)  # it suits one machine, and the weight has the values
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # Release 0.1.0 kept `keep_pattern` in `_use` alone.
         self._set_options(dataclasses.replace(self._options, keep_pattern=self._use.keep_pattern))
+        self._follow_weight()
+
+    def _follow_weight(self) -> None:
+        """Lock a frozen weight in its place and note its flat form, or undo both if it is gone."""
+        own, weight = vars(self), self._parameters.get("weight")
+        if isinstance(weight, SparseWeight) and weight.backing.flat is not None:
+            own.update(_flat=weight.backing.flat, _parameters=LockedParameters(self._parameters))
+        elif own.pop("_flat", None) is not None:
+            own["_parameters"] = dict(self._parameters)
 
     def _set_options(self, options: Options) -> None:
         self._options, self._use = options, kinds.use_of(self, options.keep_pattern)
@@ -78,6 +97,17 @@ class SparseLayer(nn.Module):
         )
         vars(self).update({k: v for k, v in vars(others).items() if v is not before.get(k, self)})
 
+    def _apply_to_frozen(self, fn: Callable[[Tensor], Tensor], name: str) -> None:
+        weight: Any = self._parameters[name]
+        with torch.no_grad():
+            values = fn(weight)
+        if values is not weight and can_wrap(values, weight.ndim):
+            weight.assign(values)
+        elif values is not weight:  # it has no values now, as on the meta device
+            self._parameters.update({name: nn.Parameter(values, is_meant_to_train(weight))})
+            self._options = self._options.thawed()
+        self._follow_weight()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLayer":
         """Do `.to()` and its kin, keeping a packed weight the same object.
 
@@ -88,9 +118,14 @@ class SparseLayer(nn.Module):
         packed: dict[str, Any] = {
             name: each for name, each in before.items() if isinstance(each, SparseWeight)
         }
+        done = [name for name, weight in packed.items() if is_frozen(weight)]
+        for name in done:  # first, since packing can fail
+            self._apply_to_frozen(fn, name)
         self._apply_to_others(fn, recurse, packed)
         moved = []
         for name, weight in packed.items():
+            if name in done:
+                continue
             with torch.no_grad():
                 values, grad = fn(weight), weight.grad if weight.grad is None else fn(weight.grad)
             if values is weight:
@@ -118,12 +153,14 @@ class SparseLayer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._parameters.items():
             if isinstance(own := shards.local(weight), SparseWeight) and not keep_vars:
-                view = own.lent_view()
+                view = own.backing.surrender() if is_frozen(own) else own.lent_view()
                 destination[prefix + name] = view if own is weight else shards.like(weight, view)
 
 
 class LinearLayer(SparseLayer):
     def forward(self, input: Tensor) -> Tensor:
+        if is_compiling() and self._flat is not None and frozen.takes(input, self.bias):
+            return frozen.linear(input, self._flat, self.bias)
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -175,6 +212,8 @@ class ConvolutionLayer(SparseLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """A packed weight takes over the function that the stock `_conv_forward` calls."""
+        if is_compiling() and self._flat is not None and frozen.takes(input, self.bias):
+            return frozen.convolution(self, input, self._flat)
         weight, bias = self.weight, self.bias
         if type(weight) is not SparseWeight:
             if not is_compiling():

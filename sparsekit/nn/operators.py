@@ -25,10 +25,10 @@ def run(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     A weight is lent to the operator unless that is known only to read it.
     """
+    lent: list[Any] = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind)]
     if func.namespace in _TRUTHFUL:
-        lent = _declared_aliases(kind, func, args, kwargs)
-    else:
-        lent = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind)]
+        frozen = [each for each in lent if each.backing.options.frozen]  # whose loans only refuse
+        lent = _declared_aliases(kind, func, args, kwargs) + frozen
     opened: dict[WeightStorage, Tensor] = {each.backing: each.backing.lend() for each in lent}
 
     def unwrap(weight: Any) -> Tensor:

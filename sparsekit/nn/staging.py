@@ -189,9 +189,9 @@ def _entry_name(site: Site, reader: Tensors) -> str | None:
 def _options(site: Site, reader: Tensors, request: Request, working_set: int) -> Options:
     """A layer's options. Unless `quantize` is given, one that was saved as int8 is so again."""
     options, name = request.for_site(site, working_set), _entry_name(site, reader)
-    weight = stock.source(site.layer, "weight")
     is_stored = name is not None and reader.entries[name].scaled is not None
-    can_run = weight.is_cpu or weight.is_meta
+    weight = stock.source(site.layer, "weight")
+    can_run = weight.is_cpu or weight.is_cuda or weight.is_meta
     if is_stored and can_run and "quantize" not in request.given:
         return dataclasses.replace(options, quantize=INT8.name)
     return options

@@ -5,7 +5,7 @@ whoever might write is lent a real dense buffer, and the packed copy is dropped.
 that buffer for as long as anything else can reach it, and then packs it again.
 
 A quantised layer must give the same answers meanwhile. So it runs on codes, which it compares with
-the buffer at each call.
+the buffer at each call. A frozen one is packed for good.
 """
 
 import dataclasses
@@ -28,6 +28,8 @@ from ..weights.matrix import DenseMatrix, row_major_copy
 from ..weights.memory import check_memory
 from ..weights.quantized import QuantizedMatrix, quantized
 from . import aliases
+from .frozen.flat import Flat, flatten
+from .frozen.read_only import ReadOnly
 from .pattern import PatternWatch
 
 
@@ -72,9 +74,13 @@ class WeightStorage:
         is_assigned: bool = True,
     ) -> None:
         """Start out packed, or with a loan of the very memory of the tensor `held`."""
+        if options.frozen and isinstance(held, Tensor):
+            with unwatched():
+                held = pack(matrix_for(held.detach(), use), options)
         self.options, self.use = options, use._replace(keep_pattern=options.keep_pattern)
         self.watch, self.lock = watch, Lock()
         self.packed: PlannedWeight | None = None
+        self.flat: Flat | None = None  # if it is frozen
         self._loan: _Loan | None = None
         self._shelf: Callable[[], Shelf | None] = lambda: None
         if isinstance(held, PlannedWeight):
@@ -83,6 +89,7 @@ class WeightStorage:
             if self.filter:
                 self.shape = self.filter.weight_shape(held.shape)
             watch.note(held)
+            self.flat = flatten(held) if options.frozen else None
         else:
             self.shape = tuple(held.shape)
             self.filter = Filter.of(held, use.stride) if use.stride else None
@@ -137,8 +144,12 @@ class WeightStorage:
     def lend(self, unpacked: Tensor | None = None) -> Tensor:
         """An alias of the dense buffer, which may be written to at any time.
 
-        `unpacked` is what `read` returned, if a view of that has already been made.
+        `unpacked` is what `read` returned, if a view of that has already been made. A frozen weight
+        lends nothing, and gives values that refuse writes.
         """
+        if self.options.frozen:
+            with unwatched():
+                return ReadOnly(self.read())
         with self.lock.current, unwatched():
             if self.packed is not None:
                 buffer = self.shelved(self.packed) if unpacked is None else unpacked
@@ -149,6 +160,11 @@ class WeightStorage:
                 self._loan = _Loan(buffer.data, False, before=self.packed if is_kept else None)
                 self.packed = None
             return self._lent().buffer.detach()
+
+    def surrender(self) -> Tensor:
+        """The values, for an owner who may write to them. For a frozen weight, that is a copy."""
+        with unwatched():
+            return self.read().clone() if self.options.frozen else self.lend().data
 
     @uncompiled
     def successor(self, buffer: Tensor) -> "WeightStorage":

@@ -24,9 +24,9 @@ from ..options import AS_USUAL, Options
 from ..weights.memory import is_plain
 from . import aliases, optimizers, plain, shards, stock
 from .discovery import Site
-from .freezing import is_frozen, is_meant_to_train, let_train
 from .layers import sparse_class
 from .mixins import SparseLayer
+from .trainable import is_frozen, is_meant_to_train, is_quantized, let_train
 from .weight import SparseWeight, attributes
 
 _NESTED = "_nested_before_sparsekit"
@@ -38,15 +38,15 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
     A weight that is a SparseWeight already stays the same object, so that an optimiser that holds
     it goes on working. It takes the new one's options, and its values too if `with_values`.
     So does a DTensor, whose shard is replaced. An embedding that was tied to the layers keeps the
-    old weight.
+    old weight. A frozen weight is always a new object.
     """
     old, outer = stock.held_weight(site.layer), stock.source(site.layer, "weight")
-    is_replaced = stock.is_masked(site.layer) or site.tied_to is not None
+    is_replaced = stock.is_masked(site.layer) or site.tied_to is not None or is_frozen(weight)
     is_kept = isinstance(old, SparseWeight) and not is_replaced
     final = old if is_kept else inherit(weight, old)
     is_trained, is_newly_rounded = (
         is_meant_to_train(outer),
-        is_frozen(weight) and not is_frozen(old),
+        is_quantized(weight) and not is_quantized(old),
     )
     changes = []
     for layer in site.modules:
@@ -120,6 +120,7 @@ class Change:
         for name in self.hooks.values():
             own.pop(name, None)
             layer._buffers.pop(f"{name}_mask", None)
+        layer._follow_weight()
 
     def finish(self) -> None:
         """Tell all else that must know."""
@@ -166,6 +167,7 @@ def make_stock(layer: Any) -> None:
 
     def commit() -> None:
         optimizers.set_keep_pattern(layer, False)
+        SparseLayer._follow_weight(layer)
         layer.__class__ = kind
         shards.follow_class(layer)
         vars(layer).pop("_options", None)
@@ -177,11 +179,11 @@ def make_stock(layer: Any) -> None:
 def make_plain(weight: SparseWeight, places: list[tuple[nn.Module, str]]) -> None:
     """Put one ordinary Parameter in all the places that hold a packed weight."""
     with unwatched():
-        ordinary = inherit(nn.Parameter(weight.data), weight)
+        ordinary = inherit(nn.Parameter(weight.backing.surrender()), weight)
 
     def commit() -> None:
         for module, name in places:
-            module._parameters[name] = ordinary
+            module._parameters.update({name: ordinary})
         retire(weight)
 
     complete(commit)
@@ -191,7 +193,7 @@ def make_shard_plain(sharded: Tensor) -> None:
     """Put an ordinary tensor in the place of a DTensor's packed shard."""
     is_trained = is_meant_to_train(sharded)
     with unwatched():
-        shard = shards.local(sharded).data
+        shard = shards.local(sharded).backing.surrender()
 
     def commit() -> None:
         shards.set_local(sharded, shard)

@@ -113,4 +113,4 @@ def _zeros_of(tensor: Tensor) -> float:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=4)
+    warnings.warn(message, SparsekitWarning, stacklevel=5)

@@ -14,11 +14,11 @@ from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
-from ..options import Given, Options, checked
+from ..options import DEFAULT_ROWS, Given, Options, checked
 from ..planned import PlannedWeight, decide, problem_of, unanalysed
 from ..planning import first_use
 from ..planning.estimator import Estimator
-from ..planning.planner import Selection, candidates, until_calibrated
+from ..planning.planner import Selection, candidates, lacking_int8, remedy, until_calibrated
 from ..weights.matrix import DenseMatrix, Matrix
 from ..weights.quantized import as_asked, check_finite, check_supported
 from ..weights.structure import imagined
@@ -42,6 +42,8 @@ class Request:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] | None = None
     usages: Mapping[str, Usage] | None = None  # what an example showed, by the name of each site
+    freezes: bool = False
+    generating: frozenset[str] = frozenset()  # the sites that `generate` calls for each token
 
     @classmethod
     def checked(cls, options: Mapping[str, Any], include: Globs, exclude: Globs) -> "Request":
@@ -81,6 +83,15 @@ class Request:
         rows = tuple(sorted({*rows, *(usage.rows if usage else ())}))
         if options.working_set is not None:
             working_set = options.working_set
+        if self.freezes:
+            has_rows = "rows" in self.given or (
+                options.rows != DEFAULT_ROWS and not options.generates
+            )
+            generates = site.name in self.generating and not has_rows
+            rows = tuple(sorted({1, *rows})) if generates else rows
+            options = dataclasses.replace(
+                options, frozen=True, generates=generates, keep_pattern=False
+            )
         return dataclasses.replace(options, rows=rows, working_set=working_set)
 
     def refusal_for(self, site: Site, options: Options) -> str | None:
@@ -115,7 +126,7 @@ class Verdict:
         watch = PatternWatch(had_mask=stock.has_masked_weight(site.layer), warned=warned)
         use = kinds.use_of(site.layer)
         with unwatched():
-            if site.is_in_shared_memory:
+            if site.is_in_shared_memory and not self.options.frozen:
                 return parameter(stock.held_weight(site.layer).data, self.options, use, watch)
             packed = PlannedWeight(self.source, self.estimator, self.selection, self.options)
         return parameter(packed, self.options, use, watch)
@@ -208,9 +219,11 @@ def refusal_by_plan(estimator: Estimator, selection: Selection, options: Options
     has_pattern = options.keep_pattern and problem.structure.nnz < problem.weights
     if selection.backends != (DENSE,) or options.backend is not None or has_pattern:
         return None
+    if problem.quantize:
+        return lacking_int8(problem)
     if not estimator.knows(DENSE, options.rows[0]):
         return f"it would run dense {until_calibrated(problem)}"
-    return "it would gain neither speed nor memory"
+    return f"it would gain neither speed nor memory{remedy(estimator, options)}"
 
 
 def is_settled(site: Site, options: Options) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import convolutions, dispatch
 from ..convolutions import Sliding
-from ..errors import OperandError
+from ..errors import InvalidValueError, OperandError
 from ..host import torch_private
 from ..host.concurrency import complete
 from ..host.modes import uncompiled, unwatched
@@ -22,7 +22,9 @@ from ..planned import PlannedWeight
 from ..weights.filters import is_channels_last
 from ..weights.matrix import FLOATS, from_raw_bits, raw_bits
 from ..weights.memory import is_plain, strides_for
-from . import aliases, freezing, functions, graphs, handles, operators, registrations
+from . import aliases, functions, graphs, handles, operators, registrations, trainable
+from .frozen import read_only
+from .frozen.read_only import ReadOnly
 from .pattern import PatternWatch
 from .storage import WeightStorage
 
@@ -150,8 +152,8 @@ class SparseWeight(Tensor):
         elif not torch.compiler.is_compiling():
             if func in functions.READERS:
                 result = functions.reading(cls, func, types, args, kwargs)
-            elif func in freezing.SET_REQUIRES_GRAD:
-                freezing.before_setting_requires_grad(*args, **kwargs)
+            elif func in trainable.SET_REQUIRES_GRAD:
+                trainable.before_setting_requires_grad(*args, **kwargs)
         if result is not None:
             return result
         with torch_private.without_subclass_functions():
@@ -228,6 +230,13 @@ class SparseWeight(Tensor):
     def data(self, tensor: Tensor) -> None:
         if tensor is self:
             return
+        if self.backing.options.frozen:
+            raise read_only.refusal()
+        is_frozen = isinstance(tensor, SparseWeight) and trainable.is_frozen(tensor)
+        self.assign(tensor.clone() if is_frozen or isinstance(tensor, ReadOnly) else tensor)
+
+    def assign(self, tensor: Tensor) -> None:
+        """`self.data = tensor`, which for a frozen weight only `.to()` may do."""
         if isinstance(tensor, SparseWeight) and tensor.ndim == self.ndim:
             storage = tensor.backing
         elif can_wrap(tensor, self.ndim):
@@ -250,8 +259,8 @@ class SparseWeight(Tensor):
         complete(assign)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The lent buffer's storage. A compiler, which wants only its size, gets the empty one."""
-        if self.is_traced or torch_private.is_building_graph():
+        """The lent buffer's storage. Under a compiler, or if it is frozen, the empty one."""
+        if self.is_traced or self.backing.options.frozen or torch_private.is_building_graph():
             return super().untyped_storage()
         return self.backing.lend().untyped_storage()
 
@@ -277,7 +286,8 @@ class SparseWeight(Tensor):
         return self.backing.read().tolist()
 
     def share_memory_(self) -> "SparseWeight":
-        self.backing.lend().share_memory_()
+        if not self.backing.options.frozen:  # which nobody can write to, and is sent as a copy
+            self.backing.lend().share_memory_()
         return self
 
     def is_shared(self) -> bool:
@@ -295,7 +305,7 @@ class SparseWeight(Tensor):
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
-        rebuild, (values, *rest, watch) = self.__reduce_ex__(0)
+        rebuild, (values, *rest, watch, _) = self.__reduce_ex__(0)
         with unwatched():
             twin = memo[id(self)] = rebuild(values.clone(), *rest, copy.deepcopy(watch, memo))
         if self.backing.packed is not None:
@@ -310,7 +320,9 @@ class SparseWeight(Tensor):
         storage = self.backing
         settings = dataclasses.asdict(storage.options), tuple(storage.use)
         others = self.requires_grad, attributes(self), dict(vars(storage.watch))
-        return rebuilt, (storage.read(), *settings, *others)
+        values = storage.read()
+        checksum = _checksum(values) if storage.options.frozen else None
+        return rebuilt, (values, *settings, *others, checksum)
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
@@ -347,14 +359,26 @@ def rebuilt(
     requires_grad: bool,
     others: dict[str, Any],
     watch: dict[str, Any] | None = None,
+    checksum: int | None = None,
 ) -> SparseWeight:
     """Unpickle a weight. Released pickles call this, and 0.1.0's have no `watch`."""
     whole = dataclasses.replace(Options(**options), keep_pattern=use[0])
+    if checksum is not None and checksum != _checksum(values):
+        raise InvalidValueError(
+            "a frozen weight's values are not there to be packed, as in torch's legacy format; "
+            "save it without `_use_new_zipfile_serialization=False`, and load it to a real device"
+        )
     storage = WeightStorage(values, whole, Use(*use), PatternWatch(**watch or {}))
     weight = SparseWeight.over(storage, values)
     weight.requires_grad_(requires_grad)
     vars(weight).update(others)
     return weight
+
+
+def _checksum(values: Tensor) -> int:
+    """A frozen weight is packed as it is unpickled, so its values must have been read by then."""
+    with unwatched():
+        return 0 if values.is_meta else int(values.flatten().view(torch.int16).sum())
 
 
 def _send(weight: SparseWeight) -> tuple[Any, ...]:

@@ -1,10 +1,11 @@
 """From counted work to seconds.
 
-    seconds = fixed + ∛(computing³ + reading³ + host³)
+    device = fixed + ∛(computing³ + reading³)
+    seconds = ∛(device³ + host³)
 
 Each part is a sum of counts times prices. A core computes while its reads are under way, so the
 longer of the two dominates, and they add up only in part. So it is with a GPU and the host that
-queues its work.
+queues its work. In a CUDA graph, and on a CPU, there is no host's part.
 """
 
 from collections.abc import Collection, Mapping
@@ -13,7 +14,11 @@ from typing import Any
 
 from ..backends.contract import Problem, Work
 
-FIXED = frozenset({"call", "cold_call", "launch", "biases", "transposing_calls"})
+FIXED = frozenset(
+    {"call", "cold_call", "launch", "biases", "transposing_calls"}
+    | {"device_call", "device_padding", "device_sums"}
+    | {f"device_{kind}_{rows}" for kind in ("threads", "trips") for rows in ("one_row", "two_rows")}
+)
 READING = ("bytes_from_l2", "bytes_from_l3", "bytes_from_memory")  # from near to far
 HOST = frozenset({"host_call", "host_padding"})
 
@@ -44,7 +49,7 @@ class Model:
                 host += cost
             else:
                 computing += cost
-        return max(fixed + overlapped(computing, reading, host), 1e-9)
+        return max(combined(fixed, computing, reading, host), 1e-9)
 
     def _dearest_like(self, kind: str) -> float:
         alike = [price for other, price in self.prices.items() if _part(other) == _part(kind)]
@@ -64,9 +69,15 @@ def _part(kind: str) -> Collection[str] | None:
     return next((part for part in (FIXED, READING, HOST) if kind in part), None)
 
 
-def overlapped(computing: Any, reading: Any, host: Any) -> Any:
-    """The time of three parts that go on at once. It takes numbers or arrays."""
-    return (computing**3 + reading**3 + host**3) ** (1 / 3)
+def combined(fixed: Any, computing: Any, reading: Any, host: Any) -> Any:
+    """The whole time, from those of its parts. It takes numbers or arrays."""
+    device = fixed + (computing**3 + reading**3) ** (1 / 3)
+    return (device**3 + host**3) ** (1 / 3)
+
+
+def on_the_device(work: Work) -> Work:
+    """The work without the host's part."""
+    return {kind: count for kind, count in work.items() if kind not in HOST}
 
 
 def packing(layout: str) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Work
 from ..host.concurrency import cached_property
-from .cost_model import READING
+from .cost_model import READING, on_the_device
 from .prices import UNKNOWN, Pricing
 
 TIMED = "measured", "similar"  # the bases of timings: on this very weight, and on one like it
@@ -47,7 +47,10 @@ class Estimator:
 
     def _parts(self, backend: Backend, rows: int) -> Sequence[tuple[str, Work]]:
         count = backend.convolution_work if self.problem.filter else backend.priced_work
-        return count(self.problem, max(rows, 1))
+        parts = count(self.problem, max(rows, 1))
+        if self.problem.is_in_graph:
+            return [(name, on_the_device(work)) for name, work in parts]
+        return parts
 
     def priced(self, parts: Sequence[tuple[str, Work]]) -> Estimate:
         """The time of some work, by the models that it names. The first is the main one."""
@@ -66,6 +69,12 @@ class Estimator:
     def doing(self, operation: str) -> "Estimator":
         """The estimator of the same weight in an operation."""
         return self if operation == self.problem.operation else self._other
+
+    def frozen(self, is_frozen: bool = True) -> "Estimator":
+        """The estimator of the same weight in a frozen layer, or in one that is not."""
+        if is_frozen == self.problem.is_frozen:
+            return self
+        return Estimator(replace(self.problem, is_frozen=is_frozen), self.pricing)
 
     @property
     def uses(self) -> list["Estimator"]:

@@ -1,8 +1,12 @@
 """Probe a machine that has no profile, before its first decision in each format."""
 
+import dataclasses
 import logging
 
+import torch
+
 from ..backends.contract import Problem
+from ..backends.registry import FAMILIES
 from ..backends.source import runtime
 from ..errors import KernelError
 from ..host import disk, torch_private
@@ -11,35 +15,59 @@ from ..host.modes import unwatched
 from ..options import Options
 from ..weights.formats import Format
 from ..weights.matrix import format_of
-from . import packaged, probed, probing, store
+from . import gpu_probing, packaged, probed, probing, store
 from .prices import nearest
 from .rescaling import rescaled
 
 _log = logging.getLogger("sparsekit")
 _lock = Lock()
-_tried: set[tuple[object, str]] = set()  # by cache folder and format
+_tried: set[tuple[object, str, str]] = set()  # by cache folder, device and format
 
 
 def probe_for(problem: Problem, options: Options) -> None:
     """Probe the formats that a decision needs, unless that is done. Never call it in a forward."""
-    has_choice = options.backend in (None, "numba")
-    if probed.is_off() or store.is_named() or problem.hardware != "cpu" or not has_choice:
+    has_choice = options.backend is None or options.backend in FAMILIES
+    is_known = problem.gpu is not None or problem.hardware == "cpu"
+    if probed.is_off() or store.is_named() or not (is_known and has_choice):
         return
     # In a forked child the libraries' threads may be gone. The profiler would slow them alone.
     if runtime().threads.is_forked or torch_private.is_profiling():
         return
     with _lock.current:
         for format in dict.fromkeys([problem.format, format_of(problem.dtype)]):
-            if (key := (disk.cache_folder(), format.name)) not in _tried:
-                if not _has_prices(format):
+            device = dataclasses.replace(problem, format=format).hardware
+            if (key := (disk.cache_folder(), device, format.name)) not in _tried:
+                is_due = not _has_prices(device, format)
+                if is_due and problem.gpu:
+                    _probe_gpu(device, format, problem.device)
+                elif is_due:
                     _probe(format, problem.structure.pattern == "2:4")
                 _tried.add(key)
 
 
-def _has_prices(format: Format) -> bool:
+def _has_prices(device: str, format: Format) -> bool:
     profile = store.current()
-    is_calibrated = profile is not None and nearest(profile, "cpu", format.name, 1) is not None
-    return is_calibrated or format.name in probed.sections()
+    own = profile and nearest(profile, device, format.name, 1)
+    if own and device != "cpu" and (guess := packaged.gpu_section(device, format.name)):
+        own = own if guess.models.keys() <= own.models.keys() else None  # 0.2.0 had no Triton
+    return own is not None or format.name in probed.sections(device)
+
+
+def _probe_gpu(label: str, format: Format, device: torch.device) -> None:
+    if (section := packaged.gpu_section(label, format.name)) is None:
+        return
+    try:
+        with unwatched():
+            probed.keep(gpu_probing.probed_section(section, format, device))
+    except KernelError:  # the first weight that needs that kernel warns of it
+        return
+    except torch.OutOfMemoryError:
+        outcome = f"{device} is too full to be timed in {format.name}, so an H100's prices stand in"
+    else:
+        outcome = f"timed {device} briefly in {format.name}, to fit the packaged prices to it"
+    _log.warning(
+        "sparsekit: %s. `sparsekit calibrate --device %s` fits them better.", outcome, device
+    )
 
 
 def _probe(format: Format, is_2_4: bool) -> None:

@@ -6,14 +6,17 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Stored, is_beyond_layers
+from ..backends.cuda.triton_base import Unpacking
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source
 from ..errors import InvalidValueError
-from ..host import machine
+from ..host import gpu_timing, machine
+from ..host.modes import unwatched
 from ..host.timing import Cold, Timer, Timing
 from ..kernels.images.geometry import Geometry
 from ..options import Options
@@ -24,16 +27,17 @@ from .prices import UNKNOWN
 CLOSE = 1.6  # predictions this near the best, or a few of their errors, might really be the best
 LARGEST_EVICTION = 512 << 20
 LARGEST_PRIMED = 32 << 20  # bytes of dense weight: beyond this, cold code adds nothing to speak of
-MOST_COPIES = 512  # a weight that needs more is so small that the host sets its time
+MOST_COPIES = 256  # a weight that needs more is so small that reading it hardly counts
 LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to compare with
 
 
 def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """A random x and bias. torch's global generator is left alone."""
     n_out, n_in = problem.structure.shape
-    generator = torch.Generator().manual_seed(rows)
+    place = problem.device if problem.gpu else torch.device("cpu")
+    generator = torch.Generator(place).manual_seed(rows)
     x, bias = (
-        torch.rand(shape, generator=generator, device="cpu") for shape in [(rows, n_in), (n_out,)]
+        torch.rand(shape, generator=generator, device=place) for shape in [(rows, n_in), (n_out,)]
     )
     return (x - 0.5).to(problem.device, problem.dtype), bias.to(problem.device, problem.dtype)
 
@@ -73,6 +77,15 @@ def copies(problem: Problem, backend: Backend) -> int:
     return min(1 + 2 * problem.gpu.l2 // max(backend.layout.nbytes(problem), 1), MOST_COPIES)
 
 
+def with_copies(stored: Stored, backend: Backend, problem: Problem) -> list[Stored]:
+    """A packed weight, and as many copies of it as `copies` asks for."""
+    if (count := copies(problem, backend)) == 1:
+        return [stored]
+    tensors, facts = stored.flattened()
+    clones = ([each.clone() for each in tensors] for _ in range(count - 1))
+    return [stored, *(backend.layout.assembled(each, facts, problem) for each in clones)]
+
+
 def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
     turns = itertools.cycle(calls)
     return calls[0] if len(calls) == 1 else lambda: next(turns)()
@@ -110,28 +123,52 @@ class Contest:
         # From a cold cache, each needs a copy of its own, or one would warm it for the next.
         key = backend.layout if shared or self.evict is None else backend
         if key not in self._stored:
-            self._stored[key] = [
-                backend.layout.pack(self.source, self.problem, self.rows)
-                for _ in range(copies(self.problem, backend))
-            ]
+            first = backend.layout.pack(self.source, self.problem, self.rows)
+            self._stored[key] = with_copies(first, backend, self.problem)
         return self._stored[key]
 
     def calls(
         self, backends: Iterable[Backend], rows: int, shared: bool = False
     ) -> dict[str, Callable[[], object]]:
+        return {name: in_turn(own) for name, own in self._each(backends, rows, shared).items()}
+
+    def on_the_device(
+        self, backends: Iterable[Backend], rows: int, alone: bool = False
+    ) -> dict[str, Timing]:
+        """A GPU's times in a CUDA graph. If `alone`, unpacking is timed without its product."""
+        with unwatched():
+            calls = self._each(backends, rows, alone=alone)
+            return gpu_timing.on_the_device(calls, self.problem.device)
+
+    def on_the_host(
+        self, backends: Iterable[Backend], rows: int, alone: bool = False
+    ) -> dict[str, Timing]:
+        """Likewise, the times that it takes to queue them."""
+        with unwatched():
+            calls = self._each(backends, rows, alone=alone)
+            return gpu_timing.on_the_host(calls, self.problem.device)
+
+    def _each(
+        self, backends: Iterable[Backend], rows: int, shared: bool = False, alone: bool = False
+    ) -> dict[str, list[Callable[[], object]]]:
+        """Each backend's call, on each copy of the weight."""
         x, bias = operands(self.problem, rows)
 
-        def call(backend: Backend, stored: Stored) -> Callable[[], object]:
+        def call(backend: Backend, stored: Any) -> Callable[[], object]:
+            if alone and isinstance(backend, Unpacking):
+                return backend.layout.unpacker(stored)
             if self.problem.filter:
                 image, pixels = _image_operand(self.problem, rows)
                 run = backend.bind_convolution(stored, self.problem, image)
                 return functools.partial(run, pixels, bias)
             if self.problem.operation == LINEAR:
-                return functools.partial(backend.bind(stored, self.problem, (rows,)), x, bias)
+                run = backend.bind(stored, self.problem, (rows,))
+                # The large models that gain on a GPU have no biases.
+                return functools.partial(run, x, None if self.problem.gpu else bias)
             run = backend.bind_matmul(stored, self.problem, (rows,))
             return functools.partial(run, x.view(-1, rows), None)
 
-        return {b.name: in_turn([call(b, s) for s in self.stored(b, shared)]) for b in backends}
+        return {b.name: [call(b, s) for s in self.stored(b, shared)] for b in backends}
 
     def cold(self, names: Iterable[str], rows: int) -> Cold | None:
         if self.evict is None:
@@ -183,7 +220,10 @@ def _timings(
             close.append(DENSE)
         if TORCH_CSR in able and TORCH_CSR not in close and problem.operation == MATMUL:
             close.append(TORCH_CSR)
-        timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
+        if problem.is_in_graph:
+            timings = contest.on_the_device(close, rows)
+        else:
+            timings = contest.race(contest.calls(close, rows), rows, Timer(rounds=9, slot=0.003))
         priced = [b for b in close if predicted[b].basis != UNKNOWN]
         scale = statistics.median(
             [timings[b.name].seconds / predicted[b].seconds for b in priced] or [1.0]

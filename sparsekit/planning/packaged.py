@@ -7,6 +7,7 @@ others, so a new backend needs to be timed on only one host.
 import dataclasses
 import functools
 import importlib.resources
+import re
 import statistics
 import zlib
 from importlib.resources.abc import Traversable
@@ -23,6 +24,7 @@ from .cost_model import Model
 from .profiles import Section, decode
 
 FOLDER = importlib.resources.files(__package__) / "defaults"
+GPU_FILE = FOLDER / "gpu" / "h100.json"
 TYPICAL_SHAPE, TYPICAL_ROWS = (1024, 1024), (1, 128)  # on which two machines' speeds are compared
 FULLEST = "float32"  # the format whose prices stand in for work that another never met in timing
 
@@ -69,10 +71,22 @@ def section(format_name: str) -> Section | None:
     return dataclasses.replace(found[0], models=models)
 
 
+@functools.cache
+def gpu_section(device: str, format_name: str) -> Section | None:
+    """The packaged prices for the GPU with this name in a profile. They are an H100's.
+
+    There are none for ROCm, for float64, or for float32 with TF32 on.
+    """
+    if not re.search(r", CUDA [\d.]+$", device):
+        return None
+    found = _sections(GPU_FILE).get(format_name)
+    return found and dataclasses.replace(found, models=current_models(found))
+
+
 def fingerprint() -> int:
     """A number that changes with the packaged prices, and with the work that they are for."""
     revisions = repr([(name, each.revision) for name, each in BACKENDS.items()]).encode()
-    return zlib.crc32(b"".join([revisions, *(each.read_bytes() for each in _files())]))
+    return zlib.crc32(b"".join([revisions, *(each.read_bytes() for each in [*_files(), GPU_FILE])]))
 
 
 def _files() -> list[Traversable]:

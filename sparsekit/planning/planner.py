@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..backends.contract import MATMUL, Backend, Layout, Problem, is_beyond_layers
-from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
+from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, dense_int8, requested
 from ..backends.torch_csr import too_large
 from ..errors import UnsupportedError
 from ..options import Options
 from . import rounding
 from .estimator import TIMED, Estimate, Estimator
+from .objective import Objective, objective
 from .prices import UNKNOWN
 
 TIE = 1.03  # of times and of sizes. In a tie the smaller wins, then dense, and then the faster.
 WORST_LOSS = 1.2  # to F.linear, at any one of the planned row counts
 LEAST_MARGIN = 1.1  # of that loss, at least this much is kept for the prediction's own error
 LEAST_DENSE_GAIN = 1.05  # over F.linear, for which a layer is given our own dense kernel
+WORTHWHILE = 1.1  # the least gain for which other options are suggested
 MOST_LAYOUTS = 3
 EARNING = 0.25  # a layout that doubles the bytes must be this much faster at a planned row count
 LARGEST_SET = 1.3  # times its format's dense size: what several layouts may take of a budget of 1
@@ -31,7 +33,7 @@ class Plan:
     """How one row count runs."""
 
     backend: str
-    seconds: float  # NaN where the backend has no prices, as on a GPU that is not calibrated
+    seconds: float  # NaN where the backend has no prices, as for float64 on an uncalibrated GPU
     reason: str
 
 
@@ -77,6 +79,8 @@ def candidates(problem: Problem, backend: str | None) -> list[Backend]:
         return able
     named = {each.name: reason for each, reason in reasons.items() if reason}
     why = "; ".join(dict.fromkeys(named.values()))
+    if backend is None and problem.gpu and problem.format.is_quantized:
+        return [DENSE]  # x is not rounded there, so its answers are the same
     if backend is None:
         remedy = "Leave `quantize` out" if problem.format.is_quantized else "Split it"
         raise UnsupportedError(
@@ -125,17 +129,20 @@ def select(estimator: Estimator, options: Options) -> Selection:
     if not singles:
         return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
     largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
-    offers = list(_offers(singles, costs, sizes, min(budget, largest_set)))
+    score = objective(rows, options.generates)
+    offers = list(_offers(singles, costs, sizes, min(budget, largest_set), score))
     if DENSE in able and DENSE.layout in singles:
         stock = rounding.times(estimator, DENSE, rows)
         offers = [
-            o for o in offers if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts)
+            o
+            for o in offers
+            if o.layouts == (DENSE.layout,) or _beats_stock(o, stock, doubts, score, options)
         ]
-    enough = min(sum(offer.costs) for offer in offers) + math.log(TIE) * len(offers[0].costs)
-    tied = [offer for offer in offers if sum(offer.costs) <= enough]
+    enough = min(score(offer.costs) for offer in offers) + math.log(TIE)
+    tied = [offer for offer in offers if score(offer.costs) <= enough]
     small_enough = min(offer.size for offer in tied) * TIE
     small = [offer for offer in tied if offer.size <= small_enough]
-    best = min(small, key=lambda o: (DENSE.layout not in o.layouts, sum(o.costs), o.size))
+    best = min(small, key=lambda o: (DENSE.layout not in o.layouts, score(o.costs), o.size))
     return selection(best.layouts)
 
 
@@ -194,6 +201,7 @@ def _offers(
     costs: Mapping[Layout, list[float]],
     sizes: Mapping[Layout, int],
     budget: float,
+    score: Objective,
 ) -> Iterable[_Offer]:
     """Each layout alone, then the sets within the budget in which every member earns its memory."""
     offers = [_Offer((layout,), sizes[layout], costs[layout]) for layout in layouts]
@@ -210,12 +218,14 @@ def _offers(
         newest = grown
     # A set that is no better than a refused one could have earned only by a weaker member.
     refused = [o for o in offers if not all(_earns(each, o, costs, sizes) for each in o.layouts)]
-    return [o for o in offers if len(o.layouts) == 1 or not any(_matches(r, o) for r in refused)]
+    return [
+        o for o in offers if len(o.layouts) == 1 or not any(_matches(r, o, score) for r in refused)
+    ]
 
 
-def _matches(offer: _Offer, other: _Offer) -> bool:
+def _matches(offer: _Offer, other: _Offer, score: Objective) -> bool:
     """Whether an offer is no larger than another, and at least ties with it in speed."""
-    slower_by = (sum(offer.costs) - sum(other.costs)) / len(offer.costs)
+    slower_by = score(offer.costs) - score(other.costs)
     return offer.size <= other.size and slower_by <= math.log(TIE)
 
 
@@ -236,18 +246,27 @@ def _doubt(time: Estimate) -> float:
     return time.error if time.basis in (*TIMED, "calibrated") else 0.0
 
 
-def _beats_stock(offer: _Offer, stock: Sequence[Estimate], doubts: Mapping[Layout, float]) -> bool:
+def _beats_stock(
+    offer: _Offer,
+    stock: Sequence[Estimate],
+    doubts: Mapping[Layout, float],
+    score: Objective,
+    options: Options,
+) -> bool:
     """Whether the offer beats `F.linear` overall, and loses little to it at any one row count.
 
-    The less sure the times are, the smaller is the loss that may be predicted.
+    The less sure the times are, the smaller is the loss that may be predicted. In generation a
+    prompt may lose any amount, so long as its tokens make up for that.
     """
     doubt = math.hypot(max(map(_doubt, stock)), max(doubts[layout] for layout in offer.layouts))
     margin = min(max(1 + doubt, LEAST_MARGIN), WORST_LOSS)
-    losses = [ours - math.log(time.seconds) for ours, time in zip(offer.costs, stock, strict=True)]
+    theirs = [math.log(time.seconds) for time in stock]
+    worst = max(ours - own for ours, own in zip(offer.costs, theirs, strict=True))
     # Another dense kernel saves no memory, so it is worth the risk only for a gain that is sure.
     saves_memory = not all(layout.is_dense for layout in offer.layouts)
     least_gain = 0.0 if saves_memory else math.log(1 + 2 * doubt)
-    return sum(losses) < -least_gain * len(losses) and max(losses) <= math.log(WORST_LOSS / margin)
+    is_safe = options.generates or worst <= math.log(WORST_LOSS / margin)
+    return is_safe and score(theirs) - score(offer.costs) > least_gain
 
 
 def plan(estimator: Estimator, selection: Selection, options: Options, rows: int) -> Plan:
@@ -268,7 +287,7 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
         )
     stock = estimator(_baseline(problem), rows)
     gain = math.nan if stock.basis == UNKNOWN else stock.seconds / times[winner].seconds
-    reason = _reason(problem, selection, options, winner, gain, rows)
+    reason = _reason(estimator, selection, options, winner, gain, rows)
     basis = _BASES[times[winner].basis]
     if times[winner].basis in TIMED and stock.basis not in (*TIMED, UNKNOWN):
         basis += ", against a prediction"
@@ -317,20 +336,21 @@ _BASES = {
 
 
 def _reason(
-    problem: Problem,
+    estimator: Estimator,
     selection: Selection,
     options: Options,
     winner: Backend,
     gain: float,
     rows: int,
 ) -> str:
+    problem = estimator.problem
     structure = problem.structure
     baseline, speed = _baseline(problem), ""
     if winner is not baseline and not math.isnan(gain):
         other = stock_name(problem) if baseline is DENSE else "torch CSR"
         speed = f"{gain:.2f}x the speed of {other} expected"
     if selection.is_fallback:
-        cause = "a kernel could not be compiled"
+        cause = "a kernel failed its trial" if problem.gpu else "a kernel could not be compiled"
     elif options.backend is not None:
         cause = f"backend={options.backend!r} was asked for"
     elif selection.over_budget:
@@ -341,6 +361,8 @@ def _reason(
             cause = f"{structure.nnz / structure.shape[0]:.3g} entries a row"
         if gain < 1 and baseline is DENSE:
             cause += f", but {_why_nothing_faster(problem, selection, options, rows)}"
+    elif winner is DENSE and problem.format.is_quantized:
+        cause = lacking_int8(problem)
     elif selection.is_in_place:
         cause = "the weight is read where it lies, so any zeros go unused"
     elif structure.nnz == problem.weights:
@@ -351,13 +373,40 @@ def _reason(
         is_weighed = rows in options.weighed_rows(problem.format)
         wanted = "" if is_weighed else f", which {rows:,} is not among"
         cause = f"at {structure.sparsity:.1%} zeros, no sparse layout pays over `rows`{wanted}"
+        cause += remedy(estimator, options)
     if problem.format.is_quantized:
         cause = f"{problem.format.name}, {cause}"
     return f"{cause}; {speed}" if speed else cause
 
 
+def lacking_int8(problem: Problem) -> str:
+    """Why a GPU has only `F.linear` for an int8 weight."""
+    return f"no int8 kernel can take it: {dense_int8(problem)[-1].refusal(problem)}"
+
+
+def remedy(estimator: Estimator, options: Options) -> str:
+    """The end of a sentence on a weight that runs dense on a GPU: what would make its zeros pay."""
+    if estimator.problem.gpu is None:
+        return ""
+
+    def pays(own: Estimator, **given: object) -> bool:
+        backends = select(own, options.updated(given)).backends
+        return min(own(each, 1).seconds for each in backends) * WORTHWHILE < own(DENSE, 1).seconds
+
+    for own, how in [
+        (estimator, "with"),
+        (estimator.frozen(), "in a CUDA graph, by `freeze` with"),
+    ]:
+        ways = ["rows=1"] * pays(own, rows=(1,)) + ["memory_budget=2"] * pays(own, memory_budget=2)
+        if ways:
+            return f"; at one row its zeros would pay {how} {' or '.join(ways)}"
+    return ""
+
+
 def _why_nothing_faster(problem: Problem, selection: Selection, options: Options, rows: int) -> str:
     """Why a weight holds only layouts that lose to dense at this row count."""
+    if options.generates:
+        return f"its layout was chosen for generating one row at a time; pass rows={rows} for this"
     if rows not in options.weighed_rows(problem.format):
         return f"its layout was chosen for other row counts; add {rows:,} to `rows`"
     if selection.nbytes + problem.dense_bytes > allowance(problem, options):

@@ -61,11 +61,11 @@ def price(
 ) -> Pricing:
     """The profile's own models where it has them, and packaged ones for the rest.
 
-    `probed` has, by format, the packaged models as a probe has scaled them to this machine.
+    `probed` has, by format, the packaged models as a probe has scaled them to this device.
     """
     own = nearest(profile, device, format_name, threads) if profile else None
     if device != "cpu":
-        return _on_a_gpu(own)
+        return _on_a_gpu(own, (probed or {}).get(format_name), device, format_name)
     related = own or (nearest(profile, device, None, threads) if profile else None)
     if probed and format_name in probed and not own:
         models, basis = _as_guesses(probed[format_name], 1.0), "probed"
@@ -123,12 +123,17 @@ def _as_guesses(section: Section, scale: float) -> dict[str, Model]:
     return models
 
 
-def _on_a_gpu(section: Section | None) -> Pricing:
-    """Calibrated models only. None are packaged: 2:4 wins on one GPU and loses on the next."""
-    models = packaged.current_models(section) if section else {}
-    if "dense" not in models:  # there would be nothing to compare the others with
-        models = {}
-    return Pricing(models, dict.fromkeys(models, "calibrated"))
+def _on_a_gpu(
+    own: Section | None, probed: Section | None, device: str, format_name: str
+) -> Pricing:
+    """The libraries' 2:4 has no packaged prices, since it wins on one GPU and loses on the next."""
+    guess = probed or packaged.gpu_section(device, format_name)
+    models = {name: _as_guess(model) for name, model in guess.models.items()} if guess else {}
+    bases = dict.fromkeys(models, "probed" if probed else "default")
+    for name, model in packaged.current_models(own).items() if own else ():
+        models[name] = model.completed_by(models[name]) if name in models else model
+        bases[name] = "calibrated"
+    return Pricing(models, bases)
 
 
 def _cautious(model: Model) -> Model:

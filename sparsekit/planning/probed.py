@@ -13,7 +13,7 @@ from ..weights.formats import FORMATS
 from . import packaged
 from .profiles import Profile, Section, decode, encode, this_machine
 
-_taken: dict[tuple[Path | None, str], Section] = {}  # in this process, by cache folder and format
+_taken: dict[tuple[Path | None, str, str], Section] = {}  # by cache folder, device and format
 
 
 def is_off() -> bool:
@@ -25,42 +25,43 @@ def stamp() -> tuple[object, ...] | None:
     return None if is_off() else (disk.cache_folder(), len(_taken))
 
 
-def sections() -> dict[str, Section]:
-    """The probed prices, by format."""
+def sections(device: str = "cpu") -> dict[str, Section]:
+    """The probed prices of the device with this name in a profile, by format."""
     if is_off():
         return {}
     folder, taken = disk.cache_folder(), _taken.copy()  # another thread may be adding to it
-    return _stored(folder) | {name: each for (at, name), each in taken.items() if at == folder}
+    fresh = {key[2]: each for key, each in taken.items() if key[:2] == (folder, device)}
+    return _stored(folder, device) | fresh
 
 
 def keep(section: Section) -> None:
     folder = disk.cache_folder()
-    _taken[folder, section.dtype] = section
+    _taken[folder, section.device, section.dtype] = section
     if folder is not None:
         content = encode(Profile(this_machine(), (section,)))
         with contextlib.suppress(OSError):  # nowhere to write costs only another probe
-            disk.write_atomically(_path(folder, section.dtype), content)
+            disk.write_atomically(_path(folder, section.device, section.dtype), content)
 
 
 @functools.cache
-def _stored(folder: Path | None) -> dict[str, Section]:
+def _stored(folder: Path | None, device: str) -> dict[str, Section]:
     """Read once, so that another process's probe cannot change this one's plans midway."""
     found: dict[str, Section] = {}
     if folder is None:
         return found
     for name in FORMATS:
         with contextlib.suppress(OSError, InvalidValueError, ValueError):  # it is probed again
-            (found[name],) = decode(_path(folder, name).read_bytes()).sections
+            (found[name],) = decode(_path(folder, device, name).read_bytes()).sections
     return found
 
 
-def _path(folder: Path, format_name: str) -> Path:
-    return folder / "probes" / f"{format_name}-{_identity()}.json"
+def _path(folder: Path, device: str, format_name: str) -> Path:
+    return folder / "probes" / f"{format_name}-{_identity(device)}.json"
 
 
 @functools.cache
-def _identity() -> str:
+def _identity(device: str) -> str:
     """A hash of all that a probe's prices depend on."""
     waiting = os.environ.get("OMP_WAIT_POLICY", "").lower()  # on which a launch's cost depends
-    facts = [this_machine(), waiting, packaged.fingerprint()]
+    facts = [this_machine(), device, waiting, packaged.fingerprint()]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

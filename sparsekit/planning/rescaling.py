@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.contract import Work
 from ..backends.counting import KNOTS
-from .cost_model import FIXED, READING, Model
+from .cost_model import FIXED, HOST, READING, Model
 from .profiles import Section
 
 LAUNCH = "launch"
@@ -64,6 +64,32 @@ def rescaled(section: Section, readings: Readings) -> Section:
         nearer = [_nearer(factor, usual) for factor in by_rows]
         models[name] = _scaled(model, _nearer(call, usual_call), rows, nearer)
     return dataclasses.replace(section, models=models, control=section.control * usual)
+
+
+def rescaled_on_a_gpu(
+    section: Section,
+    tiny: Reading,
+    readings: Mapping[str, Sequence[Reading]],
+    hosts: Mapping[str, float],
+) -> Section:
+    """Likewise for a GPU, from each backend's device time at one row and many, and its host time.
+
+    `tiny` is a dense product, which gives every backend's fixed costs. What was not timed is left
+    out, since it cannot run there.
+    """
+    dense = section.models["dense"]
+    call, usual, _ = _solved(dense, [tiny, *readings["dense"]], goes_by_rows=True)
+    models = {}
+    for name, timed in readings.items():
+        model, launch = section.models[name], {"device_call": 1.0}
+        fixed = Reading(1, launch, call * model.seconds(launch))
+        by_rows = _solved(model, [fixed, *timed], goes_by_rows=True)[1:]
+        rows, nearer = [each.rows for each in timed], [_nearer(each, usual) for each in by_rows]
+        host = hosts[name] / model.prices["host_call"]
+        queueing = {kind: model.prices[kind] * host for kind in HOST & model.prices.keys()}
+        scaled = _scaled(model, call, rows, nearer)
+        models[name] = dataclasses.replace(scaled, prices={**scaled.prices, **queueing})
+    return dataclasses.replace(section, models=models)
 
 
 def _with_launch(model: Model, seconds: float | None) -> Model:

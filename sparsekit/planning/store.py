@@ -139,7 +139,9 @@ def _load(stamp: _Stamp | None) -> Profile | None:
 def _pricing(
     stamp: _Stamp | None, probes: object, device: str, format_name: str, threads: int
 ) -> Pricing:
-    return price(_load(stamp), device, format_name, threads, probed.sections() if probes else None)
+    return price(
+        _load(stamp), device, format_name, threads, probed.sections(device) if probes else None
+    )
 
 
 def _warn(message: str) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
 from ..nn import discovery, kinds, shards, stock
+from ..nn.frozen import read_only
+from ..nn.trainable import is_frozen
 from ..nn.weight import SparseWeight
 from ..weights.filters import Filter, flattened
 from ..weights.matrix import FLOATS
@@ -110,6 +112,8 @@ def _refusal(target: Target, sparsity: Sparsity) -> str | None:
         raise InvalidValueError(
             f"{target.name or 'the layer'} has no values yet; load the model, or call it once"
         )
+    if is_frozen(weight):
+        raise read_only.refusal()
     if shards.is_sharded(weight):
         return "it is sharded; prune the model first"
     is_usual = isinstance(weight, SparseWeight) or is_plain(weight)

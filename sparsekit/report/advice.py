@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..nn.verdict import FEWEST_POSITIONS
-from . import text
+from . import gpu, text
 from .layers import NOTICEABLE
 
 LABEL_WIDTH = 12
@@ -23,7 +23,13 @@ def headline(facts: Facts) -> str:
     gains = any(total["speedup"] >= NOTICEABLE for total in totals)
     if counts["dense for now"]:
         return f"Some converted layers run dense for now (the end says why), so expect {speed}."
-    if facts.get("if_pruned") and (in_int8 := _dense_int8(totals)):
+    if advice := _freezing(facts):
+        gain, rows, quantize = advice
+        return (
+            f"Freeze this model{' in int8' * bool(quantize)}: in a CUDA graph its {layers} should "
+            f"run at {gain:.1f}x the speed of stock PyTorch, for {text.rows_of(rows)}."
+        )
+    if facts.get("if_pruned") and "gpu" not in totals[0] and (in_int8 := _dense_int8(totals)):
         as_it_is = f", and {text.span(total['speedup'] for total in totals)} without" * gains
         return (
             f"This model is not pruned, so try int8: its {layers} should run at "
@@ -35,6 +41,17 @@ def headline(facts: Facts) -> str:
     if counts["to convert"]:
         return f"Convert this model: its {layers} should run at {speed}, and hold {share}."
     return f"This model is converted: its {layers} should run at {speed}, and hold {share}."
+
+
+def _freezing(facts: Facts) -> tuple[float, int | None, str | None] | None:
+    """The gain, rows and `quantize` with which to freeze a model on a GPU, if that would pay."""
+    if any(layer.get("is_frozen") for layer in facts["layers"]):
+        return None
+    for figure, quantize in [("seconds", None), ("dense_int8_seconds", "int8")]:
+        gain, rows = gpu.best_in_graph(facts["totals"], figure)
+        if gain >= NOTICEABLE:
+            return gain, rows, "int8" if _is_rounded(facts) else quantize
+    return None
 
 
 def _has_convolutions(facts: Facts) -> bool:
@@ -74,7 +91,12 @@ def steps(facts: Facts) -> list[str]:
     """The code for each column of the table. It is not wrapped, so that it can be copied."""
     is_due = any(layer["status"] == "to convert" for layer in facts["layers"])
     found = {"To convert": facts["code"]} if is_due else {}
-    if "int8_code" in facts and not _is_rounded(facts) and _dense_int8(facts["totals"]):
+    if advice := _freezing(facts):
+        _, rows, quantize = advice
+        given = f"rows={rows}" if rows else "example=batch"
+        given += f", quantize={quantize!r}" if quantize else ""
+        found = {"To freeze": f"model = sparsekit.freeze(model, {given})"} | found
+    elif "int8_code" in facts and not _is_rounded(facts) and _dense_int8(facts["totals"]):
         found["For int8"] = facts["int8_code"]
     if facts.get("if_pruned"):
         found["To prune"] = facts["pruning_code"]
@@ -98,7 +120,8 @@ def remarks(facts: Facts) -> list[str]:
         )
     elif _is_rounded(facts):
         lines.append("int8 changes the answers a little, and this says nothing of accuracy.")
-    if not (facts.get("if_pruned") or any(t["from_sparsity"] >= NOTICEABLE for t in totals)):
+    gains = [gpu.best_in_graph(totals)[0], *(total["from_sparsity"] for total in totals)]
+    if not (facts.get("if_pruned") or max(gains) >= NOTICEABLE):
         lines.append(f"The zeros bring nothing here{_why_not(facts)}")
     if totals[0]["rows"] is not None:
         lines.append("Rows are the tokens or samples in one call; generating text is 1 row.")

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 
+from ..backends import registry
 from ..backends.contract import Problem
 from ..backends.cpu.numba_base import too_empty
 from ..backends.registry import BACKENDS, DENSE, DENSE_INT8, DENSE_SIMD, TORCH_CSR, unavailable
@@ -20,13 +21,14 @@ from ..options import Options
 from ..packed import PackedWeight
 from ..planned import PlannedWeight, decide, pack
 from ..planning import planner
-from ..planning.measuring import Contest, copies, in_turn, operands
+from ..planning.measuring import Contest, in_turn, operands, with_copies
 from ..planning.planner import Selection
 from ..weights import quantized
 from ..weights.formats import INT8
 from ..weights.matrix import DenseMatrix, Matrix, dtype_name, format_of
 from ..weights.numerics import Reference
-from . import crossover, text
+from . import crossover, gpu, text
+from .gpu_benchmark import OnAGpu, call_in_turn
 
 SECONDS = 3.0  # to aim at, for each row count
 ROUNDS = 15
@@ -50,25 +52,17 @@ def benchmark(
         progress(f"packing for {backend.name}")
         backend.load(problem)  # here, a kernel that cannot be compiled is an error
         alone = Selection.only(backend)
-        prepared[backend.name] = [
-            PlannedWeight(source, estimator, alone, options)
-            for _ in range(copies(problem, backend))
-        ]
-        if prepared[backend.name][0].selection.is_fallback:
-            raise KernelError(f"a kernel that packs for {backend.name} could not be compiled")
+        prepared[backend.name] = _with_copies(PlannedWeight(source, estimator, alone, options))
     alternatives = _alternatives(dense, problem, options)
     contest = Contest(source, problem, options.rows)
+    on_a_gpu = OnAGpu(contest, estimator, options) if problem.gpu else None
+    int8_names = {backend.name for backend in registry.dense_int8(problem)}
 
     results = []
     for rows in options.rows:
         x, bias = operands(problem, rows)
         reference = Reference(x, dense, bias, problem.format.is_quantized)
-        calls = {
-            name: in_turn(
-                [functools.partial(linear, x, PackedWeight(each), bias) for each in packed]
-            )
-            for name, packed in prepared.items()
-        }
+        calls = {name: call_in_turn(packed, x, bias) for name, packed in prepared.items()}
         plain = [each.readable() for each in prepared[DENSE.name]]
         calls[DENSE.name] = in_turn([functools.partial(F.linear, x, each, bias) for each in plain])
         correct = {}
@@ -79,13 +73,16 @@ def benchmark(
             is_wide = name == WIDENED
             run, offset = (_in_float32, bias.float()) if is_wide else (linear, bias)
             calls[name] = functools.partial(run, x, packed, offset)
+        calls |= on_a_gpu.int8_calls(x, bias) if on_a_gpu else {}
         progress(f"timing {text.plural(rows, 'row')}")
         plan = planner.plan(estimator, selection, options, rows)
-        timings = _race(calls, plan.backend, contest.cold(calls, rows), problem.device)
+        timings = _race(
+            calls, {plan.backend, *int8_names}, contest.cold(calls, rows), problem.device
+        )
         best_dense, baseline = min(
             (timings[b].seconds, b) for b in _FLOAT_BASELINES & timings.keys()
         )
-        int8 = timings[DENSE_INT8.name].seconds if DENSE_INT8.name in timings else None
+        int8 = min((timings[name].seconds for name in int8_names & timings.keys()), default=None)
         entries = [
             {
                 "backend": name,
@@ -114,8 +111,24 @@ def benchmark(
                 "backends": entries,
             }
         )
+        if on_a_gpu:
+            on_a_gpu.add_to(results[-1], timings)
     refusals = {name: reason for name, reason in reasons.items() if reason}
     return without_results(problem) | {"results": results, "refusals": refusals}
+
+
+def _with_copies(planned: PlannedWeight) -> list[PlannedWeight]:
+    """A weight on one backend, and on a GPU, the copies with which it takes turns."""
+    estimator, selection = planned.estimator, planned.selection
+    if selection.is_fallback:
+        raise KernelError(
+            "a kernel that packs the weight could not be compiled, or failed its trial"
+        )
+    (backend,) = selection.backends
+    return [
+        PlannedWeight({backend.layout: each}, estimator, selection, planned.options)
+        for each in with_copies(planned.stored[backend.layout], backend, estimator.problem)
+    ]
 
 
 def without_results(problem: Problem) -> dict[str, Any]:
@@ -161,7 +174,10 @@ def _in_float32(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor) -> to
 
 
 def _race(
-    calls: Mapping[str, Callable[[], object]], chosen: str, cold: Cold | None, device: torch.device
+    calls: Mapping[str, Callable[[], object]],
+    wanted: set[str],
+    cold: Cold | None,
+    device: torch.device,
 ) -> dict[str, Timing]:
     """Time the calls. If they are long, only the contenders get the full number of rounds."""
     start = time.perf_counter()
@@ -172,7 +188,7 @@ def _race(
     final = {
         name: call
         for name, call in calls.items()
-        if rough[name].seconds <= limit or name in {chosen, DENSE_INT8.name, *_FLOAT_BASELINES}
+        if rough[name].seconds <= limit or name in wanted | _FLOAT_BASELINES
     }
     exact = Timer(ROUNDS, retries=0).on(device).race(final, cold)
     drift = exact[DENSE.name].seconds / rough[DENSE.name].seconds
@@ -186,6 +202,13 @@ def headline(facts: Mapping[str, Any]) -> str:
     over_stock, over_best = (
         text.span(each[name] for each in chosen) for name in ("speedup", "speedup_over_best_dense")
     )
+    if in_graph := [
+        gpu.gain(each["gpu"], "graph") or 0 for each in facts["results"] if "gpu" in each
+    ]:
+        return (
+            f"sparsekit ran this weight at {over_stock} the speed of F.linear in eager calls, and "
+            f"at {text.span(in_graph)} in a CUDA graph, frozen for each row count."
+        )
     return (
         f"sparsekit ran this weight at {over_stock} the speed of F.linear, and {over_best} that of "
         "the best dense product."
@@ -206,7 +229,7 @@ def table(facts: Mapping[str, Any]) -> str:
             [f"{result['rows']:,}", text.duration(chosen["seconds"]), *map(text.ratio, gains)]
         )
     headers = ["rows", "time", "vs F.linear", "vs best dense", "vs dense int8", "vs torch CSR"]
-    return text.table(rows, headers, left=())
+    return text.blocks([text.table(rows, headers, left=()), gpu.table(facts["results"])])
 
 
 def about(facts: Mapping[str, Any]) -> list[str]:
@@ -245,4 +268,8 @@ def _describe_rows(result: Mapping[str, Any]) -> str:
     )
     ratios = ["vs F.linear", "vs best", "vs int8"]
     headers = ["backend", "time", "+/-", *ratios, "bytes", "check", ""]
+    if "gpu" in result:
+        headers.append("in a graph")
+        for row, each in zip(rows, result["backends"], strict=True):
+            row.append(text.duration(each["graph_seconds"]) if each["graph_seconds"] else "-")
     return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 7, 8))}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..backends.contract import Backend, Problem
-from ..backends.registry import BACKENDS, CPU, DENSE, DENSE_INT8, TORCH_CSR
+from ..backends.registry import BACKENDS, CPU, DENSE, TORCH_CSR, dense_int8
 from ..host import devices
 from ..planning import planner
 from ..planning.estimator import Estimator
@@ -18,10 +18,13 @@ from ..weights import quantized
 from ..weights.formats import FORMATS, INT8
 from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
-from . import crossover, curves, text
+from . import crossover, curves, gpu, text
 from .layers import NOTICEABLE
 
 SHAPE = (3072, 768)  # the feed-forward layer of a base-sized transformer
+GPU_SHAPE = (14336, 4096)  # and that of one with 7 billion weights
+GPU_WEIGHTS = {"no zeros": 0.0, "50% zeros": 0.5, "70% zeros": 0.7, "90% zeros": 0.9, "2:4": 0.5}
+GPU_ROWS = (1, 16)
 ROWS = (1, 4, 16, 128, 1024)
 FEW, MANY = 1, 128
 LARGE_MODEL = 1 << 30  # bytes of weights, which no cache holds
@@ -41,8 +44,8 @@ def _devices() -> dict[str, torch.device]:
     return {"cpu": CPU} | {
         label: each
         for each in devices.gpus()[::-1]
-        if (gpu := devices.gpu(each))
-        for label in (gpu.label, gpu.label_for("float32"))
+        if (card := devices.gpu(each))
+        for label in (card.label, card.label_for("float32"))
     }
 
 
@@ -53,7 +56,9 @@ def _present(profile: Profile) -> list[Section]:
 
 def _setting(profile: Profile, section: Section) -> tuple[Problem, Pricing]:
     format, device = FORMATS[section.dtype], _devices()[section.device]
-    problem = Problem.here(imagined(SHAPE, 0), operand_dtype(format), device, format=format)
+    on_gpu = section.device != "cpu"
+    structure = imagined(GPU_SHAPE if on_gpu else SHAPE, 0)
+    problem = Problem.here(structure, operand_dtype(format, on_gpu), device, format=format)
     return dataclasses.replace(problem, threads=section.threads), price(profile, *section.key)
 
 
@@ -81,7 +86,38 @@ def _section(profile: Profile, section: Section) -> dict[str, Any]:
     }
     in_a_model = dataclasses.replace(problem, working_set=LARGE_MODEL)
     pays_from = [crossover.break_even(in_a_model, pricing, r, margin=NOTICEABLE) for r in ROWS]
-    return facts | {"crossovers": lines, "pays_from": pays_from}
+    facts |= {"crossovers": lines, "pays_from": pays_from}
+    return facts | {"speedups": _on_a_gpu(problem, pricing)} if problem.gpu else facts
+
+
+def _on_a_gpu(problem: Problem, pricing: Pricing) -> list[dict[str, Any]]:
+    """Some weights' speed-ups over `F.linear` at each of GPU_ROWS, eager and in a CUDA graph."""
+    found = []
+    for label, sparsity in GPU_WEIGHTS.items():
+        own = crossover.imagine(problem, pricing, sparsity, label)
+        backends, figures = planner.allowed(own.problem, None), {}
+        for mode in gpu.MODES:
+            estimator = own.frozen(mode == "graph")
+            times = [(crossover.fastest(estimator, backends, n), n) for n in GPU_ROWS]
+            figures[mode] = [best and estimator(DENSE, n).seconds / best[0] for best, n in times]
+        if sparsity or problem.format.is_quantized:
+            found.append({"weight": label, **figures})
+    return found
+
+
+def _gpu_table(sections: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        [
+            f"{section['dtype']}, {line['weight']}",
+            *(text.ratio(line[mode][i]) for i in range(len(GPU_ROWS)) for mode in gpu.MODES),
+        ]
+        for section in sections
+        for line in section.get("speedups", ())
+    ]
+    modes = "eager", "in a graph"
+    headers = [f"{text.plural(count, 'row')}, {mode}" for count in GPU_ROWS for mode in modes]
+    about = "For a {}x{} layer on a GPU. ".format(*GPU_SHAPE) + gpu.LEGEND
+    return f"{text.table(rows, ['weight', *headers])}\n{text.paragraph(about)}" if rows else ""
 
 
 def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
@@ -94,17 +130,20 @@ def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
         ]
         for each in sections
     ]
+    has_gpu = any("speedups" in each for each in sections)
     errors = [each["held_out_error"] for each in sections]
     about = [
         "Rows are the tokens or samples in one call; generating text is 1 row.",
         "To pay is to run a tenth faster than the same weight would with no zeros. The figures are "
-        "for a {}x{} layer of a large model.".format(*facts["shape"]),
+        "for a {}x{} layer of a large model.".format(*facts["shape"])
+        + " On a GPU it is {}x{}, in eager calls.".format(*GPU_SHAPE) * has_gpu,
         f"On weights left out of the fit, speed-ups were off by up to {max(errors):.0%} (median).",
     ]
     parts = [
         text.paragraph(_headline(sections)),
         text.table(rows, ["zeros pay from", *(text.plural(n, "row") for n in facts["rows"])]),
         text.lines(about),
+        _gpu_table(sections),
         f"Stored in {text.printable(facts['path'])}" if facts["path"] else "Not stored.",
     ]
     return text.blocks(parts + _backends(facts) if is_verbose else parts)
@@ -115,6 +154,15 @@ def _headline(sections: Sequence[Mapping[str, Any]]) -> str:
     firsts: dict[bool, Mapping[str, Any]] = {}
     device = sections[0]["device"]
     own = [each for each in sections if each["device"] == device]
+    halves = [
+        each for each in own if "speedups" in each and FORMATS[each["dtype"]].value_bytes == 2
+    ]
+    if halves:
+        gains = {line["weight"]: text.ratio(line["graph"][0]) for line in halves[0]["speedups"]}
+        return (
+            f"On the {device}, one row in a CUDA graph runs at {gains['50% zeros']} the speed of "
+            f"F.linear with 50% zeros in {halves[0]['dtype']}, and at {gains['2:4']} with 2:4."
+        )
     for each in sorted(own, key=lambda section: list(FORMATS).index(section["dtype"])):
         firsts.setdefault(FORMATS[each["dtype"]].is_quantized, each)
 
@@ -168,12 +216,14 @@ def plot(profile: Profile, path: Path) -> None:
         for each in floats or sections
     ]
     title = "Predicted for a {}x{} layer of a large model".format(*SHAPE)
+    if any(each.device != "cpu" for each in sections):
+        title += "; on a GPU, {}x{} in a CUDA graph".format(*GPU_SHAPE)
     curves.draw(panels, DRAWN, title, path)
 
 
 def _lines(profile: Profile, section: Section, rows: int) -> curves.Lines:
     problem, pricing = _setting(profile, section)
-    problem = dataclasses.replace(problem, working_set=LARGE_MODEL)
+    problem = dataclasses.replace(problem, working_set=LARGE_MODEL, is_frozen=bool(problem.gpu))
     own = [crossover.imagine(problem, pricing, each) for each in DRAWN]
     everything = list(BACKENDS.values())
     kinds: dict[str, tuple[list[Estimator], Sequence[Backend]]] = {
@@ -182,12 +232,12 @@ def _lines(profile: Profile, section: Section, rows: int) -> curves.Lines:
         curves.STOCK: (own, [DENSE]),
         curves.TORCH_CSR: (own, [TORCH_CSR]),
     }
-    if section.device == "cpu" and problem.dtype in quantized.DTYPES:
+    if problem.dtype in quantized.DTYPES:
         rounded = dataclasses.replace(problem, format=INT8)
         prices = price(profile, section.device, INT8.name, section.threads)
         in_int8 = [crossover.imagine(rounded, prices, each) for each in DRAWN]
         kinds[curves.OURS_INT8] = in_int8, planner.allowed(rounded, None)
-        kinds[curves.DENSE_INT8] = in_int8, [DENSE_INT8]
+        kinds[curves.DENSE_INT8] = in_int8, dense_int8(rounded)
     lines, best = {}, crossover.best_dense(own[0], rows)
     for label, (estimators, backends) in kinds.items():
         times = [crossover.fastest(each, backends, rows) for each in estimators]

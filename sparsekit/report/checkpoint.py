@@ -130,14 +130,14 @@ class _Reading:
         item, request, options = self.archive.items[role.key], self.request, self.options
         rows = positions_for(options.rows) if role.stride else options.rows
         options = dataclasses.replace(options, rows=tuple(sorted(set(rows))))
-        if item.scaled and "quantize" not in request.given and self.supposing.device == CPU:
+        if item.scaled and "quantize" not in request.given:
             options = dataclasses.replace(options, quantize=INT8.name)  # as `load` does
         by_choice = next(discovery.by_choice([role.name], request.include, request.exclude), None)
         is_untied = role.is_tied_to_a_table and options.quantize
         refusal = by_choice or (None if is_untied else role.refusal)
         if role.stride and self.supposing.device != CPU:
             refusal = refusal or discovery.CPU_ONLY
-        is_free = not (refusal or role.is_tied_to_a_table) and self.supposing.device == CPU
+        is_free = not (refusal or role.is_tied_to_a_table)
         named = dataclasses.replace(named, could_use_zeros=is_free)
         problem, matrix = self._problem(role, options, is_left=refusal is not None)
         first_use.probe_for(problem, options)
@@ -227,7 +227,7 @@ class _Reading:
                 made = synthetic.pruned(structure.shape, structure.sparsity, pattern)
                 matrix = as_asked(as_matrix(made.to(problem.dtype)), problem.quantize)
             if problem.device != CPU:
-                matrix = _moved(matrix, problem.device)
+                matrix = _moved(matrix, problem.device, problem.quantize)
             self.timings[key] = measured(Source(matrix), estimator, options).known
         known = {
             case: time if is_its_own or time.basis != "measured" else time._replace(basis="similar")
@@ -236,9 +236,9 @@ class _Reading:
         return dataclasses.replace(estimator, known=known)
 
 
-def _moved(matrix: Matrix, device: torch.device) -> Matrix:
+def _moved(matrix: Matrix, device: torch.device, quantize: str | None) -> Matrix:
     if not isinstance(matrix, SparseMatrix):
-        return as_matrix(matrix.to_dense().to(device))
+        return as_asked(as_matrix(matrix.to_dense().to(device)), quantize)
     moved = copy.copy(matrix)  # its arrays stay on the host until it is packed
     moved.device = device
     return moved

@@ -5,8 +5,9 @@ import functools
 import math
 from collections.abc import Sequence
 
+from ..backends import registry
 from ..backends.contract import Backend, Problem
-from ..backends.registry import BACKENDS, DENSE, DENSE_INT8
+from ..backends.registry import BACKENDS, DENSE
 from ..options import Options
 from ..planned import estimator_for
 from ..planning import planner
@@ -41,12 +42,16 @@ def as_planned(estimator: Estimator, rows: tuple[int, ...]) -> list[float]:
 def fastest(
     estimator: Estimator, backends: Sequence[Backend], rows: int
 ) -> tuple[float, str] | None:
-    times = {b.name: estimator(b, rows) for b in backends if b.refusal(estimator.problem) is None}
+    problem = estimator.problem
+    # Prices come first, since on a GPU a library answers `refusal` by running a trial.
+    priced = [b for b in backends if not problem.gpu or estimator.knows(b, rows)]
+    times = {b.name: estimator(b, rows) for b in priced if b.refusal(problem) is None}
     return min(((t.seconds, name) for name, t in times.items() if t.basis != UNKNOWN), default=None)
 
 
 def best_dense(estimator: Estimator, rows: int) -> float:
     """The seconds of its format's fastest dense backend, or of a 16-bit weight's float32 copy."""
+    estimator = estimator if estimator.problem.gpu else estimator.frozen(False)  # for oneDNN's sake
     estimators = [estimator]
     widened, wider = (
         estimator.pricing.widened,
@@ -75,7 +80,7 @@ def dense_int8(estimator: Estimator, rows: int) -> float | None:
         return None
     if problem.format is not INT8:
         estimator = estimator_for(dataclasses.replace(problem, format=INT8))
-    best = fastest(estimator, [DENSE_INT8], rows)
+    best = fastest(estimator, registry.dense_int8(problem), rows)
     return best[0] if best else None
 
 

@@ -17,7 +17,7 @@ from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import dtype_name
-from . import crossover
+from . import crossover, gpu
 
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
 UNPRUNED = 0.02  # a model with fewer zeros is told what pruning would bring
@@ -53,7 +53,12 @@ class Layer:
     ) -> "Layer":
         times = [estimator(b, count) for b in (DENSE, *selection.backends) for count in rows]
         is_known = all(time.basis != UNKNOWN for time in times)
-        plans = [_plan(estimator, selection, options, count) for count in rows if is_known]
+        plans = [
+            _plan(estimator, selection, options, count)
+            | gpu.predicted(estimator, selection, options, count, self.could_use_zeros)
+            for count in rows
+            if is_known
+        ]
         held = selection.nbytes if nbytes is None else nbytes
         return dataclasses.replace(self, estimator=estimator, nbytes=held, plans=plans)
 
@@ -67,6 +72,7 @@ class Layer:
             "shape": list(problem.structure.shape),
             "dtype": dtype_name(problem.dtype),
             "quantize": problem.quantize,
+            "is_frozen": problem.is_frozen,
             "nnz": problem.structure.nnz,
             "sparsity": problem.structure.sparsity,
             "pattern": problem.structure.pattern,
@@ -182,6 +188,7 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         "speedup_over_dense_int8": crossover.over(int8, seconds),
         "from_sparsity": unpruned / seconds,
         "from_kernels": stock / unpruned,
+        **gpu.total((each["plans"][i], each["uses"]) for each in layers),
     }
 
 

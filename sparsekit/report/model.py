@@ -80,7 +80,7 @@ def _layer(
     named = layers.Layer(site.name, uses, "left", refusal, is_convolution=site.kind.is_convolution)
     if not is_analysable(layer) or stock.held_weight(layer).is_meta:
         return named, None
-    is_free = not (refusal or site.tied_to) and stock.held_weight(layer).is_cpu
+    is_free = not (refusal or site.tied_to)
     named = dataclasses.replace(named, could_use_zeros=is_free)
     if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):
         estimator, selection, options, refusal = in_force(layer)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
-from . import advice, matrix, text, whole_model
+from . import advice, gpu, matrix, text, whole_model
 from .layers import total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
@@ -42,11 +42,16 @@ def _describe_layers(facts: Mapping[str, Any]) -> str:
     about += text.basis_note(bases)
     if whole_model.is_timed(facts):
         by_layer = whole_model.table([(_label(*named), named[1]) for named in groups])
-        parts = [text.paragraph(whole_model.headline(facts)), by_layer, steps]
+        parts = [
+            text.paragraph(whole_model.headline(facts)),
+            by_layer,
+            gpu.table(facts["totals"]),
+            steps,
+        ]
         parts.append(text.lines([*facts["notes"], *about]))
     else:
         parts = [text.paragraph(advice.headline(facts))]
-        parts += [advice.table(facts)] if facts["totals"] else []
+        parts += [gpu.table(facts["totals"]) or advice.table(facts)] if facts["totals"] else []
         parts += [steps, text.lines([*facts["notes"], *advice.remarks(facts), *about])]
         parts += [_table(groups, facts["totals"])] if facts["totals"] else []
     reasons = defaultdict(list)
@@ -71,10 +76,6 @@ def _holding(facts: Mapping[str, Any]) -> str:
         f"{line}, with {text.percent(facts['sparsity'])} zeros, hold "
         f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}."
     )
-
-
-def _rows(total: Mapping[str, Any]) -> str:
-    return "the example's rows" if total["rows"] is None else text.plural(total["rows"], "row")
 
 
 def _left_out(facts: Mapping[str, Any]) -> str:
@@ -121,7 +122,7 @@ def _table(groups: _Groups, totals: Sequence[Mapping[str, Any]]) -> str:
         for name, group in groups
         if group[0]["plans"]
     ]
-    counts = [_rows(totals[i]) for i in shown]
+    counts = [text.rows_of(totals[i]["rows"]) for i in shown]
     return text.narrow_table(rows, ["layer", "shape", "zeros", "holds", *counts])
 
 
@@ -140,7 +141,7 @@ def plot(facts: Mapping[str, Any], path: Path) -> None:
     axes = figure.subplots()
     for i, total in enumerate(facts["totals"]):
         gains = [*(total_of(group, i)["speedup"] for _, group in groups), total["speedup"]]
-        axes.scatter(gains, range(len(labels)), label=_rows(total))
+        axes.scatter(gains, range(len(labels)), label=text.rows_of(total["rows"]))
     axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(

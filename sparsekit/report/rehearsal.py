@@ -88,7 +88,7 @@ def _make_stock(model: nn.Module) -> None:
     for module in model.modules():
         for name, weight in module._parameters.items():
             if isinstance(weight, SparseWeight):
-                module._parameters[name] = dense(weight)
+                module._parameters.update({name: dense(weight)})
         if isinstance(module, SparseLayer):
             module.__class__ = swap.stock_class(module)
 

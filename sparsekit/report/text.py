@@ -42,6 +42,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def rows_of(count: int | None) -> str:
+    return "the example's rows" if count is None else plural(count, "row")
+
+
 def place(hardware: str, threads: int) -> str:
     return f"{plural(threads, 'thread')} on the CPU" if hardware == "cpu" else hardware
 

@@ -21,7 +21,7 @@ from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
 from ..weights.matrix import as_matrix, dtype_name
 from ..weights.quantized import as_asked
-from . import crossover, matrix, text
+from . import crossover, gpu, matrix, text
 from .layers import NOTICEABLE
 
 
@@ -32,7 +32,11 @@ def describe(facts: Mapping[str, Any]) -> str:
     if products:
         parts = [text.paragraph(matrix.headline(products)), matrix.table(products)]
     else:
-        parts = [text.paragraph(_headline(facts)), _table(facts["plans"])]
+        parts = [
+            text.paragraph(_headline(facts)),
+            _table(facts["plans"]),
+            gpu.table(facts["plans"]),
+        ]
     if products and not products["could_be_a_layer"]:
         about = [
             matrix.summary(structure["shape"], structure["nnz"], facts["dtype"]),
@@ -58,6 +62,11 @@ def _headline(facts: Mapping[str, Any]) -> str:
     if not gains:
         return "No time can be predicted for this weight here; the end says why."
     sizes = f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}"
+    if max(gains) < NOTICEABLE <= (best := gpu.best_in_graph(facts["plans"]))[0]:
+        return (
+            f"Expect no gain unless it is frozen for {text.plural(best[1] or 0, 'row')}: in a CUDA "
+            f"graph it should then run at {best[0]:.1f}x the speed of F.linear."
+        )
     verdict = "Use sparsekit for this weight" if max(gains) >= NOTICEABLE else "Expect no gain"
     return f"{verdict}: it should run at {text.span(gains)} the speed of F.linear, in {sizes}."
 
@@ -187,6 +196,7 @@ def _plan(
         "speedup_over_dense_int8": crossover.over(
             crossover.dense_int8(estimator, rows), plan.seconds
         ),
+        **gpu.predicted(estimator, selection, options, rows),
         "break_even_sparsity": crossover.break_even(problem, estimator.pricing, rows),
         "candidates": [
             {

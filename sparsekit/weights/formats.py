@@ -14,7 +14,7 @@ class Format:
     name: str
     short_name: str  # which the command line takes too
     value_bytes: int
-    operands: str  # the torch dtype that x and y have when it is calibrated
+    operands: str  # the torch dtype that x and y have when a CPU is calibrated
     is_calibrated_by_default: bool = True
     widens_to: str | None = None  # a format in which a dense copy is often faster on a CPU
     is_quantized: bool = False

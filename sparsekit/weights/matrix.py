@@ -240,8 +240,9 @@ def format_of(dtype: torch.dtype) -> Format:
     return FORMATS[dtype_name(dtype)]
 
 
-def operand_dtype(format: Format) -> torch.dtype:
-    return getattr(torch, format.operands)
+def operand_dtype(format: Format, on_gpu: bool = False) -> torch.dtype:
+    """The dtype of x and y with which a format is calibrated."""
+    return torch.bfloat16 if on_gpu and format.is_quantized else getattr(torch, format.operands)
 
 
 def raw_bits(tensor: torch.Tensor) -> np.ndarray:

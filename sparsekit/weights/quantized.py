@@ -26,10 +26,11 @@ from .scales import LARGEST_CODE, in_steps, plain_scales, scales_for, steady_col
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CHUNK = 1 << 18  # weights at a time, so that the temporaries stay in cache
+_DEVICE_CHUNK = 1 << 24  # on a GPU, so that they stay small beside a model
 
 
 class QuantizedMatrix(Matrix):
-    """A private copy on the CPU. Its values are `codes * scales`, rounded to `dtype`."""
+    """A private copy. Its values are `codes * scales`, rounded to `dtype`."""
 
     format = INT8
 
@@ -48,14 +49,14 @@ class QuantizedMatrix(Matrix):
         return self.codes.to_dense()
 
     def to_dense(self) -> Tensor:
-        return dequantized(self.dense_codes, self.scales, self.dtype)
+        return dequantized(self.dense_codes, self.scales, self.dtype).to(self.device)
 
     def has_values(self, values: Tensor) -> bool:
         """Whether a tensor of its shape and dtype equals its dequantised values."""
         codes = self.dense_codes
         return all(
             torch.equal(values[rows], (codes[rows] * self.scales[rows, None]).to(self.dtype))
-            for rows in _bands(self.shape)
+            for rows in _bands(codes)
         )
 
     def has_codes_of(self, other: "QuantizedMatrix") -> bool:
@@ -65,8 +66,8 @@ class QuantizedMatrix(Matrix):
 
 def refusal(dtype: torch.dtype, device: torch.device) -> str | None:
     """Why a weight cannot be quantised, whatever its values, or None if it can."""
-    if device.type != "cpu":
-        return f"its kernels run on the CPU only, and the weight is on {device}"
+    if device.type not in ("cpu", "cuda"):
+        return f"its kernels run on the CPU and on CUDA, and the weight is on {device}"
     if dtype not in DTYPES:
         return f"it takes float32, bfloat16 or float16, and the weight is {dtype_name(dtype)}"
     return None
@@ -92,9 +93,9 @@ def as_asked(matrix: Matrix, quantize: str | None) -> Matrix:
     return matrix if quantize is None else quantized(matrix)
 
 
-def in_format(values: Tensor, format: Format) -> Matrix:
+def in_format(values: Tensor, format: Format, on_gpu: bool = False) -> Matrix:
     """A dense matrix's values, rounded to a format."""
-    matrix = DenseMatrix(values.to(operand_dtype(format)))
+    matrix = DenseMatrix(values.to(operand_dtype(format, on_gpu)))
     if format is INT8:
         return quantized(matrix)
     matrix.format = format
@@ -110,12 +111,15 @@ def quantized(matrix: Matrix) -> QuantizedMatrix:
     if isinstance(matrix, SparseMatrix):
         return _from_entries(matrix)
     assert isinstance(matrix, DenseMatrix)
-    codes = torch.empty(matrix.shape, dtype=torch.int8, device="cpu")
+    weight = matrix.tensor
+    codes = weight.new_empty(matrix.shape, dtype=torch.int8)
     scales = codes.new_zeros(len(codes), dtype=torch.float32)
-    steady = steady_columns(matrix.tensor)
-    for rows in _bands(matrix.shape):
-        values = matrix.tensor[rows].float()
-        check_finite(largest := values.abs().amax(1))
+    steady = steady_columns(weight)
+    for rows in _bands(weight):
+        values = weight[rows].float()
+        # Scales are chosen on the host. A GPU sums in another order and divides by a constant with
+        # its reciprocal, so its scales could differ in the last bit.
+        check_finite(largest := values.abs().amax(1).cpu())
         scales[rows] = scales_for(values, largest, steady, matrix.dtype)
         codes[rows] = _codes_for(values, scales[rows, None])
     return QuantizedMatrix(DenseMatrix(codes, owned=True), scales, matrix)
@@ -129,7 +133,7 @@ def from_codes(codes: DenseMatrix, scales: Tensor, dtype: torch.dtype) -> Quanti
     """
     signed = raw_bits(codes.tensor).view(np.int8)
     reach = torch.from_numpy(
-        np.concatenate([np.abs(signed[r]).max(1) for r in _bands(codes.shape)])
+        np.concatenate([np.abs(signed[r]).max(1) for r in _bands(codes.tensor)])
     )
     is_chosen = plain_scales((scales * LARGEST_CODE).to(dtype).float()) == scales
     is_full = (reach == LARGEST_CODE) & is_chosen & (scales >= torch.finfo(dtype).smallest_normal)
@@ -143,7 +147,7 @@ def from_codes(codes: DenseMatrix, scales: Tensor, dtype: torch.dtype) -> Quanti
 def dequantized(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """A new dense tensor of the values that dense codes stand for."""
     values = codes.new_empty(codes.shape, dtype=dtype)
-    for rows in _bands((codes.shape[0], codes.shape[1])):
+    for rows in _bands(codes):
         values[rows] = codes[rows] * scales[rows, None]
     return values
 
@@ -163,8 +167,8 @@ def _codes_for(values: Tensor, scales: Tensor) -> Tensor:
     return in_steps(values, scales).round_().clamp_(-LARGEST_CODE, LARGEST_CODE)
 
 
-def _bands(shape: tuple[int, int]) -> Iterator[slice]:
-    n_out, n_in = shape
+def _bands(matrix: Tensor) -> Iterator[slice]:
+    n_out, n_in = matrix.shape
     if n_in:
-        height = max(1, _CHUNK // n_in)
+        height = max(1, (_CHUNK if matrix.is_cpu else _DEVICE_CHUNK) // n_in)
         yield from (slice(top, top + height) for top in range(0, n_out, height))

@@ -44,7 +44,7 @@ def steady_columns(weight: Tensor) -> Steady | None:
     """The steadiest columns of a dense weight, or None if it has no steady one."""
     if len(weight) < FEWEST_ROWS or weight.shape[1] == 0:
         return None
-    sample = weight[:: max(len(weight) // SAMPLED_ROWS, 1)].float()
+    sample = weight[:: max(len(weight) // SAMPLED_ROWS, 1)].cpu().float()
     means = sample.mean(0)
     spreads = (sample - means).square_().mean(0).sqrt()
     usual = spreads.median()
@@ -65,6 +65,7 @@ def scales_for(rows: Tensor, largest: Tensor, steady: Steady | None, dtype: torc
     plain = plain_scales(largest)
     if steady is None:
         return plain
+    rows = rows.cpu()
     play = torch.linspace(-0.49, 0.49, TRIES, dtype=torch.float32, device="cpu")
     sizes = (largest[:, None] * (1 + play / LARGEST_CODE)).to(dtype).float()
     tries = torch.cat([plain[:, None], plain_scales(sizes)], 1)

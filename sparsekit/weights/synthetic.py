@@ -25,6 +25,22 @@ def pruned(
     return torch.from_numpy(values * kept + np.float32(0))  # no -0.0
 
 
+def pruned_on(device: torch.device, shape: tuple[int, int], zeros: float | str) -> torch.Tensor:
+    """A float32 weight that is made where it is needed. `zeros` is their share, or "2:4"."""
+    generator = torch.Generator(device).manual_seed(0)
+    values = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+    values = values.mul_(0.2).add_(values.sign(), alpha=0.01)
+    chance = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
+    if not isinstance(zeros, str):
+        return values.masked_fill_(chance < zeros, 0)
+    groups = chance.view(-1, 4)
+    for _ in range(2):
+        least = groups.argmin(1, keepdim=True)
+        groups.scatter_(1, least, 1.0)
+        values.view(-1, 4).scatter_(1, least, 0.0)
+    return values
+
+
 def graph(nodes: int, entries: int, skew: float, seed: int = 0) -> scipy.sparse.csr_array:
     """A float32 adjacency matrix with at most this many entries, and its nodes in no order.
 

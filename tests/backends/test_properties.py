@@ -40,7 +40,7 @@ ROWS = around(1, 4, 8, 16, 20, 32, 48, 64, 80, 96, 112, 128, 144, 160)
 
 @pytest.fixture(params=CPU_BACKENDS)
 def backend(request):
-    """tests/cuda has the two that need a GPU."""
+    """tests/cuda has those that need a GPU."""
     return request.param
 
 

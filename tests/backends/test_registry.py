@@ -7,12 +7,12 @@ import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import CPU_BACKENDS, GPU_ONLY, NUMBA, problem
+from ..helpers import CPU_BACKENDS, NUMBA, SEMI_STRUCTURED, problem
 from . import counted_work
 
 
 def test_the_fixed_names_are_there():
-    assert sk.backend_names()[:5] == ["dense", "dense_packed", "torch_csr", *GPU_ONLY]
+    assert sk.backend_names()[:5] == ["dense", "dense_packed", "torch_csr", *SEMI_STRUCTURED]
     assert NUMBA
 
 

@@ -2,7 +2,6 @@
 its padding and its routing are the real ones. This checks no kernel and no speed."""
 
 import contextlib
-import types
 
 import torch
 from torch.sparse import SparseSemiStructuredTensor
@@ -14,8 +13,9 @@ from torch.sparse._semi_structured_conversions import (
 )
 
 from sparsekit.backends.cuda import cusparselt, trial
-from sparsekit.host import devices
+from sparsekit.host import devices, gpu_timing
 from sparsekit.host.devices import Gpu
+from sparsekit.host.timing import Timer
 
 CARDS = {
     "sm_75": Gpu("Turing card", (7, 5), 4 << 20, "CUDA 13.0", "linux", True),
@@ -26,7 +26,7 @@ CARDS = {
     "rocm with hipSPARSELt": Gpu("Instinct card", (9, 4), 4 << 20, "ROCm 7.1", "linux", True),
     "windows": Gpu("Windows card", (8, 9), 72 << 20, "CUDA 13.0", "win32", False),
 }
-BEST_ALGORITHM = 3
+H100 = Gpu("NVIDIA H100 80GB HBM3", (9, 0), 50 << 20, "CUDA 13.0", "linux", True, processors=132)
 
 
 def check_operands(dtype, shape, dense, bias):
@@ -45,7 +45,7 @@ def check_operands(dtype, shape, dense, bias):
 
 class Libraries:
     def __init__(self):
-        self.calls, self.searches = [], []
+        self.calls = []
         self.spoil = lambda result: result
 
     def product(self, name, weight, dense, bias):
@@ -70,20 +70,18 @@ class Libraries:
 
     def cusparselt(self, packed, dense, bias=None, alpha=None, out_dtype=None, *rest, **named):
         given = dict(zip(["transpose_result", "alg_id"], rest, strict=False)) | named
-        (height, _), (depth, count) = packed.shape, dense.shape
+        (height, _), (depth, _) = packed.shape, dense.shape
         assert packed.numel() == height * depth * 9 // 16
-        algorithm = given.get("alg_id", 0)
-        assert algorithm == 0 or (height, depth, count) in self.searches
+        assert given.get("alg_id", 0) == 0
         values, meta = packed.flatten().split(height * depth // 2)
         weight = from_cutlass(values.view(height, -1), meta.view(torch.int16).view(height, -1))
-        result = self.product(f"cusparselt {algorithm}", weight, dense, bias)
+        result = self.product("cusparselt", weight, dense, bias)
         return result.T.contiguous() if given.get("transpose_result") else result
 
-    def search(self, packed, dense, bias, alpha, out_dtype, transposes):
-        check_operands(packed.dtype, (len(packed), len(dense)), dense, bias)
-        self.searches.append((len(packed), *dense.shape))
-        packed.zero_()  # it is not promised to leave its operand alone
-        return BEST_ALGORITHM, 1, -1, 5
+
+def wall_times(calls, device):
+    first = {name: own[0] for name, own in calls.items()}
+    return Timer(rounds=1, retries=0, warms_up=False).race(first)
 
 
 class _AsIfOnGpu:
@@ -105,7 +103,6 @@ def posing(patch, card=CARDS["sm_80"]):
         (cusparselt, "_home"),
         (trial, "_passed"),
         (trial, "_failed"),
-        (cusparselt, "_algorithms"),
     ]:
         patch.setattr(module, name, type(getattr(module, name))())
     patch.setattr(
@@ -113,8 +110,8 @@ def posing(patch, card=CARDS["sm_80"]):
         "_validate_device_dim_dtype_shape",
         classmethod(lambda cls, tensor: validate.__func__(cls, _AsIfOnGpu(tensor))),
     )
-    searcher = types.SimpleNamespace(mm_search=libraries.search)
-    patch.setattr(torch._C, "_cusparselt", searcher, raising=False)
+    for name in ("on_the_device", "on_the_host"):
+        patch.setattr(gpu_timing, name, wall_times)
     operators = {
         "_sparse_semi_structured_mm": lambda *args, **named: libraries.cutlass(
             None, *args, **named

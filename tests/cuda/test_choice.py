@@ -11,21 +11,20 @@ from torch import nn
 from torch.sparse import SparseSemiStructuredTensor
 
 import sparsekit as sk
-from sparsekit.backends.cuda import trial
+from sparsekit.backends.counting import GPU_KNOTS
+from sparsekit.backends.cuda import launching, trial
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.calibration import cases
 from sparsekit.cli.main import main
 from sparsekit.errors import SparsekitWarning
 from sparsekit.host import devices
 from sparsekit.host.timing import Timer, Timing
-from sparsekit.packed import planned_of
 from sparsekit.planning import measuring, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.profiles import Profile, Section, this_machine
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import assert_product, problem, pruned_linear
-from .stand_ins import BEST_ALGORITHM, CARDS
+from ..helpers import GPU_ONLY, assert_product, problem, pruned_linear
+from .stand_ins import CARDS
 
 WEIGHT = pruned((128, 256), 0.5, "2:4").half()
 
@@ -54,6 +53,7 @@ def refusals(card, dtype=torch.float16, is_2_4=True):
 def test_refusals(card, facts, cutlass, cusparselt, monkeypatch):
     monkeypatch.setattr(trial, "failure", lambda *_: None)
     monkeypatch.setattr("sparsekit.backends.cuda.cusparselt._home", [])
+    monkeypatch.setattr(launching, "_missing_tool", lambda: "needs Triton")
     found = refusals(CARDS[card], **facts)
     for reason, expected in [
         (found.pop("cutlass"), cutlass),
@@ -94,7 +94,7 @@ def test_a_failed_trial_disables_the_backend_with_one_warning(libraries, backend
 
 
 def test_the_trial_has_groups_of_every_kind_and_is_exact_in_bfloat16():
-    weight, x, bias = trial._operands()
+    weight, x, bias = trial.operands(trial.mask_2_4(trial.SHAPE), max(trial.ROWS))
     assert len({tuple(group) for group in (weight != 0).view(-1, 4).tolist()}) == 1 + 4 + 6
     assert (x.abs() @ weight.abs().T + bias.abs()).max() <= 256
 
@@ -116,44 +116,6 @@ def refusals_of(name, card):
     return BACKENDS[name].refusal(dataclasses.replace(asked, gpu=card))
 
 
-@pytest.mark.parametrize("faster", [0, BEST_ALGORITHM])
-def test_algorithms_are_searched_once_and_never_in_a_call(libraries, monkeypatch, faster):
-    def race(self, calls):
-        return {
-            algorithm: Timing(2.0 - (bool(algorithm) == bool(faster)), 0.0) for algorithm in calls
-        }
-
-    monkeypatch.setattr(Timer, "race", race)
-    flags = dict(vars(SparseSemiStructuredTensor))
-    linear = nn.Linear(256, 128).half().requires_grad_(False)
-    linear.weight.copy_(WEIGHT)
-    layers = [sk.SparseLinear.from_linear(linear, backend="cusparselt", rows=13) for _ in range(2)]
-    layers[1].weight.data = WEIGHT[:, :128].clone()
-    for layer, rows, algorithm in [(0, 16, faster), (0, 17, 0), (1, 16, 0)]:
-        x, layer = torch.randn(rows, layers[layer].weight.shape[1]).half(), layers[layer]
-        assert_product(layer(x), x, layer.weight, layer.bias)
-        layer(x)
-        assert libraries.calls[-1] == f"cusparselt {algorithm}"
-    assert libraries.searches == [(128, 256, 16)]
-    assert all(vars(SparseSemiStructuredTensor)[k] == v for k, v in flags.items() if "_F" in k)
-
-
-def test_a_searched_algorithm_that_is_wrong_in_the_last_columns_is_not_used(libraries, monkeypatch):
-    def product(name, weight, dense, bias):
-        if name == f"cusparselt {BEST_ALGORITHM}":
-            weight[:, -4:] = 0
-        return right(name, weight, dense, bias)
-
-    right = libraries.product
-    monkeypatch.setattr(libraries, "product", product)
-    monkeypatch.setattr(
-        Timer, "race", lambda _, calls: {a: Timing(1 / (1 + len(a)), 0) for a in calls}
-    )
-    x = torch.randn(8, 256).half()
-    assert_product(sk.linear(x, sk.prepare(WEIGHT, backend="cusparselt", rows=8)), x, WEIGHT)
-    assert libraries.searches
-
-
 def test_a_gpu_that_is_not_calibrated_is_not_tied_to_cusparselt(libraries):
     assert sk.prepare(WEIGHT).plan(8).backend == "dense"
     assert libraries.calls == []
@@ -163,7 +125,7 @@ def section(card, **prices):
     """Dense takes 10 µs of the host's, and 1 ps for each product."""
 
     def model(host, product):
-        products = {f"products_at_{rows}_rows": product for rows in cases.GPU_KNOTS}
+        products = {f"products_at_{rows}_rows": product for rows in GPU_KNOTS}
         free = ["host_padding", "depth", "inputs", "outputs", "bytes_from_memory"]
         return Model({"host_call": host, **products, **dict.fromkeys(free, 0.0)}, 0.02)
 
@@ -176,7 +138,9 @@ def backends(rows, **options):
     return [packed.plan(count).backend for count in rows]
 
 
-def test_until_it_is_calibrated_a_gpu_runs_dense_and_no_time_is_made_up(libraries):
+def test_with_no_prices_a_gpu_runs_dense_and_no_time_is_made_up(libraries, monkeypatch):
+    card = dataclasses.replace(CARDS["sm_80"], runtime="a runtime with no packaged prices")
+    monkeypatch.setattr(devices, "gpu", lambda device: card)
     plan = sk.prepare(WEIGHT).plan(1024)
     assert (plan.backend, math.isnan(plan.seconds)) == ("dense", True)
     assert "calibrate --device" in plan.reason
@@ -201,7 +165,7 @@ def test_each_row_count_and_each_model_of_gpu_gets_its_own_choice(
     assert backends([1, 16384], memory_budget=2) == ["dense", "cusparselt"]
     assert backends([16384]) == ["cusparselt"]
     assert "1.9" in str(sk.explain(WEIGHT, rows=16384))
-    assert "until" in sk.prepare(WEIGHT.bfloat16()).plan(16384).reason
+    assert "default prices" in sk.prepare(WEIGHT.bfloat16()).plan(16384).reason
     monkeypatch.setattr(devices, "gpu", lambda device: CARDS["sm_86"])
     assert backends([16384]) == ["dense"]
 
@@ -227,7 +191,9 @@ def test_prices_from_without_tf32_are_not_used_with_it(libraries, own_profile, m
     ("major", "precision", "expected"), [(8, "tf32", True), (8, "ieee", False), (7, "tf32", False)]
 )
 def test_tf32_is_read_from_torchs_setting(major, precision, expected, monkeypatch):
-    facts = types.SimpleNamespace(name="card", major=major, minor=0, L2_cache_size=1)
+    facts = types.SimpleNamespace(
+        name="card", major=major, minor=0, L2_cache_size=1, multi_processor_count=1
+    )
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
     monkeypatch.setattr(devices, "_described", devices._described.__wrapped__)
     monkeypatch.setattr(
@@ -239,8 +205,8 @@ def test_tf32_is_read_from_torchs_setting(major, precision, expected, monkeypatc
 @pytest.mark.parametrize("backend", ["cutlass", "cusparselt"])
 def test_a_call_does_not_go_through_torchs_tensor_subclass(libraries, backend, monkeypatch):
     packed, x = sk.prepare(WEIGHT, backend=backend), torch.randn(8, 256).half()
-    (stored,) = planned_of(packed).stored.values()
-    monkeypatch.setattr(type(stored.tensor), "_mm", lambda *_, **__: pytest.fail("it does"))
+    for kind in SparseSemiStructuredTensor.__subclasses__():
+        monkeypatch.setattr(kind, "_mm", lambda *_, **__: pytest.fail("it does"))
     for bias in (None, torch.randn(128).half()):
         assert_product(sk.linear(x, packed, bias), x, WEIGHT, bias)
 
@@ -279,7 +245,8 @@ def test_calibrate_bench_and_info(device, own_profile, brief, capsys):
     assert sk.prepare(WEIGHT.to(device)).plan(8).reason.endswith("(calibrated)")
     assert main(["bench", "--shape=64x64", "--sparsity=2:4", "--rows=3", "--json", *where]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
-    assert {each["backend"] for each in result["backends"]} == set(made.models)
+    assert {"dense", "torch_csr", "cusparselt"} <= {each["backend"] for each in result["backends"]}
+    assert all(result["gpu"][mode]["seconds"] > 0 for mode in ("eager", "graph"))
     assert main(["info"]) == 0
     assert "compute capability" in capsys.readouterr().out
 
@@ -290,5 +257,5 @@ def test_without_a_gpu_everything_says_why(command, capsys):
     assert main([*command, "--device", "cuda"]) == 2
     assert devices.absence() in capsys.readouterr().err
     main(["info"])
-    reason = f"cutlass, cusparselt: needs a CUDA GPU, and {devices.absence()}"
-    assert reason in capsys.readouterr().out
+    reason = f"{', '.join(GPU_ONLY)}: needs a CUDA GPU, and {devices.absence()}"
+    assert reason in " ".join(capsys.readouterr().out.split())

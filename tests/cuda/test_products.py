@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 
 import pytest
 import torch
@@ -18,10 +17,19 @@ from sparsekit.weights.matrix import DenseMatrix, dtype_name
 from sparsekit.weights.synthetic import pruned
 
 from ..backends.test_properties import LEADING, PLACES, masks, placed
-from ..helpers import DTYPES, GPU_ONLY, assert_product, pruned_linear, small_integers
+from ..helpers import (
+    DTYPES,
+    SEMI_STRUCTURED,
+    assert_product,
+    never_waiting,
+    pruned_linear,
+    small_integers,
+)
+
+pytestmark = pytest.mark.usefixtures("full_precision_sums")
 
 
-@pytest.fixture(params=["dense", "torch_csr", *GPU_ONLY])
+@pytest.fixture(params=["dense", "torch_csr", *SEMI_STRUCTURED])
 def backend(request):
     return request.param
 
@@ -40,22 +48,9 @@ def two_of_four(shape, dtype, device, thinned=0.2):
     return (mask * small_integers(shape)).to(device, dtype)
 
 
-@pytest.fixture(autouse=True)
-def full_precision_sums():
-    """By default torch lets cuBLAS add up parts of a dense 16-bit product in 16 bits."""
-    settings = torch.backends.cuda.matmul
-    flags = [f"allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")]
-    before = [getattr(settings, flag) for flag in flags]
-    for flag in flags:
-        setattr(settings, flag, False)
-    yield
-    for flag, value in zip(flags, before, strict=True):
-        setattr(settings, flag, value)
-
-
 @given(data=st.data())
 def test_matches_float64(backend, dtype, device, data):
-    mask = data.draw(masks("numba_pick" if backend in GPU_ONLY else backend))
+    mask = data.draw(masks("numba_pick" if backend in SEMI_STRUCTURED else backend))
     if mask.numel() == 0 and backend != "dense":
         return
     leading = data.draw(LEADING)
@@ -129,13 +124,8 @@ def test_a_call_never_waits_for_the_gpu(cuda, backend):
     weight = two_of_four((100, 200), torch.float16, cuda)
     packed = sk.prepare(weight, backend=backend, rows=16)
     inputs = [weight.new_ones(rows, 200) for rows in (1, 16, 33, 16)]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         results = [sk.linear(x, each) for x in inputs for each in (packed, weight)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(*results[i : i + 2]) for i in range(0, len(results), 2))
 
 
@@ -147,7 +137,7 @@ def test_moving_a_layer_plans_it_again(cuda):
     for place in [*devices.gpus(), torch.device("cpu")]:
         assert layer.to(place).weight is weight
         assert weight.backing.packed.device == place
-        assert layer.plan(4).backend.startswith("numba" if place.type == "cpu" else "dense")
+        assert layer.plan(4).backend.startswith("numba") == (place.type == "cpu")
         torch.testing.assert_close(copy.deepcopy(layer)(x.to(place)).cpu(), expected)
 
 

@@ -6,11 +6,12 @@ from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
 from ...kernels.jit.simd import Simd
 from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
-from ..contract import Layout, Problem, Work, per_problem
+from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
 from .dense import band_operations
 from .numba_base import (
     Arrays,
+    ArraysLayout,
     NumbaBackend,
     fastest_simd_for,
     panel_operations,
@@ -34,8 +35,9 @@ def _vectors(problem: Problem) -> float:
     return _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
 
 
-class BitmaskLayout(Layout):
+class BitmaskLayout(ArraysLayout):
     name = "bitmask"
+    fields_type, module = bitmask.Bitmask, bitmask
 
     @per_problem
     def nbytes(self, problem: Problem) -> int:
@@ -52,7 +54,7 @@ class BitmaskLayout(Layout):
             packed = bitmask.pack_dense(raw_bits(matrix.tensor), matrix.mask, depth, runtime())
         else:
             packed = bitmask.pack(source.csr, depth, runtime())
-        return Arrays(packed, problem.dtype, bitmask).ready_for(problem)
+        return self.holding(packed, problem).ready_for(problem)
 
 
 class _OnBitmask(NumbaBackend):

@@ -16,9 +16,9 @@ from ...kernels.windows import layout as windows
 from ...kernels.windows import product as window_product
 from ...weights.formats import INT8
 from ...weights.quantized import dequantized, quantized
-from ..contract import Layout, Problem, Work, per_problem
+from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
-from .numba_base import Arrays, NumbaBackend, too_empty
+from .numba_base import Arrays, ArraysLayout, NumbaBackend, too_empty
 
 # What a product costs without a dot-product instruction, where one with it costs 1. Counting that
 # here lets one CPU's prices serve another of the same width. Measured on Zen 5.
@@ -42,7 +42,9 @@ class Codes(Arrays):
         return None  # new values need new scales
 
 
-class QuadLayout(Layout):
+class QuadLayout(ArraysLayout):
+    stored_type, fields_type, module = Codes, quads.Quads, quads
+
     def __init__(self, name: str, keeps_zeros: bool) -> None:
         self.name, self.is_dense = name, keeps_zeros
 
@@ -50,14 +52,16 @@ class QuadLayout(Layout):
         codes = problem.weights if self.is_dense else problem.structure.nnz + problem.weights // 8
         return codes + table_bytes(*problem.structure.shape)
 
-    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Codes:
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         matrix, height = quantized(source.matrix), quad_product.shape_for(problem.cpu.target).height
         codes, scales = matrix.dense_codes.numpy(), matrix.scales.numpy()
         packed = quad_packing.pack(codes, scales, height, self.is_dense, runtime())
-        return Codes(packed, problem.dtype, quads)
+        return self.holding(packed, problem)
 
 
-class WindowLayout(Layout):
+class WindowLayout(ArraysLayout):
+    stored_type, fields_type, module = Codes, windows.Windows, windows
+
     def __init__(self, is_wide: bool) -> None:
         self.name, self.is_wide = "int8_wide" if is_wide else "int8_windows", is_wide
 
@@ -86,10 +90,10 @@ class WindowLayout(Layout):
         starts = 8 * ceil_div(n_out, simd.lanes) * steps_for(n_in)
         return round(self.count(problem) * each) + starts + table_bytes(n_out, n_in)
 
-    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Codes:
+    def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         scales = quantized(source.matrix).scales.numpy()
         packed = windows.pack(source.csr, scales, self.is_wide, runtime())
-        return Codes(packed, problem.dtype, windows)
+        return self.holding(packed, problem)
 
 
 class _OnCodes(NumbaBackend):

@@ -16,11 +16,12 @@ from ...kernels.jit.simd import Simd
 from ...kernels.lists import few_rows, many_rows, tiles, words
 from ...kernels.lists import layout as lists
 from ...weights.structure import Structure
-from ..contract import Layout, Problem, Work, per_problem
+from ..contract import Problem, Work, per_problem
 from ..counting import beyond
 from ..source import Source, runtime
 from .numba_base import (
     Arrays,
+    ArraysLayout,
     NumbaBackend,
     simd_for,
     too_empty,
@@ -45,7 +46,9 @@ class Extent(NamedTuple):
     tiles: int
 
 
-class ListsLayout(Layout):
+class ListsLayout(ArraysLayout):
+    stored_type, fields_type, module = _Lists, lists.Lists, lists
+
     def __init__(self, depth: int | None) -> None:
         """Make the layout whose steps have `depth` columns.
 
@@ -97,7 +100,7 @@ class ListsLayout(Layout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         packed = lists.pack(source.csr, self.depth(problem.structure), runtime())
-        stored = _Lists(packed, problem.dtype, lists)
+        stored = self.holding(packed, problem)
         return stored if self._depth is None else stored.ready_for(problem)  # deep takes no couples
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -23,7 +23,7 @@ from ...kernels.jit.simd import Simd
 from ...kernels.jit.target import PRECISIONS
 from ...weights.matrix import dtype_name, from_raw_bits, raw_bits
 from ...weights.memory import maker, zeroed
-from ..contract import Backend, Cpu, Problem, Run, Stored, Work, cpu_only
+from ..contract import Backend, Cpu, Layout, Problem, Run, Stored, Work, cpu_only
 from ..counting import beyond, traffic
 from ..source import WIDEST, runtime, warn_of_failure
 
@@ -67,6 +67,15 @@ class Arrays(Stored):
             bits[rows, columns] = values
         return dense
 
+    def flattened(self) -> tuple[Sequence[torch.Tensor], Any]:
+        """Each array as bytes; and each field's number, or its array's type and shape."""
+        arrays = [each for each in self.fields if isinstance(each, np.ndarray)]
+        facts = [
+            (each.dtype.str, each.shape) if isinstance(each, np.ndarray) else int(each)
+            for each in self.fields
+        ]
+        return [torch.from_numpy(each.reshape(-1).view(np.uint8)) for each in arrays], facts
+
     def to_sparse(self) -> torch.Tensor:
         rows, columns, bits = self.layout.entries(self.fields)
         indices, values = torch.from_numpy(np.stack([rows, columns])), bits.copy()
@@ -82,6 +91,25 @@ class Arrays(Stored):
         fields = self.layout.refilled(self.fields, raw_bits(values), runtime())
         is_whole = zeros.count_nonzeros(fields.values, runtime()) == nnz
         return self._holding(fields) if is_whole else None
+
+
+class ArraysLayout(Layout):
+    """A layout that `Arrays` holds."""
+
+    stored_type: type[Arrays] = Arrays
+    fields_type: Any  # its named tuple
+    module: ModuleType
+
+    def holding(self, fields: Any, problem: Problem) -> Arrays:
+        return self.stored_type(fields, problem.dtype, self.module)
+
+    def assembled(self, tensors: Sequence[torch.Tensor], facts: Any, problem: Problem) -> Arrays:
+        arrays = (tensor.numpy() for tensor in tensors)
+        fields = [
+            each if isinstance(each, int) else np.ndarray(each[1], each[0], next(arrays))
+            for each in facts
+        ]
+        return self.holding(self.fields_type(*fields), problem)
 
 
 def simd_for(problem: Problem) -> Simd:

@@ -48,6 +48,8 @@ class DensePacked(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if problem.weights == 0:
             return "oneDNN cannot reorder a weight with no elements"
+        if problem.is_frozen:
+            return "a frozen layer holds plain tensors, and oneDNN's are opaque"
         refusal = super().refusal(problem) or cpu_only(problem) or matrices_only(problem)
         return refusal or _missing(problem.dtype)
 

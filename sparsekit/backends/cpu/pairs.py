@@ -7,10 +7,11 @@ from ...kernels.jit.simd import Simd
 from ...kernels.pairs import few_rows, many_rows, tiles
 from ...kernels.pairs import layout as pairs
 from ...weights.formats import FLOAT_FORMATS
-from ..contract import Layout, Problem, Work, per_problem
+from ..contract import NEEDS_2_4, Problem, Work, per_problem
 from ..source import Source, runtime
 from .numba_base import (
     Arrays,
+    ArraysLayout,
     NumbaBackend,
     fastest_simd_for,
     panel_operations,
@@ -27,15 +28,16 @@ def _row_steps(problem: Problem) -> int:
     return round_up(n_out, GROUP) * ceil_div(n_in, pairs.DEPTH)
 
 
-class PairsLayout(Layout):
+class PairsLayout(ArraysLayout):
     name = "pairs"
+    fields_type, module = pairs.Pairs, pairs
 
     @per_problem
     def nbytes(self, problem: Problem) -> int:
         return problem.weights * problem.format.value_bytes // 2 + problem.weights // 8
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        return Arrays(pairs.pack(source.csr, runtime()), problem.dtype, pairs).ready_for(problem)
+        return self.holding(pairs.pack(source.csr, runtime()), problem).ready_for(problem)
 
 
 class _OnPairs(NumbaBackend):
@@ -44,7 +46,7 @@ class _OnPairs(NumbaBackend):
 
     def refusal(self, problem: Problem) -> str | None:
         if not problem.structure.is_2_4:
-            return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
+            return NEEDS_2_4
         return super().refusal(problem) or too_empty(problem)
 
 

@@ -1,1 +1,1 @@
-"""The backends that run only on a GPU, and the trial that each must pass there."""
+"""The backends that run only on a GPU, and the trials that each must pass there."""

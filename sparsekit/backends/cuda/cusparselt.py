@@ -1,81 +1,43 @@
 """2:4 weights on NVIDIA's cuSPARSELt, or on hipSPARSELt where torch is built with that.
 
-Calling the operator directly also passes on all the settings that a search finds, which torch's
-tensor subclass cannot.
+Only the library's default algorithm is used. Its search for others ended the CUDA context with an
+illegal instruction, on an H100 with cuSPARSELt 0.8.
 """
 
-import contextlib
 import functools
-from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...host import torch_private
 from ...host.devices import Gpu
-from ...host.timing import Timer
-from ...weights.numerics import Reference
 from ..contract import Problem, Run
-from .semi_structured import SemiStructured, SemiStructuredLayout
+from .semi_structured import Parts, SemiStructured, SemiStructuredLayout
 
 COLUMNS_AT_ONCE = 1024  # in unpacking, which multiplies by an identity matrix
-CHECKED_ROWS = 16  # of a searched algorithm's result, spread from the first to the last
-
-Algorithm = tuple[int, ...]  # its number, and how it splits the sums; empty for the default
 
 _home: list[torch.device] = []  # torch keeps one handle for each thread, whatever the device
-_algorithms: dict[Hashable, Algorithm] = {}  # so that a model's like layers share one search
 
 
 class CusparseltLayout(SemiStructuredLayout):
     name = "cusparselt"
     multiples = 64, 64  # torch asks for 16; whole tiles of the library's cost little more
 
-    def compress(self, padded: Tensor) -> Any:
-        return torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(padded)
+    def compress(self, padded: Tensor) -> Parts:
+        made = torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(padded)
+        assert made.packed is not None
+        return (made.packed,)
 
-    def expand(self, tensor: Any) -> Tensor:
-        width, dense = tensor.shape[1], tensor.packed.new_empty(tensor.shape)
+    def expand(self, parts: Parts, shape: tuple[int, int]) -> Tensor:
+        width, dense = shape[1], parts[0].new_empty(shape)
         for left in range(0, width, COLUMNS_AT_ONCE):
             picker = dense.new_zeros(min(COLUMNS_AT_ONCE, width - left), width)
             picker.diagonal(left).fill_(1)
-            dense[:, left : left + len(picker)] = self.product(tensor)(picker, None).T
+            dense[:, left : left + len(picker)] = self.product(parts)(picker, None).T
         return dense
 
-    def product(self, tensor: Any) -> Run:
-        return functools.partial(_multiply, tensor.packed, ())
-
-    def tuned_product(self, tensor: Any, padded: Tensor, rows: int, may_time: bool) -> Run:
-        """Use the fastest algorithm, which is known to be valid only for the shapes searched."""
-        key = padded.device, padded.dtype, tuple(padded.shape), rows
-        if may_time and key not in _algorithms:
-            _algorithms[key] = _search(tensor.packed, padded, rows)
-        return functools.partial(_multiply, tensor.packed, _algorithms.get(key, ()))
-
-
-def _multiply(packed: Tensor, algorithm: Algorithm, x: Tensor, bias: Tensor | None) -> Tensor:
-    return torch_private.cusparselt_product(packed, x, bias, algorithm)
-
-
-def _search(packed: Tensor, dense: Tensor, rows: int) -> Algorithm:
-    """The algorithm that the library finds, if it is right and faster; otherwise the default."""
-    generator = torch.Generator(dense.device).manual_seed(0)
-    x, bias = (
-        dense.new_empty(shape).uniform_(-1, 1, generator=generator)
-        for shape in [(rows, dense.shape[1]), (len(dense),)]
-    )
-    checked = torch.linspace(0, rows - 1, CHECKED_ROWS, device=dense.device).long()
-    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-        found = torch_private.cusparselt_search(packed.clone(), x)
-        if all(
-            Reference(x[checked], dense, each).accepts(_multiply(packed, found, x, each)[checked])
-            for each in (None, bias)
-        ):
-            calls = {a: functools.partial(_multiply, packed, a, x, None) for a in [(), found]}
-            timings = Timer(rounds=5, slot=0.001, retries=0).on(dense.device).race(calls)
-            return min(timings, key=lambda algorithm: timings[algorithm].seconds)
-    return ()
+    def product(self, parts: Parts) -> Run:
+        return functools.partial(torch_private.cusparselt_product, *parts)
 
 
 class Cusparselt(SemiStructured):

@@ -1,28 +1,30 @@
 """2:4 weights on CUTLASS's sparse tensor-core kernels."""
 
 import functools
-from typing import Any
 
 import torch
 
 from ...host import torch_private
 from ...host.devices import Gpu
 from ..contract import Run
-from .semi_structured import SemiStructured, SemiStructuredLayout
+from .semi_structured import Parts, SemiStructured, SemiStructuredLayout
 
 
 class CutlassLayout(SemiStructuredLayout):
     name = "cutlass"
     multiples = 32, 64
 
-    def compress(self, padded: torch.Tensor) -> Any:
-        return torch.sparse.SparseSemiStructuredTensorCUTLASS.from_dense(padded)
+    def compress(self, padded: torch.Tensor) -> Parts:
+        made = torch.sparse.SparseSemiStructuredTensorCUTLASS.from_dense(padded)
+        assert made.packed is not None and made.meta is not None
+        return made.packed, made.meta
 
-    def expand(self, tensor: Any) -> torch.Tensor:
-        return tensor.to_dense()
+    def expand(self, parts: Parts, shape: tuple[int, int]) -> torch.Tensor:
+        kind, (values, positions) = torch.sparse.SparseSemiStructuredTensorCUTLASS, parts
+        return kind(torch.Size(shape), values, positions, None, None, None).to_dense()
 
-    def product(self, tensor: Any) -> Run:
-        return functools.partial(torch_private.cutlass_product, tensor.packed, tensor.meta)
+    def product(self, parts: Parts) -> Run:
+        return functools.partial(torch_private.cutlass_product, *parts)
 
 
 class Cutlass(SemiStructured):

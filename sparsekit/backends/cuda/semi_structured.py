@@ -6,9 +6,9 @@ and takes any input that is not contiguous for a plain transpose.
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ from ...host.devices import Gpu
 from ...kernels.frame.slabs import round_up
 from ...weights.formats import FORMATS
 from ...weights.matrix import DenseMatrix
-from ..contract import Backend, Layout, Problem, Run, Stored, Work
-from ..counting import gpu_work
+from ..contract import NEEDS_2_4, Backend, Layout, Problem, Run, Stored, Work
+from ..counting import DEVICE_KINDS, gpu_work
 from ..source import Source
 from . import trial
 
@@ -28,50 +28,50 @@ ROW_MULTIPLE = 8  # of x
 ALIGNMENT = 16  # bytes
 
 
+Parts = tuple[Tensor, ...]  # the library's own arrays, for the padded weight
+
+
 @dataclass(frozen=True)
 class SemiStructuredWeight(Stored):
-    tensor: Any  # a SparseSemiStructuredTensor of the padded weight
+    parts: Parts
     shape: tuple[int, int]  # before padding
     layout: "SemiStructuredLayout"
-    kept_rows: tuple[Tensor, Tensor] | None = None  # indices and values that unpacking would spoil
-    tuned: Mapping[int, Run] = field(default_factory=dict)  # products, by padded row count
+    kept_rows: tuple[Tensor, ...] = ()  # any indices and values that unpacking would spoil
 
     @property
     def nbytes(self) -> int:
-        parts = [self.tensor.packed, self.tensor.meta, *(self.kept_rows or ())]
-        return sum(part.nbytes for part in parts if part is not None)
+        return sum(part.nbytes for part in (*self.parts, *self.kept_rows))
 
     def to_dense(self) -> Tensor:
-        with devices.current(self.tensor.device), torch_private.without_autocast():
-            padded = self.layout.expand(self.tensor)
+        with devices.current(self.parts[0].device), torch_private.without_autocast():
+            padded = self.layout.expand(self.parts, self.layout.padded_shape(self.shape))
         dense = padded[: self.shape[0], : self.shape[1]].contiguous()
-        if self.kept_rows is not None:
+        if self.kept_rows:
             dense.index_copy_(0, *self.kept_rows)
         return dense
+
+    def flattened(self) -> tuple[Sequence[Tensor], int]:
+        return (*self.parts, *self.kept_rows), len(self.parts)
 
 
 class SemiStructuredLayout(Layout):
     multiples: tuple[int, int]  # to which (out, in) are padded
 
     @abstractmethod
-    def compress(self, padded: Tensor) -> Any: ...
+    def compress(self, padded: Tensor) -> Parts: ...
 
     @abstractmethod
-    def expand(self, tensor: Any) -> Tensor: ...
+    def expand(self, parts: Parts, shape: tuple[int, int]) -> Tensor: ...
 
     @abstractmethod
-    def product(self, tensor: Any) -> Run:
+    def product(self, parts: Parts) -> Run:
         """The product with a padded x and bias, by the library's own operator.
 
         torch's tensor subclass would spend ten times as long on the host as that does.
         """
 
-    def tuned_product(self, tensor: Any, padded: Tensor, rows: int, may_time: bool) -> Run:
-        """The fastest product for exactly this many rows. `padded` is the dense weight."""
-        return self.product(tensor)
-
-    def padded_shape(self, problem: Problem) -> tuple[int, int]:
-        (n_out, n_in), (down, across) = problem.structure.shape, self.multiples
+    def padded_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
+        (n_out, n_in), (down, across) = shape, self.multiples
         return round_up(n_out, down), round_up(n_in, across)
 
     def nbytes(self, problem: Problem) -> int:
@@ -81,16 +81,15 @@ class SemiStructuredLayout(Layout):
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
         with devices.current(problem.device), torch_private.without_autocast():
-            whole = padded(dense, self.padded_shape(problem))
-            tensor = self.compress(whole)
-            kept_rows = self._check(
-                SemiStructuredWeight(tensor, matrix.shape, self).to_dense(), dense
-            )
-            counts = {round_up(count, ROW_MULTIPLE) for count in rows}
-            tuned = {n: self.tuned_product(tensor, whole, n, source.may_time) for n in counts}
-        return SemiStructuredWeight(tensor, matrix.shape, self, kept_rows, tuned)
+            parts = self.compress(padded(dense, self.padded_shape(matrix.shape)))
+            unpacked = SemiStructuredWeight(parts, matrix.shape, self).to_dense()
+        return SemiStructuredWeight(parts, matrix.shape, self, self._check(unpacked, dense))
 
-    def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, Tensor] | None:
+    def assembled(self, tensors: Sequence[Tensor], facts: int, problem: Problem) -> Stored:
+        parts, kept_rows = tuple(tensors[:facts]), tuple(tensors[facts:])
+        return SemiStructuredWeight(parts, problem.structure.shape, self, kept_rows)
+
+    def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, ...]:
         """Return the rows that unpacking spoils, with their right values.
 
         Unpacking by a product may spread an Inf or a NaN along its row, and flush subnormals.
@@ -98,7 +97,7 @@ class SemiStructuredLayout(Layout):
         """
         differs = (unpacked != dense).any(1).nonzero()[:, 0]
         if len(differs) == 0:
-            return None
+            return ()
         rows, found = dense[differs], unpacked[differs]
         is_tiny = rows.abs() < torch.finfo(rows.dtype).smallest_normal
         is_intact = ((found == rows) | (is_tiny & (found == 0))).all(1)
@@ -121,6 +120,8 @@ def padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 class SemiStructured(Backend):
     layout: SemiStructuredLayout
     formats = FORMATS["float16"], FORMATS["bfloat16"]
+    revision = 2
+    added_work: ClassVar = {2: DEVICE_KINDS}
     format_note = ""  # added to the refusal of any other format
 
     @abstractmethod
@@ -129,27 +130,31 @@ class SemiStructured(Backend):
 
     def refusal(self, problem: Problem) -> str | None:
         if problem.gpu is None:
-            return f"needs a CUDA GPU, and {devices.absence() or f'this is {problem.device}'}"
+            return devices.refusal(problem.device)
         if reason := self.unsupported(problem.gpu):
             return reason
         if super().refusal(problem):
             return f"needs float16 or bfloat16, not {problem.format.name}{self.format_note}"
         if not problem.structure.is_2_4 or problem.weights == 0:
-            return "needs a 2:4 weight: at most two non-zeros in each group of four columns"
+            return NEEDS_2_4
         return self.trial_failure(problem)
 
     def trial_failure(self, problem: Problem) -> str | None:
         return trial.failure(self, problem)
 
     def work(self, problem: Problem, rows: int) -> Work:
-        shape, count = self.layout.padded_shape(problem), round_up(rows, ROW_MULTIPLE)
+        shape = self.layout.padded_shape(problem.structure.shape)
+        count = round_up(rows, ROW_MULTIPLE)
         work = gpu_work(problem, count, math.prod(shape) // 2, self.layout.nbytes(problem))
         return work | {"host_padding": float(count != rows or shape != problem.structure.shape)}
 
     def bind(self, stored: SemiStructuredWeight, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in), device = math.prod(leading), stored.shape, problem.device
-        count, (height, width) = round_up(rows, ROW_MULTIPLE), stored.tensor.shape
-        multiply = stored.tuned.get(count) or self.layout.product(stored.tensor)
+        count, (height, width) = (
+            round_up(rows, ROW_MULTIPLE),
+            self.layout.padded_shape(stored.shape),
+        )
+        multiply = self.layout.product(stored.parts)
         is_padded = (count, height) != (rows, n_out)
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,0 +1,194 @@
+"""Calibrate a GPU: time the device's and the host's part of each call apart, and price each."""
+
+import dataclasses
+import functools
+import itertools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..backends.contract import Backend, Problem, Work
+from ..backends.cuda.fragments import Fragments
+from ..backends.cuda.gaps import Gaps
+from ..backends.cuda.triton_base import Unpacking
+from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
+from ..backends.source import Source, warn_of_failure
+from ..errors import KernelError
+from ..host import gpu_timing
+from ..host.timing import Timer
+from ..planning import planner
+from ..planning.cost_model import HOST, Model, on_the_device
+from ..planning.measuring import Contest
+from ..planning.profiles import Section
+from ..weights import synthetic
+from ..weights.formats import Format
+from ..weights.quantized import in_format
+from ..weights.structure import survey
+from .cases import between, rounded_to
+from .fitting import HELD_OUT
+from .regression import fit
+from .sampling import control_call, layer_overhead
+
+WEIGHTS = 1e6, 2e8
+ROW_BANDS = [(1, 1), (2, 2), (3, 8), (9, 16), (17, 32), (33, 160), (161, 800), (801, 8192)]
+FEWEST_WEIGHTS = 8
+LARGEST_PRODUCT = {2: 4e11, 4: 2e10, 8: 1e10}  # multiply-adds, by x's bytes: about a millisecond
+LARGEST_CSR_PRODUCT = 1e9
+MOST_ROWS: dict[type, int] = {Gaps: 8, Fragments: 160, Unpacking: 1}  # more would teach nothing
+SLOWEST_HOST = 0.01  # seconds. cuSPARSELt 0.8 takes 0.24 for each call in float16.
+
+
+class Case(NamedTuple):
+    shape: tuple[int, int]
+    zeros: float | str
+    rows: tuple[int, ...]
+
+
+class Sample(NamedTuple):
+    backend: str
+    problem: Problem
+    rows: int
+    device: float  # seconds
+    host: float
+
+    @property
+    def work(self) -> Work:
+        return BACKENDS[self.backend].work(self.problem, self.rows)
+
+
+def cases() -> Iterator[Case]:
+    """Yield an evenly spread series of weights without end. One in three is 2:4."""
+    strides = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31])
+    for number in itertools.count():
+        size, aspect, density, *places = (0.5 + number * strides) % 1
+        weights = between(*WEIGHTS, size)
+        n_out = (weights * between(1 / 5, 5, aspect)) ** 0.5
+        multiple = 8 if number % 7 == 6 else 256 if weights > 4e6 else 64
+        shape = rounded_to(n_out, multiple), rounded_to(weights / n_out, multiple)
+        rows = [round(between(*band, at)) for band, at in zip(ROW_BANDS, places, strict=True)]
+        rows = [rounded_to(count, 8) if count > 32 else count for count in rows]
+        zeros = 1 - between(0.75, 0.01, density**2)
+        yield Case(shape, zeros if number % 3 else "2:4", tuple(rows))
+
+
+def measure_section(
+    format: Format,
+    seconds: float,
+    device: torch.device,
+    priors: Mapping[str, Model],
+    advance: Callable[[float], object] = lambda share: None,
+) -> Section:
+    """Time the backends for about `seconds`. `advance` is told each share of that as it passes.
+
+    `priors` settle the prices that so few timings leave open.
+    """
+    weights = measure(format, seconds, device, advance)
+    problem = weights[0][0].problem
+    control = gpu_timing.on_the_device({0: [control_call(problem)]}, device)[0]
+    return Section(
+        device=problem.hardware,
+        dtype=format.name,
+        threads=1,
+        control=control.seconds,
+        models=fit_models([sample for samples in weights for sample in samples], priors),
+        held_out_error=held_out_error(weights, priors),
+        busy=control.busy,
+    )
+
+
+def measure(
+    format: Format, seconds: float, device: torch.device, advance: Callable[[float], object]
+) -> list[list[Sample]]:
+    """The samples of each weight that there is time for."""
+    overhead, spent = layer_overhead(Timer(15, 0.001), 0), 0.0
+    weights: list[list[Sample]] = []
+    dropped: set[str] = set()
+    for case in cases():
+        if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
+            break
+        start = time.perf_counter()
+        try:
+            weights.append(list(_samples(case, format, device, overhead, dropped)))
+        except torch.OutOfMemoryError:  # a small card is calibrated on the smaller weights
+            if np.prod(case.shape) < 10 * WEIGHTS[0]:
+                raise
+        step = time.perf_counter() - start
+        advance(min(step, max(seconds - spent, 0)) / seconds)
+        spent += step
+    return weights
+
+
+def _samples(
+    case: Case, format: Format, device: torch.device, overhead: float, dropped: set[str]
+) -> Iterator[Sample]:
+    """Time one weight. A backend that fails, or is hopelessly slow on the host, is `dropped`."""
+    matrix = in_format(synthetic.pruned_on(device, case.shape, case.zeros), format, on_gpu=True)
+    problem = Problem.here(survey(matrix), matrix.dtype, device, format=format)
+    contest = Contest(Source(matrix, may_time=False), problem, case.rows)
+    for backend in planner.contenders(problem):
+        for rows in filter(functools.partial(_is_worth_timing, backend, problem), case.rows):
+            try:
+                if backend.name in dropped or _is_hopeless(contest, backend, rows):
+                    dropped.add(backend.name)
+                    break
+            except KernelError as error:
+                warn_of_failure(error)
+                dropped.add(backend.name)
+                break
+            host = contest.on_the_host([backend], rows, alone=True)[backend.name].seconds
+            own = contest.on_the_device([backend], rows, alone=True)[backend.name].seconds
+            # Unpacking is followed by the dense product, whose price has the layer's overhead.
+            host += 0.0 if isinstance(backend, Unpacking) else overhead
+            yield Sample(backend.name, problem, rows, own, host)
+
+
+def _is_worth_timing(backend: Backend, problem: Problem, rows: int) -> bool:
+    if backend is TORCH_CSR:
+        is_sparse = problem.structure.density < 0.3
+        return is_sparse and problem.structure.nnz * rows <= LARGEST_CSR_PRODUCT
+    is_brief = rows == 1 or problem.weights * rows <= LARGEST_PRODUCT[problem.dtype.itemsize]
+    return is_brief and rows <= MOST_ROWS.get(type(backend), rows)
+
+
+def _is_hopeless(contest: Contest, backend: Backend, rows: int) -> bool:
+    call = contest.calls([backend], rows)[backend.name]
+    timer = Timer(rounds=2, retries=0, warms_up=False)
+    call()  # which may load a library
+    return backend is not DENSE and timer.race({0: call})[0].seconds > SLOWEST_HOST
+
+
+def fit_models(samples: Sequence[Sample], priors: Mapping[str, Model]) -> dict[str, Model]:
+    by_backend = defaultdict(list)
+    for sample in samples:
+        by_backend[sample.backend].append(sample)
+    models = {}
+    for name, own in by_backend.items():
+        revision, prior = BACKENDS[name].revision, priors.get(name)
+        device = fit([(on_the_device(each.work), each.device) for each in own], revision, prior)
+        host = fit([(_on_the_host(each.work), each.host) for each in own], revision)
+        models[name] = dataclasses.replace(device, prices={**device.prices, **host.prices})
+    return models
+
+
+def _on_the_host(work: Work) -> Work:
+    return {kind: count for kind, count in work.items() if kind in HOST}
+
+
+def held_out_error(weights: Sequence[Sequence[Sample]], priors: Mapping[str, Model]) -> float:
+    """The median relative error of device times, on weights left out of a fit."""
+    left_out = range(1, len(weights), HELD_OUT)
+    models = fit_models(
+        [s for i, own in enumerate(weights) if i not in left_out for s in own], priors
+    )
+    errors = [
+        abs(models[sample.backend].seconds(on_the_device(sample.work)) / sample.device - 1)
+        for i in left_out
+        for sample in weights[i]
+        if sample.backend in models
+    ]
+    return round(statistics.median(errors), 4)

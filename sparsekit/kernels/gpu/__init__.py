@@ -1,0 +1,1 @@
+"""Triton kernels. Importing these modules imports Triton, so backends do it on first use."""

@@ -1,0 +1,71 @@
+"""An int8 or frozen weight cannot be trained. It remembers whether it was to be, for `restore`."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from ..errors import OperandError
+from ..options import Options
+from . import shards
+from .frozen import read_only
+from .storage import WeightStorage
+
+SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+# An attribute that is copied and pickled: a flag on a packed weight, and names on a module.
+_THAWS = "_trains_once_restored"
+_STOCK = Options()
+
+
+def _options(tensor: Tensor) -> Options:
+    storage = vars(shards.local(tensor)).get("backing")
+    return storage.options if isinstance(storage, WeightStorage) else _STOCK
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return _options(tensor).quantize is not None
+
+
+def is_frozen(tensor: Tensor) -> bool:
+    return _options(tensor).frozen
+
+
+def is_meant_to_train(tensor: Tensor) -> bool:
+    """Whether it requires a gradient, or would if it were neither quantised nor frozen."""
+    return tensor.requires_grad or vars(tensor).get(_THAWS, False)
+
+
+def let_train(tensor: Tensor, is_wanted: bool) -> None:
+    """Set `requires_grad`. A weight that cannot be trained keeps the wish for later."""
+    can_train = not (is_quantized(tensor) or is_frozen(tensor))
+    vars(tensor).pop(_THAWS, None)
+    tensor.requires_grad_(is_wanted and can_train)
+    if not can_train:
+        tensor.grad, vars(tensor)[_THAWS] = None, is_wanted
+
+
+def before_setting_requires_grad(weight: Tensor, requires_grad: bool = True) -> None:
+    if is_frozen(weight) and requires_grad:
+        raise read_only.refusal()
+    if is_quantized(weight) and requires_grad:
+        raise OperandError(
+            "an int8 weight is frozen, since rounding would undo each small step. LoRA can train "
+            "over it. To train a layer itself, such as a classifier, name it in convert's "
+            "`exclude`, or call sparsekit.restore(model) to have float layers again."
+        )
+    vars(weight).pop(_THAWS, None)
+
+
+def stop_training(model: nn.Module, is_chosen: Callable[[str], bool]) -> None:
+    """Turn off the gradients of the chosen modules' other parameters, until `resume_training`."""
+    for name, module in model.named_modules():
+        for own, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad and is_chosen(name) and not nn.parameter.is_lazy(parameter):
+                vars(module)[_THAWS] = (*vars(module).get(_THAWS, ()), own)
+                parameter.requires_grad_(False)
+
+
+def resume_training(model: nn.Module) -> None:
+    for module in model.modules():
+        for name in vars(module).pop(_THAWS, ()):
+            if (parameter := module._parameters.get(name)) is not None:
+                parameter.requires_grad_(True)

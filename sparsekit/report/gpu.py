@@ -1,0 +1,84 @@
+"""What reports add on a GPU: figures for eager calls and for CUDA graphs, beside dense int8."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..backends.registry import DENSE
+from ..options import Options
+from ..planning import planner
+from ..planning.estimator import Estimator
+from ..planning.planner import Selection
+from . import crossover, text
+
+MODES = "eager", "graph"
+FIGURES = "seconds", "stock_seconds", "dense_int8_seconds"
+LEGEND = (
+    "Each figure is over stock PyTorch, run in the same way. An eager call waits for the host too. "
+    "A CUDA graph does not, and needs sparsekit.freeze."
+)
+
+Times = Mapping[str, Mapping[str, Any]]  # for each of MODES, the FIGURES
+
+
+def predicted(
+    estimator: Estimator, selection: Selection, options: Options, rows: int, may_change: bool = True
+) -> dict[str, Times]:
+    """A plan's key "gpu", if it is on one that has prices.
+
+    Unless the weight is frozen or may not change, the graph's is as `freeze(rows=rows)` plans it.
+    """
+    eager, graph = estimator.frozen(False), estimator.frozen()
+    if estimator.problem.gpu is None or not graph.knows(DENSE, rows):
+        return {}
+    in_graph = selection
+    if may_change and not estimator.problem.is_frozen:
+        in_graph = planner.select(graph, dataclasses.replace(options, rows=(rows,)))
+    times = {}
+    for mode, own, held in zip(MODES, (eager, graph), (selection, in_graph), strict=True):
+        if (best := crossover.fastest(own, held.backends, rows)) is None:
+            return {}
+        figures = best[0], own(DENSE, rows).seconds, crossover.dense_int8(own, rows)
+        times[mode] = {"backend": best[1], **dict(zip(FIGURES, figures, strict=True))}
+    return {"gpu": times}
+
+
+def total(plans: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, Times]:
+    """The key "gpu" for some plans together, if they all have it. Each comes with its uses."""
+    layers = [(plan.get("gpu"), uses) for plan, uses in plans]
+
+    def summed(mode: str, figure: str) -> float | None:
+        parts = [(own[mode][figure], uses) for own, uses in layers if own]
+        return None if any(each is None for each, _ in parts) else sum(t * n for t, n in parts)
+
+    if not all(own for own, _ in layers):
+        return {}
+    return {"gpu": {mode: {name: summed(mode, name) for name in FIGURES} for mode in MODES}}
+
+
+def gain(times: Times, mode: str, figure: str = "seconds") -> float | None:
+    seconds = times[mode][figure]
+    return None if seconds is None else times[mode]["stock_seconds"] / seconds
+
+
+def table(plans: Sequence[Mapping[str, Any]]) -> str:
+    """The speed-ups at each row count; nothing, unless the plans are for a GPU."""
+    rows = [
+        [
+            "example" if plan["rows"] is None else f"{plan['rows']:,}",
+            *(text.ratio(gain(plan["gpu"], mode)) for mode in MODES),
+            *(text.ratio(gain(plan["gpu"], mode, "dense_int8_seconds")) for mode in MODES),
+        ]
+        for plan in plans
+        if "gpu" in plan
+    ]
+    headers = ["rows", "eager", "in a graph", "dense int8, eager", "dense int8, in a graph"]
+    return f"{text.table(rows, headers, left=())}\n{text.paragraph(LEGEND)}" if rows else ""
+
+
+def best_in_graph(
+    plans: Sequence[Mapping[str, Any]], figure: str = "seconds"
+) -> tuple[float, int | None]:
+    """The greatest speed-up in a graph, and its row count."""
+    found = [(gain(p["gpu"], "graph", figure) or 0.0, p["rows"]) for p in plans if "gpu" in p]
+    return max(found, key=lambda pair: pair[0], default=(0.0, None))
