@@ -1,8 +1,10 @@
 """What the experiments share: layers, dense baselines, checked races, and the results folder."""
 
 import csv
+import importlib.metadata
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -88,12 +90,24 @@ def race(calls: Mapping[Any, Call], rounds: int = 11, slot: float = 0.005) -> di
     return {name: timing.seconds for name, timing in Timer(rounds, slot, 0).race(calls).items()}
 
 
-def result_path(name: str, suffix: str) -> Path:
+def result_path(name: str, suffix: str, hardware: str | None = None) -> Path:
     """Each CPU has its own results, under LLVM's name for it, or that of `experiments/on`."""
-    return DATA / f"{name}_{os.environ.get('SPARSEKIT_HELD_TO') or host_target().cpu}{suffix}"
+    hardware = hardware or os.environ.get("SPARSEKIT_HELD_TO") or host_target().cpu
+    return DATA / f"{name}_{hardware}{suffix}"
 
 
-def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = True) -> None:
+def publish_for_a_gpu(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """`publish`, under the first word with a digit in the card's name, such as "h100"."""
+    model = re.search(r"\w*\d\w*", torch.cuda.get_device_name())
+    publish(name, rows, hardware=model[0].lower() if model else "gpu")
+
+
+def publish(
+    name: str | None,
+    rows: Sequence[Mapping[str, Any]],
+    show: bool = True,
+    hardware: str | None = None,
+) -> None:
     """Print them. With a name, write them to data/, with a file that describes the machine."""
     rounded = [
         {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in row.items()}
@@ -103,10 +117,13 @@ def publish(name: str | None, rows: Sequence[Mapping[str, Any]], show: bool = Tr
         print(tabulate(rounded, headers="keys"), flush=True)
     if name is None:
         return
-    with result_path(name, ".csv").open("w", newline="") as file:
+    with result_path(name, ".csv", hardware).open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rounded[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rounded)
     facts = environment()
     where = {"machine": facts["machine"], "versions": facts["versions"]}
-    result_path("machine", ".json").write_text(json.dumps(where, indent=1) + "\n")
+    if hardware:
+        where["gpu"] = {key: facts["gpus"][0][key] for key in ("name", "runtime")}
+        where["versions"]["triton"] = importlib.metadata.version("triton")
+    result_path("machine", ".json", hardware).write_text(json.dumps(where, indent=1) + "\n")

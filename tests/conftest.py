@@ -82,6 +82,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(matrices, "MOST_NODES", 1e4)
     monkeypatch.setitem(run.GPU_SECONDS, "quick", 1e-6)
     monkeypatch.setattr(gpu, "WEIGHTS", (2e3, 4e3))
+    monkeypatch.setattr(gpu, "ENTRIES", (2e2, 4e2))
     monkeypatch.setattr(measuring, "LARGEST_EVICTION", 8 << 20)
     monkeypatch.setattr(run, "Timer", lambda rounds, slot: Timer(2, 1e-5, 0))
 

@@ -50,7 +50,7 @@ def library_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
         "inputs": rows * n_in / threads,
         "outputs": rows * n_out / threads,
         **traffic(problem, size, threads),
-        **_by_rows(products / threads, rows, KNOTS),
+        **by_rows(products / threads, rows, KNOTS),
     }
 
 
@@ -67,11 +67,11 @@ def gpu_work(problem: Problem, rows: int, entries: int, size: int) -> Work:
         "inputs": rows * n_in,
         "outputs": rows * n_out,
         "bytes_from_memory": size,
-        **_by_rows(entries * rows, rows, GPU_KNOTS),
+        **by_rows(entries * rows, rows, GPU_KNOTS),
     }
 
 
-def _by_rows(products: float, rows: int, knots: tuple[int, ...]) -> Work:
+def by_rows(products: float, rows: int, knots: tuple[int, ...]) -> Work:
     """Share the products between the two nearest knots, so that their price is interpolated."""
     above = bisect.bisect_right(knots, rows)
     low = knots[above - 1]

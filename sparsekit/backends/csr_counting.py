@@ -6,11 +6,13 @@ from ..kernels.frame.slabs import ceil_div
 from ..kernels.jit.tracer import CACHE_LINE
 from ..weights.spread import NEIGHBOURS, Reuse
 from .contract import Problem, Work, fresh_pages
-from .counting import traffic
+from .counting import by_rows, traffic
 
 # Names in a profile: of three ways to do `W @ b`, and of a weight's gradient at its entries.
 OWN_MATMUL, TORCH_MATMUL, SCIPY = "numba_csr_matmul", "torch_csr_matmul", "scipy"
 SAMPLING = "sampling"
+GPU_COLUMNS = (1, 2, 4, 16, 64, 256)  # between which a product's price is interpolated
+SECTOR = 32  # bytes: the least that a GPU fetches
 NEAR = 256  # neighbourhoods: a CPU's prefetchers follow columns that stay within so few
 
 
@@ -62,3 +64,19 @@ def _scattered(neighbourhoods: Reuse) -> float:
     """One for columns at random, and near zero for a band."""
     at_random = 1 - NEAR / neighbourhoods.total
     return min(neighbourhoods.misses(NEAR) / at_random, 1.0) if at_random > 0 else 1.0
+
+
+def gpu_csr_work(problem: Problem, columns: int, computed: int) -> Work:
+    """Count `W @ b` on a GPU, by a kernel that computes so many columns, padding included."""
+    (n_out, n_in), nnz = problem.structure.shape, problem.structure.nnz
+    row_bytes, l2 = max(4 * columns, SECTOR), problem.gpu.l2 if problem.gpu else 0
+    reuse, capacity = problem.spread.columns, l2 / 2 / (4 * columns)
+    misses = reuse.misses(capacity) if reuse else max(1 - capacity / max(n_in, 1), 0)
+    return {
+        "host_call": 1.0,
+        "device_call": 1.0,
+        "weight_rows": n_out,
+        "outputs": n_out * computed,
+        "bytes_from_memory": csr_bytes(problem) + 4 * columns * n_out + nnz * misses * row_bytes,
+        **by_rows(nnz * computed, computed, GPU_COLUMNS),
+    }

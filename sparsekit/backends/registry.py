@@ -17,6 +17,7 @@ from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup, Tile
 from .cpu.onednn import DensePacked
 from .cpu.pairs import March, Pick, TilePairs
+from .cuda.csr import TritonCsr
 from .cuda.cusparselt import Cusparselt
 from .cuda.cutlass import Cutlass
 from .cuda.fragments import DENSE_CODES, PAIRS, Fragments
@@ -62,6 +63,7 @@ BACKENDS: dict[str, Backend] = {
         Fragments(PAIRS),
         Fragments(DENSE_CODES),
         *map(Unpacking, (GAPS, PAIRS, DENSE_CODES)),
+        TritonCsr(),
     ]
 }
 

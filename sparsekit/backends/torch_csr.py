@@ -24,14 +24,15 @@ from .contract import (
     transposing_work,
 )
 from .counting import DEVICE_KINDS, library_work
-from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work
-from .cuda import trial
+from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work, gpu_csr_work
+from .cuda import pieces, trial
 from .source import WIDEST, Source
 
 
 @dataclass(frozen=True)
 class Compressed(Stored):
     tensor: torch.Tensor
+    pieces: tuple[torch.Tensor, ...] = ()  # for `triton_csr`, if it can take the weight
 
     @property
     def arrays(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -40,7 +41,7 @@ class Compressed(Stored):
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return sum(array.nbytes for array in (*self.arrays, *self.pieces))
 
     def to_dense(self) -> torch.Tensor:
         """Assign the values into zeros. torch's own way adds, which on a GPU flushes subnormals."""
@@ -51,7 +52,7 @@ class Compressed(Stored):
         )
 
     def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
-        return self.arrays, None
+        return (*self.arrays, *self.pieces), None
 
     def to_tensor(self) -> torch.Tensor:
         return self.to_sparse()
@@ -64,17 +65,18 @@ class Compressed(Stored):
         found = values[torch.repeat_interleave(offsets.diff(), output_size=nnz), columns]
         if not found.all():
             return None
-        return Compressed(_csr_tensor(offsets, columns, found, (len(values), values.shape[1])))
+        return Compressed(csr_tensor(offsets, columns, found, (len(values), values.shape[1])))
 
 
 class CsrLayout(Layout):
     name = "csr"
 
     def nbytes(self, problem: Problem) -> int:
-        return csr_bytes(problem)
+        tables = 12 * (problem.structure.shape[0] + problem.structure.nnz // pieces.PIECE)
+        return csr_bytes(problem) + tables * is_a_gpus_matrix(problem)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Compressed:
-        _missing(torch.float32)  # for the notices that it uses up
+        silence_notices()
         matrix = source.matrix
         if problem.gpu and isinstance(matrix, DenseMatrix):
             made = matrix.tensor.to_sparse_csr()  # where it is
@@ -84,11 +86,17 @@ class CsrLayout(Layout):
             offsets, columns = torch.from_numpy(csr.offsets), torch.from_numpy(csr.columns)
             values = from_raw_bits(csr.values.copy(), problem.dtype).to(problem.device)
         offsets, columns = (each.to(problem.device, torch.int32) for each in (offsets, columns))
-        return Compressed(_csr_tensor(offsets, columns, values, matrix.shape))
+        tables = pieces.cut(offsets) if is_a_gpus_matrix(problem) else ()
+        return Compressed(csr_tensor(offsets, columns, values, matrix.shape), tables)
 
     def assembled(self, tensors: Sequence[torch.Tensor], facts: None, problem: Problem) -> Stored:
-        offsets, columns, values = tensors
-        return Compressed(_csr_tensor(offsets, columns, values, problem.structure.shape))
+        offsets, columns, values, *tables = tensors
+        return Compressed(csr_tensor(offsets, columns, values, problem.structure.shape), (*tables,))
+
+
+def is_a_gpus_matrix(problem: Problem) -> bool:
+    """Whether it is the kind of weight that both CSR backends take on a GPU, and are priced for."""
+    return problem.gpu is not None and problem.is_matrix and problem.dtype is torch.float32
 
 
 def too_large(problem: Problem) -> str | None:
@@ -119,6 +127,8 @@ class TorchCsr(Backend):
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
+        if is_a_gpus_matrix(problem):
+            return [(TORCH_MATMUL, gpu_csr_work(problem, rows, rows))]
         is_like_a_layer = problem.operation == LINEAR and not is_beyond_layers(problem)
         if is_like_a_layer or problem.gpu or problem.dtype.itemsize == 2:
             return [(self.name, self.work(problem, rows))]
@@ -141,15 +151,20 @@ class TorchCsr(Backend):
         return run
 
 
+def times(weight: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`weight @ b` on a GPU. For one column, cuSPARSE's product with a vector is the faster."""
+    return (weight @ b[:, 0])[:, None] if b.shape[1] == 1 and b.itemsize > 2 else weight @ b
+
+
 def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     if not x.is_cpu:
-        return (weight @ x.T.contiguous()).T
+        return times(weight, x.T.contiguous()).T
     if x.element_size() == 2:  # plain matmul refuses these; this form sums in float32
         return torch.sparse.mm(weight, x.T.contiguous(), "sum").T
     return (weight @ x[0])[None] if len(x) == 1 else (weight @ x.T.contiguous()).T
 
 
-def _csr_tensor(
+def csr_tensor(
     offsets: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
 ) -> torch.Tensor:
     """Make a CSR tensor without checking its indices, which `Csr` keeps valid."""
@@ -160,6 +175,11 @@ def _csr_tensor(
         return torch.sparse_csr_tensor(
             offsets, columns, values, shape, device=values.device, check_invariants=False
         )
+
+
+def silence_notices() -> None:
+    """Use up torch's once-only notices about CSR, which are not for our users."""
+    _missing(torch.float32)
 
 
 @functools.cache
@@ -176,6 +196,6 @@ def _multiplies(dtype: torch.dtype) -> bool:
         warnings.simplefilter("ignore")
         indices = torch.arange(3, dtype=torch.int32, device="cpu")
         x = torch.tensor([[1, 2], [3, 4]], dtype=dtype, device="cpu")
-        weight = _csr_tensor(indices, indices[:2], x.new_ones(2), (2, 2))
+        weight = csr_tensor(indices, indices[:2], x.new_ones(2), (2, 2))
         return all(torch.equal(_multiply(weight, part), part) for part in (x, x[:1]))
     return False

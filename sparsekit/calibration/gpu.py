@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..backends.contract import Backend, Problem, Work
+from ..backends.contract import MATMUL, Backend, Problem, Work
 from ..backends.cuda.fragments import Fragments
 from ..backends.cuda.gaps import Gaps
 from ..backends.cuda.triton_base import Unpacking
@@ -21,14 +21,16 @@ from ..backends.source import Source, warn_of_failure
 from ..errors import KernelError
 from ..host import gpu_timing
 from ..host.timing import Timer
+from ..planned import problem_of
 from ..planning import planner
 from ..planning.cost_model import HOST, Model, on_the_device
 from ..planning.measuring import Contest
+from ..planning.prices import MATRIX_FORMAT
 from ..planning.profiles import Section
 from ..weights import synthetic
 from ..weights.formats import Format
+from ..weights.matrix import SparseMatrix
 from ..weights.quantized import in_format
-from ..weights.structure import survey
 from .cases import between, rounded_to
 from .fitting import HELD_OUT
 from .regression import fit
@@ -36,6 +38,8 @@ from .sampling import control_call, layer_overhead
 
 WEIGHTS = 1e6, 2e8
 ROW_BANDS = [(1, 1), (2, 2), (3, 8), (9, 16), (17, 32), (33, 160), (161, 800), (801, 8192)]
+ENTRIES = 2e5, 6e6
+WIDTH_BANDS = [(2, 4), (5, 24), (25, 80), (81, 300)]
 FEWEST_WEIGHTS = 8
 LARGEST_PRODUCT = {2: 4e11, 4: 2e10, 8: 1e10}  # multiply-adds, by x's bytes: about a millisecond
 LARGEST_CSR_PRODUCT = 1e9
@@ -45,8 +49,9 @@ SLOWEST_HOST = 0.01  # seconds. cuSPARSELt 0.8 takes 0.24 for each call in float
 
 class Case(NamedTuple):
     shape: tuple[int, int]
-    zeros: float | str
+    zeros: float | str  # for a sparse matrix, "graph" or "band"
     rows: tuple[int, ...]
+    entries: int = 0  # of a sparse matrix
 
 
 class Sample(NamedTuple):
@@ -57,8 +62,13 @@ class Sample(NamedTuple):
     host: float
 
     @property
+    def name(self) -> str:
+        """That of the model which prices it."""
+        return BACKENDS[self.backend].priced_work(self.problem, self.rows)[0][0]
+
+    @property
     def work(self) -> Work:
-        return BACKENDS[self.backend].work(self.problem, self.rows)
+        return BACKENDS[self.backend].priced_work(self.problem, self.rows)[0][1]
 
 
 def cases() -> Iterator[Case]:
@@ -74,6 +84,20 @@ def cases() -> Iterator[Case]:
         rows = [rounded_to(count, 8) if count > 32 else count for count in rows]
         zeros = 1 - between(0.75, 0.01, density**2)
         yield Case(shape, zeros if number % 3 else "2:4", tuple(rows))
+
+
+def matrix_cases() -> Iterator[Case]:
+    """Likewise, sparse matrices: graphs, and one band in three. `rows` are the widths of b."""
+    strides = np.sqrt([2, 3, 5, 7, 11, 13])
+    for number in itertools.count():
+        size, degree, *places = (0.5 + number * strides) % 1
+        entries = between(*ENTRIES, size)
+        nodes = max(round(entries / between(3, 100, degree)), 128)
+        widths = [round(between(*band, at)) for band, at in zip(WIDTH_BANDS, places, strict=True)]
+        widths = [count if count < 8 or number % 2 else rounded_to(count, 4) for count in widths]
+        yield Case(
+            (nodes, nodes), "band" if number % 3 == 2 else "graph", (1, *widths), round(entries)
+        )
 
 
 def measure_section(
@@ -108,14 +132,16 @@ def measure(
     overhead, spent = layer_overhead(Timer(15, 0.001), 0), 0.0
     weights: list[list[Sample]] = []
     dropped: set[str] = set()
-    for case in cases():
+    # In float32 only cuBLAS and CSR can run, so half the cases are sparse matrices.
+    both = itertools.chain.from_iterable(zip(cases(), matrix_cases(), strict=True))
+    for case in both if format.name == MATRIX_FORMAT else cases():
         if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
             break
         start = time.perf_counter()
         try:
             weights.append(list(_samples(case, format, device, overhead, dropped)))
         except torch.OutOfMemoryError:  # a small card is calibrated on the smaller weights
-            if np.prod(case.shape) < 10 * WEIGHTS[0]:
+            if not case.entries and np.prod(case.shape) < 10 * WEIGHTS[0]:
                 raise
         step = time.perf_counter() - start
         advance(min(step, max(seconds - spent, 0)) / seconds)
@@ -127,9 +153,8 @@ def _samples(
     case: Case, format: Format, device: torch.device, overhead: float, dropped: set[str]
 ) -> Iterator[Sample]:
     """Time one weight. A backend that fails, or is hopelessly slow on the host, is `dropped`."""
-    matrix = in_format(synthetic.pruned_on(device, case.shape, case.zeros), format, on_gpu=True)
-    problem = Problem.here(survey(matrix), matrix.dtype, device, format=format)
-    contest = Contest(Source(matrix, may_time=False), problem, case.rows)
+    contest = _contest(case, format, device)
+    problem = contest.problem
     for backend in planner.contenders(problem):
         for rows in filter(functools.partial(_is_worth_timing, backend, problem), case.rows):
             try:
@@ -147,7 +172,23 @@ def _samples(
             yield Sample(backend.name, problem, rows, own, host)
 
 
+def _contest(case: Case, format: Format, device: torch.device) -> Contest:
+    if not case.entries:
+        matrix = in_format(synthetic.pruned_on(device, case.shape, case.zeros), format, on_gpu=True)
+        return Contest(Source(matrix, may_time=False), problem_of(matrix), case.rows)
+    nodes = case.shape[0]
+    if case.zeros == "band":
+        matrix = SparseMatrix(synthetic.banded(nodes, min(max(case.entries // nodes, 1), 27)))
+    else:
+        matrix = SparseMatrix(synthetic.graph(nodes, case.entries, skew=0.4))
+    matrix.device = device  # its arrays stay on the host until it is packed
+    problem = dataclasses.replace(problem_of(matrix), operation=MATMUL)
+    return Contest(Source(matrix, may_time=False), problem, case.rows)
+
+
 def _is_worth_timing(backend: Backend, problem: Problem, rows: int) -> bool:
+    if problem.is_matrix:
+        return backend.layout is TORCH_CSR.layout
     if backend is TORCH_CSR:
         is_sparse = problem.structure.density < 0.3
         return is_sparse and problem.structure.nnz * rows <= LARGEST_CSR_PRODUCT
@@ -165,10 +206,10 @@ def _is_hopeless(contest: Contest, backend: Backend, rows: int) -> bool:
 def fit_models(samples: Sequence[Sample], priors: Mapping[str, Model]) -> dict[str, Model]:
     by_backend = defaultdict(list)
     for sample in samples:
-        by_backend[sample.backend].append(sample)
+        by_backend[sample.name].append(sample)
     models = {}
     for name, own in by_backend.items():
-        revision, prior = BACKENDS[name].revision, priors.get(name)
+        revision, prior = BACKENDS[name].revision if name in BACKENDS else 1, priors.get(name)
         device = fit([(on_the_device(each.work), each.device) for each in own], revision, prior)
         host = fit([(_on_the_host(each.work), each.host) for each in own], revision)
         models[name] = dataclasses.replace(device, prices={**device.prices, **host.prices})
@@ -186,9 +227,9 @@ def held_out_error(weights: Sequence[Sequence[Sample]], priors: Mapping[str, Mod
         [s for i, own in enumerate(weights) if i not in left_out for s in own], priors
     )
     errors = [
-        abs(models[sample.backend].seconds(on_the_device(sample.work)) / sample.device - 1)
+        abs(models[sample.name].seconds(on_the_device(sample.work)) / sample.device - 1)
         for i in left_out
         for sample in weights[i]
-        if sample.backend in models
+        if sample.name in models
     ]
     return round(statistics.median(errors), 4)

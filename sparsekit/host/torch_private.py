@@ -40,7 +40,14 @@ ATTRIBUTES = {
         "_parameters",
         "_save_to_state_dict",
     ],
-    "tensor": ["_backward_hooks", "_indices", "_nnz", "_post_accumulate_grad_hooks", "_values"],
+    "tensor": [
+        "_backward_hooks",
+        "_indices",
+        "_nnz",
+        "_post_accumulate_grad_hooks",
+        "_values",
+        "_version",
+    ],
     "pruning hook": ["_tensor_name"],
     "convolution": ["_conv_forward"],
     "operator": ["_schema"],
@@ -146,6 +153,10 @@ def node_being_traced() -> Any:
 def library_path() -> str:
     """The shared library through which torch's OpenMP can be found."""
     return torch._C.__file__
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def storage_identity(tensor: Tensor) -> int:

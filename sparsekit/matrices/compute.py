@@ -1,4 +1,4 @@
-"""The two products with a pattern, by our kernels or else by torch's own operations.
+"""The two products with a pattern, by our kernels, by cuSPARSE, or by torch's own operations.
 
     product   (pattern, values) @ b
     sampled   left @ right.T, at the pattern's entries
@@ -23,6 +23,7 @@ from ..kernels.csr.sampled import sampled as sampled_recipe
 from ..weights.matrix import dtype_name
 from ..weights.memory import check_memory, fresh, is_plain, zeroed
 from ..weights.numerics import summed
+from . import on_gpu
 from .pattern import Pattern
 
 RUN = 1 << 22  # products that a portable form holds at once
@@ -36,6 +37,8 @@ def is_for_kernels(*tensors: Tensor) -> bool:
 
 
 def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
+    if on_gpu.takes(pattern, values, b):
+        return on_gpu.product(pattern, values, b)
     if is_for_kernels(values, b) and b.numel() and pattern.shape[0]:
         try:
             return _product(pattern, values, b)
@@ -45,6 +48,8 @@ def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
 
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    if on_gpu.takes(pattern, left, right):
+        return on_gpu.sampled(pattern, left, right)
     if is_for_kernels(left, right) and left.numel() and right.numel():
         try:
             sums = zeroed(pattern.indices.shape, summed(left.dtype))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..host.modes import unwatched
-from ..weights.sparse_input import check_compressed
+from ..weights.sparse_input import check_compressed, for_checking
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Pattern:
     shape: tuple[int, int]
     by_column: bool = False
     is_private: bool = False
+    is_checked: bool = False  # its indices were found sound, and its offsets end with them
     # What `reordered` made. The transpose has the same arrays, and so shares it.
     _reordering: list[Tensor] = field(default_factory=list)
 
@@ -32,12 +33,24 @@ class Pattern:
         return replace(self, shape=(self.shape[1], self.shape[0]), by_column=not self.by_column)
 
     @property
+    def is_sound(self) -> bool:
+        return self.is_private or self.is_checked
+
+    @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in (self.offsets, self.indices, *self._reordering))
 
     def reordered(self) -> tuple["Pattern", Tensor]:
-        """A private CSC pattern as CSR, and where each of that one's entries was."""
-        assert self.by_column and self.is_private
+        """A sound CSC pattern as CSR, and where each of that one's entries was."""
+        assert self.by_column and self.is_sound
+        if not self._reordering and self.indices.is_cuda:
+            with unwatched():
+                rows, order = self.indices.sort(stable=True)
+                columns = torch.repeat_interleave(self.offsets.diff(), output_size=len(order))
+                starts = torch.searchsorted(
+                    rows, torch.arange(self.shape[0] + 1, device=rows.device, dtype=rows.dtype)
+                )
+                self._reordering[:] = [each.to(rows) for each in (starts, columns[order], order)]
         if not self._reordering:
             with unwatched():
                 offsets, indices = self.offsets.numpy(force=True), self.indices.numpy(force=True)
@@ -58,7 +71,7 @@ class Pattern:
 
     def check(self) -> None:
         """Raise an error that says what is wrong with the indices, if anything is."""
-        if not self.is_private:
+        if not self.is_sound:
             with unwatched():
-                offsets, indices = self.offsets.numpy(force=True), self.indices.numpy(force=True)
-            check_compressed(self.shape, offsets, indices, len(indices), self.by_column)
+                offsets, indices = map(for_checking, (self.offsets, self.indices))
+                check_compressed(self.shape, offsets, indices, len(indices), self.by_column)

@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
+import dataclasses
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.cpu.csr import bound, product_recipe
 from ..backends.source import warn_of_failure
 from ..errors import KernelError
+from ..host import torch_private
 from ..host.modes import is_watched, unwatched
 from ..kernels.csr.frame import Lines
 from ..kernels.csr.many_columns import by_columns
@@ -24,6 +27,8 @@ _COMPRESSED = torch.sparse_csr, torch.sparse_csc
 _SPARSE = frozenset([*_COMPRESSED, torch.sparse_coo, torch.sparse_bsr, torch.sparse_bsc])
 _INDEX_TYPES = np.dtype(np.int32), np.dtype(np.int64)
 _SUMMED = {np.dtype(name): name for name in ("float32", "float64")}
+
+_sound = WeakIdKeyDictionary()  # by tensor on a GPU: its state when its indices were checked
 
 
 def is_sparse(operand: Any) -> bool:
@@ -106,7 +111,26 @@ def _from_compressed(matrix: Tensor) -> Entries:
     if values.shape != indices.shape or indices.ndim != 1:
         return _from_triples(matrix)
     shape = matrix.shape[0], matrix.shape[1]
-    return Entries(Pattern(offsets, indices, shape, by_column), values)
+    pattern = Pattern(offsets, indices, shape, by_column)
+    return Entries(_checked_once(pattern, matrix) if indices.is_cuda else pattern, values)
+
+
+def _checked_once(pattern: Pattern, matrix: Tensor) -> Pattern:
+    """A GPU's pattern, checked there. That waits for it, so a tensor's verdict is remembered.
+
+    A write that goes round the tensor's version counter is missed, and is then as unsafe as it is
+    in torch's own product.
+    """
+    arrays = pattern.offsets, pattern.indices
+    version = None if matrix.is_inference() else torch_private.version_of(matrix)
+    state = version, pattern.shape, *((each.data_ptr(), len(each)) for each in arrays)
+    if version is None or _sound.get(matrix) != state:
+        pattern.check()
+        with unwatched():
+            if int(pattern.offsets[-1]) != len(pattern.indices):  # which cuSPARSE counts on
+                return pattern
+        _sound[matrix] = state
+    return dataclasses.replace(pattern, is_checked=True)
 
 
 def _from_triples(matrix: Tensor) -> Entries:
@@ -125,7 +149,7 @@ def _from_triples(matrix: Tensor) -> Entries:
         offsets = torch.cat([rows.new_zeros(1), rows.bincount(minlength=n_out).cumsum(0)])
         columns = columns.contiguous() if order is None else columns[order]
     values = values.flatten() if order is None else values.flatten()[order]
-    return Entries(Pattern(offsets, columns, (n_out, n_in)), values)
+    return Entries(Pattern(offsets, columns, (n_out, n_in), is_checked=columns.is_cuda), values)
 
 
 def array_product(a: Any, b: np.ndarray) -> np.ndarray | None:

@@ -74,18 +74,20 @@ def rescaled_on_a_gpu(
 ) -> Section:
     """Likewise for a GPU, from each backend's device time at one row and many, and its host time.
 
-    `tiny` is a dense product, which gives every backend's fixed costs. What was not timed is left
-    out, since it cannot run there.
+    `tiny` is a dense product, which gives every backend's fixed costs. What was not timed follows
+    the dense product.
     """
     dense = section.models["dense"]
     call, usual, _ = _solved(dense, [tiny, *readings["dense"]], goes_by_rows=True)
     models = {}
-    for name, timed in readings.items():
-        model, launch = section.models[name], {"device_call": 1.0}
-        fixed = Reading(1, launch, call * model.seconds(launch))
-        by_rows = _solved(model, [fixed, *timed], goes_by_rows=True)[1:]
-        rows, nearer = [each.rows for each in timed], [_nearer(each, usual) for each in by_rows]
-        host = hosts[name] / model.prices["host_call"]
+    for name, model in section.models.items():
+        rows, nearer, launch = [1], [usual], {"device_call": 1.0}
+        if timed := readings.get(name):
+            fixed = Reading(1, launch, call * model.seconds(launch))
+            by_rows = _solved(model, [fixed, *timed], goes_by_rows=True)[1:]
+            rows, nearer = [each.rows for each in timed], [_nearer(each, usual) for each in by_rows]
+        like = name if timed else "dense"
+        host = hosts[like] / section.models[like].prices["host_call"]
         queueing = {kind: model.prices[kind] * host for kind in HOST & model.prices.keys()}
         scaled = _scaled(model, call, rows, nearer)
         models[name] = dataclasses.replace(scaled, prices={**scaled.prices, **queueing})

@@ -1,5 +1,6 @@
 """Read the entries of a scipy or torch sparse matrix, trusting none of its indices."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,15 @@ def check_indices(matrix: Any) -> None:
     if not torch.is_tensor(matrix):
         _check_scipy(matrix)
     elif matrix.layout == torch.sparse_coo:
-        coordinates = _array(matrix.detach()._indices())
+        coordinates = for_checking(matrix.detach()._indices())
         _check_coordinates(coordinates, matrix.detach()._values(), matrix.shape)
     elif matrix.ndim == 2:
-        _checked_triples(matrix)
-        offsets, indices, values = _compressed_arrays(matrix.detach())[1]
+        by_column, (offsets, indices, values) = _compressed_arrays(matrix.detach())
+        if matrix.is_cuda and values.ndim == 1:
+            arrays = for_checking(offsets), for_checking(indices)
+            check_compressed(matrix.shape, *arrays, min(len(indices), len(values)), by_column)
+        else:
+            _checked_triples(matrix)
         if not offsets[-1] == len(indices) == len(values):  # torch's conversions count on it
             found = f"{len(indices)} indices and {len(values)} values"
             raise InvalidValueError(
@@ -143,6 +148,14 @@ def _compressed_arrays(weight: torch.Tensor) -> tuple[bool, tuple[Any, Any, Any]
     return False, (weight.crow_indices(), weight.col_indices(), weight.values())
 
 
+def for_checking(indices: torch.Tensor) -> Any:
+    """Indices as the checks take them: an ndarray, or on a GPU, the tensor where it is."""
+    if not indices.is_cuda:
+        return _array(indices)
+    check_memory("a part of the sparse weight", indices)
+    return indices
+
+
 def _array(tensor: torch.Tensor) -> np.ndarray:
     check_memory("a part of the sparse weight", tensor)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
@@ -173,18 +186,20 @@ def _from_compressed(
 
 def _check_offsets(shape: tuple[int, ...], offsets: np.ndarray, lines: int, stored: int) -> None:
     if offsets.shape != (lines + 1,):
-        found = f"{offsets.size} offsets where its shape {tuple(shape)} needs {lines + 1}"
+        found = (
+            f"{math.prod(offsets.shape)} offsets where its shape {tuple(shape)} needs {lines + 1}"
+        )
         raise InvalidValueError(f"the sparse weight has {found}. {_REMEDY}")
     if offsets[0] != 0 or offsets[-1] > stored or (offsets[1:] < offsets[:-1]).any():
-        found = np.array2string(offsets, threshold=8, separator=", ")
+        found = np.array2string(np.array(offsets.tolist()), threshold=8, separator=", ")
         needed = f"start at 0, never fall, and end within its {stored} entries"
         raise InvalidValueError(f"the sparse weight's offsets {found} must {needed}. {_REMEDY}")
 
 
 def _check_range(indices: np.ndarray, size: int, what: str) -> None:
-    if indices.size == 0:
+    if 0 in indices.shape:
         return
-    for index in (indices.min(), indices.max()):
+    for index in (int(indices.min()), int(indices.max())):
         if not 0 <= index < size:
             raise InvalidValueError(
                 f"the sparse weight has the {what} {index}, outside 0 to {size - 1}. {_REMEDY}"

@@ -237,12 +237,12 @@ def test_timed_weights_are_rotated_past_l2_between_synchronisations(monkeypatch)
 @pytest.mark.filterwarnings("ignore:the machine was busy")
 @pytest.mark.slow
 def test_calibrate_bench_and_info(device, own_profile, brief, capsys):
-    where, label = ["--device", str(device), "--dtype", "fp16"], devices.gpu(device).label
+    where, label = ["--device", str(device), "--dtype", "bf16"], devices.gpu(device).label
     assert main(["calibrate", "--quick", *where]) == 0
     assert label in capsys.readouterr().out
     (made,) = store.current().sections
     assert (made.device, {"dense", "torch_csr"} <= set(made.models)) == (label, True)
-    assert sk.prepare(WEIGHT.to(device)).plan(8).reason.endswith("(calibrated)")
+    assert sk.prepare(WEIGHT.to(device, torch.bfloat16)).plan(8).reason.endswith("(calibrated)")
     assert main(["bench", "--shape=64x64", "--sparsity=2:4", "--rows=3", "--json", *where]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert {"dense", "torch_csr", "cusparselt"} <= {each["backend"] for each in result["backends"]}

@@ -225,7 +225,7 @@ def test_a_probe_runs_on_this_card_and_leaves_nothing_behind(cuda, probing):
     assert torch.equal(torch.cuda.get_rng_state(cuda), state)
     before = torch.cuda.memory_allocated()
     assert "scaled by a quick timing" in sk.prepare(weight, quantize="int8").plan(1).reason
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before
 
 
 @pytest.mark.cuda

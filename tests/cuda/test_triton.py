@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsekit as sk
-from sparsekit.backends.cuda import gaps, triton_base
+from sparsekit.backends.cuda import gaps, trial, triton_base
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.packed import planned_of
 from sparsekit.weights import synthetic
@@ -165,7 +165,7 @@ def test_a_variant_that_is_wrong_never_serves(
         is_last = function == "unpack" or variant.constants[0] in (2, 32)
         output[0] += variant.function == function and is_last
 
-    monkeypatch.setattr(triton_base, "_trials", {})
+    monkeypatch.setattr(trial, "_outcomes", {})
     interpreted.spoil = spoil
     weight, x = (mask_for(backend, (8, 64)) * torch.randn(8, 64)).half(), torch.randn(1, 64).half()
     with pytest.warns(sk.SparsekitWarning, match="failed their trial.*Check that Triton"):
@@ -180,7 +180,7 @@ def test_a_kernel_that_does_not_compile_runs_dense(interpreted, monkeypatch):
     def fail(variants, device):
         raise OSError("Python.h: No such file or directory")
 
-    monkeypatch.setattr(triton_base, "_trials", {})
+    monkeypatch.setattr(trial, "_outcomes", {})
     monkeypatch.setattr(triton_base.launching, "load", fail)
     with pytest.warns(sk.SparsekitWarning, match=r"Python\.h"):
         assert sk.prepare(torch.eye(8).half(), backend="triton_gaps").plan(1).backend == "dense"
@@ -193,11 +193,15 @@ def test_the_trial_of_gaps_has_empty_rows_full_rows_and_long_gaps():
 
 
 @pytest.mark.cuda
-@every_kernel
-def test_offsets_past_2_to_the_31(cuda, backend, quantize):
-    """The weight has over 2**32 elements, and x and y each have over 2**31."""
+def test_offsets_past_2_to_the_31(cuda):
     if torch.cuda.mem_get_info(cuda)[0] < 40e9:
         pytest.skip("it needs 40 GB")
+    for backend, quantize in KERNELS:  # one at a time, for the memory's sake
+        check_large_offsets(cuda, backend, quantize)
+
+
+def check_large_offsets(cuda, backend, quantize):
+    """The weight has over 2**32 elements, and x and y each have over 2**31."""
 
     def repeated(shape, times):
         part = (mask_for(backend, shape) * torch.randn(shape)).to(cuda, torch.bfloat16)

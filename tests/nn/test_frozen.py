@@ -152,6 +152,14 @@ def test_a_write_is_an_error_and_changes_nothing(write, mode, backend):
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
+def test_a_compiled_graph_never_ignores_another_weight():
+    layer = twins()[1][0]
+    call = torch.compile(torch.func.functional_call, backend="aot_eager")
+    for other in (nothing(layer), twins()[1][2].weight):
+        with pytest.raises(RuntimeError, match=FROZEN):
+            call(layer, {"weight": other}, X)
+
+
 def test_it_cannot_be_parametrised():
     with pytest.raises(RuntimeError, match=FROZEN):
         parametrize.register_parametrization(twins()[1][0], "weight", nn.Tanh())

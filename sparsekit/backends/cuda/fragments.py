@@ -93,7 +93,9 @@ class FragmentsLayout(TritonLayout):
         pointer, count = POINTERS[dtype], tile_rows(rows)
         first = pointer + ALIGNED, pointer, pointer, "i32", "i32", "i32" + ALIGNED
         stages = settings.stages[TILE_ROWS.index(count)]
-        registers = REGISTERS if count * settings.tiles <= 256 else None  # or it would spill
+        registers = (
+            REGISTERS if count < 32 or settings.tiles == WARPS else None
+        )  # or it would spill
         constants = count, stages, settings.tiles, self.has_pairs, settings.is_int8
         return Variant(
             "fragments", "product", first + _types(settings), constants, WARPS, registers

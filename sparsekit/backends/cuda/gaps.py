@@ -92,14 +92,8 @@ class GapsLayout(TritonLayout):
         height, shares, is_int8, _ = settings
         types = *[POINTERS[dtype]] * 3, "i32", "i32", *_types(settings)
         constants = min(rows, 2), height, shares, is_int8
-        return Variant(
-            "gaps",
-            "product",
-            types,
-            constants,
-            height * shares // 32,
-            REGISTERS if rows > 1 else None,
-        )
+        registers = REGISTERS if rows > 1 and not is_int8 else None  # int8 would spill
+        return Variant("gaps", "product", types, constants, height * shares // 32, registers)
 
     def unpack_variant(self, settings: Settings, dtype: torch.dtype) -> Variant:
         types = POINTERS[dtype] + ALIGNED, "i32" + ALIGNED, *_types(settings)
@@ -115,9 +109,7 @@ class GapsLayout(TritonLayout):
         return stored.run(variant, programs, leading)
 
     def trial_mask(self, shape: tuple[int, int]) -> Tensor:
-        """Rows that are full, empty, and of each density between."""
-        sparseness = torch.tensor([1, 2, 1 << 30, 3, 40, 10, 500], device="cpu")
-        return trial.draw(0, 1 << 30, shape) % sparseness.repeat(shape[0])[: shape[0], None] == 0
+        return trial.uneven_mask(shape)
 
 
 def _types(settings: Settings) -> tuple[str, ...]:

@@ -7,12 +7,12 @@ kernel can be right in the interpreter and wrong once it is compiled.
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
 
-from ...errors import SparsekitWarning
+from ...errors import GpuKernelError, SparsekitWarning
 from ...host.concurrency import Lock
 from ...host.modes import unwatched
 from ...weights.matrix import DenseMatrix, dtype_name
@@ -27,6 +27,7 @@ Operands = tuple[Tensor, Tensor, Tensor]  # a weight, x and a bias, on the host
 _lock = Lock()
 _passed: set[tuple[str, torch.device, torch.dtype]] = set()
 _failed: dict[tuple[str, torch.device], str] = {}
+_outcomes: dict[tuple[Hashable, torch.device], str | None] = {}  # of our own kernels
 
 
 def failure(backend: Backend, problem: Problem) -> str | None:
@@ -41,6 +42,17 @@ def failure(backend: Backend, problem: Problem) -> str | None:
             else:
                 _passed.add((*place, problem.dtype))
     return _failed.get(place)
+
+
+def require(
+    name: str, variants: Hashable, device: torch.device, attempt: Callable[[], str | None]
+) -> None:
+    """Try some variants of our own kernels, once. If they fail, raise an error each time."""
+    with _lock.current:
+        if (variants, device) not in _outcomes:
+            _outcomes[variants, device] = first_fault(attempt)
+    if fault := _outcomes[variants, device]:
+        raise GpuKernelError(f"the kernels of {name} failed their trial on {device} ({fault})")
 
 
 def _library_fault(backend: Backend, problem: Problem) -> str | None:
@@ -90,6 +102,12 @@ def mask_2_4(shape: tuple[int, int]) -> Tensor:
     groups = [kept for kept in itertools.product((False, True), repeat=4) if sum(kept) <= 2]
     chosen = draw(0, len(groups), (shape[0], shape[1] // 4))
     return torch.tensor(groups, device="cpu")[chosen].view(shape)
+
+
+def uneven_mask(shape: tuple[int, int]) -> Tensor:
+    """Rows that are full, empty, and of each density between."""
+    sparseness = torch.tensor([1, 2, 1 << 30, 3, 40, 10, 500], device="cpu")
+    return draw(1, 1 << 30, shape) % sparseness.repeat(shape[0])[: shape[0], None] == 0
 
 
 def operands(mask: Tensor, rows: int, largest: int = 3) -> Operands:

@@ -1,5 +1,6 @@
 """What the Triton backends share: the stored weight, its trial, and unpacking it for cuBLAS."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...errors import GpuKernelError
 from ...host import devices
-from ...host.concurrency import Lock
 from ...kernels.frame.slabs import round_up
 from ...weights.formats import FORMATS, INT8, Format
 from ...weights.matrix import DenseMatrix
@@ -30,8 +29,6 @@ TALLEST = 1 << 30
 TRIAL_SHAPE = (41, 3076)  # it needs padding both ways, and gives every loop several trips
 
 _DENSE = Dense()
-_lock = Lock()
-_trials: dict[tuple[Any, ...], str | None] = {}  # how each set of variants failed, if it did
 
 
 @dataclass(frozen=True)
@@ -162,15 +159,9 @@ class TritonLayout(Layout):
 
     def check(self, settings: Any, problem: Problem) -> None:
         """Compile and try each variant with these settings, once. A failure raises an error."""
-        key = self, settings, problem.dtype, problem.device
-        with _lock.current:
-            if key not in _trials:
-                _trials[key] = trial.first_fault(lambda: self._fault(settings, problem))
-        if fault := _trials[key]:
-            raise GpuKernelError(
-                f"the Triton kernels of the layout {self.name} failed their trial on "
-                f"{problem.device} ({fault})"
-            )
+        variants = tuple(self.variants(settings, problem.dtype))
+        attempt = functools.partial(self._fault, settings, problem)
+        trial.require(f"triton_{self.name}", variants, problem.device, attempt)
 
     def _fault(self, settings: Any, problem: Problem) -> str | None:
         dtype, device = problem.dtype, problem.device

@@ -87,10 +87,12 @@ class LockedParameters(dict[str, Any]):
     pruning, parametrising and `functional_call` all end here. sparsekit itself uses `update`.
     """
 
+    @uncompiled
     def __setitem__(self, name: str, value: Any) -> None:
-        is_traced = torch_private.is_exporting()  # which puts a fake one there for a while
-        is_replaced = name == "weight" and self.get(name, value) is not value
-        if (is_replaced or name == "weight_orig") and not is_traced:  # pruning starts with that
+        old = self.get(name, value)
+        # torch.export puts a fake weight here for a while, and pruning starts with `weight_orig`.
+        is_traced = any(getattr(each, "is_traced", False) for each in (old, value))
+        if name == "weight_orig" or (name == "weight" and old is not value and not is_traced):
             raise refusal()
         super().__setitem__(name, value)
 
