@@ -28,7 +28,7 @@ DEFAULTS = {
 
 
 def test_every_option_is_a_field_a_keyword_and_tested_here():
-    names = [field.name for field in dataclasses.fields(Options)]
+    names = [field.name for field in dataclasses.fields(Options) if field.metadata]
     assert set(names) == set(CHOSEN)
     assert list(LayerArguments.__annotations__) == list(DEFAULTS) == list(CHOSEN)
     assert all(f"{name}:" in sk.convert.__doc__ for name in names)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.optimize
 
 from ..backends.contract import Work
-from ..planning.cost_model import FIXED, HOST, READING, Model, combined
+from ..planning.cost_model import FIXED, HOST, READING, Model, overlapped
 
 OUTLIER = 0.1  # a relative error beyond this counts less and less
 PULL = 0.25  # towards a prior: moving one price by a whole timing costs as a 25% error does
@@ -61,7 +61,8 @@ def fit(
 
     def errors(unknowns: np.ndarray) -> np.ndarray:
         alone, read, queued, computed = (part @ unknowns for part in parts)
-        return np.log(spent / seconds + combined(alone, computed, read, queued) + 1e-9)
+        device = spent / seconds + alone + overlapped(computed, read)
+        return np.log(overlapped(device, queued) + 1e-9)
 
     anchored = anchor > 1e-6
 

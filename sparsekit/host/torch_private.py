@@ -155,6 +155,11 @@ def library_path() -> str:
     return torch._C.__file__
 
 
+def padding_of(convolution: Any) -> list[int]:
+    """What `F.pad` takes, for a layer whose `padding_mode` is not "zeros"."""
+    return convolution._reversed_padding_repeated_twice
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

@@ -49,7 +49,8 @@ class Model:
                 host += cost
             else:
                 computing += cost
-        return max(combined(fixed, computing, reading, host), 1e-9)
+        device = fixed + overlapped(computing, reading)
+        return max(overlapped(device, host) if host else device, 1e-9)
 
     def _dearest_like(self, kind: str) -> float:
         alike = [price for other, price in self.prices.items() if _part(other) == _part(kind)]
@@ -69,10 +70,9 @@ def _part(kind: str) -> Collection[str] | None:
     return next((part for part in (FIXED, READING, HOST) if kind in part), None)
 
 
-def combined(fixed: Any, computing: Any, reading: Any, host: Any) -> Any:
-    """The whole time, from those of its parts. It takes numbers or arrays."""
-    device = fixed + (computing**3 + reading**3) ** (1 / 3)
-    return (device**3 + host**3) ** (1 / 3)
+def overlapped(one: Any, other: Any) -> Any:
+    """The time of two parts that go on at once. It takes numbers or arrays."""
+    return (one**3 + other**3) ** (1 / 3)
 
 
 def on_the_device(work: Work) -> Work:

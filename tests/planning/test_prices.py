@@ -83,7 +83,7 @@ def test_calibrating_gives_it_prices(copy_of_walk, own_profile, brief):
 
 
 def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch, tmp_path):
-    for file in packaged.FOLDER.iterdir():
+    for file in packaged.FOLDER.glob("*.json"):
         (tmp_path / file.name).write_bytes(file.read_bytes())
     monkeypatch.setattr(packaged, "FOLDER", tmp_path)
     script = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "default_prices.py"))

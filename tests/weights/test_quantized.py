@@ -86,8 +86,8 @@ def test_what_cannot_be_quantised_gets_the_reason(weight, options, error, messag
         sk.prepare(weight, **{"quantize": "int8"} | options)
 
 
-def test_a_gpu_is_refused_with_the_reason():
+def test_another_accelerator_is_refused_with_the_reason():
     matrix = as_matrix(torch.eye(4))
-    matrix.device = torch.device("cuda", 0)
-    with pytest.raises(sk.UnsupportedError, match="CPU only, and the weight is on cuda:0"):
+    matrix.device = torch.device("mps")
+    with pytest.raises(sk.UnsupportedError, match="on CUDA, and the weight is on mps"):
         quantized(matrix)

@@ -51,7 +51,7 @@ def convolution(layer: Any, x: Tensor, weight: Flat) -> Tensor:
         return convolution(layer, x[None], weight)[0]
     padding = layer.padding
     if layer.padding_mode != "zeros":
-        x, padding = F.pad(x, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
+        x, padding = F.pad(x, torch_private.padding_of(layer), layer.padding_mode), 0
     found = Sliding.of(weight.shape[2:], layer.stride, padding, layer.dilation)
     if found is None:
         return layer._conv_forward(x, layer.weight, layer.bias)  # for torch's own message
