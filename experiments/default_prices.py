@@ -39,11 +39,13 @@ def with_backends(profile, measured, backends):
     return dataclasses.replace(profile, sections=tuple(sections.values()))
 
 
-def gpu_prices(device, seconds):
+def gpu_prices(device, seconds, names=("float32", "bfloat16", "float16", "int8")):
     """Without the libraries' 2:4, which differs by card, or CSR in 16 bits, which never pays."""
     sections = []
-    for name, share in {"float32": 0.1, "bfloat16": 0.3, "float16": 0.3, "int8": 0.3}.items():
-        section = gpu.measure_section(FORMATS[name], seconds * share, devices.checked(device), {})
+    for name in names:
+        section = gpu.measure_section(
+            FORMATS[name], seconds / len(names), devices.checked(device), {}
+        )
         kept = "dense", "triton_", *["torch_csr"] * (name == "float32")
         models = {n: model for n, model in section.models.items() if n.startswith(kept)}
         sections.append(dataclasses.replace(section, models=models))

@@ -3,7 +3,7 @@
     python experiments/gpu_generate.py
 
 Each variant has a process of its own, so that they compile side by side, and then they take turns.
-Together they need about 65 GB. Random weights tell speed, and nothing about quality.
+Together they need about 70 GB. Random weights tell speed, and nothing about quality.
 """
 
 import multiprocessing
@@ -39,19 +39,22 @@ def build(zeros, quantize):
     }
 
 
-def serve(variant, pipe):
+def serve(variant, pipe, building):
     """Answer each message: the first by building the model, and the rest by generating."""
     warnings.simplefilter("ignore")
     torch.cuda.init()
     pipe.recv()
-    model, facts = build(*variant)
+    with building:
+        model, facts = build(*variant)
+    print(variant, facts, flush=True)
     pipe.send(facts)
     prompt = torch.randint(1000, (1, PROMPT), device="cuda")
     while tokens := pipe.recv():
         start = time.perf_counter()
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         model.generate(prompt, do_sample=False, cache_implementation="static", **lengths).cpu()
-        pipe.send(time.perf_counter() - start)
+        pipe.send(seconds := time.perf_counter() - start)
+        print(variant, f"{tokens} tokens in {seconds:.3f} s", flush=True)
 
 
 def ask(pipe, message):
@@ -60,24 +63,31 @@ def ask(pipe, message):
 
 
 def main():
-    context, pipes, facts = multiprocessing.get_context("spawn"), [], []
+    context, pipes = multiprocessing.get_context("spawn"), []
+    building = context.Semaphore(3)  # at a time, since each is dense at first
     for variant in VARIANTS:
         ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(variant, theirs), daemon=True).start()
+        context.Process(target=serve, args=(variant, theirs, building), daemon=True).start()
         theirs.close()  # so that a process's death is noticed
         pipes.append(ours)
-    for pipe in pipes:  # one at a time, since each is dense at first
-        facts.append(ask(pipe, "build"))
-        pipe.send(TOKENS)
-    first_calls = [pipe.recv() for pipe in pipes]
-    rounds = [[(ask(pipe, TOKENS), ask(pipe, 1)) for pipe in pipes] for _ in range(ROUNDS)]
+    for quantize in (None, "int8"):  # the card is probed now, while it is idle
+        sk.prepare(
+            synthetic.pruned_on(torch.device("cuda"), (4096, 4096), 0.5).bfloat16(),
+            quantize=quantize,
+        )
+    torch.cuda.empty_cache()
+    for pipe in pipes:
+        pipe.send("build"), pipe.send(TOKENS)
+    facts = [pipe.recv() | {"first_call_s": pipe.recv()} for pipe in pipes]
+    rounds = [[ask(pipe, TOKENS) for pipe in pipes] for _ in range(ROUNDS)]
+    prompts = [[ask(pipe, 1) for pipe in pipes] for _ in range(ROUNDS)]
     results = []
     for i, (zeros, quantize) in enumerate(VARIANTS):
-        whole, prompt = (statistics.median(each[i][part] for each in rounds) for part in (0, 1))
-        speedup = statistics.median(each[0][0] / each[i][0] for each in rounds)
+        whole, prompt = (statistics.median(each[i] for each in own) for own in (rounds, prompts))
+        speedup = statistics.median(each[0] / each[i] for each in rounds)
         times = {"tokens_per_s": TOKENS / whole, "speedup": speedup, "prompt_ms": prompt * 1e3}
         case = {"zeros": zeros, "format": quantize or "bfloat16"}
-        results.append(case | times | facts[i] | {"first_call_s": first_calls[i]})
+        results.append(case | times | facts[i])
     common.publish_for_a_gpu("gpu_generate", results)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..backends.contract import MATMUL, Backend, Problem, Work
+from ..backends.counting import GPU_KNOTS
 from ..backends.cuda.fragments import Fragments
 from ..backends.cuda.gaps import Gaps
 from ..backends.cuda.triton_base import Unpacking
@@ -41,6 +42,7 @@ ROW_BANDS = [(1, 1), (2, 2), (3, 8), (9, 16), (17, 32), (33, 160), (161, 800), (
 ENTRIES = 2e5, 6e6
 WIDTH_BANDS = [(2, 4), (5, 24), (25, 80), (81, 300)]
 FEWEST_WEIGHTS = 8
+FEWEST_AT_A_KNOT = 4  # samples with at least its rows
 LARGEST_PRODUCT = {2: 4e11, 4: 2e10, 8: 1e10}  # multiply-adds, by x's bytes: about a millisecond
 LARGEST_CSR_PRODUCT = 1e9
 MOST_ROWS: dict[type, int] = {Gaps: 8, Fragments: 160, Unpacking: 1}  # more would teach nothing
@@ -210,10 +212,33 @@ def fit_models(samples: Sequence[Sample], priors: Mapping[str, Model]) -> dict[s
     models = {}
     for name, own in by_backend.items():
         revision, prior = BACKENDS[name].revision if name in BACKENDS else 1, priors.get(name)
-        device = fit([(on_the_device(each.work), each.device) for each in own], revision, prior)
+        tied = _tied_knots(own)
+        timings = [(_merged(on_the_device(each.work), tied), each.device) for each in own]
+        device = fit(timings, revision, prior)
         host = fit([(_on_the_host(each.work), each.host) for each in own], revision)
-        models[name] = dataclasses.replace(device, prices={**device.prices, **host.prices})
+        prices = {**device.prices, **{kind: device.prices[last] for kind, last in tied.items()}}
+        models[name] = dataclasses.replace(device, prices=prices | dict(host.prices))
     return models
+
+
+def _tied_knots(samples: Sequence[Sample]) -> dict[str, str]:
+    """The kinds of product that too few samples reach, each with the last kind that enough do.
+
+    Left to itself, the fit could make such products free.
+    """
+    kinds = {knot: f"products_at_{knot}_rows" for knot in GPU_KNOTS}
+    layers = [each for each in samples if not each.problem.is_matrix]
+    counted = [each.rows for each in layers if each.work.keys() & kinds.values()]
+    reached = [knot for knot in kinds if sum(rows >= knot for rows in counted) >= FEWEST_AT_A_KNOT]
+    last = max(reached, default=max(kinds))
+    return {kind: kinds[last] for knot, kind in kinds.items() if knot > last}
+
+
+def _merged(work: Work, tied: Mapping[str, str]) -> Work:
+    merged: dict[str, float] = defaultdict(float)
+    for kind, count in work.items():
+        merged[tied.get(kind, kind)] += count
+    return merged
 
 
 def _on_the_host(work: Work) -> Work:

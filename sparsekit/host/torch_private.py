@@ -356,4 +356,5 @@ def self_check() -> None:
         raise UnsupportedError(f"torch {torch.__version__} lacks {', '.join(missing)}. {REMEDY}.")
 
 
-self_check()
+with torch.inference_mode(False):  # the first use of sparsekit may be inside that mode
+    self_check()

@@ -19,9 +19,10 @@ from . import discovery, kinds, shards, stock, swap
 from .batches import Batch
 from .discovery import Globs, Site
 from .example import observe
-from .mixins import SparseLayer, running
+from .frozen import loading
+from .mixins import SparseLayer, copy_of, running
 from .tally import Tally
-from .trainable import is_quantized, resume_training, stop_training
+from .trainable import is_quantized, is_training_called_off, resume_training, stop_training
 from .verdict import Request, check_model, check_quantizable, is_settled, judge, last_request
 from .weight import SparseWeight
 
@@ -86,9 +87,12 @@ def freeze(
         )
     request = Request.checked(options, include, exclude)
     request = dataclasses.replace(request, freezes=True, generating=_generating(model))
-    model = _convert_all(model, request, example)
-    stop_training(model, lambda name: not discovery.is_chosen(name, request.exclude or ()))
-    return model
+    frozen = _convert_all(model, request, example)
+    if frozen is not model:  # a bare layer, which keeps its own bias
+        frozen.bias = copy_of(frozen._parameters["bias"])
+    stop_training(frozen, lambda name: discovery.is_chosen(name, request.exclude or ()))
+    loading.forbid(frozen)
+    return frozen
 
 
 def _generating(model: Any) -> frozenset[str]:
@@ -174,6 +178,7 @@ def restore(model: Model) -> Model:
     check_model("restore", model)
     if isinstance(model, SparseLayer):
         model = swap.successor(model)
+    trains = not is_training_called_off(model)
     places: dict[SparseWeight, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, weight in module._parameters.items():
@@ -188,7 +193,8 @@ def restore(model: Model) -> Model:
         for module in model.modules():
             if isinstance(module, SparseLayer):
                 swap.make_stock(module)
-    resume_training(model)
+    resume_training(model, trains)
+    loading.allow(model)
     last_request.pop(model, None)
     return model
 

@@ -72,6 +72,8 @@ class Site:
             return self.refusal
         if options.frozen and self.is_in_shared_memory:
             return "its weight is in shared memory, where another process may write to it"
+        if options.frozen and self.is_adapter:
+            return "it is part of an adapter, whose gradients peft turns on and off"
         if options.quantize is None:
             is_free = self.tied_to is None or self.stays_in_place(options)
             return None if is_free else needed_dense(self.tied_to)

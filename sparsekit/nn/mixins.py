@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,7 @@ class SparseLayer(nn.Module):
         own, weight = vars(self), self._parameters.get("weight")
         if isinstance(weight, SparseWeight) and weight.backing.flat is not None:
             own.update(_flat=weight.backing.flat, _parameters=LockedParameters(self._parameters))
+            weight.backing.followers[self] = weakref.ref(weight)
         elif own.pop("_flat", None) is not None:
             own["_parameters"] = dict(self._parameters)
 
@@ -99,6 +101,7 @@ class SparseLayer(nn.Module):
 
     def _apply_to_frozen(self, fn: Callable[[Tensor], Tensor], name: str) -> None:
         weight: Any = self._parameters[name]
+        layers = {self, *weight.backing.followers}  # others may share the weight
         with torch.no_grad():
             values = fn(weight)
         if values is not weight and can_wrap(values, weight.ndim):
@@ -106,7 +109,8 @@ class SparseLayer(nn.Module):
         elif values is not weight:  # it has no values now, as on the meta device
             self._parameters.update({name: nn.Parameter(values, is_meant_to_train(weight))})
             self._options = self._options.thawed()
-        self._follow_weight()
+        for layer in layers:
+            SparseLayer._follow_weight(layer)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLayer":
         """Do `.to()` and its kin, keeping a packed weight the same object.
@@ -153,7 +157,7 @@ class SparseLayer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._parameters.items():
             if isinstance(own := shards.local(weight), SparseWeight) and not keep_vars:
-                view = own.backing.surrender() if is_frozen(own) else own.lent_view()
+                view = own.data if is_frozen(own) else own.lent_view()
                 destination[prefix + name] = view if own is weight else shards.like(weight, view)
 
 

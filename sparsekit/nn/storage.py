@@ -10,8 +10,9 @@ the buffer at each call. A frozen one is packed for good.
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,6 +82,9 @@ class WeightStorage:
         self.watch, self.lock = watch, Lock()
         self.packed: PlannedWeight | None = None
         self.flat: Flat | None = None  # if it is frozen
+        # The layers that hold `flat`, each with a weak reference to its weight: `swap_tensors`
+        # refuses a tensor that has one.
+        self.followers: MutableMapping[Any, object] = weakref.WeakKeyDictionary()
         self._loan: _Loan | None = None
         self._shelf: Callable[[], Shelf | None] = lambda: None
         if isinstance(held, PlannedWeight):
@@ -149,7 +153,7 @@ class WeightStorage:
         """
         if self.options.frozen:
             with unwatched():
-                return ReadOnly(self.read())
+                return ReadOnly(self.surrender())  # a copy, since `other.data = it` is unguarded
         with self.lock.current, unwatched():
             if self.packed is not None:
                 buffer = self.shelved(self.packed) if unpacked is None else unpacked
@@ -164,7 +168,10 @@ class WeightStorage:
     def surrender(self) -> Tensor:
         """The values, for an owner who may write to them. For a frozen weight, that is a copy."""
         with unwatched():
-            return self.read().clone() if self.options.frozen else self.lend().data
+            if self.flat is None:
+                return self.lend().data
+            values = self.read()
+            return values.clone() if aliases.share_storage(values, self.flat.data) else values
 
     @uncompiled
     def successor(self, buffer: Tensor) -> "WeightStorage":

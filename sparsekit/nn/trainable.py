@@ -55,17 +55,28 @@ def before_setting_requires_grad(weight: Tensor, requires_grad: bool = True) -> 
     vars(weight).pop(_THAWS, None)
 
 
-def stop_training(model: nn.Module, is_chosen: Callable[[str], bool]) -> None:
-    """Turn off the gradients of the chosen modules' other parameters, until `resume_training`."""
-    for name, module in model.named_modules():
-        for own, parameter in module.named_parameters(recurse=False):
-            if parameter.requires_grad and is_chosen(name) and not nn.parameter.is_lazy(parameter):
-                vars(module)[_THAWS] = (*vars(module).get(_THAWS, ()), own)
-                parameter.requires_grad_(False)
+def stop_training(model: nn.Module, is_spared: Callable[[str], bool]) -> None:
+    """Turn off all gradients but those of the spared modules, until `resume_training`."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    spared = {each for name, module in modules if is_spared(name) for each in module.parameters()}
+    for module in model.modules():
+        for name, each in module.named_parameters(recurse=False):
+            if each.requires_grad and each not in spared and not nn.parameter.is_lazy(each):
+                vars(module)[_THAWS] = (*vars(module).get(_THAWS, ()), name)
+                each.requires_grad_(False).grad = None
 
 
-def resume_training(model: nn.Module) -> None:
+def is_training_called_off(model: nn.Module) -> bool:
+    """Whether `requires_grad` was set to False throughout since it was frozen, as peft does.
+
+    Only the frozen weights can tell.
+    """
+    weights = list(filter(is_frozen, model.parameters()))
+    return bool(weights) and not any(_THAWS in vars(each) for each in weights)
+
+
+def resume_training(model: nn.Module, is_wanted: bool) -> None:
     for module in model.modules():
         for name in vars(module).pop(_THAWS, ()):
-            if (parameter := module._parameters.get(name)) is not None:
+            if is_wanted and (parameter := module._parameters.get(name)) is not None:
                 parameter.requires_grad_(True)

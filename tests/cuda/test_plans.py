@@ -89,6 +89,14 @@ def test_by_default_no_planned_row_count_is_much_slower_than_stock(
         assert plan.seconds <= 1.1 * own(DENSE, rows).seconds
 
 
+@pytest.mark.parametrize("rows", [16, 64, 256, 1024, 4096, 20_000])
+def test_no_product_is_free(described, rows):
+    here = Problem.here(imagined((4096, 4096), 0.5, False), torch.float32, CPU)
+    own = estimator_for(dataclasses.replace(here, is_frozen=True))
+    assert own(BACKENDS["torch_csr"], rows).seconds > 2 * own(DENSE, rows).seconds
+    assert 2 * 4096**2 * rows / own(DENSE, rows).seconds < 67e12  # an H100's peak, in float32
+
+
 def test_an_eager_layer_pays_for_the_host_and_a_frozen_one_does_not(described):
     gains = {}
     for is_frozen in (False, True):

@@ -25,6 +25,7 @@ from ..helpers import (
     mlp,
     pruned_like,
     pruned_linear,
+    run_python,
     weight_for,
 )
 from .test_transformers import IDS, MODELS
@@ -132,6 +133,7 @@ WRITES = {
     "assigned": lambda layer: setattr(layer, "weight", nn.Parameter(nothing(layer))),
     "deleted": lambda layer: delattr(layer, "weight"),
     "loaded": lambda layer: layer.load_state_dict(layer.state_dict()),
+    "state": lambda layer: layer.state_dict()["weight"].zero_(),
     "assigned by loading": lambda layer: layer.load_state_dict(layer.state_dict(), assign=True),
     "functional": lambda layer: torch.func.functional_call(layer, {"weight": nothing(layer)}, X),
     "pruned": lambda layer: sk.prune(layer, 0.95),
@@ -152,6 +154,36 @@ def test_a_write_is_an_error_and_changes_nothing(write, mode, backend):
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_refused_load_changes_nothing(swaps, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+    stock = nn.Sequential(nn.LayerNorm(32), mlp(0.8, 32))
+    ours = pickle.loads(pickle.dumps(sk.freeze(copy.deepcopy(stock), backend="numba")))
+    for module in (ours, ours[1], ours[1][0]):
+        with pytest.raises(RuntimeError, match=FROZEN):
+            module.load_state_dict({k: v + 1 for k, v in module.state_dict().items()}, assign=swaps)
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        torch.utils.swap_tensors(ours[1][0].weight, nn.Parameter(nothing(ours[1][0])))
+    ours.load_state_dict({"0.bias": torch.zeros(32)}, strict=False)
+    torch.testing.assert_close(ours(X), stock(X))
+    assert b"sparsekit" not in pickle.dumps(sk.restore(ours))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_its_state_makes_a_stock_model_that_trains(assign):
+    ours, other = twins(backend="dense")[1], mlp(0.5, 32)
+    before = ours[0].weight.clone()
+    other.load_state_dict(ours.state_dict(), assign=assign)
+    assert {type(each) for each in other.parameters()} == {nn.Parameter}
+    torch.testing.assert_close(other(X), ours(X))
+    other(X).sum().backward()
+    torch.optim.SGD(other.parameters(), 1.0).step()
+    assert not torch.equal(other[0].weight, before)
+    assert torch.equal(ours[0].weight, before)
+    state = saved_and_loaded(ours.state_dict())
+    assert {type(each) for each in state.values()} == {torch.Tensor}
+
+
 def test_a_compiled_graph_never_ignores_another_weight():
     layer = twins()[1][0]
     call = torch.compile(torch.func.functional_call, backend="aot_eager")
@@ -161,8 +193,10 @@ def test_a_compiled_graph_never_ignores_another_weight():
 
 
 def test_it_cannot_be_parametrised():
-    with pytest.raises(RuntimeError, match=FROZEN):
-        parametrize.register_parametrization(twins()[1][0], "weight", nn.Tanh())
+    stock, ours = twins()
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        parametrize.register_parametrization(ours[0], "weight", nn.Tanh())
+    torch.testing.assert_close(ours(X), stock(X))
 
 
 @pytest.mark.parametrize("backend", ["numba", "dense"])
@@ -185,7 +219,9 @@ def test_the_weight_reads_as_a_stock_one(backend):
     assert repr(ours[0].weight.data) == repr(stock[0].weight.data)
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(ours[0].weight)[0] = 1
-    ours.state_dict()["0.weight"].zero_()  # a copy
+    other = nn.Linear(32, 32)
+    other.weight.data = ours[0].weight.data
+    other.weight.data.zero_()  # a copy
     ours.share_memory()
     torch.testing.assert_close(traced(ours, X), stock(X))
 
@@ -261,6 +297,47 @@ def test_x_and_what_is_excluded_get_gradients_eager_and_compiled():
     assert ours[2].bias.grad is None
 
 
+def test_an_excluded_layer_trains_though_it_is_tied_and_old_gradients_are_dropped():
+    model = nn.Sequential(nn.Embedding(32, 32), pruned_linear(32, 32), nn.Linear(32, 32))
+    model[2].weight = model[0].weight
+    model(torch.arange(5)).sum().backward()
+    sk.freeze(model, backend="numba", exclude="2")
+    trained = [name for name, each in model.named_parameters() if each.requires_grad]
+    assert trained == ["0.weight", "2.bias"]
+    assert model[1].bias.grad is None
+
+
+@pytest.mark.parametrize("is_frozen_first", [False, True])
+@pytest.mark.slow
+def test_lora_is_switched_off_and_on_and_alone_trains_once_restored(is_frozen_first):
+    peft = pytest.importorskip("peft")
+    stock = mlp(0.8, 32).append(nn.LayerNorm(32))
+    model = copy.deepcopy(stock)
+    config = peft.LoraConfig(target_modules=["0"], modules_to_save=["2"], init_lora_weights=False)
+    model = sk.freeze(model, backend="numba", exclude="2") if is_frozen_first else model
+    model = peft.get_peft_model(model, config)
+    trained = {name for name, each in model.named_parameters() if "default" in name}
+    adapted = model(X)
+    model = model if is_frozen_first else sk.freeze(model, backend="numba")
+    with model.disable_adapter():
+        torch.testing.assert_close(model(X), stock(X))
+    model.set_adapter("default")
+    torch.testing.assert_close(model(X), adapted)
+    named = sk.restore(model).named_parameters()
+    assert {name for name, each in named if each.requires_grad} == trained
+
+
+@pytest.mark.slow
+def test_the_first_use_may_be_in_inference_mode():
+    run_python("""
+        import torch, sparsekit as sk
+        layer, x = torch.nn.Linear(8, 8), torch.ones(8)
+        with torch.inference_mode():
+            frozen = sk.freeze(layer, backend="dense")
+        assert torch.allclose(frozen(x), layer(x))
+    """)
+
+
 def test_an_exported_model_holds_torchs_own_operators():
     stock, ours = twins()
     program = torch.export.export(ours, (X,))
@@ -322,7 +399,10 @@ def test_a_shared_weight_a_mask_and_a_bare_layer():
     sk.freeze(ours, backend="numba").double()
     assert ours[0]._flat is ours[1]._flat
     torch.testing.assert_close(traced(ours, X.double()), stock.double()(X.double()))
+    ours[0].bfloat16().double()  # which rounds the other layer's weight too
+    assert torch.equal(traced(ours, X.double()), ours(X.double()))
     bare = sk.freeze(stock[0], backend="numba")
+    assert (stock[0].bias.requires_grad, bare.bias.requires_grad) == (True, False)
     assert (type(stock[0]), type(bare)) == (nn.Linear, sk.SparseLinear)
     sk.SparseLinear.from_linear(bare).weight.data.zero_()  # that copy is not frozen
 

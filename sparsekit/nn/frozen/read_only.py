@@ -21,7 +21,7 @@ def refusal() -> OperandError:
 
 
 class ReadOnly(Tensor):
-    """What `weight.data` and views of a frozen weight are: its values, which refuse writes."""
+    """A copy of a frozen weight's values that refuses writes: its `.data`, views and state."""
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -51,6 +51,12 @@ class ReadOnly(Tensor):
             return cls(result) if is_view else result
 
         return tree_map_only(Tensor, guarded, func(*args, **kwargs))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != torch_private.PARAMETER_FLAG:
+            return super().__setattr__(name, value)
+        # `nn.Parameter(values)` is someone else's weight, as after `load_state_dict(assign=True)`.
+        torch.utils.swap_tensors(self, torch.nn.Parameter(self._values(), self.requires_grad))
 
     def _values(self) -> Tensor:
         with torch_private.without_subclass_dispatch(), torch.inference_mode(False):
