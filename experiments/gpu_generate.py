@@ -53,8 +53,7 @@ def serve(variant, pipe, building):
         start = time.perf_counter()
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
         model.generate(prompt, do_sample=False, cache_implementation="static", **lengths).cpu()
-        pipe.send(seconds := time.perf_counter() - start)
-        print(variant, f"{tokens} tokens in {seconds:.3f} s", flush=True)
+        pipe.send(time.perf_counter() - start)
 
 
 def ask(pipe, message):
@@ -81,6 +80,8 @@ def main():
     facts = [pipe.recv() | {"first_call_s": pipe.recv()} for pipe in pipes]
     rounds = [[ask(pipe, TOKENS) for pipe in pipes] for _ in range(ROUNDS)]
     prompts = [[ask(pipe, 1) for pipe in pipes] for _ in range(ROUNDS)]
+    for pipe in pipes:
+        pipe.send(None)
     results = []
     for i, (zeros, quantize) in enumerate(VARIANTS):
         whole, prompt = (statistics.median(each[i] for each in own) for own in (rounds, prompts))

@@ -31,7 +31,10 @@ class SparseLayer(nn.Module):
     _stock: type[nn.Module]  # the class that it is mixed into
     _options: Options
     _use: Use
-    _flat: Flat | None = None  # a frozen weight, as compiled graphs take it
+    # A frozen weight's `Flat`, in two parts. Dynamo checks a compiled graph's inputs at each call,
+    # and is quickest for a module that holds only parameters and constants.
+    _flat_data: Any = None
+    _flat_facts: Any = None
 
     def plan(self, rows: int) -> Plan:
         """How a call with this many rows would run now."""
@@ -51,12 +54,12 @@ class SparseLayer(nn.Module):
     def extra_repr(self) -> str:
         quantize = self._options.quantize
         text = super().extra_repr() + (f", quantize={quantize!r}" if quantize else "")
-        return text if self._flat is None else f"{text}, frozen"
+        return text if self._flat_data is None else f"{text}, frozen"
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__() | {"_parameters": dict(self._parameters)}
-        state.pop("_flat", None)  # it suits one machine, and the weight has the values
-        return state
+        # The flat form suits one machine, and the weight has the values.
+        return {name: each for name, each in state.items() if not name.startswith("_flat_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -68,9 +71,11 @@ class SparseLayer(nn.Module):
         """Lock a frozen weight in its place and note its flat form, or undo both if it is gone."""
         own, weight = vars(self), self._parameters.get("weight")
         if isinstance(weight, SparseWeight) and weight.backing.flat is not None:
-            own.update(_flat=weight.backing.flat, _parameters=LockedParameters(self._parameters))
+            flat, locked = weight.backing.flat, LockedParameters(self._parameters)
+            own.update(_flat_data=flat.data, _flat_facts=flat[1:], _parameters=locked)
             weight.backing.followers[self] = weakref.ref(weight)
-        elif own.pop("_flat", None) is not None:
+        elif own.pop("_flat_data", None) is not None:
+            del own["_flat_facts"]
             own["_parameters"] = dict(self._parameters)
 
     def _set_options(self, options: Options) -> None:
@@ -163,8 +168,8 @@ class SparseLayer(nn.Module):
 
 class LinearLayer(SparseLayer):
     def forward(self, input: Tensor) -> Tensor:
-        if is_compiling() and self._flat is not None and frozen.takes(input, self.bias):
-            return frozen.linear(input, self._flat, self.bias)
+        if is_compiling() and self._flat_data is not None and frozen.takes(input, self.bias):
+            return frozen.linear(input, Flat(self._flat_data, *self._flat_facts), self.bias)
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -216,8 +221,8 @@ class ConvolutionLayer(SparseLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """A packed weight takes over the function that the stock `_conv_forward` calls."""
-        if is_compiling() and self._flat is not None and frozen.takes(input, self.bias):
-            return frozen.convolution(self, input, self._flat)
+        if is_compiling() and self._flat_data is not None and frozen.takes(input, self.bias):
+            return frozen.convolution(self, input, Flat(self._flat_data, *self._flat_facts))
         weight, bias = self.weight, self.bias
         if type(weight) is not SparseWeight:
             if not is_compiling():

@@ -45,7 +45,7 @@ def test_a_frozen_model_is_traced_as_plain_tensors(gpu, backend, quantize):
     y = ours(x)
     assert torch.equal(traced(ours, x), y)
     assert_near(y, stock(x))
-    flat = ours[2]._flat
+    flat = ours[2].weight.backing.flat
     assert torch.equal(
         operators.LINEAR(x, flat.data.clone(), None, flat.description, 40), ours[2](x)
     )

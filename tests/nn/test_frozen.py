@@ -106,8 +106,8 @@ def test_the_operator_needs_nothing_but_its_arguments(backend):
         return
     layer, x = sk.freeze(stock, backend=backend, quantize=quantize), torch.randn(19, 136)
     expected, bias = layer(x), layer.bias
-    data, description = layer._flat.data.clone(), layer._flat.description
-    layer._flat.data.zero_()
+    data, description = layer._flat_data.clone(), layer.weight.backing.flat.description
+    layer._flat_data.zero_()
     assert torch.equal(operators.LINEAR(x, data, bias, description, 36), expected)
     if backend == "numba_walk":
         torch.library.opcheck(operators.LINEAR, (x, data, bias, description, 36))
@@ -360,7 +360,7 @@ def test_inductor_compiles_it_for_any_row_count_and_nothing_is_kept_afterwards()
     for rows in (2, 19, 100):
         x = torch.randn(32, rows).T
         torch.testing.assert_close(compiled(x), stock(x))
-    key, planned = id(ours[0]._flat.data), weakref.ref(ours[0].weight.backing.packed)
+    key, planned = id(ours[0]._flat_data), weakref.ref(ours[0].weight.backing.packed)
     assert key in flat._plans
     del ours, compiled
     torch.compiler.reset()
@@ -397,7 +397,7 @@ def test_a_shared_weight_a_mask_and_a_bare_layer():
     for model in (stock, ours):
         prune.l1_unstructured(model[2], "weight", 0.9)
     sk.freeze(ours, backend="numba").double()
-    assert ours[0]._flat is ours[1]._flat
+    assert ours[0]._flat_data is ours[1]._flat_data
     torch.testing.assert_close(traced(ours, X.double()), stock.double()(X.double()))
     ours[0].bfloat16().double()  # which rounds the other layer's weight too
     assert torch.equal(traced(ours, X.double()), ours(X.double()))

@@ -10,7 +10,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...backends.contract import Layout, Problem, Stored
 from ...backends.registry import BACKENDS
@@ -37,8 +37,12 @@ class Flat(NamedTuple):
     data: Tensor
     description: str  # JSON
     shape: tuple[int, ...]  # (out, in), or a convolution's own
-    dtype: torch.dtype
+    dtype_name: str
     is_channels_last: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype_name)
 
     @property
     def device(self) -> torch.device:
@@ -60,7 +64,7 @@ def flatten(planned: PlannedWeight) -> Flat:
                 size += round_up(each.nbytes, ALIGNMENT)
             arrays += tensors
             layouts.append((facts, places))
-        data = _empty(size + ALIGNMENT, planned.device)
+        data = nn.Parameter(_empty(size + ALIGNMENT, planned.device), requires_grad=False)
         targets = [_view(data, *place) for _, places in layouts for place in places]
         for target, array in zip(targets, arrays, strict=True):
             target.copy_(array)
@@ -70,7 +74,7 @@ def flatten(planned: PlannedWeight) -> Flat:
     _remember(data, description, planned)
     shape = problem.filter.weight_shape(planned.shape) if problem.filter else planned.shape
     is_last = problem.filter is not None and problem.filter.is_channels_last
-    return Flat(data, description, shape, planned.dtype, is_last)
+    return Flat(data, description, shape, dtype_name(planned.dtype), is_last)
 
 
 def planned_for(data: Tensor, description: str) -> PlannedWeight:
