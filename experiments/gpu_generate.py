@@ -30,13 +30,9 @@ def build(zeros, quantize):
         if isinstance(layer, torch.nn.Linear):
             values = synthetic.pruned_on(model.device, layer.weight.shape, zeros)
             layer.weight.copy_(values / 10)
-    start = time.perf_counter()
     model = sk.freeze(model, quantize=quantize) if zeros or quantize else model
     torch.cuda.empty_cache()
-    return model, {
-        "GB": torch.cuda.memory_allocated() / 1e9,
-        "freeze_s": time.perf_counter() - start,
-    }
+    return model, {"GB": torch.cuda.memory_allocated() / 1e9}
 
 
 def serve(variant, pipe, building):
@@ -46,7 +42,6 @@ def serve(variant, pipe, building):
     pipe.recv()
     with building:
         model, facts = build(*variant)
-    print(variant, facts, flush=True)
     pipe.send(facts)
     prompt = torch.randint(1000, (1, PROMPT), device="cuda")
     while tokens := pipe.recv():

@@ -65,6 +65,8 @@ def measure(weight, quantize, rows):
     calls = {name: [functools.partial(each, x) for each in own] for name, own in models.items()}
     if not all(reference.accepts(calls[name][0]()[-4:]) for name in ("frozen", "converted")):
         raise SystemExit(f"a result is wrong for {tuple(weight.shape)} at {rows} rows")
+    for call in itertools.chain(*calls.values()):  # each copy's first call plans its route
+        call()
     graph = gpu_timing.on_the_device({n: calls[n] for n in ("stock", "frozen")}, weight.device, 9)
     eager = {name: in_turn(calls[name]) for name in ("stock", "converted")}
     eager = Timer(7, 0.003, 0).on(weight.device).race(eager)
