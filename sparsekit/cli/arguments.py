@@ -85,7 +85,7 @@ def parser() -> argparse.ArgumentParser:
     efforts = calibrate.add_mutually_exclusive_group()
     for effort, takes in [("quick", "about 20 seconds"), ("thorough", "about 7 minutes")]:
         efforts.add_argument(
-            f"--{effort}", dest="effort", action="store_const", const=effort, help=f"take {takes}"
+            f"--{effort}", dest="effort", action="store_const", const=effort, help=f"on a CPU, {takes}"
         )
     calibrate.set_defaults(effort="default")
     calibrate.add_argument(
@@ -165,7 +165,7 @@ def _add_conditions(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--dtype", type=parse_dtype, choices=DTYPES, help="default: the file's, or float32"
     )
-    _add_quantize(command, "round the weights and each input to bytes")
+    _add_quantize(command, "round the weights to bytes, and on a CPU each input too")
     command.add_argument("--threads", type=_threads, metavar="N", help="default: torch's")
     command.add_argument("--device", default="cpu", help=_DEVICE)
 
