@@ -85,7 +85,11 @@ def parser() -> argparse.ArgumentParser:
     efforts = calibrate.add_mutually_exclusive_group()
     for effort, takes in [("quick", "about 20 seconds"), ("thorough", "about 7 minutes")]:
         efforts.add_argument(
-            f"--{effort}", dest="effort", action="store_const", const=effort, help=f"on a CPU, {takes}"
+            f"--{effort}",
+            dest="effort",
+            action="store_const",
+            const=effort,
+            help=f"on a CPU, {takes}",
         )
     calibrate.set_defaults(effort="default")
     calibrate.add_argument(
