@@ -29,7 +29,7 @@ from sparsekit.files.matrices import read_matrix
 from sparsekit.kernels.jit.compiler import working_clock
 from sparsekit.options import Options
 from sparsekit.planned import problem_of
-from sparsekit.planning import packaged, planner, probing
+from sparsekit.planning import choice, packaged, planner, probing
 from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.prices import price
 from sparsekit.planning.rescaling import rescaled
@@ -81,7 +81,7 @@ def score(pricings, cases):
     for problem, rows, rough, times in cases:
         estimator = Estimator(problem, pricings[dtype_name(problem.dtype)])
         options = Options((rows,), None, float("inf"))
-        chosen = planner.plan(estimator, planner.select(estimator, options), options, rows).backend
+        chosen = choice.plan(estimator, planner.select(estimator, options), options, rows).backend
         predicted = {b.name: estimator(b, rows).seconds for b in planner.candidates(problem, None)}
         regrets.append(max(1.0, (rough | times)[chosen] / min(times.values())))
         ratios = {name: predicted[name] / seconds for name, seconds in times.items()}

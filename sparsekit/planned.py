@@ -25,7 +25,7 @@ from .kernels.dense import zeros
 from .kernels.images.geometry import Geometry
 from .matrices.pattern import Pattern
 from .options import Options, checked_rows
-from .planning import first_use, planner, store
+from .planning import choice, first_use, planner, store
 from .planning.estimator import Estimator
 from .planning.measuring import measured
 from .planning.planner import Plan, Selection
@@ -84,6 +84,11 @@ class PlannedWeight:
         except KernelError as error:
             self._fall_back(source, error)
 
+    def _safe_in_graphs(self, run: Run, stored: Stored) -> Run:
+        if self.device.type != "cuda" or self.options.frozen:  # which is never repacked
+            return run
+        return functools.partial(_run_for_graphs, run, stored)
+
     def _forget_runs(self) -> None:
         self.routes: dict[tuple[torch.Size, Hashable, int], Route] = {}  # filled by its callers
         self.last_route: Route | None = None
@@ -106,7 +111,7 @@ class PlannedWeight:
         plan = plans.get(key) if type(rows) is int else None
         if plan is None:
             estimator = self.current_estimator().doing(operation)
-            plan = planner.plan(estimator, self.selection, self.options, checked_rows(rows, 0))
+            plan = choice.plan(estimator, self.selection, self.options, checked_rows(rows, 0))
             remember(plans, key, plan)
         return plan
 
@@ -175,8 +180,7 @@ class PlannedWeight:
             stored = self.stored[backend.layout]
             bind = backend.bind if operation == LINEAR else backend.bind_matmul
             run = bind(stored, self.current_estimator().problem, leading)
-            if self.device.type == "cuda" and not self.options.frozen:  # which is never repacked
-                run = functools.partial(_run_for_graphs, run, stored)
+            run = self._safe_in_graphs(run, stored)
             remember(self._runs, key, run)
         return run
 
@@ -189,8 +193,7 @@ class PlannedWeight:
             backend = BACKENDS[self.plan(image.positions).backend]
             problem = self.current_estimator().problem
             run = backend.bind_convolution(self.stored[backend.layout], problem, image)
-            if self.device.type == "cuda" and not self.options.frozen:
-                run = functools.partial(_run_for_graphs, run, self.stored[backend.layout])
+            run = self._safe_in_graphs(run, self.stored[backend.layout])
             remember(self._runs, key, run)
         return run
 

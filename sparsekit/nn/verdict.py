@@ -17,8 +17,9 @@ from ..host.modes import unwatched
 from ..options import DEFAULT_ROWS, Given, Options, checked
 from ..planned import PlannedWeight, decide, problem_of, unanalysed
 from ..planning import first_use
+from ..planning.choice import lacking_int8, remedy, until_calibrated
 from ..planning.estimator import Estimator
-from ..planning.planner import Selection, candidates, lacking_int8, remedy, until_calibrated
+from ..planning.planner import Selection, candidates
 from ..weights.matrix import DenseMatrix, Matrix
 from ..weights.quantized import as_asked, check_finite, check_supported
 from ..weights.structure import imagined

@@ -20,7 +20,7 @@ from ..host.timing import Cold, Timer, Timing
 from ..options import Options
 from ..packed import PackedWeight
 from ..planned import PlannedWeight, decide, pack
-from ..planning import planner
+from ..planning import choice, planner
 from ..planning.measuring import Contest, in_turn, operands, with_copies
 from ..planning.planner import Selection
 from ..weights import quantized
@@ -75,7 +75,7 @@ def benchmark(
             calls[name] = functools.partial(run, x, packed, offset)
         calls |= on_a_gpu.int8_calls(x, bias) if on_a_gpu else {}
         progress(f"timing {text.plural(rows, 'row')}")
-        plan = planner.plan(estimator, selection, options, rows)
+        plan = choice.plan(estimator, selection, options, rows)
         timings = _race(
             calls, {plan.backend, *int8_names}, contest.cold(calls, rows), problem.device
         )

@@ -10,7 +10,7 @@ from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE
 from ..options import Options
 from ..planned import estimator_for
-from ..planning import planner
+from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.prices import UNKNOWN, Pricing
 from ..weights import quantized
@@ -36,7 +36,7 @@ def as_planned(estimator: Estimator, rows: tuple[int, ...]) -> list[float]:
     """The seconds at each row count, on the layouts that default options would hold for them."""
     options = Options(tuple(sorted(set(rows))))
     selection = planner.select(estimator, options)
-    return [planner.plan(estimator, selection, options, count).seconds for count in rows]
+    return [choice.plan(estimator, selection, options, count).seconds for count in rows]
 
 
 def fastest(

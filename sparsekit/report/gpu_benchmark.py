@@ -15,7 +15,7 @@ from ..host.timing import Timing
 from ..options import Options
 from ..packed import PackedWeight
 from ..planned import PlannedWeight, estimator_for, problem_of
-from ..planning import planner
+from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.measuring import Contest, in_turn
 from ..planning.planner import Selection
@@ -54,9 +54,7 @@ class OnAGpu:
     def add_to(self, result: dict[str, Any], eager: Mapping[str, Timing]) -> None:
         """Add the graph's figures to one row count's. Its choice is as `freeze` would make it."""
         rows, options = result["rows"], dataclasses.replace(self.options, rows=(result["rows"],))
-        chosen = planner.plan(
-            self.estimator, planner.select(self.estimator, options), options, rows
-        )
+        chosen = choice.plan(self.estimator, planner.select(self.estimator, options), options, rows)
         names = [
             each["backend"] for each in result["backends"] if each["seconds"] < SLOWEST_CAPTURED
         ]

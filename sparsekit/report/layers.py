@@ -12,7 +12,7 @@ from ..backends.registry import BACKENDS, DENSE
 from ..files.roles import EMBEDDINGS
 from ..nn.verdict import Request
 from ..options import Options
-from ..planning import planner
+from ..planning import choice
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
@@ -85,7 +85,7 @@ class Layer:
 def _plan(
     estimator: Estimator, selection: Selection, options: Options, rows: int
 ) -> dict[str, Any]:
-    plan, stock = planner.plan(estimator, selection, options, rows), estimator(DENSE, rows).seconds
+    plan, stock = choice.plan(estimator, selection, options, rows), estimator(DENSE, rows).seconds
     backend = BACKENDS[plan.backend]
     best = plan.seconds if backend is DENSE else crossover.best_float(estimator, rows)
     unpruned = plan.seconds if backend.layout.is_dense else crossover.unpruned(estimator, rows)

@@ -7,7 +7,7 @@ from ..backends.contract import MATMUL, Problem, is_beyond_layers
 from ..backends.csr_counting import SCIPY, csr_bytes, csr_work
 from ..backends.registry import BACKENDS, TORCH_CSR
 from ..options import Options
-from ..planning import planner
+from ..planning import choice
 from ..planning.estimator import TIMED, Estimate, Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
@@ -37,7 +37,7 @@ def facts(
 def _plan(
     estimator: Estimator, selection: Selection, options: Options, columns: int
 ) -> dict[str, Any]:
-    problem, plan = estimator.problem, planner.plan(estimator, selection, options, columns)
+    problem, plan = estimator.problem, choice.plan(estimator, selection, options, columns)
     own = estimator(BACKENDS[plan.backend], columns)
     peers: dict[str, Estimate | None] = {"scipy": None, "torch_csr": None}
     if problem.hardware == "cpu" and problem.dtype.itemsize > 2:  # scipy has no 16-bit floats

@@ -15,7 +15,7 @@ from ..nn.verdict import Request
 from ..options import Options
 from ..packed import PackedWeight, matrix_of, planned_of
 from ..planned import decide, estimator_for, problem_of
-from ..planning import planner
+from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
@@ -181,7 +181,7 @@ def _facts(
 def _plan(
     estimator: Estimator, selection: Selection, options: Options, rows: int
 ) -> dict[str, Any]:
-    problem, plan = estimator.problem, planner.plan(estimator, selection, options, rows)
+    problem, plan = estimator.problem, choice.plan(estimator, selection, options, rows)
     times = {backend: estimator(backend, rows) for backend in planner.contenders(problem)}
     times = {backend: time for backend, time in times.items() if time.basis != UNKNOWN}
     if not {DENSE, BACKENDS[plan.backend]} <= times.keys():

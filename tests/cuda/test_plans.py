@@ -20,7 +20,7 @@ from sparsekit.cli.main import main
 from sparsekit.host.timing import Timing
 from sparsekit.options import Options
 from sparsekit.planned import estimator_for
-from sparsekit.planning import first_use, gpu_probing, packaged, planner, probed, store
+from sparsekit.planning import choice, first_use, gpu_probing, packaged, planner, probed, store
 from sparsekit.planning.cost_model import on_the_device
 from sparsekit.planning.measuring import Contest
 from sparsekit.planning.profiles import Profile, this_machine
@@ -44,7 +44,7 @@ def estimator(shape, zeros, format="bfloat16", is_frozen=True):
 def plans(own, counts, **options):
     options = Options(**options)
     selection = planner.select(own, options)
-    return [planner.plan(own, selection, options, rows) for rows in counts]
+    return [choice.plan(own, selection, options, rows) for rows in counts]
 
 
 def chosen(own, counts, **options):

@@ -8,7 +8,7 @@ from sparsekit.backends.contract import LINEAR
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.options import Options
 from sparsekit.planned import estimator_for
-from sparsekit.planning import planner, rounding
+from sparsekit.planning import choice, planner, rounding
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.estimator import Estimate, Estimator
 from sparsekit.planning.prices import Pricing
@@ -34,7 +34,7 @@ def decide(times, sparsity=0.5, error=0.05, planned=ROWS, **options):
         Options(planned, **options),
     )
     selection = planner.select(estimator, options)
-    return [planner.plan(estimator, selection, options, rows) for rows in ROWS]
+    return [choice.plan(estimator, selection, options, rows) for rows in ROWS]
 
 
 EXPAND, WALK, LOOKUP, LISTS = (
@@ -127,7 +127,7 @@ def test_a_reason_names_the_true_cause(times, options, cause):
 
 def test_a_weight_that_is_read_in_place_is_not_said_to_have_no_zeros():
     estimator, options = Estimator(problem(sparsity=0), SLOW), Options(ROWS)
-    plan = planner.plan(estimator, planner.select_in_place(estimator, options), options, 1)
+    plan = choice.plan(estimator, planner.select_in_place(estimator, options), options, 1)
     assert "read where it lies" in plan.reason
 
 
@@ -234,4 +234,4 @@ def test_a_tie_on_one_layout_goes_to_the_kernel_that_computes_less(reading, expe
     estimator = Estimator(weight, Pricing({**SLOW.models, **models}, SLOW.bases))
     assert estimator(BACKENDS[LISTS], 1).seconds == pytest.approx(1)
     selection = planner.select(estimator, options)
-    assert planner.plan(estimator, selection, options, 1).backend == expected
+    assert choice.plan(estimator, selection, options, 1).backend == expected

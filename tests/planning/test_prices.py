@@ -15,7 +15,7 @@ from sparsekit.backends.registry import BACKENDS, DENSE
 from sparsekit.cli.main import main
 from sparsekit.options import Options
 from sparsekit.planned import pack
-from sparsekit.planning import packaged, planner, prices, store
+from sparsekit.planning import choice, packaged, planner, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.profiles import Profile, Section, decode, encode
@@ -186,7 +186,7 @@ def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypa
     asked = dataclasses.replace(problem(sparsity=0.5, is_2_4=True, block=(4, 2)), format=new)
     assert planner.candidates(asked, None) == [DENSE]
     estimator = Estimator(asked, prices.price(None, "cpu", "int4", 2))
-    plan = planner.plan(estimator, planner.select(estimator, Options()), Options(), 8)
+    plan = choice.plan(estimator, planner.select(estimator, Options()), Options(), 8)
     assert (plan.backend, math.isnan(plan.seconds)) == ("dense", True)
 
 

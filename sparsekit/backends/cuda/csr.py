@@ -17,7 +17,7 @@ from ..source import WIDEST, Source, warn_of_failure
 from ..torch_csr import Compressed, TorchCsr, too_large
 from . import launching, trial
 from .launching import ALIGNED, Variant
-from .semi_structured import padded
+from .semi_structured import ALIGNMENT, padded
 
 WIDEST_TILE = 128  # columns of b for one program
 TRIAL_SHAPE = (37, 5000)  # its longest row takes two trips to add up
@@ -50,7 +50,7 @@ def _bound(stored: Compressed, columns: int) -> Run:
     with_spares = stored.pieces[0].shape[1] + stored.pieces[1].shape[1]
 
     def run(b: Tensor, _bias: Tensor | None, _keeps_alive: object = stored) -> Tensor:
-        if b.data_ptr() % 16:
+        if b.data_ptr() % ALIGNMENT:
             b = padded(b.detach(), b.shape)
         y = b.new_empty(with_spares, columns)
         for launch, source in zip(launches, (b, y), strict=False):

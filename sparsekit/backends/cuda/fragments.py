@@ -13,8 +13,8 @@ from ...weights.formats import INT8
 from ..contract import NEEDS_2_4, Problem, Run, Work, per_problem
 from . import trial
 from .launching import ALIGNED, POINTERS, Variant
-from .semi_structured import padded
-from .triton_base import PITCH, TritonBackend, TritonLayout, TritonWeight, bands
+from .semi_structured import ALIGNMENT, padded
+from .triton_base import PITCH, TritonBackend, TritonLayout, TritonWeight, bands, is_nonzero
 
 TILE = 32  # the side of a warp's tile
 WARPS = 4
@@ -116,7 +116,7 @@ class FragmentsLayout(TritonLayout):
         multiply, is_ragged = stored.run(variant, programs, leading, pitch), pitch != n_in
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:
-            if is_ragged or x.data_ptr() % 16:
+            if is_ragged or x.data_ptr() % ALIGNMENT:
                 x = padded(x.detach(), (*leading, pitch))
             return multiply(x, bias)
 
@@ -133,7 +133,7 @@ def _types(settings: Settings) -> tuple[str, ...]:
 
 def _pairs(groups: Tensor) -> tuple[Tensor, Tensor]:
     """Two values for each group of four, and a word of places for each eight groups."""
-    present = groups != 0 if groups.itemsize == 1 else groups & 0x7FFF != 0
+    present = is_nonzero(groups)
     value, has = (groups * present).unbind(-1), present.unbind(-1)
     is_turned = (has[0] & has[2]) | (has[1] & has[3])
     first = torch.where(has[0], value[0], torch.where(is_turned, value[3], value[2]))

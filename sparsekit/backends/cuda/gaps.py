@@ -11,7 +11,7 @@ from ...kernels.frame.slabs import ceil_div
 from ..contract import Problem, Run, Work, per_problem
 from . import trial
 from .launching import ALIGNED, POINTERS, Variant
-from .triton_base import TritonBackend, TritonLayout, TritonWeight, bands
+from .triton_base import TritonBackend, TritonLayout, TritonWeight, bands, is_nonzero
 
 STEP = 8  # slots
 THREADS = 2048  # the most that a multiprocessor holds
@@ -120,7 +120,7 @@ def _types(settings: Settings) -> tuple[str, ...]:
 def _slots(bits: Tensor, height: int) -> tuple[Tensor, Tensor]:
     """Some rows, filled out to whole blocks; and which of their values get a slot."""
     bits = F.pad(bits, (0, 0, 0, -len(bits) % height))
-    present = bits != 0 if bits.itemsize == 1 else bits & 0x7FFF != 0
+    present = is_nonzero(bits)
     columns = torch.arange(bits.shape[1], dtype=torch.int32, device=bits.device)
     latest = (columns * present).cummax(1).values
     since = columns - latest

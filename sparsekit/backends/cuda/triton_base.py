@@ -178,6 +178,11 @@ class TritonLayout(Layout):
         return trial.difference(stored, runs, (weight, x, bias), problem)
 
 
+def is_nonzero(bits: Tensor) -> Tensor:
+    """Where int8 codes, or 16-bit values as int16, are neither zero nor -0.0."""
+    return bits != 0 if bits.itemsize == 1 else bits & 0x7FFF != 0
+
+
 def bands(shape: Sequence[int], height: int) -> Iterator[slice]:
     """The rows to pack at a time, in whole blocks of this height."""
     size = max(CHUNK // (height * shape[1]), 1) * height
