@@ -93,7 +93,7 @@ def takes(x: Any, weight: Any, bias: Any) -> bool:
 
 def _is_for_autocast(x: Tensor, packed: PlannedWeight, dtype: torch.dtype) -> bool:
     """Whether the product is `F.linear`'s, which autocast can put on tensor cores or AMX."""
-    if dtype is packed.dtype or packed.is_matrix or torch_private.count_dispatch_modes():
+    if dtype is packed.dtype or packed.arrived_sparse or torch_private.count_dispatch_modes():
         return False
     return packed.plan(math.prod(x.shape[:-1])).backend == DENSE.name
 
@@ -219,7 +219,7 @@ def _by_torch(
     x: Tensor, packed: PlannedWeight, bias: Tensor | None, weight: Tensor | None, use: Use
 ) -> Tensor:
     """The product in torch's own operations. A sparse matrix stays sparse."""
-    if weight is None and packed.is_matrix:
+    if weight is None and packed.arrived_sparse:
         return with_entries.linear(x, companions.entries(packed), bias)
     return stock(x, _dense(packed) if weight is None else weight, bias, use)
 
@@ -290,7 +290,7 @@ class _Linear(torch.autograd.Function):
         # Autograd forbids in-place operations on a view that is made in here, so y must not be one.
         if run is not None:
             y = run(x, bias)
-            y = y.detach() if torch_private.is_view(y) else y
+            y = y.detach() if torch_private.may_be_view(y) else y
         elif torch_private.count_dispatch_modes():  # which must see the product, and may trace it
             y = _by_torch(x, packed, bias, weight, use).clone()
         else:
@@ -305,7 +305,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         packed = ctx.copy
-        if isinstance(packed, PlannedWeight) and packed.is_matrix and ctx.weight is None:
+        if isinstance(packed, PlannedWeight) and packed.arrived_sparse and ctx.weight is None:
             with torch_private.without_autocast():
                 grad_x = apply(grad, companions.transposed(packed), None)
             return grad_x, None, gradients.of_bias(ctx, grad), None, None, None, None

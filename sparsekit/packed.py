@@ -99,15 +99,17 @@ class PackedWeight:
         """An operator for `scipy.sparse.linalg`. Its adjoint packs the transpose at first use."""
         from scipy.sparse.linalg import LinearOperator  # late, since it is slow to import
 
-        def adjoint(b: np.ndarray) -> np.ndarray:
-            return self.T @ b
+        def by_vectors(matrix: PackedWeight, b: np.ndarray) -> np.ndarray:
+            """scipy passes a vector or a column, and from 1.18 on, a stack of rows too."""
+            is_stack = b.ndim > 1 and b.shape[-1] == matrix.shape[1]
+            return (matrix @ b.mT).mT if is_stack else matrix @ b
 
         return LinearOperator(
             self.shape,
-            matvec=self.__matmul__,
+            matvec=lambda b: by_vectors(self, b),
             matmat=self.__matmul__,
-            rmatvec=adjoint,
-            rmatmat=adjoint,
+            rmatvec=lambda b: by_vectors(self.T, b),
+            rmatmat=lambda b: self.T @ b,
             dtype=products.numpy_dtype(self.dtype),
         )
 

@@ -17,12 +17,14 @@ from .backends.contract import LINEAR, Layout, Problem, Run, Stored
 from .backends.dense import Plain
 from .backends.registry import BACKENDS, DENSE, TORCH_CSR
 from .backends.source import Source, runtime, warn_of_failure
+from .backends.torch_csr import Compressed
 from .errors import KernelError, SparsekitWarning
 from .host import devices
 from .host.modes import unwatched
 from .host.torch_private import Check
 from .kernels.dense import zeros
 from .kernels.images.geometry import Geometry
+from .matrices.nonfinite import InCsr
 from .matrices.pattern import Pattern
 from .options import Options, checked_rows
 from .planning import choice, first_use, planner, store
@@ -67,6 +69,8 @@ class PlannedWeight:
         self.device: torch.device = problem.device
         self.estimator, self.selection, self.options = estimator, selection, options
         self.is_matrix = problem.is_matrix
+        self.arrived_sparse = self.structure.layout != "strided"  # as a matrix does, even in int8
+        self._in_csr: InCsr | None = None
         # These four are made by `companions`, when they are first needed.
         self.transpose: PlannedWeight | None = None
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
@@ -103,7 +107,7 @@ class PlannedWeight:
             size += self.pattern.nbytes
             if TORCH_CSR.layout in self.stored:  # whose arrays it has
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
-        return size + (self.transpose.nbytes if self.transpose else 0)
+        return size + sum(each.nbytes for each in (self.transpose, self._in_csr) if each)
 
     def plan(self, rows: int, operation: str = LINEAR) -> Plan:
         """How a product with this many rows runs, at torch's present thread count."""
@@ -145,7 +149,7 @@ class PlannedWeight:
 
     def _refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
         twin = copy.copy(self)
-        twin.stored, twin.transpose_of = {}, None
+        twin.stored, twin.transpose_of, twin._in_csr = {}, None, None
         twin._forget_runs()
         for layout, stored in self.stored.items():
             if (fresh := stored.refilled(values, self.structure.nnz)) is None:
@@ -180,6 +184,9 @@ class PlannedWeight:
             stored = self.stored[backend.layout]
             bind = backend.bind if operation == LINEAR else backend.bind_matmul
             run = bind(stored, self.current_estimator().problem, leading)
+            if self.arrived_sparse and not isinstance(stored, Compressed):
+                self._in_csr = self._in_csr or InCsr(stored, self.estimator.problem)
+                run = self._in_csr.guarding(run, operation, leading)
             run = self._safe_in_graphs(run, stored)
             remember(self._runs, key, run)
         return run

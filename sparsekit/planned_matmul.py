@@ -25,7 +25,7 @@ def on_a_known_route(a: PlannedWeight, b: Any) -> Tensor | None:
 
 def takes(a: PlannedWeight, b: Tensor) -> bool:
     """Whether `apply` can do it. `linear` knows every other case."""
-    if b.requires_grad and not a.is_matrix and torch.is_grad_enabled():
+    if b.requires_grad and not a.arrived_sparse and torch.is_grad_enabled():
         return False  # its gradient may be best done dense
     return dispatch.takes(b, None, None)
 

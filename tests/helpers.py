@@ -5,6 +5,7 @@ import sys
 import textwrap
 import warnings
 
+import pytest
 import torch
 from torch import nn
 
@@ -144,3 +145,8 @@ def assert_sparse(model, count):
 def reasons(model, **options):
     layers = sk.explain(model, **options).to_dict()["layers"]
     return {layer["name"]: layer["reason"] for layer in layers if layer["reason"]}
+
+
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone in torch 2.16")
+READS_OLD_FORMAT = torch.__version__ < "2.16"  # that from before 1.6, with weights_only
+needs_old_format = pytest.mark.skipif(not READS_OLD_FORMAT, reason="this torch refuses the format")

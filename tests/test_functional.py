@@ -134,7 +134,7 @@ def test_gradients_flow_to_x_bias_and_a_raw_weight():
     assert torch.autograd.gradcheck(sk.linear, (x, weight, bias))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*trace")
 def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
     packed, x, other = sk.prepare(WEIGHT, backend="numba"), torch.randn(5, 24), torch.randn(5, 24)
 
@@ -146,7 +146,8 @@ def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
         torch.vmap(product)(torch.stack([x, other]))[1], F.linear(other, WEIGHT)
     )
     torch.testing.assert_close(torch.func.jacrev(product)(x[0]), WEIGHT)
-    torch.testing.assert_close(torch.jit.trace(product, x)(other), F.linear(other, WEIGHT))
+    if hasattr(torch.jit, "trace"):  # before torch 2.16
+        torch.testing.assert_close(torch.jit.trace(product, x)(other), F.linear(other, WEIGHT))
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(product(forward_ad.make_dual(x, other))).tangent
     torch.testing.assert_close(tangent, F.linear(other, WEIGHT))

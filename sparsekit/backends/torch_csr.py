@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,6 +9,7 @@ from typing import ClassVar
 import torch
 
 from ..host.concurrency import in_new_thread
+from ..host.quiet import quietly
 from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
 from .contract import (
     LINEAR,
@@ -192,8 +192,7 @@ def _missing(dtype: torch.dtype) -> str | None:
 
 def _multiplies(dtype: torch.dtype) -> bool:
     """Try a small product. This also uses up torch's once-only notices that CSR is in beta."""
-    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
-        warnings.simplefilter("ignore")
+    with quietly(), contextlib.suppress(RuntimeError):
         indices = torch.arange(3, dtype=torch.int32, device="cpu")
         x = torch.tensor([[1, 2], [3, 4]], dtype=dtype, device="cpu")
         weight = csr_tensor(indices, indices[:2], x.new_ones(2), (2, 2))

@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     compress.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
     bench = command("bench", "check and time every backend on one weight")
-    bench.add_argument("file", nargs="?", type=Path, help=_FILE)
+    bench.add_argument("file", nargs="?", help=_FILE)
     bench.add_argument(
         "--tensor",
         metavar="NAME",

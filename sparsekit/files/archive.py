@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ..errors import InvalidValueError, SparsekitError, naming_lack_of_memory
 from ..host import machine
+from ..host.quiet import quietly
 from ..weights.matrix import Matrix, SparseMatrix, as_matrix
 
 LARGEST_SIDE = 2**31 - 1
@@ -142,7 +142,7 @@ def _checked_by_torch(tensor: Any) -> Tensor:
         by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
         offsets = tensor.crow_indices() if by_rows else tensor.ccol_indices()
         indices = tensor.col_indices() if by_rows else tensor.row_indices()
-        with warnings.catch_warnings(action="ignore"):  # that these layouts are in beta
+        with quietly():  # that these layouts are in beta
             made = torch.sparse_compressed_tensor(
                 offsets, indices, tensor.values(), layout=tensor.layout, **settings
             )

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import tokenize
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import scipy.sparse
 import torch
 
 from ..errors import InvalidTypeError, InvalidValueError, SparsekitError
+from ..host.quiet import quietly
 from ..weights.matrix import as_tensor
 from .archive import Archive, Item, check_growth, check_sides, checked_sparse, first_line
 
@@ -29,8 +29,7 @@ _CANNOT_MAP_SO_MUCH = 8  # ERROR_NOT_ENOUGH_MEMORY, which Windows also says of a
 def parsing(kind: str) -> Iterator[None]:
     """Turn whatever a library raises on a damaged file into one error."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of old headers
+        with quietly():  # of old headers
             yield
     except SparsekitError:
         raise

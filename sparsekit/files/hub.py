@@ -13,10 +13,14 @@ from . import folders
 _SETTINGS = ["config.json", "generation_config.json"]
 
 
-def could_be_an_id(path: Path) -> bool:
-    """Whether the path has the form `owner/name`, and no folder is called `owner`."""
-    is_shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)
-    return bool(is_shaped) and not path.parent.exists()
+def could_be_an_id(given: object) -> bool:
+    """Whether it is a string of the form `owner/name`, and no folder is called `owner`.
+
+    A `Path` is always local, since it has lost any "./" that it was made with.
+    """
+    if not (isinstance(given, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given, re.ASCII)):
+        return False
+    return not Path(given).parent.exists()
 
 
 def download(model: str, check_config: Callable[[dict[str, Any]], object]) -> Path:

@@ -14,7 +14,7 @@ from .reading import opened
 from .roles import sort_out
 
 
-def read_matrix(path: Path, wanted: str | None = None) -> tuple[str, torch.Tensor]:
+def read_matrix(path: str | Path, wanted: str | None = None) -> tuple[str, torch.Tensor]:
     """The matrix that is named, or else the linear layer's with the most zeros.
 
     A pattern is filled with random values, and a lone matrix of integers becomes float32.

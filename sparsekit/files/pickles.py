@@ -69,13 +69,15 @@ def _weights(loaded: placeholders.Loaded, archive: Archive) -> dict[str, Tensor]
     content, unread = loaded.content, loaded.layers or loaded.passed_over
     found = dict(_state_dicts(content, (), set()))
     has_weights = any(t.ndim > 1 for own in found.values() for t in own.values())
+    if not any(t.numel() != 1 for own in found.values() for t in own.values()):
+        found = {}  # a loss or a step count is no model
     if unread and not (has_weights if loaded.layers else found):
         raise InvalidValueError(placeholders.remedy(unread[0]))
     if loaded.layers:
         archive.skipped.append(
             f"It also holds whole pickled layers ({some(loaded.layers)}), which are not read."
         )
-    if len(found) > 1:  # a loss or a step count is no model
+    if len(found) > 1:
         found = {k: v for k, v in found.items() if any(t.ndim > 1 for t in v.values())} or found
     if not found:
         raise InvalidValueError(f"it holds a {type(content).__name__} with no state_dict in it")

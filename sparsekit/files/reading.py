@@ -64,7 +64,7 @@ def opened(
     given = place = checked_path(path)
     with contextlib.ExitStack() as stack:
         with blaming(given):
-            if not place.exists() and not kinds.by_name(place.name) and hub.could_be_an_id(place):
+            if not place.exists() and not kinds.by_name(place.name) and hub.could_be_an_id(path):
                 place = hub.download(place.as_posix(), check)
             archive = _read(folders.entry_point(place) if place.is_dir() else place, stack)
             if place.is_dir():

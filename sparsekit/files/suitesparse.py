@@ -2,8 +2,10 @@
 
 import io
 import pickle
+import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 import torch
+from scipy.io.matlab import MatlabFunction, MatlabOpaque
 
 from ..errors import InvalidValueError
 from ..weights.matrix import as_tensor
@@ -24,22 +27,45 @@ pickle.dump(scipy.io.loadmat(sys.stdin.buffer, spmatrix=False), sys.stdout.buffe
 
 
 def read_matlab(path: Path) -> Archive:
-    """The matrix `Problem.A`, if there is one; or else every matrix among the variables."""
+    """The matrix `Problem.A`, if there is one; or else every matrix, in structs and cells too."""
     variables = _load_apart(path)
     with parsing("MATLAB"):
-        problem = variables.get("Problem")
-        if isinstance(problem, np.ndarray) and "A" in (problem.dtype.names or ()):
-            return Archive.of_one(path.stem, _tensor(problem["A"].item()))
-        numbers = {
-            name: value
-            for name, value in variables.items()
-            if not name.startswith("__") and getattr(value, "dtype", np.dtype("O")).kind in "biufc"
-        }
-        if len(numbers) == 1:
-            return Archive.of_one(path.stem, _tensor(*numbers.values()))
-        if not numbers:
-            raise InvalidValueError("none of its variables is a matrix of numbers")
-        return Archive({name: Item.of(_tensor(value)) for name, value in numbers.items()})
+        named = [(name, value) for name, value in variables.items() if not name.startswith("__")]
+        found = dict(each for variable in named for each in _members(*variable))
+        matrices = {name: value for name, value in found.items() if _is_matrix(value)}
+        if "Problem.A" in found:
+            return Archive.of_one(path.stem, _tensor(found["Problem.A"]))
+        objects = [name for name, value in found.items() if isinstance(value, MatlabOpaque)]
+        advice = "MATLAB objects, such as a graph or a table; save their matrices as variables"
+        if not matrices:
+            cause = f", and it has {advice}" if objects else ""
+            raise InvalidValueError(f"none of its variables is a matrix of numbers{cause}")
+        if len(matrices) == 1:
+            archive = Archive.of_one(path.stem, _tensor(*matrices.values()))
+        else:
+            archive = Archive({name: Item.of(_tensor(value)) for name, value in matrices.items()})
+        archive.skipped += [f"Left out: its {advice}."] if objects else []
+        return archive
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A variable, or all that is inside it, named as `G.A` for a field and `runs.0` for a cell."""
+    is_container = isinstance(value, np.ndarray) and value.dtype.kind in "OV"
+    if not is_container or isinstance(value, MatlabOpaque | MatlabFunction):
+        yield name, value
+        return
+    for i, element in enumerate(value.flatten(order="F")):
+        own = name if value.size == 1 else f"{name}.{i}"
+        if value.dtype.names is None:
+            yield from _members(own, element)
+        for field in value.dtype.names or ():
+            yield from _members(f"{own}.{field}", element[field])
+
+
+def _is_matrix(value: Any) -> bool:
+    """MATLAB stores a lone number as a matrix too."""
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return scipy.sparse.issparse(value) or (is_numbers and value.size > 1)
 
 
 def _load_apart(path: Path) -> dict[str, Any]:
@@ -71,4 +97,18 @@ def read_boeing(text: str, name: str) -> Archive:
                 f"scipy cannot read it ({first_line(error)}). Of Rutherford-Boeing files it reads "
                 "only whole, real, unsymmetric ones; take the Matrix Market download"
             ) from None
+        if matrix.nnz and _is_cut(text):
+            raise InvalidValueError("its last value is narrower than the others; it is cut short")
         return Archive.of_one(name, _tensor(matrix))
+
+
+def _is_cut(text: str) -> bool:
+    """Whether the file stops inside its last value. Values have one width, and are set right."""
+    if text[-1].isspace():
+        return False
+    lines = text.split("\n")
+    value_lines = lines[-int(lines[1].split()[3]) :]
+    first, last = (re.findall(r" *\S+", value_lines[i]) for i in (0, -1))
+    if len(value_lines) == len(first) == 1:  # scipy writes values one narrower than it declares
+        return len(last[-1]) < int(re.findall(r"[a-zA-Z]([0-9]+)", lines[3])[2]) - 1
+    return len(last[-1]) < len(first[0])

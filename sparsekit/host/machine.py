@@ -1,5 +1,7 @@
 """Facts about the host that tilings and profiles depend on."""
 
+import contextlib
+import ctypes
 import dataclasses
 import functools
 import os
@@ -55,9 +57,28 @@ def as_first_described() -> dict[str, Any]:
 
 def cpu_count() -> int:
     """How many logical CPUs this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(allowed_cpus()) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allowed_cpus() -> set[int]:
+    """On Linux, the CPUs of this thread and of OpenMP's places.
+
+    Under `OMP_PROC_BIND`, OpenMP confines the main thread to one place as it is loaded, and every
+    thread that is started later inherits that.
+    """
+    cpus, loaded = os.sched_getaffinity(0), ctypes.CDLL(None)  # torch loads its OpenMP for all
+    for place in range(loaded.omp_get_num_places() if hasattr(loaded, "omp_get_num_places") else 0):
+        numbers = (ctypes.c_int * loaded.omp_get_place_num_procs(place))()
+        loaded.omp_get_place_proc_ids(place, numbers)
+        cpus.update(numbers)
+    return cpus
+
+
+def unbind_thread() -> None:
+    """Let this thread run on any of the process's CPUs."""
+    if hasattr(os, "sched_setaffinity"):
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setaffinity(0, allowed_cpus())
 
 
 @functools.cache

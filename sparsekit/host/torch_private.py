@@ -1,126 +1,162 @@
-"""Every private name of torch's that sparsekit uses, and the check that they still work.
+"""Every private name of torch's that sparsekit uses, and what is lost if one goes missing.
 
-Most are required: if one is gone, importing this module raises an error that says what to do. The
-rest only save time. Each of those is tried out on first use, and where it misbehaves, a slower way
-is taken, with a warning.
+Importing this module never fails for such a name. Most have a substitute that is slower, or that
+lacks one feature, and one warning says so. Without those of a tensor subclass, layers cannot be
+converted, and the rest of the package still works. The shortcuts at the end only save time, and are
+tried out on first use.
 """
 
+import contextlib
 import functools
 import pkgutil
 import sys
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad, profiler
 from torch.nn.utils import prune
 
 from ..errors import SparsekitWarning, UnsupportedError
+from . import substitutes
 from .concurrency import in_new_thread
 
 Check = Callable[..., bool]
 
 REMEDY = (
-    "sparsekit is tested with torch 2.11 to 2.14: upgrade sparsekit, or install one of those, as "
-    "with `pip install 'torch<2.15'`"
+    "sparsekit is tested with torch 2.11 to 2.16: upgrade sparsekit, or install one of those, as "
+    "with `pip install 'torch<2.17'`"
 )
+
+# What a missing name costs.
+SPEED = "each call takes some microseconds longer"
+KERNELS = "products run on torch's own operations"
+LAYERS = "layers cannot be converted"
+COMPILING = "converted layers may fail under torch.compile"
+MODES = "packing or unpacking may fail inside a transform, a trace or a dispatch mode"
 
 # Attributes that other modules read straight from torch's objects, as a subclass would.
 ATTRIBUTES = {
-    "module": [
+    ("module", LAYERS): [
         "_apply",
         "_buffers",
         "_compiled_call_impl",
         "_forward_hooks",
+        "_forward_hooks_with_kwargs",
         "_forward_pre_hooks",
         "_load_state_dict_pre_hooks",
         "_modules",
         "_parameters",
         "_save_to_state_dict",
     ],
-    "tensor": [
-        "_backward_hooks",
-        "_indices",
-        "_nnz",
-        "_post_accumulate_grad_hooks",
-        "_values",
-        "_version",
+    ("parameter", LAYERS): ["_backward_hooks", "_post_accumulate_grad_hooks", "_version"],
+    ("operator", LAYERS): ["_schema"],
+    ("tensor", "torch's sparse tensors cannot be taken"): ["_indices", "_nnz", "_values"],
+    ("pruning hook", "pruning masks cannot be folded in"): ["_tensor_name"],
+    ("convolution", "converted convolutions cannot run"): ["_conv_forward"],
+    ("optimiser", "keep_pattern cannot be used"): [
+        "_optimizer_step_post_hooks",
+        "_optimizer_step_pre_hooks",
     ],
-    "pruning hook": ["_tensor_name"],
-    "convolution": ["_conv_forward"],
-    "operator": ["_schema"],
-    "optimiser": ["_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"],
 }
 
-_missing: list[str] = []
+_missing: dict[str, str] = {}  # the cost of each
 
 
-def _required(name: str) -> Any:
-    """Look up `module:attribute`, leaving it to `self_check` to report one that is gone."""
+def _find(name: str, cost: str, substitute: Any = None) -> Any:
+    """Look up `module:attribute`. If it is gone, note the cost and return the substitute."""
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        _missing.append(name.replace(":", "."))
-        return None
+        _missing[name.replace(":", ".")] = cost
+        return substitute
 
 
-# What state torch is in.
-are_transforms_active = _required("torch:_C._are_functorch_transforms_active")
-count_dispatch_modes = _required("torch:_C._len_torch_dispatch_stack")
-is_any_autocast_enabled = _required("torch:_C._is_any_autocast_enabled")
-is_jit_tracing = _required("torch:_C._is_tracing")
-jit_trace = _required("torch:_C._get_tracing_state")
-set_jit_trace = _required("torch:_C._set_tracing_state")
-_compile_context = _required("torch._guards:CompileContext.try_get")
-_tracing_context = _required("torch._guards:TracingContext.try_get")
-_required("torch.autograd.forward_ad:_current_level")
-_required("torch.autograd.profiler:_is_profiler_enabled")
-_required("torch.compiler:_is_exporting_flag")
+def _holder(name: str, cost: str, value: Any) -> Any:
+    """The module that has the variable `module:attribute`, or else an object with a fixed one."""
+    module, attribute = name.split(":")
+    if _find(name, cost) is None:
+        return types.SimpleNamespace(**{attribute: value})
+    return sys.modules[module]
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+# What state torch is in. Where that cannot be told, the answer is the one that is safe.
+are_transforms_active = _find(
+    "torch:_C._are_functorch_transforms_active", SPEED, substitutes.are_transforms_active
+)
+count_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", KERNELS, lambda: 1)
+is_any_autocast_enabled = _find(
+    "torch:_C._is_any_autocast_enabled", SPEED, substitutes.is_any_autocast_enabled
+)
+_compile_context = _find("torch._guards:CompileContext.try_get", COMPILING, _nothing)
+_tracing_context = _find("torch._guards:TracingContext.try_get", COMPILING, _nothing)
+_forward_ad = _holder("torch.autograd.forward_ad:_current_level", SPEED, 0)
+_profiler = _holder(
+    "torch.autograd.profiler:_is_profiler_enabled", "the profiler shows no products", False
+)
+
+# torch 2.16 has no `torch.jit.trace`.
+is_jit_tracing: Any = bool
+jit_trace: Any = _nothing
+set_jit_trace: Any = _nothing
+if hasattr(torch.jit, "trace"):
+    is_jit_tracing = _find("torch:_C._is_tracing", SPEED, lambda: jit_trace() is not None)
+    jit_trace = _find("torch:_C._get_tracing_state", MODES, _nothing)
+    set_jit_trace = _find("torch:_C._set_tracing_state", MODES, _nothing)
 
 # Ways to leave that state for a while.
-without_autocast = _required("torch:_C._DisableAutocast")
-without_compiler = _required("torch:_disable_dynamo")
-without_dispatch_modes = _required("torch.utils._python_dispatch:_disable_current_modes")
-without_subclass_dispatch = _required("torch:_C._DisableTorchDispatch")
-without_subclass_functions = _required("torch:_C.DisableTorchFunctionSubclass")
-without_transforms = _required("torch:_C._DisableFuncTorch")
+_stay = contextlib.nullcontext
+without_autocast = _find("torch:_C._DisableAutocast", SPEED, substitutes.without_autocast)
+without_compiler = _find("torch:_disable_dynamo", "importing takes longer", torch.compiler.disable)
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", MODES, _stay)
+without_transforms = _find("torch:_C._DisableFuncTorch", MODES, _stay)
 
 # For a tensor subclass with no memory of its own.
-make_wrapper = _required("torch:Tensor._make_wrapper_subclass")
-make_subclass = _required("torch:Tensor._make_subclass")
-no_torch_function = _required("torch:_C._disabled_torch_function_impl")
-forbid_data_pointer = _required("torch:_C._set_throw_on_mutable_data_ptr")
-data_assignment_test = _required("torch:ops.aten._has_compatible_shallow_copy_type.default")
-is_fake = _required("torch._subclasses.fake_tensor:is_fake")
-GraphBreak = _required("torch._subclasses.fake_tensor:UnsupportedOperatorException")
-tree_leaves = _required("torch.utils._pytree:tree_leaves")
-tree_map_only = _required("torch.utils._pytree:tree_map_only")
+without_subclass_dispatch = _find("torch:_C._DisableTorchDispatch", LAYERS)
+without_subclass_functions = _find("torch:_C.DisableTorchFunctionSubclass", LAYERS, _stay)
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass", LAYERS)
+make_subclass = _find("torch:Tensor._make_subclass", LAYERS)
+no_torch_function = _find("torch:_C._disabled_torch_function_impl", LAYERS)
+forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr", LAYERS)
+data_assignment_test = _find("torch:ops.aten._has_compatible_shallow_copy_type.default", LAYERS)
+is_fake = _find("torch._subclasses.fake_tensor:is_fake", COMPILING, _nothing)
+GraphBreak = _find(
+    "torch._subclasses.fake_tensor:UnsupportedOperatorException", COMPILING, UnsupportedError
+)
 PARAMETER_FLAG = "_is_param"  # the attribute that makes an instance of a subclass a Parameter
 
 # Of torch.distributed, which is too slow to import for the self-check.
 SHARD = "_local_tensor"  # a DTensor's attribute
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_flattened")  # on a module, or on its weight
 
-memory_format_of = _required("torch._prims_common:suggest_memory_format")
-is_zero_tensor = _required("torch:Tensor._is_zerotensor")
-has_storage = _required("torch:_C._has_storage")  # a batched gradient has none
-is_view = _required("torch:Tensor._is_view")
-WrappedHook = _required("torch.nn.modules.module:_WrappedHook")
+memory_format_of = _find(
+    "torch._prims_common:suggest_memory_format", SPEED, substitutes.memory_format_of
+)
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", SPEED, substitutes.is_zero_tensor)
+has_storage = _find("torch:_C._has_storage", SPEED, substitutes.has_storage)
+may_be_view = _find("torch:Tensor._is_view", SPEED, lambda _: True)
+WrappedHook = _find(
+    "torch.nn.modules.module:_WrappedHook", "a bare layer's load hooks get the stock layer", ()
+)
 
 
 def is_forward_ad_active() -> bool:
-    return forward_ad._current_level >= 0
+    return _forward_ad._current_level >= 0
 
 
 def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
+    return _profiler._is_profiler_enabled
 
 
 def is_instrumented() -> bool:
     """Whether the profiler or forward-mode AD is on: the two states that `likeness` cannot see."""
-    return profiler._is_profiler_enabled or forward_ad._current_level >= 0
+    return _profiler._is_profiler_enabled or _forward_ad._current_level >= 0
 
 
 def is_building_graph() -> bool:
@@ -128,9 +164,12 @@ def is_building_graph() -> bool:
     return _compile_context() is not None or _tracing_context() is not None or is_exporting()
 
 
-def is_exporting() -> bool:
-    """Whether torch.export is tracing. In torch 2.11, the public function is true in any graph."""
+def _exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
+
+
+# In torch 2.11, the public function is true in any graph.
+is_exporting = _exporting_flag if torch.__version__ < "2.12" else torch.compiler.is_exporting
 
 
 def is_compiler_imported() -> bool:
@@ -144,9 +183,9 @@ def is_lowering_export(caller: Any) -> bool:
 
 def node_being_traced() -> Any:
     """The graph node that torch.compile is working on, if any."""
-    find = _required("torch._dynamo.utils:get_current_node")  # too slow to import beforehand
+    find = _find("torch._dynamo.utils:get_current_node", COMPILING)  # slow to import beforehand
     if find is None:
-        self_check()
+        raise UnsupportedError(_lacking({COMPILING}))
     return find()
 
 
@@ -162,10 +201,6 @@ def padding_of(convolution: Any) -> list[int]:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
-
-
-def storage_identity(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 # The libraries' operators. A backend tries its own out, and refuses if they fail.
@@ -332,29 +367,43 @@ def _data_keeps_version_counter() -> bool:
         return getattr(alias, "_version", None) != before
 
 
-def self_check() -> None:
-    """Raise an error if this torch lacks anything that sparsekit cannot do without."""
+def _check_attributes() -> None:
     module = nn.Module()
     module.weight = nn.Parameter(_example())
     examples = {
         "module": module,
-        "tensor": module.weight,
+        "parameter": module.weight,
+        "tensor": _example(),
         "pruning hook": prune.Identity.apply(module, "weight"),
         "convolution": nn.Conv2d,
         "operator": torch.ops.aten.detach.default,
         "optimiser": _bare_optimizer(),
     }
-    missing = _missing + [
-        f"a {kind}'s {name}"
-        for kind, names in ATTRIBUTES.items()
-        for name in names
-        if not hasattr(examples[kind], name)
-    ]
+    for (kind, cost), names in ATTRIBUTES.items():
+        gone = [name for name in names if not hasattr(examples[kind], name)]
+        _missing.update({f"a {kind}'s {name}": cost for name in gone})
     if not _data_keeps_version_counter():
-        missing.append("a version counter that outlasts an assignment to `.data`")
-    if missing:
-        raise UnsupportedError(f"torch {torch.__version__} lacks {', '.join(missing)}. {REMEDY}.")
+        _missing["a version counter that outlasts an assignment to `.data`"] = LAYERS
 
 
-with torch.inference_mode(False):  # the first use of sparsekit may be inside that mode
-    self_check()
+def _lacking(costs: set[str]) -> str:
+    names = [name for name, cost in _missing.items() if cost in costs]
+    lost = ", and ".join(sorted(costs))
+    return f"torch {torch.__version__} lacks {', '.join(names)}, so {lost}. {REMEDY}."
+
+
+def check_layers() -> None:
+    """Raise an error if this torch lacks anything that a converted layer cannot do without."""
+    if LAYERS in _missing.values():
+        raise UnsupportedError(_lacking({LAYERS}))
+
+
+def self_check() -> None:
+    """Warn of all that this torch lacks, and of what that costs."""
+    with torch.inference_mode(False):  # the first use of sparsekit may be inside that mode
+        _check_attributes()
+    if _missing:
+        warnings.warn(_lacking(set(_missing.values())), SparsekitWarning, stacklevel=2)
+
+
+self_check()

@@ -19,7 +19,7 @@ def is_in_shared_memory(tensor: Tensor) -> bool:
 
 
 def share_storage(one: Tensor, other: Tensor) -> bool:
-    return torch_private.storage_identity(one) == torch_private.storage_identity(other)
+    return one.untyped_storage() is other.untyped_storage()
 
 
 def is_foreign(tensor: Tensor) -> bool:

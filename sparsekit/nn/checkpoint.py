@@ -18,9 +18,10 @@ from ..host.progress import progress
 from ..options import LayerArguments, takes_options
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
-from . import discovery, stock, swap
+from . import discovery, stock
 from .conversion import Model
 from .discovery import Globs, Site
+from .encoders import without_nesting
 from .staging import Tensors, stage, weight_names
 from .tally import Tally
 from .trainable import is_quantized
@@ -105,7 +106,7 @@ def fill(model: Model, reader: Tensors, request: Request) -> tuple[Model, Tally]
         wanted = _match(_tensors(model), reader, _head_names(found))
         staged = stage(model, found, wanted, reader, request, tally)
     del found, wanted  # each site is dropped in its turn, and the old weight with it
-    with swap.changing(model):
+    with without_nesting(model):
         complete(staged.commit)
     pages.release_freed_memory()
     last_request[staged.model] = request

@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import dispatch
 from ..errors import InvalidValueError, UnsupportedError
-from ..host import pages
+from ..host import pages, torch_private
 from ..host.modes import unwatched
 from ..host.progress import progress
 from ..options import LayerArguments, Options, WeightArguments, checked, takes_options
@@ -18,6 +18,7 @@ from ..planned import PlannedWeight
 from . import discovery, kinds, shards, stock, swap
 from .batches import Batch
 from .discovery import Globs, Site
+from .encoders import without_nesting
 from .example import observe
 from .frozen import loading
 from .mixins import SparseLayer, copy_of, running
@@ -110,6 +111,7 @@ def _generating(model: Any) -> frozenset[str]:
 
 
 def _convert_all(model: Model, request: Request, example: Batch | None) -> Model:
+    torch_private.check_layers()
     found = discovery.find(model, request.include, request.exclude)
     if example is not None:
         request = dataclasses.replace(request, usages=observe(model, found, example))
@@ -117,7 +119,7 @@ def _convert_all(model: Model, request: Request, example: Batch | None) -> Model
     tally.note_others(model, found, request)
     _check_before_rounding(found, request)
     found.reverse()  # each is dropped in its turn, and the dense weight with it
-    with swap.changing(model):
+    with without_nesting(model):
         for _ in progress(range(len(found)), "converting"):
             model = _convert(model, found.pop(), request, size, tally)
             pages.release_freed_memory()
@@ -184,7 +186,7 @@ def restore(model: Model) -> Model:
         for name, weight in module._parameters.items():
             if isinstance(weight, SparseWeight):
                 places[weight].append((module, name))
-    with swap.changing(model):
+    with without_nesting(model):
         while places:
             swap.make_plain(*places.popitem())
         for weight in model.parameters():

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..host import torch_private
+from ..host import nested
 from . import functions, operators, shards, stock
 from .batches import Batch, arguments_of
 from .discovery import Site
@@ -56,7 +56,7 @@ def observe(model: nn.Module, found: list[Site], example: Batch) -> dict[str, Us
     """Run the model once, leaving it as it was, and return each site's usage by its name."""
     args, kwargs = arguments_of("example", example)
     usages, watch = {site.name: Usage() for site in found}, _Watch()
-    with sandbox(model):
+    with sandbox(model) as journal:
         for site in found:
             if site.tied_to is None:  # an embedding's table is never packed
                 watch.usages[id(stock.source(site.layer, "weight"))] = usages[site.name]
@@ -65,7 +65,7 @@ def observe(model: nn.Module, found: list[Site], example: Batch) -> dict[str, Us
                 layer.register_forward_pre_hook(watch.enter, prepend=True)
                 layer.register_forward_hook(leave, prepend=True)
         try:
-            with watch:
+            with journal, watch:
                 model(*args, **kwargs)
         except Exception as error:
             error.add_note("sparsekit was running the model on `example`, and has changed nothing.")
@@ -94,7 +94,7 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         if self._depth == 0 and func not in _HARMLESS and _has_values(func, result):
-            for leaf in torch_private.tree_leaves((args, kwargs)):
+            for leaf in nested.leaves((args, kwargs)):
                 if usage := self.usages.get(id(leaf)):
                     usage.is_read = True
         return result
@@ -104,7 +104,7 @@ def _has_values(func: Any, result: Any) -> bool:
     """Whether a function's result may depend on its arguments' values, as a shape does not."""
     name = getattr(func, "__name__", "")
     is_blank = name.startswith("new_") or name.endswith("_like")
-    return not is_blank and any(isinstance(t, Tensor) for t in torch_private.tree_leaves(result))
+    return not is_blank and any(isinstance(t, Tensor) for t in nested.leaves(result))
 
 
 def _rows_of(y: Tensor, dimensions: int) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import convolutions, dispatch
 from ..convolutions import Sliding
 from ..errors import OperandError
-from ..host import torch_private
+from ..host import nested, torch_private
 from ..host.modes import is_watched
 from . import graphs, handles
 
@@ -80,7 +80,7 @@ def reading(kind: type, func: Callable[..., Any], types: Any, args: Any, kwargs:
     if "out" in kwargs or is_watched() or torch_private.is_forward_ad_active():
         return None
     if torch.is_grad_enabled():
-        given = [each for each in torch_private.tree_leaves((args, kwargs)) if type(each) is kind]
+        given = [each for each in nested.leaves((args, kwargs)) if type(each) is kind]
         if dispatch.any_requires_grad(*given):
             return None
 

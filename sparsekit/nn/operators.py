@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..host import torch_private
-from ..host.torch_private import tree_leaves, tree_map_only
+from ..host import nested, torch_private
 from ..weights.memory import is_plain
 from . import aliases, graphs
 from .storage import WeightStorage
@@ -25,7 +24,7 @@ def run(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     A weight is lent to the operator unless that is known only to read it.
     """
-    lent: list[Any] = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind)]
+    lent: list[Any] = [leaf for leaf in nested.leaves((args, kwargs)) if isinstance(leaf, kind)]
     if func.namespace in _TRUTHFUL:
         frozen = [each for each in lent if each.backing.options.frozen]  # whose loans only refuse
         lent = _declared_aliases(kind, func, args, kwargs) + frozen
@@ -36,9 +35,9 @@ def run(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             opened[weight.backing] = weight.backing.read()
         return opened[weight.backing]
 
-    plain_args, plain_kwargs = tree_map_only(kind, unwrap, (args, kwargs))
+    plain_args, plain_kwargs = nested.replaced((args, kwargs), kind, unwrap)
     result = func(*plain_args, **plain_kwargs)
-    outputs = [leaf for leaf in tree_leaves(result) if is_plain(leaf)]
+    outputs = [leaf for leaf in nested.leaves(result) if is_plain(leaf)]
     # Some operations, such as unsafe_split, make views without saying so.
     for storage, buffer in opened.items():
         if any(aliases.share_storage(output, buffer) for output in outputs):
@@ -59,7 +58,7 @@ def trace(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def unpack(weight: Any) -> Tensor:
         return graphs.UNPACK(weight.handle, weight.shape, weight.dtype, weight.device)
 
-    args, kwargs = tree_map_only(kind, unpack, (args, kwargs))
+    args, kwargs = nested.replaced((args, kwargs), kind, unpack)
     return func(*args, **kwargs)
 
 
@@ -68,4 +67,4 @@ def _declared_aliases(kind: type, func: Any, args: Any, kwargs: dict[str, Any]) 
     declared = func._schema.arguments
     given = dict(zip([argument.name for argument in declared], args, strict=False)) | kwargs
     aliased = [given.get(argument.name) for argument in declared if argument.alias_info]
-    return [leaf for leaf in tree_leaves(aliased) if isinstance(leaf, kind)]
+    return [leaf for leaf in nested.leaves(aliased) if isinstance(leaf, kind)]

@@ -1,22 +1,19 @@
 """Run a model, and leave it as it was."""
 
 import contextlib
-import copy
 import random
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import InvalidValueError
 from ..host import torch_private
 from ..host.concurrency import complete
-from ..weights.memory import is_plain
-
-_OF_PRUNING_HOOKS = ("weight", "weight_mask")  # as large as weights, and never written to
+from .attributes import Copies
+from .journal import Journal, undoing_writes
 
 
 class State:
@@ -30,33 +27,21 @@ class State:
             object.__setattr__(module, "__dict__", attributes)
             object.__setattr__(module, "__class__", kind)
 
-    def enter_a_copy(self) -> None:
-        """Give each module attributes and containers of its own, which hold the same objects."""
-        copies: dict[int, Any] = {}
+    def enter_a_copy(self, copies: Copies | None = None) -> None:
+        """Give each module attributes and containers of its own, by default of the same objects."""
+        copies = copies or Copies()
         for module, kind, attributes in self._held:
-            own = _with_new_containers(attributes, copies)
-            object.__setattr__(module, "__dict__", own)
+            object.__setattr__(module, "__dict__", copies.of(attributes))
             object.__setattr__(module, "__class__", kind)
 
 
-def _with_new_containers(value: Any, copies: dict[int, Any]) -> Any:
-    """A copy of nested lists, dicts and sets. One that was shared is shared again."""
-    if not isinstance(value, dict | list | set):
-        return value
-    if id(value) not in copies:
-        own = copies[id(value)] = copy.copy(value)
-        if type(value) in (dict, list, OrderedDict, defaultdict):
-            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                own[key] = _with_new_containers(each, copies)  # type: ignore[index]
-    return copies[id(value)]
-
-
 @contextlib.contextmanager
-def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[None]:
+def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[Journal]:
     """Turn off gradients, and compilation if `is_eager`. Then undo all that was done to the model.
 
-    That covers its modules' attributes, hooks and buffers, and the random generators. It does not
-    cover writes to weights, or to the insides of other objects.
+    That covers its modules' attributes, hooks and buffers, the objects that they hold, and the
+    random generators. It covers a weight once a pass that writes to it has run inside the journal
+    that is yielded. That pass is slower, so it should not be one that is timed.
     """
     tensors = [*model.parameters(), *model.buffers()]
     if any(nn.parameter.is_lazy(each) or each.is_meta for each in tensors):
@@ -67,43 +52,21 @@ def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[None]:
     before, generators = State(model), (random.getstate(), np.random.get_state())
     places = {each.device for each in tensors if each.device.type != "cpu"}
     kind = next((place.type for place in places), "cpu")
+    copies = Copies(model)
     try:
-        before.enter_a_copy()
-        _copy_what_a_call_writes(model)
+        before.enter_a_copy(copies)
         with (
+            undoing_writes() as journal,
             torch.random.fork_rng([place.index or 0 for place in places], device_type=kind),
             torch.no_grad(),
             _eagerly() if is_eager else contextlib.nullcontext(),
         ):
-            yield
+            yield journal.follow(copies.shared)
     finally:
         complete(before.enter)
+        complete(copies.put_back)
         random.setstate(generators[0])
         np.random.set_state(generators[1])
-
-
-def _copy_what_a_call_writes(model: nn.Module) -> None:
-    copies: dict[Tensor, Any] = {}
-
-    def copied(tensor: Any, wrap: Callable[[Tensor], Tensor] = lambda each: each) -> Any:
-        if tensor not in copies:
-            copies[tensor] = wrap(tensor.detach().clone())
-        return copies[tensor]
-
-    for module in model.modules():
-        for table in (module._buffers, vars(module)):
-            for name, value in table.items():
-                if is_plain(value) and name not in _OF_PRUNING_HOOKS:
-                    table[name] = copied(value)
-        for name, parameter in module._parameters.items():
-            if is_plain(parameter) and parameter.ndim < 2 and not parameter.requires_grad:  # type: ignore[union-attr]
-                module._parameters[name] = copied(parameter, _frozen)
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            module._parameters["weight"] = copied(module.weight, _frozen)
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
 
 
 def _eagerly() -> contextlib.AbstractContextManager[Any]:

@@ -39,10 +39,11 @@ def set_local(tensor: Any, shard: Tensor) -> None:
     setattr(tensor, torch_private.SHARD, shard)
 
 
-def like(tensor: Any, shard: Tensor) -> Tensor:
-    """A DTensor that is divided as `tensor` is, over this shard."""
+def like(tensor: Any, shard: Tensor, placements: tuple[Any, ...] = ()) -> Tensor:
+    """A DTensor of `tensor`'s shape over this shard, by default divided in the same way."""
     facts = {"shape": tensor.shape, "stride": tensor.stride()}
-    return _library().DTensor.from_local(shard, tensor.device_mesh, tensor.placements, **facts)
+    placements = placements or tensor.placements
+    return _library().DTensor.from_local(shard, tensor.device_mesh, placements, **facts)
 
 
 def is_under_fsdp(layer: nn.Module, weight: Tensor) -> bool:
@@ -91,41 +92,58 @@ def follow_class(layer: nn.Module) -> None:
 
 def linear(x: Any, weight: Any, bias: Any) -> Tensor:
     """`F.linear` of DTensors, where the weight's shard is packed. DTensor does the collectives."""
-    library, last = _library(), x.ndim - 1
-    by_last, whole, partial = library.Shard(last), library.Replicate(), library.Partial()
-    # For each way of dividing the weight: how x, its gradient and y are divided.
-    ways = {0: (whole, partial, by_last), 1: (by_last, by_last, partial), None: (whole,) * 3}
-    sides = [each.dim % 2 if each.is_shard() else None for each in weight.placements]
-    for_x, for_grad, for_y = zip(*(ways[side] for side in sides), strict=True)
-
+    ways = [_way(x.ndim, *each) for each in zip(x.placements, weight.placements, strict=True)]
+    for_x, for_grad, for_y, for_weight = zip(*filter(None, ways), strict=True)
     if x.placements != for_x:
         x = x.redistribute(placements=for_x)
     is_trained = weight.requires_grad and torch.is_grad_enabled()
-    shard = _Shard.apply(weight) if is_trained else local(weight)
+    shard = _Shard.apply(weight, for_weight) if is_trained else local(weight)
     # Partial sums must not each have the bias.
-    takes_bias = bias is not None and 1 not in sides and bias.placements == weight.placements
-    y = shard.linear(x.to_local(grad_placements=for_grad), bias.to_local() if takes_bias else None)
+    is_whole = not any(each.is_partial() for each in for_y)
+    takes_bias = bias is not None and is_whole and bias.placements == weight.placements
+    own_bias = bias.to_local(grad_placements=for_weight) if takes_bias else None
+    y = shard.linear(x.to_local(grad_placements=for_grad), own_bias)
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     strides = torch.empty(shape, device="meta").stride()
-    y = library.DTensor.from_local(y, weight.device_mesh, for_y, shape=shape, stride=strides)
+    y = _library().DTensor.from_local(y, weight.device_mesh, for_y, shape=shape, stride=strides)
     return y if bias is None or takes_bias else y + bias
+
+
+def _way(dimensions: int, of_x: Any, of_weight: Any) -> tuple[Any, Any, Any, Any] | None:
+    """How x, its gradient, y and the weight's gradient are divided along one side of the mesh.
+
+    It is None where x would have to move between ranks. torch then chooses what moves, and so how
+    y is divided.
+    """
+    library = _library()
+    by_last, whole, partial = library.Shard(dimensions - 1), library.Replicate(), library.Partial()
+    if of_weight.is_replicate():
+        if type(of_x) is library.Shard and of_x != by_last:  # each rank has its own rows
+            return of_x, of_x, of_x, partial
+        return (whole,) * 4 if of_x == whole else None
+    if of_weight.dim % 2 == 0:
+        return (whole, partial, by_last, of_weight) if of_x == whole else None
+    return (by_last, by_last, partial, of_weight) if of_x in (whole, by_last) else None
 
 
 def takes(x: Any, weight: Any, bias: Any) -> bool:
     """Whether `linear` can do it. If the operands do not fit together, torch says why."""
     others = [x] if bias is None else [x, bias]
     is_alike = all(is_sharded(each) and each.device_mesh == weight.device_mesh for each in others)
-    return is_alike and x.shape[-1:] == weight.shape[1:]
+    if not is_alike or x.shape[-1:] != weight.shape[1:]:
+        return False
+    return all(_way(x.ndim, *each) for each in zip(x.placements, weight.placements, strict=True))
 
 
 class _Shard(torch.autograd.Function):
     """`to_local`, without the view that would borrow a packed shard."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, for_grad: tuple[Any, ...]) -> Tensor:
+        ctx.for_grad = for_grad
         ctx.save_for_backward(weight)  # so that a write before the backward pass is caught
         return local(weight).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return like(ctx.saved_tensors[0], grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return like(ctx.saved_tensors[0], grad, ctx.for_grad), None

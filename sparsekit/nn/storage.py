@@ -131,6 +131,11 @@ class WeightStorage:
                 return True
             return not loan.is_foreign and torch_private.has_aliases(loan.buffer) is True
 
+    def has_lent(self, tensor: Tensor) -> bool:
+        """Whether a plain tensor is a view of the buffer."""
+        loan = self._loan
+        return loan is not None and aliases.share_storage(tensor, loan.buffer)
+
     @uncompiled
     def read(self) -> Tensor:
         """The values, for an operation that neither writes to them nor keeps them."""

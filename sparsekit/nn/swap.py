@@ -8,10 +8,8 @@ for another thread or a forked child, and they can be repeated, so that `complet
 after Ctrl-C.
 """
 
-import contextlib
 import copy
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,8 +26,6 @@ from .layers import sparse_class
 from .mixins import SparseLayer
 from .trainable import is_frozen, is_meant_to_train, is_quantized, let_train
 from .weight import SparseWeight, attributes
-
-_NESTED = "_nested_before_sparsekit"
 
 
 def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = True) -> Any:
@@ -244,28 +240,3 @@ def retire(old: Tensor) -> None:
     """Note that the model no longer uses a parameter, which an optimiser may still hold."""
     old.grad = None
     optimizers.note_replaced(old)
-
-
-@contextlib.contextmanager
-def changing(model: nn.Module) -> Iterator[None]:
-    """Keep each `TransformerEncoder` from using nested tensors while it has sparse layers.
-
-    A stock first layer would hand them on, and attention takes them only on the fused path that a
-    packed weight turns off.
-    """
-    encoders = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder)]
-    try:
-        for encoder in encoders:
-            vars(encoder).setdefault(_NESTED, encoder.use_nested_tensor)
-            encoder.use_nested_tensor = False
-        yield
-    finally:
-        complete(functools.partial(_allow_nesting, encoders))
-
-
-def _allow_nesting(encoders: list[nn.TransformerEncoder]) -> None:
-    for encoder in encoders:
-        is_stock = not any(isinstance(module, SparseLayer) for module in encoder.modules())
-        if is_stock and _NESTED in vars(encoder):
-            encoder.use_nested_tensor = vars(encoder)[_NESTED]
-            del vars(encoder)[_NESTED]

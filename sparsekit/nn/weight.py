@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import convolutions, dispatch
 from ..convolutions import Sliding
 from ..errors import InvalidValueError, OperandError
-from ..host import torch_private
+from ..host import nested, torch_private
 from ..host.concurrency import complete
 from ..host.modes import uncompiled, unwatched
 from ..options import AS_USUAL, Options, Use
@@ -53,6 +53,7 @@ class SparseWeight(Tensor):
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, is_last: bool = False
     ) -> Any:
         """An instance with metadata and no values. `is_last` makes it channels-last."""
+        torch_private.check_layers()
         registrations.guard_data_assignment(cls)
         strides = strides_for(shape, is_channels_last=True) if is_last else None
         with torch.inference_mode(False):
@@ -178,7 +179,7 @@ class SparseWeight(Tensor):
                 f"{func.overloadpacket.__name__} cannot change the shape or storage of a packed "
                 "weight in place; assign a new tensor to `weight.data` instead"
             )
-        leaves = torch_private.tree_leaves((args, kwargs))
+        leaves = nested.leaves((args, kwargs))
         if any(leaf.is_traced for leaf in leaves if isinstance(leaf, cls)):
             return operators.trace(cls, func, args, kwargs)
         return operators.run(cls, func, args, kwargs)

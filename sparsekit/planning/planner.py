@@ -56,10 +56,15 @@ def allowed(problem: Problem, backend: str | None) -> list[Backend]:
     """The backends that the option `backend` lets a plan use.
 
     A quantised weight runs dense only if that is asked for by name. `F.linear` does not round x, so
-    the answers would otherwise depend on the profile.
+    the answers would otherwise depend on the profile. On a GPU, a sparse matrix stays in CSR, since
+    any other layout would wait for the device at each call to learn whether b is finite.
     """
     if backend is None and problem.format.is_quantized:
         return [each for each in requested(None) if problem.format in each.formats]
+    if backend is None and problem.is_matrix and problem.gpu:
+        in_csr = [each for each in requested(None) if each.layout.name == TORCH_CSR.layout.name]
+        if any(each.refusal(problem) is None for each in in_csr):
+            return in_csr
     if backend is None and problem.is_matrix and too_large(problem):
         return [each for each in requested(None) if not each.layout.is_dense]
     return requested(backend)

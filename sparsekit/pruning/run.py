@@ -17,9 +17,10 @@ from ..files.archive import some
 from ..host import pages
 from ..host.modes import unwatched
 from ..host.progress import Bar
-from ..nn import kinds, swap
+from ..nn import kinds
 from ..nn.batches import Batch, Call, calls_of
 from ..nn.discovery import Globs, checked_globs
+from ..nn.encoders import without_nesting
 from ..nn.sandbox import sandbox
 from ..nn.verdict import check_model
 from . import admm, passes, patterns, targets
@@ -123,7 +124,7 @@ class _Pruning:
         bar = Bar(desc="pruning", total=self.count, file=sys.stderr, disable=None, leave=False)
         try:
             if calls:
-                with sandbox(model), swap.changing(model):
+                with sandbox(model), without_nesting(model):
                     self._prune_repeated(model.eval(), calls, bar)
                     self._follow(model, calls, bar)
             for target in list(self.waiting.values()):

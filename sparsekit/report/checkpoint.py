@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import math
 import os
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,7 @@ from ..weights.matrix import FLOATS, Matrix, SparseMatrix, as_matrix, format_of
 from ..weights.quantized import as_asked, check_supported, quantized
 from ..weights.spread import spread_of
 from ..weights.structure import Structure, imagined, survey
-from . import layers, sorting
+from . import layers, sorting, text
 from . import matrix as matrix_report
 from .mistakes import Mistakes
 
@@ -84,7 +83,8 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
     summary = layers.summary(described, request.options.rows, left_out, request, call)
     summary |= {"notes": notes, "from_names": is_guessed}
     if "model_type" in archive.config:
-        source = shlex.quote(os.fspath(Path(path).parent if Path(path).is_file() else path))
+        is_file = Path(path).expanduser().is_file()
+        source = text.shell_word(os.fspath(Path(path).parent if is_file else path))
         summary["pruning_code"] = f"sparsekit prune {source} pruned --text my.txt --sparsity 0.5"
     if len(archive.items) == 1:  # a lone weight is no model
         del summary["whole_model"]

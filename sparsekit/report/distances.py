@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InvalidValueError, ShapeError
-from ..host import torch_private
+from ..host import nested
 from ..nn.batches import unpadded
 
 LOGITS = "logits"
@@ -24,7 +24,7 @@ def main_output(result: Any) -> tuple[str, Tensor]:
     for name in MAIN_OUTPUTS:
         if isinstance(named.get(name), Tensor):
             return name, named[name]
-    for leaf in torch_private.tree_leaves(list(named.values()) if named else result):
+    for leaf in nested.leaves(list(named.values()) if named else result):
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 0:
             return "output", leaf
     raise InvalidValueError(

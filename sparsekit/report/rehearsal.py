@@ -17,6 +17,8 @@ from ..host import machine
 from ..nn import discovery, shards, swap
 from ..nn.batches import Batch, arguments_of
 from ..nn.discovery import Site
+from ..nn.encoders import without_nesting
+from ..nn.journal import Journal
 from ..nn.mixins import SparseLayer
 from ..nn.sandbox import State, sandbox
 from ..nn.verdict import Verdict
@@ -65,22 +67,22 @@ def time_both(
     model: nn.Module, found: Sequence[Site], changes: Sequence[Change], example: Batch
 ) -> list[Times]:
     """The times of the stock form, and those of the converted one."""
-    with sandbox(model):
+    with sandbox(model) as journal:
         given = State(model)
         given.enter_a_copy()
-        with swap.changing(model):
+        with without_nesting(model):
             _make_stock(model)
         states = [State(model)]
         given.enter_a_copy()
-        with swap.changing(model):
+        with without_nesting(model):
             for change in changes:
                 change.make()
-        return _timed(model, found, [*states, State(model)], example)
+        return _timed(model, found, [*states, State(model)], example, journal)
 
 
 def time_as_it_is(model: nn.Module, found: Sequence[Site], example: Batch) -> Times:
-    with sandbox(model):
-        return _timed(model, found, [State(model)], example)[0]
+    with sandbox(model) as journal:
+        return _timed(model, found, [State(model)], example, journal)[0]
 
 
 def _make_stock(model: nn.Module) -> None:
@@ -94,7 +96,11 @@ def _make_stock(model: nn.Module) -> None:
 
 
 def _timed(
-    model: nn.Module, found: Sequence[Site], states: Sequence[State], example: Batch
+    model: nn.Module,
+    found: Sequence[Site],
+    states: Sequence[State],
+    example: Batch,
+    journal: Journal,
 ) -> list[Times]:
     clock = clock_for(model)
 
@@ -106,6 +112,10 @@ def _timed(
         model(*args, **kwargs)
         return clock() - start
 
+    for state in states:
+        state.enter()
+        with journal.follow(model.parameters()):
+            run(None)
     wholes = in_turns([functools.partial(run, state) for state in states])
     times = []
     for state, whole in zip(states, wholes, strict=True):

@@ -1,6 +1,9 @@
 """Figures and tables as people read them."""
 
+import os
+import shlex
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -141,7 +144,20 @@ def basis_note(bases: Iterable[str]) -> list[str]:
 
 def printable(name: str) -> str:
     """The text without control characters. Names come from files, and must not steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+    return "".join(c if _is_harmless(c) else ascii(c)[1:-1] for c in name)
+
+
+def shell_word(path: str) -> str:
+    """A path as a shell must be given it, in characters that `printable` leaves alone."""
+    path = f"./{path}" if path.startswith("-") else path
+    if printable(path) == path:
+        return shlex.quote(path)
+    codes = os.fsencode(path)
+    return "$'" + "".join(chr(c) if bytes([c]).isalnum() else f"\\x{c:02x}" for c in codes) + "'"
+
+
+def _is_harmless(character: str) -> bool:
+    return character.isprintable() or unicodedata.category(character) == "Zs"  # any kind of space
 
 
 def _three_digits(value: float) -> str:

@@ -247,9 +247,27 @@ def operand_dtype(format: Format, on_gpu: bool = False) -> torch.dtype:
 
 def raw_bits(tensor: torch.Tensor) -> np.ndarray:
     """A CPU tensor's memory as unsigned integers. NumPy has no bfloat16."""
-    size = tensor.element_size()
-    # Through DLPack, since numpy() would forbid the caller ever to resize this storage.
-    return np.from_dlpack(tensor.view(_SIGNED[size])).view(f"u{size}")
+    return np.asarray(_Bits(tensor))
+
+
+class _Bits:
+    """Shows a tensor's memory to NumPy, and keeps it alive.
+
+    `numpy()` would forbid the caller ever to resize the storage, and before NumPy 2.2.5, an array
+    from DLPack cannot be written to.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        assert tensor.is_cpu
+        size = tensor.element_size()
+        self._tensor = tensor.view(_SIGNED[size])
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (self._tensor.data_ptr(), False),
+            "typestr": f"=u{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * size for step in tensor.stride()),
+        }
 
 
 def from_raw_bits(bits: np.ndarray, dtype: torch.dtype) -> torch.Tensor:

@@ -18,6 +18,7 @@ import sparsekit as sk
 from sparsekit.files.compact import Writer
 from sparsekit.weights.synthetic import pruned
 
+from ..helpers import READS_OLD_FORMAT
 from .test_market import TEXT
 from .test_matrices import SMTX
 from .test_reading import STATE, WEIGHT, bitmask, shards
@@ -71,6 +72,8 @@ def mutated(content, generator):
 @pytest.mark.filterwarnings("ignore:(Left out|Only .* is read)")
 @pytest.mark.parametrize("name", SEEDS)
 def test_mutated_files(name, tmp_path):
+    if name == "legacy.pt" and not READS_OLD_FORMAT:
+        pytest.skip("this torch refuses the format")
     SEEDS[name](path := tmp_path / name)
     content, generator, refused = path.read_bytes(), random.Random(name), 0
     assert list(sk.read_weights(path))

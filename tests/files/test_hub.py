@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -121,3 +122,12 @@ def test_the_hubs_own_remedy_is_passed_on(hub, monkeypatch):
     monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(sk.SparsekitError, match="HF_HUB_OFFLINE"):
         read("owner/unseen")
+
+
+@pytest.mark.parametrize("path", ["./owner/model", Path("./owner/model"), "owner/model/"])
+def test_a_local_path_that_is_missing_is_not_looked_for_on_the_hub(path, hub):
+    hub.files = {"config.json": b"{}", "model.safetensors": WEIGHTS}
+    for use in (read, sk.from_pretrained, sk.explain):
+        with pytest.raises(sk.SparsekitError, match=r"there is no such file$"):
+            use(path)
+    assert hub.fetched == set()

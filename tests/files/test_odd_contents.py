@@ -5,7 +5,9 @@ import datetime
 import enum
 import functools
 import pathlib
+import pickle
 import sys
+import warnings
 import zoneinfo
 
 import numpy as np
@@ -18,12 +20,15 @@ from torch.nn.utils import prune
 import sparsekit as sk
 from sparsekit.files import compact, encodings
 from sparsekit.files.matrices import read_matrix
+from sparsekit.host.concurrency import in_new_thread
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import pruned_linear, run_python
+from ..helpers import READS_OLD_FORMAT, needs_old_format, pruned_linear, run_python
 from .test_reading import STATE, WEIGHT, assert_equal, pickled, read, rezip
 
-FORMATS = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "before 1.6"])
+FORMATS = pytest.mark.parametrize(
+    "is_zip", [True, pytest.param(False, marks=needs_old_format)], ids=["zip", "before 1.6"]
+)
 
 
 class Stage(enum.Enum):
@@ -80,6 +85,32 @@ def test_no_code_in_a_file_is_run_and_torch_is_left_as_strict(is_zip, tmp_path):
     assert_equal(read(path), STATE)
     assert not (tmp_path / "sprung").exists()
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_another_thread_sees_no_stand_in_and_keeps_its_warnings(tmp_path, monkeypatch):
+    path, load, checked = saved({"model": STATE, "stage": Stage.FIT}, tmp_path), torch.load, []
+
+    def meanwhile():
+        with pytest.raises(pickle.UnpicklingError):
+            load(path)
+        with pytest.raises(UserWarning):  # as the tests' own filter makes it
+            warnings.warn("of another thread", stacklevel=1)
+        return True
+
+    def slow_load(*args, **kwargs):
+        content = load(*args, **kwargs)
+        checked.append(in_new_thread(meanwhile))
+        return content
+
+    monkeypatch.setattr(torch, "load", slow_load)
+    assert_equal(read(path), STATE)
+    assert checked == [True]
+
+
+@pytest.mark.skipif(READS_OLD_FORMAT, reason="this torch reads it")
+def test_the_old_format_is_named_where_torch_refuses_it(tmp_path):
+    with pytest.raises(sk.SparsekitError, match=r"from before 1\.6.*torch\.save"):
+        read(saved(STATE, tmp_path, is_zip=False))
 
 
 def test_weights_inside_an_object_are_never_lost_in_silence(tmp_path):

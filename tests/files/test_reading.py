@@ -21,6 +21,8 @@ import sparsekit as sk
 from sparsekit.files import hub
 from sparsekit.weights.synthetic import pruned
 
+from ..helpers import needs_old_format
+
 WEIGHT = pruned((6, 12), 0.5, "2:4")
 STATE = {"a.weight": WEIGHT, "a.bias": torch.arange(6.0), "b.weight": pruned((3, 6), 0.5)}
 
@@ -153,7 +155,10 @@ OPTIMISER = {"state": {0: {"exp_avg": torch.ones(6, 12)}}, "param_groups": []}
         lambda folder: shards(folder, index=False),
         lambda folder: shards(folder, ".bin"),
         pickled(STATE, "Model.PTH"),
-        pickled(STATE, "pytorch_model.bin", _use_new_zipfile_serialization=False),
+        pytest.param(
+            pickled(STATE, "pytorch_model.bin", _use_new_zipfile_serialization=False),
+            marks=needs_old_format,
+        ),
         then(pickled(STATE), rezip(compression=zipfile.ZIP_DEFLATED)),
         pickled({"epoch": 3, "loss": torch.ones(()), "net": STATE, "optimizer": OPTIMISER}),
         pickled({"run": {"anything": STATE}}, "last.ckpt"),
@@ -256,7 +261,7 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
         (written("model.pt", b"\n<!DOCTYPE html><title>Sign in"), "web page"),
         (written("a.mat", b"MATLAB 7.3 MAT-file"), "save it with -v7"),
         (written("notes", b"some text"), "no format that sparsekit reads"),
-        (written("a.pkl", pickle.dumps(STATE)), "pickle_protocol.*torch.save"),
+        (written("a.pkl", pickle.dumps(STATE)), "pickle that torch.save did not write"),
         (written("a.pkl", pickle.dumps([1], 2)), "pickle that torch.save did not write"),
         (written("a.npy.gz", gzip.compress(b"\x93NUMPY")), "compressed .npy file; decompress"),
         (written("model.pt", b""), "empty"),
@@ -271,6 +276,8 @@ GPTQ = {"quantization_config": {"quant_method": "gptq"}}
         (then(arrays("w.npz", np.savez, w=np.ones((9, 9))), cut), "not a whole .npz"),
         (pickled(nn.Linear(2, 2)), "pickled 'torch.nn.modules.linear.Linear'.*state_dict"),
         (pickled([1, 2]), "list with no state_dict"),
+        (pickled({"n": torch.tensor(6), "graphs": [WEIGHT]}), "dict with no state_dict"),
+        (pickled({"n": torch.tensor(6), "graph": Namespace(a=WEIGHT)}), "pickled 'argparse"),
         (pickled({"w": torch.ones(1).expand(10**6, 10**6)}), "grow past the limit"),
         (pickled({"w": torch.ones(2, 2, device="meta")}), "meta"),
         (pickled({"w": torch.ones(2, 2, dtype=torch.complex64)}), "complex"),

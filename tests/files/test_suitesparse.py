@@ -66,12 +66,24 @@ def test_any_other_tar_file_is_to_be_unpacked(members, tmp_path):
         ({"Problem": {"title": "x", "A": MATRIX, "b": np.ones(2)}}, {"west": VALUES}),
         ({"Problem": {"A": MATRIX != 0}}, {"west": [[1, 1, 0], [0, 0, 1]]}),
         ({"mine": MATRIX, "note": "x"}, {"west": VALUES}),
+        ({"G": {"A": MATRIX}, "n": 3}, {"west": VALUES}),
+        (
+            {"G": {"in": {"A": MATRIX, "n": 3}, "B": np.eye(2)}},
+            {"G.in.A": VALUES, "G.B": [[1, 0], [0, 1]]},
+        ),
+        ({"runs": np.array([MATRIX, "x", MATRIX], object)}, {"runs.0": VALUES, "runs.2": VALUES}),
         ({"a": MATRIX, "b": np.eye(2)}, {"a": VALUES, "b": [[1, 0], [0, 1]]}),
     ],
 )
 def test_matlab(variables, expected, tmp_path):
     scipy.io.savemat(tmp_path / "west.mat", variables)
     assert read(tmp_path / "west.mat") == expected
+
+
+def test_a_number_is_no_matrix(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"n": 50, "G": {"name": "x"}})
+    with pytest.raises(sk.SparsekitError, match="none of its variables is a matrix"):
+        read(tmp_path / "a.mat")
 
 
 def test_a_matlab_file_that_would_crash_scipy_is_an_error(tmp_path):
@@ -104,3 +116,15 @@ def test_what_scipy_cannot_read_is_sent_to_matrix_market(content, tmp_path):
     (tmp_path / "west.rb").write_text(content)
     with pytest.raises(sk.SparsekitError, match="take the Matrix Market download"):
         read(tmp_path / "west.rb")
+
+
+@pytest.mark.parametrize("values", [[[-4e-19]], VALUES, np.arange(1, 9).reshape(2, 4) * -1e-10])
+def test_a_rutherford_boeing_file_needs_all_of_its_last_value_but_no_line_end(values, tmp_path):
+    scipy.io.hb_write(str(path := tmp_path / "a.rb"), scipy.sparse.csc_array(np.array(values)))
+    whole = path.read_text().rstrip()
+    path.write_text(whole)
+    np.testing.assert_allclose(read(path)["a"], values)
+    for lost in range(1, 20):
+        path.write_text(whole[:-lost])
+        with pytest.raises(sk.SparsekitError):
+            read(path)

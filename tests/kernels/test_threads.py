@@ -1,5 +1,6 @@
 import ctypes
 import os
+import sys
 import threading
 import time
 import types
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import sparsekit as sk
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.source import runtime
-from sparsekit.host import torch_private
+from sparsekit.host import machine, torch_private
 from sparsekit.kernels.jit import openmp
 from sparsekit.kernels.jit.threads import Threads
 
@@ -127,3 +128,23 @@ def test_a_kernel_runs_on_every_thread_of_torchs_own_team():
     found.parallel(ctypes.cast(kernel, ctypes.c_void_p), b"job", 3, 0)
     assert sorted(numbers) == [(0, b"job"), (1, b"job"), (2, b"job")]
     assert runtime().threads.kind == "OpenMP"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or machine.cpu_count() < 2, reason="needs two CPUs")
+def test_helpers_do_not_inherit_the_place_that_openmp_binds_the_main_thread_to():
+    code = """
+        import os, threading, types
+        cpus = os.sched_getaffinity(0)
+        import torch
+        from sparsekit.host import machine
+        from sparsekit.kernels.jit.threads import Threads
+        assert os.sched_getaffinity(0) < cpus and machine.cpu_count() == len(cpus)
+        both, seen = threading.Barrier(2), []
+        def run(job):
+            seen.append(os.sched_getaffinity(0))
+            both.wait()
+        Threads().launcher(types.SimpleNamespace(run=run), b"", 2, 2)(b"job")
+        assert cpus in seen
+    """
+    run_python(code, OMP_PROC_BIND="close")

@@ -216,6 +216,15 @@ def test_scipys_solvers_take_the_operator():
     np.testing.assert_allclose(found, np.linalg.lstsq(DENSE.astype("f8"), b)[0], atol=1e-8)
 
 
+def test_the_operator_takes_vectors_columns_and_from_scipy_1_18_stacks_of_rows():
+    operator = sk.prepare(A).as_linear_operator()
+    for product, dense in [(operator._matvec, DENSE), (operator._rmatvec, DENSE.T)]:
+        rows = integers(2, dense.shape[1], dense.shape[1])
+        for stack in (rows, rows[0], rows[0, :1], rows[0, 0]):
+            np.testing.assert_array_equal(product(stack), stack @ dense.T)
+        np.testing.assert_array_equal(product(rows[0, :1].T), dense @ rows[0, :1].T)
+
+
 def test_a_product_with_an_array_leaves_openmp_asleep(monkeypatch):
     """Its threads would go on spinning, on the cores that NumPy's BLAS needs next."""
     helpers, parts = runtime().threads._helpers, []

@@ -1,8 +1,10 @@
 """What each of two ranks checks of tensor parallelism. `test_distributed.py` starts them."""
 
+import itertools
 import sys
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
@@ -84,6 +87,34 @@ def check_training(mesh):
     assert_close(whole(ours.state_dict()), stock.state_dict())
 
 
+def check_every_placement(mesh):
+    """Each rank gets the part of y that it would from torch, and the gradients add up alike."""
+    for of_weight, shape in itertools.product(
+        [Replicate(), Shard(0), Shard(1)], [(6, 32), X.shape]
+    ):
+        for of_x in [Replicate(), Partial(), Shard(0), Shard(len(shape) - 1)]:
+            results = []
+            for change in (lambda model: model, partial(sk.convert, backend="numba")):
+                model = block()[:1]
+                of_bias = Replicate() if of_weight == Shard(1) else of_weight
+                for name, placement in [("weight", of_weight), ("bias", of_bias)]:
+                    divided = distribute_tensor(getattr(model[0], name).data, mesh, [placement])
+                    setattr(model[0], name, nn.Parameter(divided))
+                x = X.view(shape) + (dist.get_rank() if of_x == Partial() else 0)
+                if of_x == Partial():
+                    x = DTensor.from_local(x, mesh, [of_x])
+                else:
+                    x = distribute_tensor(x, mesh, [of_x])
+                y = change(model)(x.requires_grad_())
+                y.full_tensor().square().sum().backward()
+                grads = [each.grad.full_tensor() for each in (x, *model.parameters())]
+                results.append((y.placements, y.to_local(), grads))
+            assert results[0][0] == results[1][0], (of_weight, of_x, results[0][0], results[1][0])
+            assert_close(results[0][1:], results[1][1:], atol=1e-4, rtol=1e-4)
+            if (of_weight, of_x) == (Replicate(), Shard(0)):
+                assert len(backends_in(partial(model, x))) == 1
+
+
 def check_the_other_order(mesh):
     stock, ours = block(), sharded(sk.convert(block(), backend="numba"), mesh)
     with pytest.warns(sk.SparsekitWarning, match="runs dense: its weight was sharded"):
@@ -128,7 +159,13 @@ if __name__ == "__main__":
     if sys.argv[1] == "transformers":
         check_transformers()
     else:
-        for check in (check_products, check_training, check_the_other_order, check_fsdp):
+        for check in (
+            check_products,
+            check_training,
+            check_every_placement,
+            check_the_other_order,
+            check_fsdp,
+        ):
             check(init_device_mesh("cpu", (2,)))
     print("passed")
     dist.destroy_process_group()

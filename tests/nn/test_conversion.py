@@ -363,7 +363,7 @@ def test_transformer_encoder_with_a_padding_mask(first, mode):
         expected = model(x, src_key_padding_mask=padded)
         sk.convert(model, include=first, backend="numba")
         found = model(x, src_key_padding_mask=padded)
-    torch.testing.assert_close(found[~padded], expected[~padded])
+    torch.testing.assert_close(found, expected)
     assert_sparse(model, 4 if first == "*" else 2)
     assert "MultiheadAttention" in reasons(model)["layers.1.self_attn.out_proj"]
-    assert sk.restore(model).use_nested_tensor
+    assert sk.restore(model).use_nested_tensor and not model.layers[-1]._forward_hooks

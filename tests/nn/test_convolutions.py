@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 import sparsekit as sk
 from sparsekit import convolutions
 
-from ..helpers import assert_sparse, converted_names, pruned_like, reasons
+from ..helpers import assert_sparse, converted_names, needs_jit_trace, pruned_like, reasons
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -272,6 +272,7 @@ def test_a_mask_is_folded_in_and_candidates_are_timed():
     assert list(model[0].state_dict()) == ["weight", "bias"]
 
 
+@needs_jit_trace
 def test_jit_trace_is_told_the_remedy():
     with pytest.raises(sk.SparsekitError, match=r"sparsekit\.restore"):
         torch.jit.trace(twins()[1], X)

@@ -1,6 +1,8 @@
 """`example=`, and the warning that most zeros are left unused."""
 
+import collections
 import copy
+import dataclasses
 import random
 import warnings
 
@@ -110,3 +112,55 @@ def test_it_warns_when_most_zeros_are_in_what_it_leaves():
     with warnings.catch_warnings(action="error"):
         assert len(converted_names(sk.convert(mixture(0.0)))) == 3
         assert len(converted_names(sk.convert(mixture(0.9), include="attention.0"))) == 1
+
+
+class Averaging(nn.Module):
+    """Its forward writes to weights in every way, and to state in every kind of holder."""
+
+    def __init__(self):
+        super().__init__()
+        self.online, self.target, self.assigned = (pruned_linear(64, 64) for _ in range(3))
+        self.book, self.rows = nn.Embedding(8, 64), nn.Parameter(torch.ones(4, 64))
+        self.unregistered = [nn.BatchNorm1d(64), nn.Linear(64, 64)]
+        self.nest = {"pair": (torch.zeros(3), [np.zeros(3)]), "last": collections.deque(maxlen=2)}
+        self.cache = Cache(torch.zeros(3), [])
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        h = self.target(self.online(x)) + self.assigned(x)
+        self.target.weight.data.mul_(0.5)
+        self.assigned.weight.data = self.assigned.weight.data * 0.5
+        torch._foreach_mul_([self.book.weight, self.online.weight], 2)
+        self.rows[0] = 0
+        self.unregistered[0](h)
+        torch.add(h[0], 1, out=self.unregistered[1].bias)
+        self.nest["pair"][0].add_(torch.rand(3, generator=self.generator))
+        self.nest["pair"][1][0] += 1
+        self.nest["last"].append(h)
+        self.cache.keys += 1
+        self.cache.seen.append(1)
+        self.cache.added = True
+        return h
+
+    def everything(self):
+        weights = [t.clone() for m in (self, *self.unregistered) for t in m.state_dict().values()]
+        counts = len(self.nest["last"]), len(self.cache.seen), len(vars(self.cache))
+        others = self.nest["pair"], self.cache.keys, self.generator.get_state()
+        return weights, counts, copy.deepcopy(others)
+
+
+@dataclasses.dataclass
+class Cache:
+    keys: torch.Tensor
+    seen: list
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+@pytest.mark.parametrize("use", [sk.explain, sk.convert])
+@pytest.mark.filterwarnings("ignore::sparsekit.SparsekitWarning")
+def test_writes_to_weights_and_to_the_insides_of_objects_are_undone(use, is_converted):
+    model = sk.convert(Averaging(), backend="numba") if is_converted else Averaging()
+    before, cache = model.everything(), model.cache
+    use(model, example=torch.randn(8, 64))
+    torch.testing.assert_close(model.everything(), before, atol=0, rtol=0)
+    assert model.cache is cache

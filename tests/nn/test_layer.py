@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import sparsekit as sk
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import DTYPES, assert_product, pruned_linear
+from ..helpers import DTYPES, assert_product, needs_jit_trace, pruned_linear
 
 
 def twins(**options):
@@ -129,6 +129,7 @@ def test_nbytes_counts_what_a_pruning_hook_holds():
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_jit_trace
 def test_a_trace_that_could_not_be_saved_is_refused():
     with pytest.raises(RuntimeError, match="to_linear"):
         torch.jit.trace(twins()[1], torch.ones(2, 24))

@@ -1,7 +1,11 @@
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer, Timing
@@ -125,3 +129,17 @@ def test_figures_are_written_for_people():
     assert [text.size(n) for n in (999, 1234, 5e9)] == ["999 B", "1.23 kB", "5.00 GB"]
     assert [text.percent(p) for p in (0.5, 0.9999, 1)] == ["50.0%", "99.99%", "100.0%"]
     assert text.printable("a\x1b[2Jé") == "a\\x1b[2Jé"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it asks bash")
+@pytest.mark.parametrize("name", ["my\u3000model", "a\xa0b 'c' $d", "a\u200cb\x1b[0m", "-a"])
+def test_the_printed_command_names_the_real_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / name).mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    weights = {f"model.layers.0.mlp.{n}_proj.weight": torch.randn(256, 256) for n in ("up", "down")}
+    save_file(weights, folder / "model.safetensors")
+    report = str(sk.explain(name, rows=1))
+    word = re.search(r"sparsekit prune (.*) pruned", report)[1]
+    seen = subprocess.run(["bash", "-c", f"printf %s {word}"], capture_output=True).stdout
+    assert folder.samefile(seen) and not seen.startswith(b"-") and "\x1b" not in report

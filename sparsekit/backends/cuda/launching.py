@@ -86,7 +86,7 @@ def load(variants: Iterable[Variant], device: torch.device) -> None:
     for each in wanted:
         each.kernel.cache_key  # noqa: B018 (Triton works it out lazily, and not safely on threads)
     capability = torch.cuda.get_device_capability(device)
-    with ThreadPoolExecutor(machine.cpu_count()) as pool:
+    with ThreadPoolExecutor(machine.cpu_count(), initializer=machine.unbind_thread) as pool:
         made = pool.map(functools.partial(compile_for, capability=capability), wanted)
         _compiled.update({(each, device): own for each, own in zip(wanted, made, strict=True)})
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...errors import GpuKernelError, SparsekitWarning
 from ...host.concurrency import Lock
 from ...host.modes import unwatched
+from ...host.quiet import quietly
 from ...weights.matrix import DenseMatrix, dtype_name
 from ...weights.structure import survey
 from ..contract import Backend, Problem, Run, Stored
@@ -67,8 +68,7 @@ def first_fault(attempt: Callable[[], str | None]) -> str | None:
     """What a trial finds, or the error that stops it."""
     try:
         # This also uses up torch's once-only notices that its sparse tensors are prototypes.
-        with warnings.catch_warnings(), unwatched():
-            warnings.simplefilter("ignore")
+        with quietly(), unwatched():
             return attempt()
     except torch.OutOfMemoryError:
         raise  # no fault of the kernel's

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ...host import machine
 from ...host.concurrency import at_fork, complete, may_have_inherited
 from . import openmp
 from .compiler import Kernel
@@ -117,6 +118,7 @@ class _Helpers:
             self._started += 1
 
     def _serve(self) -> None:
+        machine.unbind_thread()
         while True:
             kernel, job, turn = self._offers.get()
             if turn.acquire(blocking=False):

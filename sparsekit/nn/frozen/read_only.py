@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ...errors import OperandError
-from ...host import torch_private
+from ...host import nested, torch_private
 from ...host.modes import uncompiled
-from ...host.torch_private import tree_leaves, tree_map_only
 from .. import aliases
 
 
@@ -40,17 +39,17 @@ class ReadOnly(Tensor):
         given = dict(zip([each.name for each in declared], args, strict=False)) | kwargs
         written = [given.get(e.name) for e in declared if e.alias_info and e.alias_info.is_write]
         # The collectives do not declare their writes.
-        if func.namespace == "c10d" or any(isinstance(e, cls) for e in tree_leaves(written)):
+        if func.namespace == "c10d" or any(isinstance(e, cls) for e in nested.leaves(written)):
             raise refusal()
-        own = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
-        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        own = [each for each in nested.leaves((args, kwargs)) if isinstance(each, cls)]
+        args, kwargs = nested.replaced((args, kwargs), cls, cls._values)
 
         def guarded(result: Tensor) -> Tensor:
             is_view = result.layout is torch.strided and not result.is_nested
             is_view = is_view and any(aliases.share_storage(result, each) for each in own)
             return cls(result) if is_view else result
 
-        return tree_map_only(Tensor, guarded, func(*args, **kwargs))
+        return nested.replaced(func(*args, **kwargs), Tensor, guarded)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != torch_private.PARAMETER_FLAG:
