@@ -121,12 +121,18 @@ def parser() -> argparse.ArgumentParser:
 def _add_pruning(prune: argparse.ArgumentParser) -> None:
     prune.add_argument("model", metavar="MODEL", help="a Hugging Face folder or hub id")
     prune.add_argument("out", metavar="OUT", nargs="?", type=Path, help="a folder to write")
-    prune.add_argument(
+    data = prune.add_mutually_exclusive_group(required=True)
+    data.add_argument(
         "--text",
         type=Path,
-        required=True,
         metavar="FILE",
         help="UTF-8 text like that which the model will meet: half to prune by, half to judge on",
+    )
+    data.add_argument(
+        "--pairs",
+        type=Path,
+        metavar="FILE",
+        help="for a model that scores pairs: UTF-8 lines of two texts, with a tab between",
     )
     prune.add_argument(
         "--sparsity",
@@ -141,7 +147,7 @@ def _add_pruning(prune: argparse.ArgumentParser) -> None:
         "--max-loss",
         type=_loss,
         metavar="L",
-        help="write the fastest variant whose KL divergence, or else 1 - cosine, is within this",
+        help="write the fastest variant whose loss, by the strictest measure, is within this",
     )
     prune.add_argument(
         "--tokens", type=_count, default=4096, metavar="N", help="to prune by (default: 4096)"

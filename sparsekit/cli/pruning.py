@@ -14,7 +14,7 @@ from ..errors import InvalidValueError
 from ..files.archive import first_line
 from ..nn.batches import calls_of
 from ..nn.conversion import convert, warm_up
-from ..pretrained import passages, saving
+from ..pretrained import pairs, passages, saving
 from ..pretrained.loading import dense_model
 from ..pretrained.passages import Passages
 from ..pruning.patterns import Sparsity, checked_sparsity
@@ -39,14 +39,19 @@ def run(arguments: Namespace) -> dict[str, Any]:
     if out and len(sparsities) > 1 and arguments.max_loss is None:
         raise InvalidValueError("to choose among several sparsities, it needs --max-loss")
     _check_places(out, arguments)
-    text = passages.read_text(arguments.text.expanduser())
+    given = arguments.pairs and pairs.read_pairs(arguments.pairs.expanduser())
+    text = "" if given else passages.read_text(arguments.text.expanduser())
     model = dense_model(arguments.model, arguments.dtype and getattr(torch, arguments.dtype))
     if model.main_input_name != "input_ids":
         raise InvalidValueError(
             f"{type(model).__name__} takes no text; call sparsekit.prune with your own batches"
         )
     tokenizer = passages.tokenizer_of(os.path.expanduser(arguments.model))
-    parts = passages.passages_of(text, tokenizer, model, arguments.tokens)
+    if given or pairs.are_scored_by(model):
+        queries = given or pairs.made_from(text)
+        parts = pairs.passages_of(queries, tokenizer, model, arguments.tokens)
+    else:
+        parts = passages.passages_of(text, tokenizer, model, arguments.tokens)
     _try_out(model, parts)
 
     variants = _variants(model, parts, sparsities, arguments.quantize)
@@ -63,8 +68,9 @@ def run(arguments: Namespace) -> dict[str, Any]:
         "chosen": chosen and chosen["name"],
         "bettered_by": chosen and _unpruned_rival(measured, chosen),
         "path": str(out) if out and chosen else None,
-        "calibration_tokens": sum(batch["input_ids"].numel() for batch in parts.calibrating),
-        "judging_tokens": sum(batch["input_ids"].numel() for batch in parts.judging),
+        "data": "pairs" if given else "made pairs" if pairs.are_scored_by(model) else "text",
+        "calibration_tokens": sum(map(passages.count_tokens, parts.calibrating)),
+        "judging_tokens": sum(map(passages.count_tokens, parts.judging)),
         "passage_tokens": parts.judging[0]["input_ids"].numel(),
         "threads": torch.get_num_threads(),
     }
@@ -84,14 +90,23 @@ def _check_places(out: Path | None, arguments: Namespace) -> None:
 
 
 def _try_out(model: Any, parts: Passages) -> None:
+    """Before the long work: check that the model runs, and that its outputs vary on this data."""
+    calls = calls_of(model, parts.judging)
     try:
         with torch.no_grad():
-            model(**parts.judging[0])
+            (distance,) = comparison.distances(model, [model], calls)[1]
     except Exception as error:  # a model may raise anything
         raise InvalidValueError(
             f"{type(model).__name__} does not run on its tokenizer's text alone "
             f"({first_line(error)}); call sparsekit.prune on it with your own batches"
         ) from None
+    if distance.to_dict()["relative_error"] is None:
+        raise InvalidValueError("the dense model's outputs are not finite; try --dtype float32")
+    if not distance.can_tell:
+        raise InvalidValueError(
+            f"the model gives one and the same output throughout this text, {passages.CANNOT_TELL}"
+            "; give text like that which it will meet"
+        )
 
 
 def _variants(
@@ -118,11 +133,11 @@ def _variants(
 
 
 def _measured(variants: list[Variant], parts: Passages) -> tuple[str, list[dict[str, Any]]]:
-    """What the loss is, and each variant's facts. The first variant is the reference."""
+    """The usual measure for such a model, and each variant's facts. The first is the reference."""
     models = [variant.model for variant in variants]
     dense, calls = models[0], calls_of(models[0], parts.judging)
     decoding: list[float | None] = [None] * len(models)
-    with comparison.evaluating(models):
+    with comparison.evaluating(models, calls[0]):
         distances = comparison.distances(dense, models, calls)[1]
         seconds = comparison.seconds_for_a_batch(models, calls[:1])
         if dense.can_generate() and not dense.config.is_encoder_decoder:
@@ -131,8 +146,6 @@ def _measured(variants: list[Variant], parts: Passages) -> tuple[str, list[dict[
             decoding = [steps[0] / step for step in steps]
     measure, measured = "kl_divergence" if distances[0].has_logits else "cosine", []
     for variant, distance, own, gain in zip(variants, distances, seconds, decoding, strict=True):
-        figures = distance.to_dict()
-        loss = figures[measure]
         measured.append(
             {
                 "name": variant.name,
@@ -142,12 +155,9 @@ def _measured(variants: list[Variant], parts: Passages) -> tuple[str, list[dict[
                 "speedup": seconds[0] / own,
                 "decoding_speedup": gain,
                 "nbytes": comparison.bytes_of(variant.model),
-                "loss": 1 - loss if measure == "cosine" and loss is not None else loss,
-                **figures,
+                **distance.to_dict(),
             }
         )
-    if measured[0]["loss"] is None:
-        raise InvalidValueError("the dense model's outputs are not finite; try --dtype float32")
     return measure, measured
 
 

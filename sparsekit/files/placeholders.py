@@ -41,7 +41,8 @@ class _StandIn(type):
 
 def _stand_in(name: str, **methods: Any) -> type:
     module, _, own = name.rpartition(".")
-    return _StandIn(own, (), {"__module__": module, "_thread": threading.get_ident(), **methods})
+    names = {"__module__": module, "__qualname__": own}
+    return _StandIn("StandIn", (), {"_thread": threading.get_ident(), **names, **methods})
 
 
 class Loaded(NamedTuple):

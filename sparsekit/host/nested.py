@@ -1,22 +1,42 @@
-"""The values inside nested lists, tuples and mappings, as a call's arguments and results are."""
+"""The values inside nested containers, as a call's arguments and results are."""
 
-from collections.abc import Callable, Mapping
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
+
+
+def branches(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and values of a list, tuple, mapping or dataclass; None for anything else."""
+    if isinstance(tree, list | tuple):
+        return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    if isinstance(tree, Mapping):
+        return tree.items()
+    if dataclasses.is_dataclass(type(tree)):
+        return [(each.name, getattr(tree, each.name, None)) for each in dataclasses.fields(tree)]
+    return None
 
 
 def leaves(tree: Any) -> list[Any]:
     """Every value that is not itself such a container, in order."""
-    if isinstance(tree, list | tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return leaves(list(tree.values())) if isinstance(tree, Mapping) else [tree]
+    found = branches(tree)
+    return [tree] if found is None else [leaf for _, each in found for leaf in leaves(each)]
 
 
-def replaced(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of plain lists, tuples and dicts, with `change` applied to each instance of `kind`."""
+def replaced(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with `change` applied to each instance of `kind` in them."""
     if isinstance(tree, kind):
         return change(tree)
-    if type(tree) in (list, tuple):
-        return type(tree)(replaced(branch, kind, change) for branch in tree)
-    if type(tree) is dict:
-        return {key: replaced(branch, kind, change) for key, branch in tree.items()}
-    return tree
+    if (found := branches(tree)) is None:
+        return tree
+    new = {key: replaced(each, kind, change) for key, each in found}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))(list(new.values()))
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
+        return new
+    twin = copy.copy(tree)
+    put: Any = operator.setitem if isinstance(tree, Mapping) else object.__setattr__
+    for key, each in new.items():
+        put(twin, key, each)
+    return twin

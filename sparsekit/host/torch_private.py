@@ -42,6 +42,7 @@ ATTRIBUTES = {
     ("module", LAYERS): [
         "_apply",
         "_buffers",
+        "_call_impl",
         "_compiled_call_impl",
         "_forward_hooks",
         "_forward_hooks_with_kwargs",

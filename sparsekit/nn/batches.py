@@ -1,6 +1,5 @@
 """Inputs for a whole model."""
 
-import contextlib
 import copy
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +10,17 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import InvalidTypeError, InvalidValueError
+from ..host import nested
+from . import padding
 
 Batch: TypeAlias = Tensor | tuple[Any, ...] | Mapping[str, Any]
 """A tensor, a tuple of arguments, or a mapping of keywords."""
 
-_MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"
+WITHOUT_LABELS = (
+    "Each item of a batch is passed to the model, so leave any labels out: for a DataLoader of "
+    "(x, y), pass `(x for x, y in loader)`."
+)
+_OF_DECODERS = ("decoder_attention_mask", "tgt_key_padding_mask")
 _CACHES = ("use_cache", "cache", "past_key_values")
 
 
@@ -52,7 +57,7 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    masks: Sequence[Tensor]  # its attention masks, which are false where it is padded
+    masks: Sequence[Tensor]  # its masks, which are false where it is padded
     output_masks: Sequence[Tensor]  # the decoder's alone, if the model has one
 
     def arguments_for(self, model: nn.Module) -> tuple[list[Any], dict[str, Any]]:
@@ -63,18 +68,21 @@ class Call:
         with _Copying():
             args, kwargs = copy.deepcopy((self.args, self.kwargs))
         device = next((each.device for each in model.parameters()), None)
-
-        def moved(value: Any) -> Any:
-            return value.to(device) if isinstance(value, Tensor) and device else value
-
+        if device is not None:
+            args, kwargs = nested.replaced((args, kwargs), Tensor, lambda each: each.to(device))
         has_cache = getattr(getattr(model, "config", None), "use_cache", False) is True
         if has_cache and not kwargs.keys() & _CACHES and _takes(model, "use_cache"):
             kwargs["use_cache"] = False
-        return list(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
+        return list(args), kwargs
 
     def on(self, model: nn.Module) -> Any:
         args, kwargs = self.arguments_for(model)
-        return model(*args, **kwargs)
+        try:
+            return model(*args, **kwargs)
+        except Exception as error:
+            if len(args) > 1:
+                error.add_note(WITHOUT_LABELS)
+            raise
 
 
 def _takes(model: nn.Module, keyword: str) -> bool:
@@ -99,24 +107,29 @@ def calls_of(model: nn.Module, data: Any) -> list[Call]:
 
 def _call_of(model: nn.Module, batch: Any) -> Call:
     args, kwargs = arguments_of("a batch of data", batch)
-    named = dict(kwargs)
-    with contextlib.suppress(TypeError, ValueError):  # the call itself will say what is wrong
-        named |= inspect.signature(model.forward).bind_partial(*args).arguments
-
-    def masks(*names: str) -> list[Tensor]:
-        given = (named.get(name) for name in names)
-        return [mask != 0 for mask in given if isinstance(mask, Tensor) and mask.ndim == 2]
-
+    check_arguments(model, args)
+    masks = padding.masks_of(model, args, kwargs, most_dimensions=4)
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    last = _DECODER_MASK if has_decoder or _DECODER_MASK in named else _MASK
-    return Call(args, kwargs, masks(_MASK, _DECODER_MASK), masks(last))
+    of_decoder = [mask for name, mask in masks.items() if name in _OF_DECODERS]
+    last = of_decoder if of_decoder or has_decoder else list(masks.values())
+    return Call(args, kwargs, list(masks.values()), last)
 
 
-def unpadded(x: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    """x as rows, without those that a mask of the same shape marks as padding."""
-    rows = x.reshape(-1, x.shape[-1])
-    kept = None
-    for mask in masks:
-        if x.shape[:-1] in (mask.shape, (mask.numel(),)):
-            kept = mask.flatten() if kept is None else kept & mask.flatten()
-    return rows if kept is None or kept.all() else rows[kept.to(rows.device)]
+def check_arguments(model: nn.Module, args: Sequence[Any]) -> None:
+    """Refuse a batch that ends with labels, as a DataLoader's does."""
+    try:
+        signature = inspect.signature(model.forward)
+    except (TypeError, ValueError):
+        return
+    try:
+        named = list(signature.bind_partial(*args).arguments.items())
+    except TypeError:
+        cause = f"which is more than {type(model).__name__}.forward takes"
+    else:
+        flat = [
+            name for name, each in named[1:] if "mask" in name and getattr(each, "ndim", 0) == 1
+        ]
+        if not flat or getattr(args[0], "ndim", 0) < 2:
+            return
+        cause = f"and a vector would be passed as `{flat[0]}`"
+    raise InvalidValueError(f"a batch has {len(args)} items, {cause}. {WITHOUT_LABELS}")

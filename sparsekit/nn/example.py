@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..host import nested
 from . import functions, operators, shards, stock
-from .batches import Batch, arguments_of
+from .batches import Batch, arguments_of, check_arguments
 from .discovery import Site
 from .sandbox import sandbox
 
@@ -55,6 +55,7 @@ class Usage:
 def observe(model: nn.Module, found: list[Site], example: Batch) -> dict[str, Usage]:
     """Run the model once, leaving it as it was, and return each site's usage by its name."""
     args, kwargs = arguments_of("example", example)
+    check_arguments(model, args)
     usages, watch = {site.name: Usage() for site in found}, _Watch()
     with sandbox(model) as journal:
         for site in found:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..convolutions import Sliding
-from ..nn import kinds
-from ..nn.batches import unpadded
+from ..nn import kinds, padding
+from .trace import Scopes
 
 PART = 1 << 21  # numbers at a time
 DEAD = 1e-15  # a norm whose square float32 can still hold in full
@@ -59,27 +60,40 @@ class Moments:
         return norms.clamp(min=max(SMALLEST * float(norms.mean()), DEAD))
 
 
-def rows_of(layer: Any, x: Tensor, masks: Sequence[Tensor]) -> Iterator[Tensor]:
+def rows_of(layer: Any, x: Tensor, scopes: Scopes) -> Iterator[Tensor]:
     """Yield, in parts, the rows that a layer multiplies by its matrix. Padding is left out."""
     if kinds.kind_of(layer).is_convolution:
-        yield from _patches(layer, x)
+        is_sequence = x.ndim == 3 == kinds.kind_of(layer).dimensions
+        yield from _patches(layer, x, _real(x[:, 0].shape, scopes, x) if is_sequence else None)
     else:
-        rows = unpadded(x, masks)
+        real = _real(x.shape[:-1], scopes, x)
+        rows = x.reshape(-1, x.shape[-1]) if real is None or real.all() else x[real]
         yield from rows.split(max(PART // rows.shape[1], 1))
 
 
-def _patches(layer: Any, x: Tensor) -> Iterator[Tensor]:
+def _real(shape: Sequence[int], scopes: Scopes, x: Tensor) -> Tensor | None:
+    """What is not padding, by the innermost masks that fit."""
+    fitting = (padding.real_rows(shape, masks) for masks in scopes)
+    return next((each.to(x.device) for each in fitting if each is not None), None)
+
+
+def _patches(layer: Any, x: Tensor, real: Tensor | None) -> Iterator[Tensor]:
+    """`real` marks the tokens of sequences. A patch counts if the one at its middle does."""
     size = layer.weight.shape[2:]
     found = Sliding.of(size, layer.stride, layer.padding, layer.dilation)
     assert found is not None
-    (stride, padding, dilation), further = found
-    ends = [each for side in padding[::-1] for each in (side, side)]
+    (stride, margins, dilation), further = found
+    ends = [each for side in margins[::-1] for each in (side, side)]
     ends = [end + more for end, more in zip(ends, further or [0] * len(ends), strict=True)]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    for image in x if x.ndim > len(size) + 1 else x[None]:
+    for i, image in enumerate(x if x.ndim > len(size) + 1 else x[None]):
         windows = F.pad(image, ends, mode)
         for side, (taps, step, spacing) in enumerate(zip(size, stride, dilation, strict=True), 1):
             windows = windows.unfold(side, (taps - 1) * spacing + 1, step)[..., ::spacing]
         windows = windows.movedim(0, -1)  # positions, then taps, then channels
-        for band in windows.split(max(PART // windows[0].numel(), 1)):
+        if real is not None:
+            starts = torch.arange(len(windows), device=x.device) * stride[0] - ends[0]
+            middles = starts + (size[0] - 1) * dilation[0] // 2
+            windows = windows[real[i, middles.clamp(0, x.shape[2] - 1)]]
+        for band in windows.split(max(PART // windows.shape[1:].numel(), 1)):
             yield band.reshape(-1, layer.weight.shape[1:].numel())

@@ -1,83 +1,25 @@
-"""Forward passes that wait at each layer until it has been pruned.
-
-Each batch runs on a thread of its own, but only one runs at a time. So the data goes through the
-model just once, however deep that is, and all that is held is its activations at one layer.
-"""
+"""Ways to look into a forward pass, and to step into it."""
 
 import contextlib
-import threading
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from ..errors import InvalidValueError
-from ..host.concurrency import complete
+from ..host import nested, torch_private
 
-_local = threading.local()
+Label = TypeVar("Label")
+Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+_COMPILED = "_compiled_call_impl"  # what a module's `__call__` runs, if it is set
 
 
 class _Stop(BaseException):
-    """Unwinds a pass that is no longer needed."""
-
-
-class Pass:
-    """One call of the model. After `advance`, it waits at `layer` with `x`, or has ended."""
-
-    def __init__(self, call: Callable[[], object], stops: set[nn.Module]) -> None:
-        self.layer: nn.Module | None = None
-        self.x: Any = None
-        self._call, self._stops = call, stops
-        self._thread = threading.Thread(target=self._run, name="sparsekit", daemon=True)
-        self._go, self._done = threading.Semaphore(0), threading.Semaphore(0)
-        self._error: BaseException | None = None
-        self._is_stopped = False
-
-    def advance(self) -> None:
-        """Run to the next layer that is still to be pruned."""
-        if self._thread.ident is None:
-            try:
-                self._thread.start()
-            except RuntimeError as error:
-                raise InvalidValueError(
-                    f"each batch needs a thread ({error}); join the data into fewer batches"
-                ) from None
-        else:
-            self._go.release()
-        self._done.acquire()
-        if self._error is not None:
-            raise self._error
-
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._go.release()
-        if self._thread.ident is not None:
-            self._thread.join()
-
-    def arrive(self, layer: nn.Module, x: Tensor) -> None:
-        if layer in self._stops and not self._is_stopped:
-            self.layer, self.x = layer, x
-            self._done.release()
-            self._go.acquire()
-            self.layer = self.x = None
-        if self._is_stopped:
-            raise _Stop
-
-    def _run(self) -> None:
-        _local.running = self
-        try:
-            with torch.no_grad(), contextlib.suppress(_Stop):
-                self._call()
-        except BaseException as error:
-            self._error = error
-        finally:
-            self._done.release()
-
-
-def _arrive(layer: nn.Module, x: Tensor) -> None:
-    if (running := getattr(_local, "running", None)) is not None:
-        running.arrive(layer, x)
+    """Unwinds a pass whose rest is not needed."""
 
 
 @contextlib.contextmanager
@@ -88,7 +30,7 @@ def watching(
 
     def hook(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = next(iter([*args, *kwargs.values()]), None)
-        if isinstance(x, Tensor):
+        if isinstance(x, Tensor) and torch_private.has_storage(x):
             see(layer, x)
 
     with contextlib.ExitStack() as stack:
@@ -109,16 +51,52 @@ def ending_at(layers: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(calls: Iterable[Callable[[], object]], stops: set[nn.Module]) -> Iterator[list[Pass]]:
-    """A pass for each call. They wait at whichever layers are in `stops` as they come to them."""
-    passes = [Pass(call, stops) for call in calls]
+def intercepting(modules: Iterable[nn.Module], handle: Handler) -> Iterator[None]:
+    """Let `handle` take each call of these modules, hooks included. It may pass it to `really`."""
 
-    def stop() -> None:
-        for each in passes:
-            each.stop()
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return handle(module, args, kwargs)
 
-    with watching(stops, _arrive):
-        try:
-            yield passes
-        finally:
-            complete(stop)
+    before = {module: vars(module).get(_COMPILED) for module in modules}
+    try:
+        for module in before:
+            vars(module)[_COMPILED] = functools.partial(call, module)
+        yield
+    finally:
+        for module, own in before.items():
+            vars(module)[_COMPILED] = own
+
+
+def really(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a module that is intercepted."""
+    return module._call_impl(*args, **kwargs)
+
+
+class Flow(TorchFunctionMode, Generic[Label]):
+    """Carries labels from each operation's inputs to its results. Views share their label."""
+
+    def __init__(self, join: Callable[[Any, list[Label]], Label | None]) -> None:
+        """`join` takes a function and its inputs' labels, and returns any label for its results."""
+        super().__init__()
+        self._join = join
+        self._labels: weakref.WeakKeyDictionary[Any, Label] = weakref.WeakKeyDictionary()
+
+    def labels_of(self, tree: Any) -> list[Label]:
+        return [self._labels[each] for each in _storages(tree) if each in self._labels]
+
+    def label(self, tree: Any, label: Label) -> None:
+        self._labels.update(dict.fromkeys(_storages(tree), label))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is not Tensor.untyped_storage and (labels := self.labels_of((args, kwargs))):
+            label = self._join(func, labels)
+            if label is not None:
+                self.label(args[0] if func is Tensor.__setitem__ else result, label)
+        return result
+
+
+def _storages(tree: Any) -> Iterator[torch.UntypedStorage]:
+    for leaf in nested.leaves(tree):
+        if type(leaf) is Tensor and torch_private.has_storage(leaf):
+            yield leaf.untyped_storage()

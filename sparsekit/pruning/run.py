@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -24,12 +25,15 @@ from ..nn.encoders import without_nesting
 from ..nn.sandbox import sandbox
 from ..nn.verdict import check_model
 from . import admm, passes, patterns, targets
+from .blocks import Stage
 from .inputs import Moments, rows_of
-from .passes import Pass
 from .patterns import Sparsity
+from .sweeps import Inputs, Sweeps, sweeps_for
 from .targets import Target
+from .trace import Run, Scopes, Trace
 
 Model = TypeVar("Model", bound=nn.Module)
+_ByBatch = dict[int, Tensor]
 _Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 MAGNITUDE, WANDA, ADMM = METHODS = ("magnitude", "wanda", "admm")
@@ -125,8 +129,7 @@ class _Pruning:
         try:
             if calls:
                 with sandbox(model), without_nesting(model):
-                    self._prune_repeated(model.eval(), calls, bar)
-                    self._follow(model, calls, bar)
+                    self._prune_by_data(model.eval(), calls, bar)
             for target in list(self.waiting.values()):
                 if calls and target.has_inputs:
                     self.notes["were never called, so they were pruned by magnitude"].append(
@@ -145,65 +148,75 @@ class _Pruning:
         del self.waiting[target.layer]
         bar.update()
 
-    def _call(self, model: nn.Module, call: Call) -> None:
-        with self.autocast():
-            call.on(model)
-
-    def _prune_repeated(self, model: nn.Module, calls: Sequence[Call], bar: Bar) -> None:
-        """Prune the layers that a pass calls more than once, on the inputs of all their calls."""
-        counts: Counter[nn.Module] = Counter()
-        layers = [layer for layer, target in self.waiting.items() if target.has_inputs]
+    def _prune_by_data(self, model: nn.Module, calls: Sequence[Call], bar: Bar) -> None:
+        """Prune each layer on what the pruned ones before it give."""
         # A language model's logits may be larger than all of its weights.
         heads = [head for head in targets.named_heads(model) if head not in self.waiting]
-        with (
-            passes.watching(layers, lambda layer, _: counts.update([layer])),
-            passes.ending_at(heads),
-        ):
-            self._call(model, calls[0])
-        sums = {layer: self._blank(self.waiting[layer]) for layer, n in counts.items() if n > 1}
 
-        def add(masks: Sequence[Tensor], layer: nn.Module, x: Tensor) -> None:
+        def run(call: Call) -> None:
+            with self.autocast(), passes.ending_at(heads):
+                call.on(model)
+
+        with sandbox(model):
+            traces = [Trace(model, call, run) for call in calls]
+        self._prune_repeated(model, traces, run, bar)
+        called = {layer for trace in traces for layer in trace.scopes}
+        if needed := set(self._with_inputs(called)):
+            sweeps = sweeps_for(model, traces, run, needed)
+            for stage in sweeps.stages:
+                self._prune_stage(stage, sweeps, traces, bar)
+
+    def _with_inputs(self, layers: Iterable[nn.Module]) -> list[nn.Module]:
+        return [each for each in layers if each in self.waiting and self.waiting[each].has_inputs]
+
+    def _prune_repeated(
+        self, model: nn.Module, traces: Sequence[Trace], run: Run, bar: Bar
+    ) -> None:
+        """Prune the layers that a pass calls more than once, on the inputs of all their calls."""
+        repeated = [layer for trace in traces for layer, n in trace.counts.items() if n > 1]
+        layers = dict.fromkeys(self._with_inputs(repeated))
+        sums = {layer: self._blank(self.waiting[layer]) for layer in layers}
+
+        def add(trace: Trace, layer: nn.Module, x: Tensor) -> None:
             with unwatched():
-                _add(sums[layer], self.waiting[layer], (x, x, masks))
+                _add(sums[layer], self.waiting[layer], x, x, trace.scopes.get(layer, ()))
 
-        for call in calls if sums else ():
-            with passes.watching(sums, functools.partial(add, call.masks)), passes.ending_at(heads):
-                self._call(model, call)
+        with sandbox(model):
+            for trace in traces if sums else ():
+                with passes.watching(sums, functools.partial(add, trace)):
+                    run(trace.call)
         for layer, moments in sums.items():
             self._finish(self.waiting[layer], self._pruned(self.waiting[layer], moments), bar)
 
     def _blank(self, target: Target) -> Moments:
         return Moments(target.read(), has_products=self.method == ADMM)
 
-    def _follow(self, model: nn.Module, calls: Sequence[Call], bar: Bar) -> None:
-        """Prune each layer on what the pruned ones before it give.
-
-        For ADMM, a second set of passes goes through each layer before it is pruned. They bring
-        what the dense model would, so that each layer can make up for the errors of those before.
-        """
-        order = {layer: i for i, layer in enumerate(self.waiting)}
-        stops = {layer for layer, target in self.waiting.items() if target.has_inputs}
-        sets = 2 if self.method == ADMM else 1
-        runs = [functools.partial(self._call, model, call) for _ in range(sets) for call in calls]
-        with passes.opened(runs if stops else [], stops) as every:
-            own, dense = every[: len(calls)], every[len(calls) :]
-            for each in every:
-                each.advance()
-            while reached := [each.layer for each in every if each.layer is not None]:
-                target = self.waiting[min(reached, key=order.__getitem__)]
-                moments = self._blank(target)
-                for arrival in _arrivals(target, calls, own, dense or own):
-                    _add(moments, target, arrival)
-                matrix = self._pruned(target, moments)
-                stops.remove(target.layer)
-                if stops:
-                    _move_on(dense, target)
+    def _prune_stage(self, stage: Stage, sweeps: Sweeps, traces: Sequence[Trace], bar: Bar) -> None:
+        """ADMM also takes the dense model's inputs, to make up for the errors of earlier layers."""
+        steps = list(filter(None, map(self._with_inputs, stage.steps)))
+        dense: Inputs = {}
+        if steps and self.method == ADMM:
+            dense = sweeps.inputs(stage, itertools.chain(*steps), is_dense=True)
+        for step in steps:
+            own = sweeps.inputs(stage, step, is_dense=False)
+            for layer in step:
+                target, inputs = self.waiting[layer], (own.pop(layer, {}), dense.pop(layer, {}))
+                matrix = self._pruned(target, self._moments(target, *inputs, traces))
+                if self.method == ADMM:
+                    sweeps.remember(target)
                 self._finish(target, matrix, bar)
-                del matrix, moments, arrival
-                if not stops:
-                    return
-                _move_on(own, target)
+                del inputs, matrix
                 pages.release_freed_memory()
+
+    def _moments(
+        self, target: Target, own: _ByBatch, dense: _ByBatch, traces: Sequence[Trace]
+    ) -> Moments:
+        moments = self._blank(target)
+        for batch, x in (dense | own).items():
+            reference = dense[batch] if batch in dense and _are_alike(x, dense[batch]) else x
+            trace = traces[batch]
+            _add(moments, target, x, reference, trace.scopes.get(target.layer, trace.root.scopes))
+        return moments
 
     def _pruned(self, target: Target, moments: Moments | None) -> Tensor:
         weight = target.read()
@@ -236,25 +249,11 @@ class _Pruning:
         return True
 
 
-_Arrival = tuple[Tensor, Tensor, Sequence[Tensor]]  # x, the dense model's x, and the padding masks
-
-
-def _add(moments: Moments, target: Target, arrival: _Arrival) -> None:
-    x, reference, masks = arrival
+def _add(moments: Moments, target: Target, x: Tensor, reference: Tensor, scopes: Scopes) -> None:
     if _fits(target, x):
-        parts = (rows_of(target.layer, each, masks) for each in (x, reference))
+        parts = (rows_of(target.layer, each, scopes) for each in (x, reference))
         for rows, dense_rows in zip(*parts, strict=True):
             moments.add(rows, dense_rows)
-
-
-def _arrivals(
-    target: Target, calls: Sequence[Call], own: Sequence[Pass], dense: Sequence[Pass]
-) -> Iterable[_Arrival]:
-    for call, pair in zip(calls, zip(own, dense, strict=True), strict=True):
-        inputs = [each.x for each in pair if each.layer is target.layer]
-        if inputs:
-            x, reference = inputs[0], inputs[-1]
-            yield x, reference if _are_alike(x, reference) else x, call.masks
 
 
 def _are_alike(x: Tensor, reference: Tensor) -> bool:
@@ -272,12 +271,6 @@ def _fits(target: Target, x: Tensor) -> bool:
     channels = target.width if dimensions == 2 else target.weight.shape[1]
     is_usual = x.is_floating_point() and x.layout is torch.strided and x.numel() > 0
     return is_usual and x.ndim >= dimensions - 1 and x.shape[1 - dimensions] == channels
-
-
-def _move_on(some_passes: Sequence[Pass], target: Target) -> None:
-    for each in some_passes:
-        if each.layer is target.layer:
-            each.advance()
 
 
 def _warn(message: str) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn import kinds, shards
+from ..errors import InvalidValueError
+from ..nn import kinds, shards, stock
 from ..nn.batches import Batch, Call, calls_of
 from ..nn.sandbox import sandbox
 from ..nn.verdict import check_model
 from ..nn.weight import SparseWeight
+from ..weights.memory import is_plain
 from . import text
 from .distances import LOGITS, Distance, main_output
 from .explanation import Report
@@ -36,8 +38,9 @@ def compare(reference: nn.Module, model: nn.Module, data: Iterable[Batch]) -> Re
     models = [reference, model]
     for each in models:
         check_model("compare", each)
+    _check_apart(reference, model)
     calls = calls_of(reference, data)
-    with evaluating(models):
+    with evaluating(models, calls[0]):
         output, (distance,) = distances(reference, [model], calls)
         before, after = seconds_for_a_batch(models, calls)
     facts = {
@@ -48,18 +51,48 @@ def compare(reference: nn.Module, model: nn.Module, data: Iterable[Batch]) -> Re
         "model": {"seconds": after, "nbytes": bytes_of(model)},
         "speedup": before / after,
         "output": output,
+        "output_varies": distance.can_tell,
         **distance.to_dict(),
     }
     return Report(facts, describe)
 
 
+def _check_apart(reference: nn.Module, model: nn.Module) -> None:
+    """Refuse two models that are mostly one, since a change in place has then reached both."""
+    one, other = _weights_of(reference), _weights_of(model)
+    shared = sum(one[memory] for memory in one.keys() & other.keys())
+    if reference is model or 2 * shared > min(sum(one.values()), sum(other.values())):
+        raise InvalidValueError(
+            "the reference and the model share their weights, so no loss could show. `prune` and "
+            "`convert` work in place: give them copy.deepcopy(model), or load the reference again"
+        )
+
+
+def _weights_of(model: nn.Module) -> dict[Any, int]:
+    """The size of each layer's weight, by where its values are held."""
+    layers = filter(kinds.is_layer, model.modules())
+    weights = [stock.held_weight(layer) for layer in layers] or list(model.parameters())
+    real = [each for each in weights if not (nn.parameter.is_lazy(each) or each.is_meta)]
+    return {_memory_of(each): each.numel() for each in real}
+
+
+def _memory_of(weight: torch.Tensor) -> Any:
+    if isinstance(weight, SparseWeight):
+        return weight.backing
+    return (weight.device, weight.data_ptr()) if is_plain(weight) else id(weight)
+
+
 @contextlib.contextmanager
-def evaluating(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Put the models in eval mode for a while. Those that are compiled stay so."""
+def evaluating(models: Sequence[nn.Module], first: Call) -> Iterator[None]:
+    """Put the models in eval mode for a while. Those that are compiled stay so.
+
+    Each is called once beforehand, to learn of any weights that it writes to.
+    """
     with contextlib.ExitStack() as stack:
         for model in models:
-            stack.enter_context(sandbox(model, is_eager=False))
-            model.eval()
+            journal = stack.enter_context(sandbox(model, is_eager=False))
+            with sandbox(model.eval()), journal:
+                first.on(model)
         yield
 
 
@@ -72,7 +105,7 @@ def distances(
         name, expected = _named_output(reference, call)
         for model, distance in zip(models, found, strict=True):
             output = main_output(call.on(model))[1]
-            distance.add(output, expected, call.output_masks, is_logits=name.endswith(LOGITS))
+            distance.add(output, expected, call.output_masks, name)
     return name, found
 
 
@@ -121,14 +154,25 @@ def _plain_bytes(tensor: torch.Tensor) -> int:
     return entries.values().nbytes + entries.indices().nbytes
 
 
+def _verdict(facts: Mapping[str, Any]) -> str:
+    if facts["relative_error"] is None:
+        return "Its output is not finite."
+    if not facts.get("output_varies", True):
+        return (
+            "The reference gives one and the same output throughout this data, which so cannot "
+            "tell a good model from a broken one. Give it more samples, or more varied ones."
+        )
+    if facts.get("loss") is None:
+        return f"Its output moves by {facts['relative_error']:.1%}."
+    return f"Its loss is {facts['loss']:.3g}, where 0 is none, and at 1 nothing of use is left."
+
+
 def describe(facts: Mapping[str, Any]) -> str:
     before, after = facts["reference"], facts["model"]
     share = after["nbytes"] / max(before["nbytes"], 1)
-    error = facts["relative_error"]
-    moves = "is not finite" if error is None else f"moves by {error:.1%}"
     head = (
         f"The model runs at {text.ratio(facts['speedup'])} the speed of the reference, in "
-        f"{share:.2f} of its memory, and its output {moves}."
+        f"{share:.2f} of its memory. {_verdict(facts)}"
     )
     costs = [
         [name, text.duration(facts[name]["seconds"]), text.size(facts[name]["nbytes"])]
@@ -141,6 +185,11 @@ def describe(facts: Mapping[str, Any]) -> str:
     if facts["top1_agreement"] is not None:
         figures += [("KL divergence", "kl_divergence", ".3g")]
         figures += [("top-1 agreement", "top1_agreement", ".1%")]
+    further = [
+        ("variance lost", "variance_lost", ".3g"),
+        ("rank correlation", "rank_correlation", ".4f"),
+    ]
+    figures += [figure for figure in further if facts.get(figure[1]) is not None]
     rows = [
         [label, "not finite" if facts[key] is None else format(facts[key], style)]
         for label, key, style in figures

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InvalidValueError, ShapeError
 from ..host import nested
-from ..nn.batches import unpadded
+from ..nn import padding
+from .variation import MOST_COLUMNS, Ranks, Variation
 
-LOGITS = "logits"
-MAIN_OUTPUTS = (LOGITS, "start_logits", "sentence_embedding", "last_hidden_state")
+LOGITS, TOKEN_STATES = "logits", "last_hidden_state"
+MAIN_OUTPUTS = (LOGITS, "start_logits", "sentence_embedding", TOKEN_STATES)
 PART = 1 << 20  # numbers at a time
 
 
@@ -24,7 +26,7 @@ def main_output(result: Any) -> tuple[str, Tensor]:
     for name in MAIN_OUTPUTS:
         if isinstance(named.get(name), Tensor):
             return name, named[name]
-    for leaf in nested.leaves(list(named.values()) if named else result):
+    for leaf in nested.leaves(result):
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 0:
             return "output", leaf
     raise InvalidValueError(
@@ -46,25 +48,52 @@ class Distance:
     has_logits: bool = False
     is_one_wide: bool = False  # so that a row's cosine would tell only its sign
     own_squared_size: float = 0.0
+    of_rows: Variation = field(default_factory=Variation)
+    of_means: Variation = field(default_factory=Variation)  # over each text's tokens
+    ranks: Ranks = field(default_factory=Ranks)
 
-    def add(
-        self, found: Tensor, expected: Tensor, masks: Sequence[Tensor], is_logits: bool
-    ) -> None:
+    def add(self, found: Tensor, expected: Tensor, masks: Sequence[Tensor], name: str) -> None:
+        """Add one batch's outputs, which have this name."""
         if found.shape != expected.shape:
             raise ShapeError(
                 f"the model gives an output of shape {tuple(found.shape)}, and the reference "
                 f"{tuple(expected.shape)}; compare two forms of one model"
             )
-        self.has_logits, self.is_one_wide = is_logits, expected.shape[-1] == 1 and expected.ndim < 4
-        ours, theirs = (self._rows(each, masks) for each in (found, expected))
+        if expected.ndim == 1:  # a score for each sample
+            found, expected = found[:, None], expected[:, None]
+        self.has_logits = name.endswith(LOGITS)
+        self.is_one_wide = expected.shape[-1] == 1 and expected.ndim < 4
+        if expected.ndim > 3:  # an image, whose channels come second
+            found, expected = found.movedim(1, -1), expected.movedim(1, -1)
+        real = padding.real_rows(expected.shape[:-1], masks)
+        real = torch.ones(expected.shape[:-1], dtype=torch.bool) if real is None else real.cpu()
+        ours, theirs = (each.reshape(-1, each.shape[-1]) for each in (found, expected))
         height = max(PART // max(ours.shape[1], 1), 1)
-        for part, wanted in zip(ours.split(height), theirs.split(height), strict=True):
-            self._add_rows(part.to("cpu", torch.float64), wanted.to("cpu", torch.float64))
+        for *parts, kept in zip(
+            *(t.split(height) for t in (ours, theirs, real.flatten())), strict=True
+        ):
+            self._add_rows(*(part.to("cpu", torch.float64)[kept] for part in parts))
+        if expected.numel():
+            self._add_variation(found, expected, real.reshape(len(real), -1), name)
 
-    def _rows(self, output: Tensor, masks: Sequence[Tensor]) -> Tensor:
-        if output.ndim > 3:  # an image, whose channels come second
-            output = output.movedim(1, -1)
-        return unpadded(output, masks)
+    def _add_variation(self, found: Tensor, expected: Tensor, real: Tensor, name: str) -> None:
+        eps, step = torch.finfo(expected.dtype).eps, math.ceil(expected.shape[-1] / MOST_COLUMNS)
+        ours, theirs = (
+            each[..., ::step].to("cpu", torch.float64).reshape(*real.shape, -1)
+            for each in (found, expected)
+        )
+        counts = real[..., None] & ~(ours.isneginf() & theirs.isneginf())
+        ours, theirs = ours.where(counts, 0), theirs.where(counts, 0)
+        if self.has_logits and not self.is_one_wide:  # only their differences matter
+            sizes = counts.sum(2, keepdim=True).clamp(min=1)
+            ours, theirs = ((t - t.sum(2, keepdim=True) / sizes) * counts for t in (ours, theirs))
+        self.of_rows.add(ours, theirs, real, eps)
+        if name == TOKEN_STATES:
+            lengths = real.sum(1).clamp(min=1)[:, None, None]
+            own, wanted = (each.sum(1, keepdim=True) / lengths for each in (ours, theirs))
+            self.of_means.add(own, wanted, real.any(1, keepdim=True), eps)
+        if real.shape[1] == 1 and expected.shape[-1] <= 1 + self.has_logits:
+            self.ranks.batches.append((ours[:, 0, -1], theirs[:, 0, -1]))
 
     def _add_rows(self, found: Tensor, expected: Tensor) -> None:
         self.rows += len(found)
@@ -93,13 +122,32 @@ class Distance:
             return (sum(sizes) - self.squared_error) / (2 * math.sqrt(math.prod(sizes)))
         return self.cosines / (self.rows or math.nan)
 
+    @property
+    def can_tell(self) -> bool:
+        """Whether the reference varies, so that a broken model could be told from a good one."""
+        return self.of_rows.share_lost() is not None
+
     def to_dict(self) -> dict[str, float | None]:
         """Each figure, or None where it does not apply or is not finite."""
         rows, size = self.rows or math.nan, self.squared_size or math.nan
+        shares = [each.share_lost() for each in (self.of_rows, self.of_means)]
+        cosine, ranks = min(self._cosine(), 1.0), self.ranks.correlation()
+        divergence = max(self.divergences / rows, 0.0) if self.has_logits else None
+        lost = _worst(shares) if self.can_tell else None
+        usual = divergence if self.has_logits else 1 - cosine
+        losses = [usual, lost, None if ranks is None else 1 - ranks]
         figures = {
             "relative_error": self.squared_error and math.sqrt(self.squared_error / size),
-            "cosine": min(self._cosine(), 1.0),
-            "kl_divergence": max(self.divergences / rows, 0.0) if self.has_logits else math.nan,
-            "top1_agreement": self.agreements / rows if self.has_logits else math.nan,
+            "cosine": cosine,
+            "kl_divergence": divergence,
+            "top1_agreement": self.agreements / rows if self.has_logits else None,
+            "variance_lost": lost,
+            "rank_correlation": ranks,
+            "loss": _worst(losses) if self.can_tell else None,
         }
-        return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        return {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
+
+
+def _worst(losses: Sequence[float | None]) -> float:
+    """The greatest of those that apply, or NaN if any is."""
+    return float(np.max([each for each in losses if each is not None]))

@@ -1,56 +1,70 @@
 """The table and the picture of speed against loss, for `sparsekit prune`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from . import text
 
 TIE = 1.05  # a timing of whole models cannot tell closer speeds apart
-_LOSSES = {"kl_divergence": "KL divergence", "cosine": "1 - cosine"}
+_DATA = {"text": "the text", "pairs": "the pairs", "made pairs": "the text, made into pairs"}
+LOSS = (
+    "The loss is the greatest of the columns after it. Variance lost is the squared error over the "
+    "variance between samples, so at 1 the model is no better than a constant."
+)
 
 
 def describe(facts: Mapping[str, Any]) -> str:
-    variants, loss = facts["variants"], _LOSSES[facts["loss_measure"]]
+    variants = facts["variants"]
     decodes = variants[0]["decoding_speedup"] is not None
-    rows = [
-        [
-            each["name"],
-            text.duration(each["seconds"]),
-            text.ratio(each["speedup"]),
-            *([text.ratio(each["decoding_speedup"])] if decodes else []),
-            text.size(each["nbytes"]),
-            _loss(each),
-            *([f"{each['top1_agreement']:.1%}"] if each["top1_agreement"] is not None else []),
-            "<-" if each["name"] == facts["chosen"] else "",
-        ]
-        for each in variants
-    ]
-    headers = ["variant", "time", "speed", *(["decoding"] if decodes else []), "size", loss]
-    headers += ["top-1"] * (variants[0]["top1_agreement"] is not None) + [""]
+
+    def column(key: str, show: Callable[[Any], str]) -> list[str]:
+        return ["not finite" if each[key] is None else show(each[key]) for each in variants]
+
+    columns = {
+        "variant": column("name", str),
+        "time": column("seconds", text.duration),
+        "speed": column("speedup", text.ratio),
+        **({"decoding": column("decoding_speedup", text.ratio)} if decodes else {}),
+        "size": column("nbytes", text.size),
+        "loss": column("loss", _figure),
+    }
+    if facts["loss_measure"] == "kl_divergence":
+        columns["KL"] = column("kl_divergence", _figure)
+    else:
+        columns["1 - cosine"] = column("cosine", lambda cosine: _figure(1 - cosine))
+    columns["variance lost"] = column("variance_lost", _figure)
+    if variants[0]["rank_correlation"] is not None:
+        columns["1 - rank corr."] = column("rank_correlation", lambda each: _figure(1 - each))
+    columns[""] = ["<-" if each["name"] == facts["chosen"] else "" for each in variants]
     method = (
-        f"Pruned by ADMM on {text.plural(facts['calibration_tokens'], 'token')} from the first "
-        f"half of the text, and judged on {facts['judging_tokens']:,} from the second. Times are "
-        f"for {facts['passage_tokens']:,} tokens at once, on {text.place('cpu', facts['threads'])}."
+        f"Pruned by ADMM on {text.plural(facts['calibration_tokens'], 'token')} from one half of "
+        f"{_DATA[facts['data']]}, and judged on {facts['judging_tokens']:,} from the other. Times "
+        f"are for {facts['passage_tokens']:,} tokens at once, on "
+        f"{text.place('cpu', facts['threads'])}."
     )
+    if facts["data"] == "made pairs":
+        method += " To judge on pairs of your own, give --pairs."
     if decodes:
         method += " Decoding is one token at a time, and counts as much in the choice."
     if facts["max_loss"] is not None:
         method += f" Speeds within {TIE - 1:.0%} count as equal, and the smaller loss then wins."
     first, *others = _verdict(facts)
-    notes = text.lines([*others, method, text.NO_LABELS])
-    return text.blocks([text.paragraph(first), text.table(rows, headers), notes])
+    table = text.table(zip(*columns.values(), strict=True), list(columns))
+    code = facts["path"] and f"Wrote it. Load it with sparsekit.from_pretrained({facts['path']!r})."
+    notes = text.lines([*others, LOSS, method, text.NO_LABELS])
+    return text.blocks([text.paragraph(first), table, code, notes])
 
 
-def _loss(variant: Mapping[str, Any]) -> str:
-    return "not finite" if variant["loss"] is None else f"{variant['loss']:.4f}"
+def _figure(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{max(loss, 0):.4f}"
 
 
 def _verdict(facts: Mapping[str, Any]) -> list[str]:
     chosen = next((each for each in facts["variants"] if each["name"] == facts["chosen"]), None)
     if chosen is None:
         return ["Give --max-loss and a folder, to have the fastest within that loss written."]
-    figures = f"{text.ratio(chosen['speedup'])} the speed, at a loss of {_loss(chosen)}"
+    figures = f"{text.ratio(chosen['speedup'])} the speed, at a loss of {_figure(chosen['loss'])}"
     if facts["max_loss"] is None:
         lines = [f"As asked: {chosen['name']}, with {figures}."]
         if rival := facts["bettered_by"]:
@@ -61,7 +75,7 @@ def _verdict(facts: Mapping[str, Any]) -> list[str]:
         lines = [f"{start} fastest within {limit} is {chosen['name']}, with {figures}."]
     if facts["path"] is None:
         return [*lines, "Nothing was written, since no folder was named."]
-    return [*lines, f"Wrote it. Load it with sparsekit.from_pretrained({facts['path']!r})."]
+    return lines
 
 
 def plot(facts: Mapping[str, Any], path: Path) -> None:
@@ -82,6 +96,6 @@ def plot(facts: Mapping[str, Any], path: Path) -> None:
     if facts["max_loss"] is not None:
         axes.axvline(facts["max_loss"], color="black", linestyle="--", label="--max-loss")
     axes.margins(x=0.2, y=0.15)
-    axes.set(xlabel=_LOSSES[facts["loss_measure"]], ylabel="speed over stock", ylim=(0, None))
+    axes.set(xlabel="loss", ylabel="speed over stock", ylim=(0, None))
     axes.legend()
     figure.savefig(path, dpi=110)

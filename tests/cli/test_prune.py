@@ -9,7 +9,7 @@ import torch
 
 import sparsekit as sk
 from sparsekit.cli import pruning
-from sparsekit.pretrained import passages
+from sparsekit.pretrained import pairs, passages
 from sparsekit.report import comparison, turns
 
 from ..helpers import converted_names
@@ -18,7 +18,7 @@ from ..nn.test_transformers import MODELS, SIZES, transformers
 pytestmark = [
     pytest.mark.usefixtures("fixed_prices"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
-    pytest.mark.filterwarnings("ignore:.*always zero"),
+    pytest.mark.filterwarnings("ignore:.*(always zero|fewer rows)"),
 ]
 WORDS = [f"w{i}" for i in range(90)]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=1200))
@@ -38,12 +38,17 @@ def prune(command, tmp_path, monkeypatch):
 
     def call(line, name="llama", seconds=None):
         if not (tmp_path / name).exists():
-            encoder = transformers.BertModel(transformers.BertConfig(**SIZES, intermediate_size=48))
+            config = transformers.BertConfig(**SIZES, intermediate_size=48, initializer_range=0.2)
+            config.num_labels = 1 if name == "reranker" else 2
+            is_bare = name == "encoder"
+            kind = transformers.BertModel if is_bare else transformers.BertForSequenceClassification
+            encoder = kind(config)
             (MODELS[name][0](transformers) if name in MODELS else encoder).save_pretrained(name)
             tokenizer().save_pretrained(name)
         if seconds:
             monkeypatch.setattr(comparison, "seconds_for_a_batch", lambda *_: seconds)
-        status, out, err = command("prune", name, *line.split(), "--text", "text.txt")
+        data = [] if "--pairs" in line else ["--text", "text.txt"]
+        status, out, err = command("prune", name, *line.split(), *data)
         if status:
             return err
         assert "--json" in line or max(map(len, out.splitlines())) <= 100
@@ -104,11 +109,12 @@ def test_a_pipeline_serves_what_it_wrote(prune):
 
 
 def test_it_prunes_by_one_half_and_judges_on_the_other():
-    model, text = MODELS["bert"][0](transformers), "w1 " * 2000 + "w2 " * 2000
+    model, choose = MODELS["bert"][0](transformers), random.Random(0).choices
+    text = " ".join(choose(WORDS[10:20], k=5000) + choose(WORDS[20:30], k=5000))
     parts = passages.passages_of(text, tokenizer(), model, 1000)
     seen = [torch.cat([batch["input_ids"] for batch in part]) for part in parts]
-    assert [each.unique().tolist() for each in seen] == [[2, 3, 6], [2, 3, 7]]
-    assert [each.shape for each in seen] == [(4, 256), (7, 256)]
+    assert [each.unique().tolist()[2:] for each in seen] == [[*range(15, 25)], [*range(25, 35)]]
+    assert [each.shape for each in seen] == [(4, 256), (8, 256)]
     model.config.max_position_embeddings = -1  # as XLNet has it
     assert (
         passages.passages_of(text, tokenizer(), model, 1000).judging[0]["input_ids"].numel() == 256
@@ -147,8 +153,9 @@ def test_a_plot_is_drawn_once(prune, tmp_path):
         ("café".encode("cp1252"), "not UTF-8"),
         (b" \n", "it is empty"),
         (b"w1 w2 w3", "give some thousands of words"),
+        (" ".join(WORDS * 40).encode(), "cannot tell a good model from a broken one"),
     ],
-    ids=["utf-16", "utf-16-le", "cp1252", "empty", "short"],
+    ids=["utf-16", "utf-16-le", "cp1252", "empty", "short", "repeated"],
 )
 def test_a_text_that_cannot_be_used_names_the_cause(prune, tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)
@@ -166,3 +173,48 @@ def test_a_model_that_takes_no_text_or_has_no_tokenizer_is_refused(prune, tmp_pa
     assert "ViTModel takes no text" in prune("--sparsity 0.5", "vit")
     MODELS["bert"][0](transformers).save_pretrained("bare")
     assert "tokenizer" in prune("--sparsity 0.5", "bare")
+
+
+@pytest.mark.parametrize("name", ["reranker", "classifier"])
+def test_scores_are_judged_by_their_ranks_too(prune, name):
+    facts = prune("out --sparsity 0.9 --max-loss 0.01 --json", name, seconds=[9, 8, 7, 1])
+    pruned = facts["variants"][-1]
+    assert facts["data"] == ("made pairs" if name == "reranker" else "text")
+    assert facts["chosen"].startswith("dense") and pruned["rank_correlation"] < 0.9
+    assert pruned["loss"] == max(pruned["variance_lost"], 1 - pruned["rank_correlation"])
+    assert "1 - rank corr." in prune("--sparsity 0.9", name)
+
+
+def test_a_model_whose_output_never_varies_is_not_written(prune, tmp_path):
+    prune("--sparsity 0.5", "classifier")
+    model = transformers.BertForSequenceClassification.from_pretrained("classifier")
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor([1.0, -1.0])
+    model.save_pretrained("constant")
+    tokenizer().save_pretrained("constant")
+    assert "cannot tell a good model from a broken one" in prune("out --sparsity 0.5", "constant")
+    assert not (tmp_path / "out").exists()
+
+
+def test_pairs_are_split_by_query_and_each_query_is_judged_by_itself(prune, tmp_path):
+    choose = random.Random(0).choices
+    lines = [f"w{q}\t{' '.join(choose(WORDS[20:], k=5 + i))}" for i in range(10) for q in range(6)]
+    (tmp_path / "pairs.tsv").write_text("\n".join(lines))
+    assert prune("--pairs pairs.tsv --sparsity 0.5 --json", "reranker")["data"] == "pairs"
+    model = transformers.AutoModel.from_pretrained("reranker")
+    parts = pairs.passages_of(pairs.read_pairs(tmp_path / "pairs.tsv"), tokenizer(), model, 4096)
+    queries = [[set(batch["input_ids"][:, 1].tolist()) for batch in part] for part in parts]
+    assert (set().union(*queries[0]), queries[1]) == ({5, 6, 7}, [{8}, {9}, {10}])
+    assert parts.judging[0]["token_type_ids"].any()
+    (tmp_path / "pairs.tsv").write_text("\n".join(lines[:6] * 50))
+    assert "too few different pairs" in prune("--pairs pairs.tsv --sparsity 0.5", "reranker")
+
+
+def test_pairs_read_as_people_save_them(tmp_path):
+    saved = '"say ""a"""\t"b" is c\t\r\n\r\n\t\r\n d \te\r\n'
+    (path := tmp_path / "pairs.tsv").write_bytes(saved.encode("utf-8-sig"))
+    assert pairs.read_pairs(path) == [('say "a"', '"b" is c'), ("d", "e")]
+    for wrong in ("a,b", "a\tb\t1", "\tb"):
+        path.write_text(f"a\tb\n{wrong}")
+        with pytest.raises(sk.SparsekitError, match="line 2 is not two texts with a tab"):
+            pairs.read_pairs(path)

@@ -105,3 +105,60 @@ def test_a_lone_logit_is_judged_by_more_than_its_sign():
 def test_a_decoder_s_output_is_masked_by_the_decoder_s_mask_alone():
     masks = {"attention_mask": torch.eye(4), "decoder_attention_mask": torch.ones(4, 4).tril()}
     assert figures(*[torch.ones(4, 4, 2)] * 2, masks)["rows"] == 10
+
+
+@pytest.mark.parametrize("shape", [(64, 10), (64, 5, 10), (64, 10, 3, 3), (64,)], ids=str)
+def test_a_part_that_never_varies_does_not_flatter(shape):
+    fixed, varying = 100 * torch.randn(shape[1:]) + 100, torch.randn(shape)
+    constant, halved = (figures(fixed + varying, fixed + share * varying) for share in (0, 0.5))
+    assert constant["cosine"] > 0.999
+    assert constant["variance_lost"] == pytest.approx(1, abs=0.05) and constant["loss"] > 0.95
+    assert halved["loss"] == pytest.approx(0.25, abs=0.02)
+
+
+def test_what_is_lost_of_a_text_s_mean_state_counts():
+    tokens, topics = torch.randn(32, 200, 8), 0.3 * torch.randn(32, 1, 8)
+    facts = figures({"last_hidden_state": tokens + topics}, {"last_hidden_state": tokens})
+    assert facts["cosine"] > 0.9 and facts["loss"] > 0.8
+
+
+def test_a_shift_of_all_the_logits_is_no_loss():
+    logits = torch.randn(32, 3, 5000)
+    assert figures({"logits": logits}, {"logits": logits + torch.randn(32, 3, 1)})["loss"] < 1e-6
+
+
+class Scoring(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x):
+        return {"logits": self.change(x)}
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_scores_must_keep_their_ranks_within_each_batch(width):
+    batches = [
+        (10 * i + torch.arange(10.0) / 100)[:, None] * torch.arange(2 - width, 2) for i in range(9)
+    ]
+    facts = sk.compare(Scoring(torch.clone), Scoring(lambda x: x.flip(0)), batches).to_dict()
+    assert facts["variance_lost"] < 1e-4 and facts["top1_agreement"] > 0.95
+    assert (facts["rank_correlation"], facts["loss"]) == pytest.approx((-1, 2))
+
+
+def test_data_that_cannot_tell_is_said_to_be():
+    same = torch.randn(1, 10).expand(20, 10)
+    report = sk.compare(Giving(same), Giving(same.clone()), [()])
+    assert "cannot tell a good model from a broken one" in words(report)
+    assert (report.to_dict()["output_varies"], report.to_dict()["loss"]) == (False, None)
+
+
+def test_models_that_share_their_weights_are_refused():
+    model, data = mlp(), [torch.randn(4, 256)]
+    assigned = mlp()
+    assigned.load_state_dict(model.state_dict(), assign=True)
+    for other in (model, copy.copy(model), nn.Sequential(model), assigned):
+        with pytest.raises(ValueError, match=r"share their weights.*copy\.deepcopy"):
+            sk.compare(model, other, data)
+    with pytest.raises(ValueError, match="share their weights"):
+        sk.compare(sk.convert(model), nn.Sequential(*model), data)

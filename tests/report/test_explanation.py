@@ -142,4 +142,4 @@ def test_the_printed_command_names_the_real_folder(name, tmp_path, monkeypatch):
     report = str(sk.explain(name, rows=1))
     word = re.search(r"sparsekit prune (.*) pruned", report)[1]
     seen = subprocess.run(["bash", "-c", f"printf %s {word}"], capture_output=True).stdout
-    assert folder.samefile(seen) and not seen.startswith(b"-") and "\x1b" not in report
+    assert folder.samefile(seen.decode()) and not seen.startswith(b"-") and "\x1b" not in report

@@ -1,0 +1,95 @@
+"""What one forward pass shows: which modules call which, in what order, and with what masks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..host import nested
+from ..nn import kinds, padding
+from ..nn.batches import Call
+from . import passes
+
+Run = Callable[[Call], object]
+"""Calls the model on one batch."""
+
+Scopes = tuple[list[Tensor], ...]
+"""The padding masks of each call around a layer's, from the innermost outwards."""
+
+
+class Blank:
+    """A tensor without its values."""
+
+    __slots__ = ("facts",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        is_usual = tensor.layout is torch.strided and not tensor.is_nested
+        sizes = (tensor.shape, tensor.stride()) if is_usual else ((), ())
+        self.facts: tuple[Any, ...] = (*sizes, tensor.dtype, tensor.device)
+
+    def zeros(self) -> Tensor:
+        shape, strides, dtype, device = self.facts
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a module."""
+
+    module: nn.Module
+    scopes: Scopes
+    children: list["Visit"] = field(default_factory=list)
+    # The depth of each layer inside it: the most layers in a chain that leads to that one's x.
+    depths: dict[nn.Module, int] = field(default_factory=dict)
+    has_returned: bool = False
+    result: Any = None  # with a `Blank` for each tensor
+
+    def walk(self) -> Iterator["Visit"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Trace:
+    """The calls that the model makes for one batch."""
+
+    def __init__(self, model: nn.Module, call: Call, run: Run) -> None:
+        self.call, self.root = call, Visit(model, (list(call.masks),))
+        self._open = [self.root]
+        self._depths = passes.Flow[int](lambda _, depths: max(depths))
+        with passes.intercepting(model.modules(), self._visit), self._depths:
+            run(call)
+        visits = list(self.root.walk())[1:]
+        self.visits = {visit.module: visit for visit in visits}  # the last of each
+        self.counts = Counter(visit.module for visit in visits)
+        self.scopes = {each.module: each.scopes for each in visits if kinds.is_layer(each.module)}
+
+    def _visit(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = self._open[-1]
+        visit = Visit(module, _scopes_inside(outer.scopes, module, args, kwargs))
+        outer.children.append(visit)
+        self._open.append(visit)
+        try:
+            depth = max(self._depths.labels_of((args, kwargs)), default=0)
+            result = passes.really(module, args, kwargs)
+            if kinds.is_layer(module):
+                self._depths.label(result, depth + 1)
+                visit.depths[module] = depth
+            visit.result, visit.has_returned = nested.replaced(result, Tensor, Blank), True
+            return result
+        finally:
+            outer.depths.update(self._open.pop().depths)
+
+
+def _scopes_inside(outer: Scopes, module: nn.Module, args: Any, kwargs: Any) -> Scopes:
+    """A mask that is an outer one's opposite is left out: the model has turned it over."""
+    known = [mask for scope in outer for mask in scope]
+    masks = [
+        mask
+        for mask in padding.masks_of(module, args, kwargs).values()
+        if not any(torch.equal(~mask, each.to(mask.device)) for each in known)
+    ]
+    return (masks, *outer) if masks else outer
