@@ -149,6 +149,10 @@ class Options:
         generates = self.generates and "rows" not in given
         return dataclasses.replace(self, **{"generates": generates, **given})
 
+    def in_floats(self) -> "Options":
+        """Without `quantize`, and without a forced backend, which may be for int8 alone."""
+        return dataclasses.replace(self, quantize=None, backend=None)
+
     def thawed(self) -> "Options":
         """These options, for a layer that is not frozen."""
         return dataclasses.replace(self, frozen=False, generates=False)

@@ -32,6 +32,7 @@ from .planning.estimator import Estimator
 from .planning.measuring import measured
 from .planning.planner import Plan, Selection
 from .planning.prices import with_stock_of
+from .weights.erasure import erasure
 from .weights.filters import Filter, InPlaceFilters
 from .weights.matrix import InPlaceMatrix, Matrix, as_matrix, dtype_name, raw_bits
 from .weights.memory import is_row_major
@@ -263,6 +264,7 @@ def unanalysed(
 
 def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeight:
     """Plan and pack a weight, with a warning if it cannot be held within the budget."""
+    options = unless_erasing(matrix, options)
     source = Source(as_asked(matrix, options.quantize), may_time)
     estimator, selection = decide(source, options)
     packed = PlannedWeight(source, estimator, selection, options)
@@ -282,6 +284,14 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
             f"backend='{'torch' if estimator.problem.gpu else 'numba'}_csr' needs none."
         )
     return packed
+
+
+def unless_erasing(matrix: Matrix, options: Options) -> Options:
+    """The options; or with a warning, those for floats, if rounding would erase something."""
+    if options.quantize is None or (why := erasure(matrix)) is None:
+        return options
+    _warn(f"a weight runs in floats, since {why}.")
+    return options.in_floats()
 
 
 def _warn(message: str) -> None:

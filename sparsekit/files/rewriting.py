@@ -1,11 +1,14 @@
 """Write any readable checkpoint in the compact format, or as plain safetensors."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidValueError
 from ..host.progress import progress
+from ..weights.erasure import erasure
+from ..weights.matrix import as_matrix
 from . import roles, scaled
 from .archive import Archive, Item, blaming, check_room, some
 from .compact import Writer, write_safetensors
@@ -60,13 +63,22 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
 def _as_int8(archive: Archive) -> dict[str, Item]:
     """The linear layers' weights, marked to be rounded. The archive's notes say which they are."""
     linears, _ = roles.sort_out(archive)
-    marked = {}
+    marked: dict[str, Item] = {}
+    unrounded = defaultdict(list)
     for linear in linears:
         item = archive.items[linear.key]
-        if linear.refusal is None and not linear.stride:
-            marked[linear.key] = item._replace(
-                scaled=item.scaled or scaled.direction(linear.transposed)
-            )
+        if linear.refusal is not None or linear.stride:
+            continue
+        if why := None if item.scaled else _erasure(item, linear.transposed):
+            unrounded[why].append(linear.key)
+        else:
+            direction = item.scaled or scaled.direction(linear.transposed)
+            marked[linear.key] = item._replace(scaled=direction)
+    archive.notes += [
+        f"Left in floats: {some(keys)}, since {why}." for why, keys in unrounded.items()
+    ]
+    if not marked and unrounded:
+        return marked
     if not marked:
         raise InvalidValueError("no linear layer's weight was found to round; leave out --quantize")
     folded = dict.fromkeys(roles.without_numbers(name) for name in marked)
@@ -79,6 +91,11 @@ def _as_int8(archive: Archive) -> dict[str, Item]:
             "The output layer shares the embedding's floats; load with quantize='int8' to round it."
         )
     return marked
+
+
+def _erasure(item: Item, is_transposed: bool) -> str | None:
+    weight = item.smallest()
+    return erasure(as_matrix(weight.t() if is_transposed else weight))
 
 
 def _leave_buffers_out(archive: Archive, source: Path, target: Path) -> None:

@@ -16,6 +16,7 @@ from ..host.concurrency import complete
 from ..host.modes import unwatched
 from ..host.progress import progress
 from ..options import LayerArguments, takes_options
+from ..weights.erasure import erasure
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
 from . import discovery, stock
@@ -23,6 +24,7 @@ from .conversion import Model
 from .discovery import Globs, Site
 from .encoders import without_nesting
 from .staging import Tensors, stage, weight_names
+from .storage import matrix_for
 from .tally import Tally
 from .trainable import is_quantized
 from .verdict import Request, check_model, last_request
@@ -60,6 +62,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def _scaling(tensor: Any) -> str | None:
+    """How a weight is to be rounded. One that has been written to may turn out to need floats."""
+    if is_quantized(tensor) and tensor.backing.packed is None:
+        values = matrix_for(tensor.backing.read(), tensor.use)
+        if erasure(values):
+            return None
     return scaled.direction(tensor.use.transposed) if is_quantized(tensor) else None
 
 

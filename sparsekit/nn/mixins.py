@@ -21,7 +21,7 @@ from .frozen import operators as frozen
 from .frozen.flat import Flat
 from .frozen.read_only import LockedParameters
 from .stock import current_parameter, current_weight
-from .trainable import is_frozen, is_meant_to_train, let_train
+from .trainable import is_frozen, is_meant_to_train, is_quantized, let_train
 from .weight import SparseWeight, attributes, can_wrap, parameter
 
 
@@ -52,7 +52,7 @@ class SparseLayer(nn.Module):
         return sum(t.backing.nbytes if isinstance(t, SparseWeight) else t.nbytes for t in held)
 
     def extra_repr(self) -> str:
-        quantize = self._options.quantize
+        quantize = options_of(self).quantize
         text = super().extra_repr() + (f", quantize={quantize!r}" if quantize else "")
         return text if self._flat_data is None else f"{text}, frozen"
 
@@ -234,7 +234,12 @@ class ConvolutionLayer(SparseLayer):
 
 def options_of(layer: nn.Module) -> Options:
     """The options that a layer remembers; for a stock one, the defaults."""
-    return layer._options if isinstance(layer, SparseLayer) else Options()
+    if not isinstance(layer, SparseLayer):
+        return Options()
+    weight = shards.local(layer._parameters.get("weight"))
+    if layer._options.quantize and isinstance(weight, SparseWeight) and not is_quantized(weight):
+        return layer._options.in_floats()  # since rounding would have erased something
+    return layer._options
 
 
 def running(layer: SparseLayer) -> tuple[PlannedWeight, str | None]:

@@ -23,7 +23,8 @@ from ..host import devices, torch_private
 from ..host.concurrency import Lock
 from ..host.modes import uncompiled, unwatched
 from ..options import Options, Use
-from ..planned import PlannedWeight, pack, unanalysed
+from ..planned import PlannedWeight, pack, unanalysed, unless_erasing
+from ..weights.erasure import erasure
 from ..weights.filters import Filter, flattened
 from ..weights.matrix import DenseMatrix, row_major_copy
 from ..weights.memory import check_memory
@@ -78,6 +79,8 @@ class WeightStorage:
         if options.frozen and isinstance(held, Tensor):
             with unwatched():
                 held = pack(matrix_for(held.detach(), use), options)
+        if isinstance(held, PlannedWeight) and options.quantize and not held.options.quantize:
+            options = held.options
         self.options, self.use = options, use._replace(keep_pattern=options.keep_pattern)
         self.watch, self.lock = watch, Lock()
         self.packed: PlannedWeight | None = None
@@ -211,8 +214,8 @@ class WeightStorage:
                     if (shelf := self._shelf()) and runs_sparse_floats(packed):
                         shelf.held = packed, loan.buffer
                     return packed
-                if self.options.quantize:
-                    return self._rounded(loan)
+                if self.options.quantize and (rounded := self._rounded(loan)):
+                    return rounded
                 if self.use.transposed:  # not kept, since its view would count as a borrower
                     return unanalysed(loan.buffer.T, self.options)
                 loan.dense = loan.dense or unanalysed(loan.buffer, self.options, self.filter)
@@ -224,10 +227,12 @@ class WeightStorage:
             if self.packed is None:
                 buffer, before = self._lent().buffer, self._lent().before
                 check_memory("the weight", buffer)
-                self.packed = (before and before.refilled(self._as_matrix(buffer))) or pack(
+                packed = (before and before.refilled(self._as_matrix(buffer))) or pack(
                     matrix_for(buffer, self.use, owned), self.options, may_time
                 )
-                self._loan = None
+                if self.options.quantize and not packed.options.quantize:
+                    self.options = packed.options
+                self.packed, self._loan = packed, None
                 self.watch.compare(self.packed)
             return self.packed
 
@@ -263,11 +268,18 @@ class WeightStorage:
                 self._loan = None
             self.watch.note(other.packed)
 
-    def _rounded(self, loan: _Loan) -> PlannedWeight:
-        """The plan for a lent buffer's codes. If it was written to, it is rounded if it may be."""
+    def _rounded(self, loan: _Loan) -> PlannedWeight | None:
+        """The plan for a lent buffer's codes. If it was written to, it is rounded if it may be.
+
+        If that would erase the write, the weight stays in floats from now on, and has no such plan.
+        """
         values, held = self._as_matrix(loan.buffer), loan.rounded
         if held is not None and held[0].has_values(values):
             return held[1]
+        self.options = unless_erasing(DenseMatrix(values), self.options)
+        if self.options.quantize is None:
+            loan.rounded = None
+            return None
         matrix = quantized(DenseMatrix(values))
         matrix.filter = self.filter
         if held is None or not held[0].has_codes_of(matrix):
@@ -282,8 +294,10 @@ class WeightStorage:
         """The rounded values of a buffer that has run in int8, and that is not ours to round."""
         if loan.rounded is None or loan.may_be_rounded:
             return None
+        if erasure(values := DenseMatrix(self._as_matrix(loan.buffer))):
+            return None
         try:
-            matrix = quantized(DenseMatrix(self._as_matrix(loan.buffer)))
+            matrix = quantized(values)
         except InvalidValueError:  # it is not finite, which the next call will say
             return None
         return self._as_stored(matrix.to_dense())

@@ -1,7 +1,7 @@
 """What became of a model's layers, for one warning in place of many."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ class Tally:
         self.left: Counter[str] = Counter()  # by refusal
         self.over_budget: list[str] = []
         self.in_shared_memory: list[str] = []
+        self.unrounded: dict[str, list[str]] = defaultdict(list)  # by what int8 would erase
         self.warned: list[bool] = []  # for the `PatternWatch` of every layer
         self._zeros_used = 0.0
         self._zeros_left: dict[str, float] = {}  # by name; a layer's go when it is converted
@@ -59,6 +60,8 @@ class Tally:
         """Count a verdict, and return whether the layer is to be converted."""
         if verdict.selection.over_budget:
             self.over_budget.append(site.name)
+        if verdict.erasure is not None:
+            self.unrounded[verdict.erasure].append(site.name)
         if verdict.refusal is not None:
             self.leave(site, verdict.refusal)
             return False
@@ -80,6 +83,10 @@ class Tally:
                 f"{self.in_shared_memory[0]!r}, run dense, since another process may write to "
                 "their shared memory. For a fast, private model, convert a copy.deepcopy of it."
             )
+        for why, names in self.unrounded.items():
+            _warn(f"{len(names)} of the layers stay in floats. For {names[0] or 'one'!r}, {why}.")
+        if not self.converted and sum(map(len, self.unrounded.values())) == self.left.total() > 0:
+            return
         if not self.converted:
             left = [f"left {count} because {why}" for why, count in self.left.most_common(3)]
             why = "; ".join(left) or "the model has no linear layer or convolution"

@@ -29,6 +29,10 @@ def is_frozen(tensor: Tensor) -> bool:
     return _options(tensor).frozen
 
 
+def can_train(tensor: Tensor) -> bool:
+    return not (is_quantized(tensor) or is_frozen(tensor))
+
+
 def is_meant_to_train(tensor: Tensor) -> bool:
     """Whether it requires a gradient, or would if it were neither quantised nor frozen."""
     return tensor.requires_grad or vars(tensor).get(_THAWS, False)
@@ -36,10 +40,9 @@ def is_meant_to_train(tensor: Tensor) -> bool:
 
 def let_train(tensor: Tensor, is_wanted: bool) -> None:
     """Set `requires_grad`. A weight that cannot be trained keeps the wish for later."""
-    can_train = not (is_quantized(tensor) or is_frozen(tensor))
     vars(tensor).pop(_THAWS, None)
-    tensor.requires_grad_(is_wanted and can_train)
-    if not can_train:
+    tensor.requires_grad_(is_wanted and can_train(tensor))
+    if not can_train(tensor):
         tensor.grad, vars(tensor)[_THAWS] = None, is_wanted
 
 

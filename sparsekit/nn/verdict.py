@@ -20,6 +20,7 @@ from ..planning import first_use
 from ..planning.choice import lacking_int8, remedy, until_calibrated
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection, candidates
+from ..weights.erasure import erasure
 from ..weights.matrix import DenseMatrix, Matrix
 from ..weights.quantized import as_asked, check_finite, check_supported
 from ..weights.structure import imagined
@@ -121,6 +122,7 @@ class Verdict:
     options: Options
     refusal: str | None  # None if it is to be converted
     stays_in_place: bool = False  # the layer keeps its own parameter, which is tied
+    erasure: str | None = None  # why it is not to be rounded, though that was asked for
 
     def parameter(self, site: Site, warned: list[bool]) -> SparseWeight:
         """The weight to install: packed, unless another process shares the one that is there."""
@@ -145,6 +147,8 @@ def judge(site: Site, values: Tensor | Matrix, options: Options) -> Verdict:
         matrix = values
         if not isinstance(matrix, Matrix):
             matrix = matrix_for(_plain(matrix).resolve_neg(), kinds.use_of(site.layer))
+        if erased := erasure(matrix) if options.quantize else None:
+            options = options.in_floats()
         source = Source(as_asked(matrix, options.quantize))
         problem = problem_of(source.matrix, options.working_set)
         if unfit := unfit_backend(problem, options):
@@ -155,8 +159,11 @@ def judge(site: Site, values: Tensor | Matrix, options: Options) -> Verdict:
         or isinstance(site.layer, SparseLayer)
         or stock.is_masked(site.layer)  # folding a mask in saves its memory and a product
     )
-    refusal = None if is_due else unfit or refusal_by_plan(estimator, selection, options)
-    return Verdict(source, estimator, selection, options, refusal)
+    if erased and (site.tied_to or not is_due):
+        refusal: str | None = erased
+    else:
+        refusal = None if is_due else unfit or refusal_by_plan(estimator, selection, options)
+    return Verdict(source, estimator, selection, options, refusal, erasure=erased)
 
 
 def unfit_backend(problem: Problem, options: Options) -> str | None:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -305,7 +306,11 @@ class SparseWeight(Tensor):
         vars(twin).update(attributes(self))
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not trainable.can_train(self) and _is_called_by("peft."):
+            # peft copies a layer, such as a classifier, to hold an adapter's own weights.
+            with unwatched():
+                return memo.setdefault(id(self), torch.nn.Parameter(self.backing.read().clone()))
         rebuild, (values, *rest, watch, _) = self.__reduce_ex__(0)
         with unwatched():
             twin = memo[id(self)] = rebuild(values.clone(), *rest, copy.deepcopy(watch, memo))
@@ -324,6 +329,17 @@ class SparseWeight(Tensor):
         values = storage.read()
         checksum = _checksum(values) if storage.options.frozen else None
         return rebuilt, (values, *settings, *others, checksum)
+
+
+def _is_called_by(package: str) -> bool:
+    """Whether the nearest caller outside `copy`, torch and sparsekit is in this package."""
+    names = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    others = (
+        name for name in names if name.partition(".")[0] not in ("copy", "torch", "sparsekit")
+    )
+    return next(others, "").startswith(package)
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from ..planning.estimator import Estimator
 from ..planning.measuring import measured
 from ..planning.planner import Selection
 from ..weights import synthetic
+from ..weights.erasure import erasure
 from ..weights.filters import Filter, matrix_shape
 from ..weights.formats import FORMATS, INT8
 from ..weights.matrix import FLOATS, Matrix, SparseMatrix, as_matrix, format_of
@@ -137,6 +138,8 @@ class _Reading:
         refusal = by_choice or (None if is_untied else role.refusal)
         if role.stride and self.supposing.device != CPU:
             refusal = refusal or discovery.CPU_ONLY
+        if options.quantize and not (refusal or item.scaled or self.supposing.sparsity):
+            refusal = erasure(self._matrix(role, self.dtype(item.dtype)))
         is_free = not (refusal or role.is_tied_to_a_table)
         named = dataclasses.replace(named, could_use_zeros=is_free)
         problem, matrix = self._problem(role, options, is_left=refusal is not None)

@@ -19,6 +19,7 @@ from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
+from ..weights.erasure import erasure
 from ..weights.matrix import as_matrix, dtype_name
 from ..weights.quantized import as_asked
 from . import crossover, gpu, matrix, text
@@ -121,10 +122,12 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
         subject = weight.detach().clone().T if kinds.kind_of(subject).is_transposed else weight
     options = own.updated(request.given)
     with unwatched():
-        estimator, selection = decide(
-            Source(as_asked(matrix_of(subject), options.quantize)), options
-        )
-    return _facts(estimator, selection, options, options.rows, selection.nbytes, [])
+        matrix = matrix_of(subject)
+        if erased := erasure(matrix) if options.quantize else None:
+            options = options.in_floats()
+        estimator, selection = decide(Source(as_asked(matrix, options.quantize)), options)
+    notes = [f"It would stay in floats, since {erased}."] if erased else []
+    return _facts(estimator, selection, options, options.rows, selection.nbytes, notes)
 
 
 def in_force(
