@@ -1,7 +1,7 @@
 """Other people's int8 runtimes, for `int8_models.py`. Both are optional.
 
 ONNX Runtime needs the packages `onnx` and `onnxruntime`. llama.cpp needs the package `gguf`, and
-its programs on the PATH.
+its programs on the PATH. They must be built for this CPU, with `cmake -DGGML_NATIVE=ON`.
 """
 
 import importlib.util
@@ -11,12 +11,25 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import llvmlite.binding
 import torch
 from torch import nn
 
 from sparsekit.kernels.jit.byte_simd import byte_simd
 from sparsekit.kernels.jit.target import host_target
 
+# LLVM's names, and llama.cpp's.
+INSTRUCTIONS = {
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avxvnni": "AVX_VNNI",
+    "avx512f": "AVX512",
+    "avx512vnni": "AVX512_VNNI",
+    "amx-int8": "AMX_INT8",
+    "dotprod": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -82,6 +95,21 @@ class LlamaCpp:
         _write_gguf(model, tokenizer, self.floats)
         _run("llama-quantize", self.floats, self.codes, "Q8_0")
         self.nbytes = self.codes.stat().st_size
+        self._check_instructions()
+
+    def _check_instructions(self) -> None:
+        """Refuse a build that lacks the host's vector instructions, as packaged ones may."""
+        (self.folder / "text.txt").write_text("a few words " * 100, "utf-8")
+        given = "-f", self.folder / "text.txt", "-c", 32, "--chunks", 1, "--verbose"
+        done = _run("llama-perplexity", "-m", self.codes, *given)
+        built = re.search(r"system_info:.*", done.stdout + done.stderr)
+        host = llvmlite.binding.get_host_cpu_features()
+        needed = [own for name, own in INSTRUCTIONS.items() if host.get(name)]
+        if lacking := [name for name in needed if not (built and f" {name} = 1" in built[0])]:
+            raise SystemExit(
+                f"this llama.cpp was built without {', '.join(lacking)}, which this CPU has, so it "
+                "is no fair peer; build it with `cmake -DGGML_NATIVE=ON`"
+            )
 
     def seconds_for_a_token(self, prompt: int, tokens: int) -> float:
         sizes = "-p", 0, "-d", prompt, "-n", tokens, "-r", 1, "-t", torch.get_num_threads()

@@ -1,9 +1,10 @@
 """What `sk.prune` costs in quality, time and memory, and how fast its result loads.
 
-    python experiments/prune_quality.py decoder embedder depth loading [--keep FOLDER]
+    python experiments/prune_quality.py decoder encoder embedder --text FILE
+    python experiments/prune_quality.py cost loading
 
-Each measurement of memory has a fresh process. `--keep` saves the decoder that ADMM pruned, for
-`whole_models.py --decoder`.
+FILE is UTF-8 prose with a paragraph to a line. ADMM's settings were tuned on Python's help topics,
+so quality is judged on the second half of FILE. Each measurement of memory has a fresh process.
 """
 
 import argparse
@@ -15,17 +16,14 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import common
 import texts
 import torch
-import torch.nn.functional as F
 import transformers
 
 import sparsekit as sk
 from sparsekit.nn.batches import calls_of
-from sparsekit.pruning import inputs
 from sparsekit.report import comparison
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,48 +54,76 @@ def load_decoder():
     return transformers.AutoModelForCausalLM.from_pretrained(texts.DECODER, dtype=torch.float32)
 
 
-def one_decoder(method, keep):
-    model, (data, judging) = load_decoder(), texts.halves(texts.DECODER)
-    costs, dense = costs_of_pruning(model, 0.5, data, method), load_decoder()
-    if keep and method == "admm":
-        sk.save_pretrained(model, keep)
-    distance = comparison.distances(dense, [model], calls_of(dense, judging))[1][0]
-    before, after = texts.perplexity(dense, judging), texts.perplexity(model, judging)
-    quality = {"dense perplexity": before, "perplexity": after, "over dense": after / before}
-    return {"method": method, **quality, "KL": distance.to_dict()["kl_divergence"], **costs}
+def variants(dense, data, cases):
+    """Yield a name, and a float model that is pruned or an int8 one that is not."""
+    yield "int8, not pruned", sk.convert(copy.deepcopy(dense), quantize="int8")
+    for method, share in cases:
+        yield f"{method}, {share}", sk.prune(copy.deepcopy(dense), share, data, method=method)
 
 
-def decoder(arguments):
-    return [afresh(one_decoder, method, arguments.keep) for method in METHODS]
+def figures(dense, model, judging):
+    return comparison.distances(dense, [model], calls_of(dense, judging))[1][0].to_dict()
 
 
-def embedder(_):
-    dense = transformers.AutoModel.from_pretrained(EMBEDDER)
-    data, judging = texts.paragraphs(EMBEDDER)
+def decoder(text):
+    dense, (data, judging) = load_decoder(), texts.halves(texts.DECODER, text, 32)
 
-    def embeddings(model):
-        return torch.cat([(model(**b)[0] * b.attention_mask[..., None]).sum(1) for b in judging])
+    def perplexities(model):
+        """That of each quarter of the passages."""
+        return torch.tensor([texts.perplexity(model, judging[i : i + 8]) for i in range(0, 32, 8)])
 
-    cases = [(method, share, inputs.CORRECTION) for share in (0.5, 0.7) for method in METHODS]
-    for method, share, correction in [*cases, ("admm", "2:4", inputs.CORRECTION), ("admm", 0.7, 0)]:
-        model = copy.deepcopy(dense)
-        with mock.patch.object(inputs, "CORRECTION", correction):
-            seconds = costs_of_pruning(model, share, data, method)["seconds"]
-        cosine = float(F.cosine_similarity(embeddings(model), embeddings(dense)).mean())
-        name = method if correction else f"{method}, uncorrected"
-        yield {"method": name, "zeros": share, "cosine": cosine, "seconds": seconds}
+    def every():
+        yield from variants(dense, data, [(method, 0.5) for method in METHODS])
+        yield (
+            "admm, 0.5, by help topics",
+            sk.prune(load_decoder(), 0.5, texts.halves(texts.DECODER)[0]),
+        )
+
+    before = perplexities(dense)
+    for name, model in every():
+        ratios, found = perplexities(model) / before, figures(dense, model, judging)
+        yield {
+            "variant": name,
+            "dense perplexity": float(before.log().mean().exp()),
+            "over dense": float(ratios.log().mean().exp()),
+            "least quarter": float(ratios.min()),
+            "most quarter": float(ratios.max()),
+            "KL": found["kl_divergence"],
+            "loss": found["loss"],
+        }
 
 
-def one_depth(blocks):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=blocks, **sizes)
-    model, data = transformers.LlamaForCausalLM(config), torch.randint(256, (8, 1, 256))
-    facts = {"blocks": blocks, "model MB": comparison.bytes_of(model) / 1e6}
-    return facts | costs_of_pruning(model, 0.5, list(data), "admm")
+def states(name, data, judging, cases):
+    dense = transformers.AutoModel.from_pretrained(name)
+    for variant, model in variants(dense, data, cases):
+        found = figures(dense, model, judging)
+        yield {"variant": variant, "1 - cosine": 1 - found["cosine"], "loss": found["loss"]}
 
 
-def depth(_):
-    return [afresh(one_depth, blocks) for blocks in (4, 40)]
+def encoder(text):
+    cases = [("admm", 0.5), ("admm", 0.9)]
+    return states(texts.ENCODER, *texts.paragraphs(texts.ENCODER, text), cases)
+
+
+def embedder(text):
+    cases = [(method, share) for share in (0.5, 0.7) for method in METHODS] + [("admm", "2:4")]
+    return states(EMBEDDER, *texts.paragraphs(EMBEDDER, text), cases)
+
+
+def one_cost(blocks):
+    if blocks is None:
+        name, model, data = "SmolLM2-135M", load_decoder(), texts.halves(texts.DECODER)[0]
+    else:
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+        config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=blocks, **sizes)
+        name, model = f"Llama of {blocks} blocks", transformers.LlamaForCausalLM(config)
+        data = list(torch.randint(256, (8, 1, 256)))
+    facts = {"model": name, "model MB": comparison.bytes_of(model) / 1e6}
+    return facts | costs_of_pruning(model, 0.5, data, "admm")
+
+
+def cost(_):
+    return [afresh(one_cost, blocks) for blocks in (4, 40, None)]
 
 
 def one_load(folder, is_stock):
@@ -140,15 +166,18 @@ def loading(_):
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (decoder, embedder, depth, loading)}
+    parts = {part.__name__: part for part in (decoder, encoder, embedder, cost, loading)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--keep", type=Path, metavar="FOLDER")
+    parser.add_argument("--text", type=Path, metavar="FILE")
     arguments = parser.parse_args()
+    if arguments.text is None and {"decoder", "encoder", "embedder"} & set(arguments.parts):
+        parser.error("quality needs --text")
+    text = arguments.text and arguments.text.read_text("utf-8-sig")
     for name in arguments.parts:
-        common.publish(f"prune_{name}", list(parts[name](arguments)))
+        common.publish(f"prune_{name}", list(parts[name](text)))
 
 
 if __name__ == "__main__":

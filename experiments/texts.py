@@ -1,4 +1,4 @@
-"""Python's help topics as data: one half to prune by, and the other to judge on."""
+"""A text, by default Python's help topics: one half to prune by, and the other to judge on."""
 
 import functools
 import math
@@ -27,23 +27,23 @@ def passages(ids, count):
 
 
 @functools.cache
-def halves(name):
-    """Batches of 4,096 tokens to prune a model by, and of 2,048 to judge it on."""
+def halves(name, text=TEXT, judged=8):
+    """Batches of 4,096 tokens to prune a model by, and some passages to judge it on."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    first, second = tokenizer(TEXT, return_tensors="pt").input_ids[0].chunk(2)
-    return passages(first, 16).split(1), passages(second, 8).split(1)
+    first, second = tokenizer(text, return_tensors="pt").input_ids[0].chunk(2)
+    return passages(first, 16).split(1), passages(second, judged).split(1)
 
 
-def paragraphs(name):
-    """Padded batches: 96 paragraphs to prune by, and 64 others to judge on."""
+def paragraphs(name, text):
+    """Padded batches of a text's lines: 96 to prune by, and 128 others to judge on."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    every = [" ".join(each.split()) for each in TEXT.split("\n\n") if len(each.split()) > 12]
+    every = [" ".join(each.split()) for each in text.splitlines() if len(each.split()) > 12]
     first = every[: len(every) // 2]
     second = [each for each in every[len(every) // 2 :] if each not in first]
     options = {"padding": True, "truncation": True, "max_length": 128, "return_tensors": "pt"}
     return [
         [tokenizer(chosen[i : i + 16], **options) for i in range(0, len(chosen), 16)]
-        for chosen in (spread(first, 96), spread(second, 64))
+        for chosen in (spread(first, 96), spread(second, 128))
     ]
 
 

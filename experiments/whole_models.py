@@ -1,6 +1,6 @@
 """Whole models in floats: measured speed, what `explain` said, and what pruning cost.
 
-    python experiments/whole_models.py resnet encoder decoder predictions [--decoder FOLDER]
+    python experiments/whole_models.py resnet encoder decoder predictions
 
 Text models are pruned by ADMM on one half of Python's help topics, and judged on the other. The
 rest are pruned by magnitude, and ResNet is judged on crops of matplotlib's one sample photograph.
@@ -68,8 +68,9 @@ def table(case, dense, pruned, rival, judging, example, timer=seconds_of, rounds
         for name, model in made.items()
     }
     measured = in_turns(timers, rounds)
-    with comparison.evaluating([dense]):
-        distances = comparison.distances(dense, list(made.values()), calls_of(dense, judging))[1]
+    calls = calls_of(dense, judging)
+    with comparison.evaluating([dense], calls[0]):
+        distances = comparison.distances(dense, list(made.values()), calls)[1]
     for (name, model), distance in zip(made.items(), distances, strict=True):
         figures, (gain, seconds) = distance.to_dict(), measured[name]
         told = name in sources and sk.explain(sources[name], example=example).to_dict()
@@ -98,7 +99,7 @@ def by_magnitude(model, share):
     return sk.prune(copy.deepcopy(model), share, method="magnitude")
 
 
-def resnet(_):
+def resnet():
     dense = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     pruned, images = {share: by_magnitude(dense, share) for share in (0, 0.7, 0.9)}, photographs(8)
     last = copy.deepcopy(dense).to(memory_format=torch.channels_last)
@@ -112,7 +113,7 @@ def with_onednn(dense, example):
     return models.ONEDNN, models.make(models.ONEDNN, copy.deepcopy(dense), 1), example
 
 
-def encoder(_):
+def encoder():
     dense = transformers.AutoModel.from_pretrained(texts.ENCODER)
     data, judging = texts.halves(texts.ENCODER)
     pruned = {share: sk.prune(copy.deepcopy(dense), share, data) for share in (0, 0.5, 0.9)}
@@ -120,13 +121,10 @@ def encoder(_):
     yield from table("128 tokens", dense, pruned, with_onednn(dense, x), judging, x, rounds=25)
 
 
-def decoder(arguments):
+def decoder():
     whole = transformers.AutoModelForCausalLM.from_pretrained(texts.DECODER, dtype=torch.float32)
     data, judging = texts.halves(texts.DECODER)
-    if arguments.decoder:
-        half = sk.restore(sk.from_pretrained(arguments.decoder))
-    else:
-        half = sk.prune(copy.deepcopy(whole), 0.5, data)
+    half = sk.prune(copy.deepcopy(whole), 0.5, data)
     prompt = judging[0][:, :32]
 
     def seconds_for_a_token(model, _):
@@ -140,7 +138,7 @@ def decoder(arguments):
         yield from table(case, dense, shares, rival, judging[::2], step, seconds_for_a_token, 7)
 
 
-def predictions(_):
+def predictions():
     """How near `explain` comes to a stopwatch that follows it at once. No quality is judged."""
     sound = {
         "input_features": torch.randn(1, 80, 3000),
@@ -171,10 +169,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--decoder", metavar="FOLDER", help="what `prune_quality.py --keep` saved")
-    arguments = parser.parse_args()
-    for name in arguments.parts:
-        common.publish(f"whole_{name}", list(parts[name](arguments)))
+    for name in parser.parse_args().parts:
+        common.publish(f"whole_{name}", list(parts[name]()))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,15 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
 
 permissions:
   contents: read
 
 jobs:
   tests:
+    if: github.event_name != 'schedule'
     name: ${{ matrix.os }}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
@@ -46,3 +49,16 @@ jobs:
       - name: Run the tests that do not assume Linux
         if: runner.os != 'Linux'
         run: pytest -p no:cacheprovider @.ci/portable_tests.txt
+
+  newest:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.x"
+      - run: .ci/newest

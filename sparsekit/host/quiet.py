@@ -4,29 +4,26 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 
-class _Thread(threading.local):
-    is_quiet = False
+class _OfOneThread(type):
+    """The type of a filter's category that every warning of one thread belongs to."""
 
+    thread: int
 
-_thread = _Thread()
-
-
-class _MatchingWhileQuiet(type):
     def __subclasscheck__(cls, subclass: type) -> bool:
-        return _thread.is_quiet
-
-
-class Quieted(Warning, metaclass=_MatchingWhileQuiet):
-    """As a filter's category, it matches every warning of a thread that is inside `quietly`."""
+        return threading.get_ident() == cls.thread
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    warnings.simplefilter("ignore", Quieted)  # which puts it first, and never adds it twice
-    before, _thread.is_quiet = _thread.is_quiet, True
+    category: Any = _OfOneThread("Quieted", (Warning,), {"thread": threading.get_ident()})
+    filters: Any = warnings.filters
     try:
+        warnings.simplefilter("ignore", category)
         yield
     finally:
-        _thread.is_quiet = before
+        category.thread = 0  # in case another thread's `catch_warnings` has copied the filter
+        with contextlib.suppress(ValueError):
+            filters.remove(("ignore", None, category, None, 0))

@@ -263,7 +263,10 @@ class _Bits:
         self._tensor = tensor.view(_SIGNED[size])
         self.__array_interface__ = {
             "version": 3,
-            "data": (self._tensor.data_ptr(), False),
+            "data": (
+                self._tensor.data_ptr() or size,
+                False,
+            ),  # an empty one has none, but needs one
             "typestr": f"=u{size}",
             "shape": tuple(tensor.shape),
             "strides": tuple(step * size for step in tensor.stride()),

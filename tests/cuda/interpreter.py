@@ -72,8 +72,9 @@ class Interpreter:
 
     def checking(self, access, mask_at):
         def checked(builder, pointers, *arguments, **named):
-            mask = np.broadcast_to(arguments[mask_at].data, pointers.data.shape)
-            used = pointers.data[mask.astype(bool)]
+            mask = arguments[mask_at]
+            mask.data = mask.data.astype(bool)  # which Triton 3.9 needs, and does not always make
+            used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
             within = sum((start <= used) & (used < start + size) for start, size in self._bounds)
             assert np.all(within), "a kernel went outside its buffers"
             return access(builder, pointers, *arguments, **named)

@@ -1,6 +1,7 @@
 """Other libraries' linear layers, and layers whose weight is only ever read."""
 
 import copy
+import importlib.metadata
 import pickle
 
 import pytest
@@ -27,6 +28,8 @@ def conv1d():
 
 
 def geometric():
+    if not hasattr(torch.jit, "script") and importlib.metadata.version("torch_geometric") < "2.9":
+        pytest.skip("this PyTorch Geometric cannot be imported without torch.jit.script")
     return pytest.importorskip("torch_geometric.nn").Linear(24, 20), "x"
 
 
