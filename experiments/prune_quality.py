@@ -72,15 +72,8 @@ def decoder(text):
         """That of each quarter of the passages."""
         return torch.tensor([texts.perplexity(model, judging[i : i + 8]) for i in range(0, 32, 8)])
 
-    def every():
-        yield from variants(dense, data, [(method, 0.5) for method in METHODS])
-        yield (
-            "admm, 0.5, by help topics",
-            sk.prune(load_decoder(), 0.5, texts.halves(texts.DECODER)[0]),
-        )
-
     before = perplexities(dense)
-    for name, model in every():
+    for name, model in variants(dense, data, [(method, 0.5) for method in METHODS]):
         ratios, found = perplexities(model) / before, figures(dense, model, judging)
         yield {
             "variant": name,
