@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import moved
 from .errors import SparsekitError, SparsekitWarning, UnsupportedError
+from .pretrained import registration
 
 if TYPE_CHECKING:
     from .backends.registry import backend_names
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 moved.add_stand_ins()
+registration.register_when_imported()
 
 __all__ = [
     "PackedWeight",

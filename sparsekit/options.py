@@ -173,17 +173,21 @@ def checked(arguments: Mapping[str, Any], allowed: type = LayerArguments) -> Giv
 
 
 def takes_options(function: Function) -> Function:
-    """Spell a function's `**options` out in its signature and its docstring."""
+    """Spell a function's `**options` out in its signature and its docstring.
+
+    If they are of `Any` type, they are a layer's options and more, and stay in the signature too.
+    """
     signature = inspect.signature(function)
     *own, options = signature.parameters.values()
-    (allowed,) = typing.get_args(options.annotation)
+    others = [options] if options.annotation is Any else []
+    (allowed,) = (LayerArguments,) if others else typing.get_args(options.annotation)
     spelled = [
         inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=_FIELDS[name]["default"], annotation=kind
         )
         for name, kind in allowed.__annotations__.items()
     ]
-    function.__signature__ = signature.replace(parameters=[*own, *spelled])  # type: ignore[attr-defined]
+    function.__signature__ = signature.replace(parameters=[*own, *spelled, *others])  # type: ignore[attr-defined]
     meanings = "\n".join(f"{each.name}: {_FIELDS[each.name]['meaning']}" for each in spelled)
     text = inspect.cleandoc(function.__doc__ or "")
     function.__doc__ = f"{text}\n\nOptions:\n{textwrap.indent(meanings, '    ')}\n"

@@ -14,7 +14,7 @@ from ..errors import InvalidValueError
 from ..files.archive import first_line
 from ..nn.batches import calls_of
 from ..nn.conversion import convert, warm_up
-from ..pretrained import pairs, passages, saving
+from ..pretrained import pairs, passages, saving, sentence_files
 from ..pretrained.loading import dense_model
 from ..pretrained.passages import Passages
 from ..pruning.patterns import Sparsity, checked_sparsity
@@ -61,6 +61,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
         _check_places(out, arguments)  # that may have taken minutes
         saving.save_pretrained(variants[measured.index(chosen)].model, out)
         tokenizer.save_pretrained(out)
+        sentence_files.copy(os.path.expanduser(arguments.model), out)
     return {
         "variants": measured,
         "loss_measure": measure,

@@ -30,6 +30,7 @@ class Item(NamedTuple):
     map: Callable[[], Tensor] | None = None  # the file's own memory, where it lies there as it is
     matrix: Callable[[], Matrix | None] | None = None  # a compact file's `Reader.matrix`
     entries: Callable[[], Tensor] | None = None  # `read`, but COO where the file has only indices
+    parts: tuple["Item", ...] = ()  # of fused experts, where the file has each by itself
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Item":

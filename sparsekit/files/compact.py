@@ -144,9 +144,6 @@ class Reader:
             if names:
                 raise InvalidValueError(f"it is damaged: it {fault} data {some(sorted(names))}")
 
-    def mapped(self, name: str) -> None:
-        """Nothing, since the file may be cut short while its tensors are in use."""
-
     def read(self, name: str, file: Any = None) -> Tensor:
         """A new tensor. It is sparse (COO) if it was stored by its indices.
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..errors import InvalidValueError
 from ..weights.matrix import FLOATS, dtype_name
-from . import encodings
+from . import encodings, stacks
 from .archive import Archive, Item, check_sides, some
+from .compact import KEY
 
 _PARAMETRISED = re.compile(r"(.*?)parametrizations\.(\w+)\.original")
 _OF_QUANTISING = re.compile(
@@ -23,12 +24,12 @@ _UNQUANTISED = "use the model from before it was quantised"
 def resolve(archive: Archive) -> None:
     """Join the weights that are stored in parts, and refuse those that cannot be used."""
     refuse_quantised_model(archive.config)
+    if archive.kind == "compact":
+        stacks.join(archive)
     parted = [name for name in archive.items if name.endswith((".compressed", ".bitmask"))]
     modules = dict.fromkeys(name.rpartition(".")[0] for name in parted)
     _replace(archive, [_join_bitmask(archive, module) for module in modules])
-    masked = [joined for name in archive.items if (joined := _fold_mask(archive, name))]
-    _replace(archive, masked)
-    if folded := len(masked):
+    if folded := fold_masks(archive):
         archive.notes.append(
             f"Pruning masks that were saved but not applied ({folded:,}) are applied here. Until "
             "sparsekit.convert or prune.remove folds them in, the model runs slower than unpruned."
@@ -46,12 +47,24 @@ def resolve(archive: Archive) -> None:
     _check(archive)
 
 
+def fold_masks(archive: Archive) -> int:
+    """Apply the pruning masks that were saved beside their weights, and count them."""
+    masked = [joined for name in archive.items if (joined := _fold_mask(archive, name))]
+    _replace(archive, masked)
+    return len(masked)
+
+
+def has_parts(archive: Archive) -> bool:
+    """Whether any weight is stored in several tensors."""
+    return any(name.endswith(".bitmask") or _fold_mask(archive, name) for name in archive.items)
+
+
 def refuse_quantised_model(config: dict[str, Any]) -> None:
     settings = config.get("quantization_config")
     if not isinstance(settings, dict):
         return
     method = settings.get("quant_method")
-    if settings.get("config_groups") or (method != "compressed-tensors" and settings):
+    if settings.get("config_groups") or (method not in ("compressed-tensors", KEY) and settings):
         raise InvalidValueError(f"its weights are quantised (by {method!r}); {_UNQUANTISED}")
 
 

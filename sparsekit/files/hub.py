@@ -3,28 +3,26 @@
 import contextlib
 import glob
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..errors import InvalidValueError
 from . import folders
+from .conventions import refuse_quantised_model
 
-_SETTINGS = ["config.json", "generation_config.json"]
 
-
-def could_be_an_id(given: object) -> bool:
+def could_be_an_id(given: object, needs_owner: bool = True) -> bool:
     """Whether it is a string of the form `owner/name`, and no folder is called `owner`.
 
     A `Path` is always local, since it has lost any "./" that it was made with.
     """
-    if not (isinstance(given, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given, re.ASCII)):
+    if not (isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", given, re.ASCII)):
         return False
-    return not Path(given).parent.exists()
+    return not Path(given).parent.exists() if "/" in given else not needs_owner
 
 
-def download(model: str, check_config: Callable[[dict[str, Any]], object]) -> Path:
-    """Return the folder that the files are in. `check_config` may refuse the model beforehand."""
+def download(model: str) -> Path:
+    """Return the folder that the files are in. A quantised model is refused beforehand."""
     try:
         import huggingface_hub as client
     except ImportError:
@@ -37,8 +35,8 @@ def download(model: str, check_config: Callable[[dict[str, Any]], object]) -> Pa
             patterns = [glob.escape(name) for name in names]
             return Path(client.snapshot_download(model, revision=revision, allow_patterns=patterns))
 
-    folder = fetch(_SETTINGS)
-    check_config(folders.config(folder))
+    folder = fetch(["config.json"])
+    refuse_quantised_model(folders.config(folder))
     revision = folder.name  # the commit, so that all the files are of one version
     try:
         with _passing_on():

@@ -48,24 +48,16 @@ def checked_path(path: Any) -> Path:
 def opened(
     path: str | os.PathLike[str],
     keeps_compact: bool = False,
-    check_config: Callable[[dict[str, Any]], object] | None = None,
 ) -> Iterator[Archive]:
     """Open any source. Errors name the file, whether they come now or when a tensor is read.
 
     With `keeps_compact`, a compact file's tensors come as they are stored, with no mask folded in.
-    `check_config` may refuse a model on the hub before its weights are fetched.
     """
-
-    def check(config: dict[str, Any]) -> None:
-        conventions.refuse_quantised_model(config)
-        if check_config:
-            check_config(config)
-
     given = place = checked_path(path)
     with contextlib.ExitStack() as stack:
         with blaming(given):
             if not place.exists() and not kinds.by_name(place.name) and hub.could_be_an_id(path):
-                place = hub.download(place.as_posix(), check)
+                place = hub.download(place.as_posix())
             archive = _read(folders.entry_point(place) if place.is_dir() else place, stack)
             if place.is_dir():
                 archive.config, archive.folder = folders.config(place), place
@@ -81,6 +73,23 @@ def opened(
             if not (keeps_compact and archive.kind == "compact"):
                 conventions.resolve(archive)
         yield _naming(archive, given)
+
+
+@contextlib.contextmanager
+def opened_together(files: list[str]) -> Iterator[Archive | None]:
+    """A model's files, or None if they hold only ordinary tensors, which any loader takes."""
+    paths = list(map(Path, files))
+    if not all(path.suffix == ".safetensors" for path in paths):
+        yield None
+        return
+    with contextlib.ExitStack() as stack:
+        archive = _read(paths if len(paths) > 1 else paths[0], stack)
+        if archive.kind != "compact" and not conventions.has_parts(archive):
+            yield None
+            return
+        with blaming(paths[0]):
+            conventions.resolve(archive)
+        yield _naming(archive, paths[0])
 
 
 def _read(source: Path | list[Path], stack: contextlib.ExitStack) -> Archive:

@@ -29,6 +29,7 @@ class Role(NamedTuple):
     refusal: str | None = None
     is_tied_to_a_table: bool = False  # which is the reason for its refusal, unless it is quantised
     stride: tuple[int, ...] = ()  # a convolution's
+    share: float = 1.0  # of the rows, for one of a mixture's experts
 
 
 def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
@@ -72,7 +73,7 @@ def _kind(archive: Archive, key: str, is_named: bool) -> str | None:
         return None
     if last.endswith("proj_weight"):
         return ATTENTION
-    # transformers fuses a mixture's experts as it loads them, and they are then no linear layers.
+    # Names do not tell how many of a mixture's experts each token uses.
     is_expert = "expert" in key and (len(item.shape) > 2 or bool(archive.config))
     if (is_named and last != "weight") or (is_expert and "shared_expert" not in key):
         return OTHERS

@@ -19,6 +19,21 @@ def release_freed_memory() -> None:
         trim(0)
 
 
+class Releaser:
+    """Gives freed memory back after every so many bytes of work, since it is slow to take again."""
+
+    EVERY = 64 << 20
+
+    def __init__(self) -> None:
+        self._since = 0
+
+    def count(self, size: int) -> None:
+        self._since += size
+        if self._since >= self.EVERY:
+            release_freed_memory()
+            self._since = 0
+
+
 def release_mapped_pages(start: int, size: int) -> None:
     """Drop a range of a mapped file from memory. A page that is touched again is read again.
 

@@ -17,13 +17,14 @@ class _OfOneThread(type):
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly(message: str = "") -> Iterator[None]:
+    """Ignore the warnings whose text starts with a match of this pattern."""
     category: Any = _OfOneThread("Quieted", (Warning,), {"thread": threading.get_ident()})
     filters: Any = warnings.filters
     try:
-        warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", message, category)
         yield
     finally:
         category.thread = 0  # in case another thread's `catch_warnings` has copied the filter
-        with contextlib.suppress(ValueError):
-            filters.remove(("ignore", None, category, None, 0))
+        for own in [each for each in filters if each[2] is category]:
+            filters.remove(own)

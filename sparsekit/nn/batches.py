@@ -1,4 +1,4 @@
-"""Inputs for a whole model."""
+"""A whole model's inputs, and its main output."""
 
 import copy
 import inspect
@@ -16,6 +16,8 @@ from . import padding
 Batch: TypeAlias = Tensor | tuple[Any, ...] | Mapping[str, Any]
 """A tensor, a tuple of arguments, or a mapping of keywords."""
 
+LOGITS, TOKEN_STATES = "logits", "last_hidden_state"
+MAIN_OUTPUTS = (LOGITS, "start_logits", "sentence_embedding", TOKEN_STATES)
 WITHOUT_LABELS = (
     "Each item of a batch is passed to the model, so leave any labels out: for a DataLoader of "
     "(x, y), pass `(x for x, y in loader)`."
@@ -133,3 +135,18 @@ def check_arguments(model: nn.Module, args: Sequence[Any]) -> None:
             return
         cause = f"and a vector would be passed as `{flat[0]}`"
     raise InvalidValueError(f"a batch has {len(args)} items, {cause}. {WITHOUT_LABELS}")
+
+
+def main_output(result: Any) -> tuple[str, Tensor]:
+    """The name and the value of the tensor that a model is there to give."""
+    named = result if isinstance(result, Mapping) else {}
+    for name in MAIN_OUTPUTS:
+        if isinstance(named.get(name), Tensor):
+            return name, named[name]
+    for leaf in nested.leaves(result):
+        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 0:
+            return "output", leaf
+    raise InvalidValueError(
+        f"the model returned a {type(result).__name__} with no tensor of floats in it; wrap it in "
+        "a module that returns the tensor to compare"
+    )

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ..errors import InvalidValueError, UnsupportedError, naming_lack_of_memory
 from ..files import scaled
 from ..files.archive import some
-from ..files.compact import Writer, check_storable, open_compact
+from ..files.compact import Reader, Writer, check_storable, open_compact
 from ..files.reading import checked_path
+from ..files.stacks import ByLayers, part_name
 from ..host import pages
 from ..host.concurrency import complete
 from ..host.modes import unwatched
@@ -19,11 +20,12 @@ from ..options import LayerArguments, takes_options
 from ..weights.erasure import erasure
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
-from . import discovery, stock
+from . import discovery, splitting, stock
 from .conversion import Model
 from .discovery import Globs, Site
 from .encoders import without_nesting
-from .staging import Tensors, stage, weight_names
+from .experts import ExpertLayers
+from .staging import stage, weight_names
 from .storage import matrix_for
 from .tally import Tally
 from .trainable import is_quantized
@@ -47,8 +49,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     check_model("save", model)
     path, writer = checked_path(path), Writer()
     first_names: dict[Tensor, str] = {}
+    of_experts = {
+        f"{name}.{i}.weight": part_name(name, i)
+        for name, layers in _experts_of(model)
+        for i in range(len(layers))
+    }
     with unwatched():
         for name, (tensor, optional) in progress(list(_tensors(model).items()), "saving"):
+            name = of_experts.get(name, name)
             if tensor.is_meta or nn.parameter.is_lazy(tensor):
                 raise InvalidValueError(f"{name!r} has no values yet; load the model first")
             if tensor in first_names:
@@ -97,8 +105,8 @@ def load(
     check_model("load", model)
     request, path = Request.checked(options, include, exclude), checked_path(path)
     try:
-        with naming_lack_of_memory(), open_compact(path) as reader:
-            model, tally = fill(model, reader, request)
+        with naming_lack_of_memory(), open_compact(path) as reader, splitting.split(model):
+            model, tally = _fill(model, reader, request)
     except (InvalidValueError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidValueError(f"cannot load {path}: {cause}") from None
@@ -106,8 +114,9 @@ def load(
     return model
 
 
-def fill(model: Model, reader: Tensors, request: Request) -> tuple[Model, Tally]:
-    """`load`, from any tensors. The model is new if it is a bare layer."""
+def _fill(model: Model, file: Reader, request: Request) -> tuple[Model, Tally]:
+    """The model that is returned is new if it is a bare layer."""
+    reader = ByLayers(file, [(name, len(layers)) for name, layers in _experts_of(model)])
     tally, found = Tally(), discovery.find(model, request.include, request.exclude)
     with unwatched():
         wanted = _match(_tensors(model), reader, _head_names(found))
@@ -118,6 +127,11 @@ def fill(model: Model, reader: Tensors, request: Request) -> tuple[Model, Tally]
     pages.release_freed_memory()
     last_request[staged.model] = request
     return staged.model, tally
+
+
+def _experts_of(model: nn.Module) -> list[tuple[str, ExpertLayers]]:
+    named = model.named_modules(remove_duplicate=False)
+    return [(name, each) for name, each in named if isinstance(each, ExpertLayers)]
 
 
 def _tensors(model: nn.Module) -> dict[str, _Held]:
@@ -145,7 +159,7 @@ def _head_names(found: list[Site]) -> set[str]:
     return {name for site in tied for name in weight_names(site)}
 
 
-def _match(held: dict[str, _Held], reader: Tensors, heads: set[str]) -> dict[Tensor, str]:
+def _match(held: dict[str, _Held], reader: ByLayers, heads: set[str]) -> dict[Tensor, str]:
     """Which entry fills each tensor; or an error that lists all that does not fit.
 
     `heads` name layers that are tied to an embedding here. In the file they may not be, since

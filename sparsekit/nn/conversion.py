@@ -15,7 +15,7 @@ from ..host.progress import progress
 from ..options import LayerArguments, Options, WeightArguments, checked, takes_options
 from ..packed import PackedWeight, planned_of
 from ..planned import PlannedWeight
-from . import discovery, kinds, shards, stock, swap
+from . import discovery, kinds, shards, splitting, stock, swap
 from .batches import Batch
 from .discovery import Globs, Site
 from .encoders import without_nesting
@@ -55,7 +55,9 @@ def convert(
             once, to learn each layer's rows, and which layers are never called.
     """
     check_model("convert", model)
-    return _convert_all(model, Request.checked(options, include, exclude), example)
+    request = Request.checked(options, include, exclude)
+    with splitting.split(model):
+        return _convert_all(model, request, example)
 
 
 @takes_options
@@ -87,8 +89,9 @@ def freeze(
             "torch.compile, or call generate with cache_implementation='static'"
         )
     request = Request.checked(options, include, exclude)
-    request = dataclasses.replace(request, freezes=True, generating=_generating(model))
-    frozen = _convert_all(model, request, example)
+    with splitting.split(model):
+        request = dataclasses.replace(request, freezes=True, generating=_generating(model))
+        frozen = _convert_all(model, request, example)
     if frozen is not model:  # a bare layer, which keeps its own bias
         frozen.bias = copy_of(frozen._parameters["bias"])
     stop_training(frozen, lambda name: discovery.is_chosen(name, request.exclude or ()))
@@ -121,7 +124,7 @@ def _convert_all(model: Model, request: Request, example: Batch | None) -> Model
     found.reverse()  # each is dropped in its turn, and the dense weight with it
     with without_nesting(model):
         for _ in progress(range(len(found)), "converting"):
-            model = _convert(model, found.pop(), request, size, tally)
+            model = convert_site(model, found.pop(), request, size, tally)
             pages.release_freed_memory()
     last_request[model] = request
     tally.warn()
@@ -137,7 +140,8 @@ def _check_before_rounding(found: list[Site], request: Request) -> None:
             check_quantizable(site)
 
 
-def _convert(model: Any, site: Site, request: Request, working_set: int, tally: Tally) -> Any:
+def convert_site(model: Any, site: Site, request: Request, working_set: int, tally: Tally) -> Any:
+    """Convert one weight's layers if they gain. Return the model, which is new if it is one."""
     options, weight = request.for_site(site, working_set), stock.held_weight(site.layer)
     if refusal := request.refusal_for(site, options):
         tally.leave(site, refusal)
@@ -150,7 +154,9 @@ def _convert(model: Any, site: Site, request: Request, working_set: int, tally: 
     if verdict.stays_in_place:
         swap.make_sparse_in_place(site, verdict.options)
         return model
-    return swap.install(model, site, verdict.parameter(site, tally.warned))
+    weight = verdict.parameter(site, tally.warned)
+    splitting.let_go(site.experts)
+    return swap.install(model, site, weight)
 
 
 def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> Any:
@@ -196,6 +202,7 @@ def restore(model: Model) -> Model:
             if isinstance(module, SparseLayer):
                 swap.make_stock(module)
     resume_training(model, trains)
+    splitting.join(model)
     loading.allow(model)
     last_request.pop(model, None)
     return model

@@ -17,6 +17,7 @@ from ..options import Options
 from ..weights.matrix import FLOATS, dtype_name
 from ..weights.memory import extent, is_plain
 from . import aliases, kinds, shards, stock
+from .experts import ExpertLayers
 from .kinds import Kind
 from .weight import SparseWeight
 
@@ -33,6 +34,7 @@ class Site:
     refusal: str | None = None  # why it cannot be converted, whatever its values and options
     tied_to: str | None = None  # the name of an embedding's table that is this weight too
     is_adapter: bool = False  # peft has added it to the model
+    experts: ExpertLayers | None = None  # those of a mixture that it is one of
 
     @property
     def name(self) -> str:
@@ -49,6 +51,11 @@ class Site:
     @property
     def kind(self) -> Kind:
         return kinds.kind_of(self.layer)
+
+    @property
+    def share(self) -> float:
+        """The part of the model's rows that it gets, on average."""
+        return 1.0 if self.experts is None else self.experts.share
 
     @property
     def is_in_shared_memory(self) -> bool:
@@ -110,7 +117,10 @@ def checked_globs(option: str, globs: Globs) -> tuple[str, ...] | None:
 
 
 def find(
-    model: nn.Module, include: tuple[str, ...] | None = None, exclude: tuple[str, ...] | None = None
+    model: nn.Module,
+    include: tuple[str, ...] | None = None,
+    exclude: tuple[str, ...] | None = None,
+    is_quiet: bool = False,
 ) -> list[Site]:
     """The model's layers, in order. Only a parametrised weight's values are read."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -119,7 +129,7 @@ def find(
         if kinds.is_layer(module):
             sites[id(stock.source(module, "weight"))].layers[name] = module
     names = [name for site in sites.values() for name in site.layers]
-    warn_of_idle_globs([*(include or ()), *(exclude or ())], names)
+    warn_of_idle_globs([] if is_quiet else [*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():
         tables = [each for each in sharers[key] if is_table(each[1]) and id(each[2]) == key]
@@ -133,6 +143,8 @@ def find(
         )
         site.refusal = next(refusals, None)
         site.is_adapter = any(is_adapter(name, modules) for name in site.layers)
+        parent = modules.get(site.name.rpartition(".")[0])
+        site.experts = parent if isinstance(parent, ExpertLayers) else None
     return list(sites.values())
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,12 @@ _HARMLESS = {*operators.LINEAR, *functions.CONVOLUTIONS, Tensor.type_as, Tensor.
 class Usage:
     calls: Counter[int] = field(default_factory=Counter)  # by the number of rows
     is_read: bool = False  # by other code than the layer's own
+    of_experts: Counter[int] | None = None  # for an expert: the calls of all those beside it
 
     @property
     def rows(self) -> tuple[int, ...]:
         """A few of the row counts, from the least to the greatest."""
-        counts = sorted(self.calls)
+        counts = sorted(self.of_experts or self.calls)
         if len(counts) <= MOST_ROW_COUNTS:
             return tuple(counts)
         step = (len(counts) - 1) / (MOST_ROW_COUNTS - 1)
@@ -44,7 +45,7 @@ class Usage:
     @property
     def refusal(self) -> str | None:
         """Why the layer is better left as it is."""
-        if not self.calls:
+        if not (self.calls or self.of_experts):
             reading = ", though its weight is read" if self.is_read else ""
             return f"it is never called on the example{reading}"
         if self.is_read:
@@ -71,6 +72,11 @@ def observe(model: nn.Module, found: list[Site], example: Batch) -> dict[str, Us
         except Exception as error:
             error.add_note("sparsekit was running the model on `example`, and has changed nothing.")
             raise
+    pooled: dict[nn.Module, Counter[int]] = defaultdict(Counter)
+    for site in found:  # other inputs will be routed otherwise
+        if site.experts is not None:
+            pooled[site.experts].update(usages[site.name].calls)
+            usages[site.name].of_experts = pooled[site.experts]
     return usages
 
 

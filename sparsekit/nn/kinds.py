@@ -35,6 +35,7 @@ KINDS = (
     Kind("torch.nn.", "ConvTranspose3d", 5, refusal=_TRANSPOSED),
     Kind("transformers.", "Conv1D", is_transposed=True, argument="x"),
     Kind("transformers.", "FalconLinear"),
+    Kind("sparsekit.", "TransposedExpert", is_transposed=True),
     Kind("torch_geometric.", "Linear", argument="x"),
 )
 _COMPUTING = ("forward", "_conv_forward")  # the methods that say what a layer computes

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..files import scaled
-from ..files.compact import Entry
+from ..files.stacks import ByLayers
 from ..host import pages
 from ..host.progress import progress
 from ..options import Options
@@ -22,22 +22,6 @@ from .discovery import Site
 from .tally import Tally
 from .verdict import Request, Verdict, judge
 from .weight import SparseWeight
-
-RELEASE_EVERY = 64 << 20  # bytes of weights. Memory that is given back is slow to take again.
-
-
-class Tensors(Protocol):
-    """What a model is filled from."""
-
-    entries: dict[str, Entry]
-
-    def read(self, name: str) -> Tensor: ...
-
-    def matrix(self, name: str) -> Matrix | None:
-        """The tensor as it is stored, if that is the quicker to pack."""
-
-    def mapped(self, name: str) -> Tensor | None:
-        """The tensor in a mapped file, if it is to be kept so."""
 
 
 @dataclass
@@ -86,7 +70,7 @@ def stage(
     model: nn.Module,
     found: list[Site],
     wanted: dict[Tensor, str],
-    reader: Tensors,
+    reader: ByLayers,
     request: Request,
     tally: Tally,
 ) -> Staged:
@@ -97,17 +81,14 @@ def stage(
         for tensor, name in wanted.items()
         if isinstance(tensor, nn.Parameter)
     )
-    staged, read = Staged(model), 0
+    staged, releaser = Staged(model), pages.Releaser()
     for tensor, name in progress(list(wanted.items()), "loading"):
         if (site := by_weight.get(tensor)) is None:
-            staged.add(tensor, _read(reader, name, tensor, is_kept=True))
+            staged.add(tensor, _read(reader, name, tensor))
             continue
         options = _options(site, reader, request, size)
         _stage_layer(staged, site, tensor, name, reader, options, tally)
-        read += tensor.numel() * reader.entries[name].dtype.itemsize
-        if read >= RELEASE_EVERY:
-            pages.release_freed_memory()
-            read = 0
+        releaser.count(tensor.numel() * reader.entries[name].dtype.itemsize)
     return staged
 
 
@@ -116,7 +97,7 @@ def _stage_layer(
     site: Site,
     tensor: Tensor,
     name: str,
-    reader: Tensors,
+    reader: ByLayers,
     options: Options,
     tally: Tally,
 ) -> None:
@@ -125,7 +106,7 @@ def _stage_layer(
 
     @functools.cache
     def values() -> Tensor:
-        return _read(reader, name, tensor, is_kept=site.tied_to is not None)
+        return _read(reader, name, tensor)
 
     @functools.cache
     def own() -> Tensor:
@@ -136,9 +117,10 @@ def _stage_layer(
         return values() if torch.equal(apart, values()) else apart
 
     is_as_stored = not is_shared and reader.entries[entry].dtype == reader.entries[name].dtype
-    is_as_stored = is_as_stored and _takes_stored(site, reader.entries[entry], tensor, options)
+    is_as_stored = is_as_stored and (tensor.is_cpu or tensor.is_meta)
+    is_as_stored = is_as_stored and takes_stored(site, reader.entries[entry].scaled, options)
     matrix = reader.matrix(entry) if is_as_stored else None
-    verdict, weight = _verdict(site, matrix or own(), options, tally), None
+    verdict, weight = verdict_on(site, matrix or own(), options, tally), None
     if verdict and verdict.stays_in_place:
         staged.in_place.append((site, verdict.options))
     elif verdict:
@@ -147,30 +129,23 @@ def _stage_layer(
     del matrix, verdict
     if weight is None and own() is not values():
         staged.untied.append((site, swap.inherit(nn.Parameter(own(), False), tensor)))
-    if is_shared or site.tied_to:
+    if is_shared or site.tied_to or weight is None:
         staged.add(tensor, values())
-    elif weight is None:
-        mapped = reader.mapped(name)
-        staged.add(tensor, values() if mapped is None else mapped)
 
 
-def _takes_stored(site: Site, entry: Entry, tensor: Tensor, options: Options) -> bool:
-    """Whether the entry's `Matrix` is the very one that the layer would pack."""
+def takes_stored(site: Site, direction: str | None, options: Options) -> bool:
+    """Whether a stored `Matrix` with these scales is the very one that the layer would pack."""
     if site.refusal_with(options) or site.stays_in_place(options) or site.kind.is_convolution:
         return False
-    if not (tensor.is_cpu or tensor.is_meta):
-        return False
     is_transposed = kinds.use_of(site.layer).transposed
-    if entry.scaled:
-        return options.quantize is not None and entry.scaled == scaled.direction(is_transposed)
+    if direction:
+        return options.quantize is not None and direction == scaled.direction(is_transposed)
     return not is_transposed
 
 
-def _read(reader: Tensors, name: str, like: Tensor, is_kept: bool) -> Tensor:
+def _read(reader: ByLayers, name: str, like: Tensor) -> Tensor:
     """An entry's values, on the device and in the memory format of the tensor that they are for."""
-    mapped = reader.mapped(name) if is_kept else None
-    values = reader.read(name).to_dense() if mapped is None else mapped
-    values = values.to("cpu" if like.is_meta else like.device)
+    values = reader.read(name).to_dense().to("cpu" if like.is_meta else like.device)
     if aliases.is_in_shared_memory(like):
         values = values.to(like.dtype)
     return values.to(memory_format=torch.channels_last) if is_channels_last(like) else values
@@ -180,13 +155,13 @@ def weight_names(site: Site) -> list[str]:
     return [f"{name}.weight".lstrip(".") for name in site.layers]
 
 
-def _entry_name(site: Site, reader: Tensors) -> str | None:
+def _entry_name(site: Site, reader: ByLayers) -> str | None:
     """The first of a weight's names under which the file has it."""
     stored = [name for name in weight_names(site) if name in reader.entries]
     return stored[0] if stored else None
 
 
-def _options(site: Site, reader: Tensors, request: Request, working_set: int) -> Options:
+def _options(site: Site, reader: ByLayers, request: Request, working_set: int) -> Options:
     """A layer's options. Unless `quantize` is given, one that was saved as int8 is so again."""
     options, name = request.for_site(site, working_set), _entry_name(site, reader)
     is_stored = name is not None and reader.entries[name].scaled is not None
@@ -197,7 +172,9 @@ def _options(site: Site, reader: Tensors, request: Request, working_set: int) ->
     return options
 
 
-def _verdict(site: Site, values: Tensor | Matrix, options: Options, tally: Tally) -> Verdict | None:
+def verdict_on(
+    site: Site, values: Tensor | Matrix, options: Options, tally: Tally
+) -> Verdict | None:
     """The plan for a layer, or None if it is to be left."""
     if refusal := site.refusal_with(options):
         tally.leave(site, refusal)

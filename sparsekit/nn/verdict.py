@@ -78,7 +78,7 @@ class Request:
         """The layer's own options, with those that were given or observed in their place."""
         options = options_of(site.layer).updated(self.given)
         usage = self.usages.get(site.name) if self.usages else None
-        rows = options.rows if "rows" in self.given or not (usage and usage.calls) else ()
+        rows = options.rows if "rows" in self.given or not (usage and usage.rows) else ()
         is_new = "rows" in self.given or not isinstance(site.layer, SparseLayer)
         if site.kind.is_convolution and rows and is_new:
             rows = positions_for(rows)

@@ -18,15 +18,18 @@ from ..files.archive import Archive, Item
 _Sources = list[tuple[str, str, Item]]  # each one's name, the pattern that it matched, and itself
 
 
-def renamed(archive: Archive, model: Any) -> Archive:
+def renamed(archive: Archive, model: Any, rules: list[Any]) -> Archive:
     """The archive under the model's names. A tensor that has no place there keeps its own."""
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
     places, prefix = model.state_dict(), model.base_model_prefix
-    if archive.kind == "compact" and archive.items.keys() <= places.keys():
-        return archive  # it was saved from the model itself
-    rules = get_model_conversion_mapping(model)
+    bare = {loading.rename_source_key(key, [], [], prefix, places)[0] for key in archive.items}
+    if (
+        archive.kind == "compact"
+        and not archive.metadata
+        and (bare <= {*places} or bare >= {*places})
+    ):
+        rules = []  # it was saved from such a model, and not made from a checkpoint
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
 

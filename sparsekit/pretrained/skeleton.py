@@ -1,4 +1,4 @@
-"""Build a model from its config.json alone, with no weights and no code but transformers' own."""
+"""Find the class that a config names, and build its model with no weights."""
 
 import importlib
 from collections.abc import Mapping
@@ -8,9 +8,6 @@ import torch
 
 from ..errors import InvalidValueError, UnsupportedError
 from ..files.archive import first_line
-
-# Settings that would make transformers fetch code, or quantise: a checkpoint's tensors tell that.
-_IGNORED = ("attn_implementation", "experts_implementation", "quantization_config", "auto_map")
 
 
 def transformers() -> Any:
@@ -22,40 +19,35 @@ def transformers() -> Any:
         ) from None
 
 
-def build(config: Mapping[str, Any], cls: Any = None) -> Any:
-    """The model on the meta device. It is of the class that the config names, unless one is given.
-
-    `cls` may also be one of the Auto classes.
-    """
-    library, kind = transformers(), config_class(config, cls)
-    settings = {k: v for k, v in config.items() if not any(word in k for word in _IGNORED)}
-    try:
-        parsed = kind.from_dict(settings)
-        cls = cls or _named_class(parsed) or library.AutoModel
-        with torch.device("meta"), torch.random.fork_rng([]):
-            if hasattr(cls, "_from_config"):
-                return cls._from_config(parsed)
-            return cls.from_config(parsed, trust_remote_code=False)
-    except Exception as error:  # a constructor may raise anything
-        raise InvalidValueError(
-            f"transformers cannot build the model of its config.json ({first_line(error)})"
-        ) from error
-
-
-def config_class(config: Mapping[str, Any], cls: Any = None) -> Any:
-    """The class that takes this config; or an error, if transformers has none."""
-    library, kind = transformers(), config.get("model_type")
-    own = getattr(cls, "config_class", None)
-    if own is None and not (isinstance(kind, str) and kind in library.CONFIG_MAPPING):
+def named_class(config: Mapping[str, Any], trusts_remote_code: bool = False) -> Any:
+    """The class that a config.json names, or the Auto class by which its own code is found."""
+    library, kind, names = transformers(), config.get("model_type"), config.get("architectures")
+    if not config:
+        raise InvalidValueError("it has no config.json; for any other model, use sparsekit.load")
+    for auto, target in (config.get("auto_map") or {}).items() if trusts_remote_code else ():
+        if str(target).rpartition(".")[2] in (names or ()) and hasattr(library, auto):
+            return getattr(library, auto)
+    if not (trusts_remote_code or (isinstance(kind, str) and kind in library.CONFIG_MAPPING)):
         raise InvalidValueError(
             f"its config.json has the model_type {kind!r}, which transformers "
-            f"{library.__version__} does not know, and no code of a model's own is run"
+            f"{library.__version__} does not know, and no code of a model's own is run unasked"
         )
-    return own or library.CONFIG_MAPPING[kind]
+    for cls in (getattr(library, str(name), None) for name in names or ()):
+        if isinstance(cls, type) and issubclass(cls, library.PreTrainedModel):
+            return cls
+    if names:
+        raise InvalidValueError(f"transformers has no class {names[0]!r}; pass the class as `cls`")
+    return library.AutoModel
 
 
-def _named_class(config: Any) -> Any:
-    library = transformers()
-    classes = (getattr(library, str(name), None) for name in config.architectures or ())
-    models = (c for c in classes if isinstance(c, type) and issubclass(c, library.PreTrainedModel))
-    return next(models, None)
+def build(cls: Any, config: Any) -> Any:
+    """A model of a class or an Auto class, on the meta device."""
+    try:
+        with torch.device("meta"), torch.random.fork_rng([]):
+            if hasattr(cls, "_from_config"):
+                return cls._from_config(config)
+            return cls.from_config(config, trust_remote_code=False)
+    except Exception as error:  # a constructor may raise anything
+        raise InvalidValueError(
+            f"transformers cannot build the model of its config ({first_line(error)})"
+        ) from error

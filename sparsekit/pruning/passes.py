@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..host import nested, torch_private
+from ..nn import padding
 
 Label = TypeVar("Label")
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -47,6 +48,21 @@ def ending_at(layers: Iterable[nn.Module]) -> Iterator[None]:
         raise _Stop
 
     with watching(layers, end), contextlib.suppress(_Stop):
+        yield
+
+
+@contextlib.contextmanager
+def routing(mixtures: Iterable[nn.Module], masks: Sequence[Tensor]) -> Iterator[None]:
+    """Send padding to no expert, since an expert's rows no longer show where they came from."""
+
+    def hook(mixture: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if len(args) < 2 or (real := padding.real_rows(args[1].shape[:1], masks)) is None:
+            return None
+        return args[0], args[1].where(real[:, None], len(mixture.down_proj)), *args[2:]
+
+    with contextlib.ExitStack() as stack:
+        for mixture in mixtures if masks else ():
+            stack.enter_context(mixture.register_forward_pre_hook(hook))
         yield
 
 

@@ -18,7 +18,7 @@ from ..files.archive import some
 from ..host import pages
 from ..host.modes import unwatched
 from ..host.progress import Bar
-from ..nn import kinds
+from ..nn import kinds, splitting
 from ..nn.batches import Batch, Call, calls_of
 from ..nn.discovery import Globs, checked_globs
 from ..nn.encoders import without_nesting
@@ -69,7 +69,7 @@ def prune(
     globs = checked_globs("include", include), checked_globs("exclude", exclude)
     calls = [] if chosen == MAGNITUDE else calls_of(model, data)
     autocast = _autocast_of(model)
-    with unwatched():
+    with unwatched(), splitting.split(model):
         found, refusals = targets.find(model, sparsity, *globs)
         pruning = _Pruning(found, sparsity, chosen, autocast)
         for name, refusal in refusals.items():
@@ -77,6 +77,7 @@ def prune(
         pruning.run(model, calls)
         for target in found:
             target.refresh()
+        others = targets.others(model, *globs)
     if method is None and data is None:
         _warn(
             "with no data, weights are pruned by magnitude, which ruins most models by 50%. Pass "
@@ -84,7 +85,6 @@ def prune(
         )
     for note, names in pruning.notes.items():
         _warn(f"{len(names):,} of the layers ({some([n or 'itself' for n in names], 2)}) {note}.")
-    others = targets.others(model, *globs)
     if sum(others.values()) > NOTABLE * sum(target.weight.numel() for target in found):
         largest = max(others, key=others.__getitem__)
         _warn(
@@ -153,8 +153,10 @@ class _Pruning:
         # A language model's logits may be larger than all of its weights.
         heads = [head for head in targets.named_heads(model) if head not in self.waiting]
 
+        mixtures = [each for each in model.modules() if splitting.is_split(each)]
+
         def run(call: Call) -> None:
-            with self.autocast(), passes.ending_at(heads):
+            with self.autocast(), passes.ending_at(heads), passes.routing(mixtures, call.masks):
                 call.on(model)
 
         with sandbox(model):

@@ -93,7 +93,7 @@ def find(
 
 
 def others(model: nn.Module, include: _Globs, exclude: _Globs) -> dict[str, int]:
-    """The sizes of the wanted weights that are no layer's, such as a mixture's fused experts."""
+    """The sizes of the wanted weights that are no layer's, such as a recurrent cell's."""
     modules = [each for each in model.modules() if kinds.is_layer(each) or discovery.is_table(each)]
     known = {id(each) for module in modules for each in module.parameters()}
     return {

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..host import nested
 from ..nn import kinds, padding
 from ..nn.batches import Call
+from ..nn.experts import ExpertLayers
 from . import passes
 
 Run = Callable[[Call], object]
@@ -86,6 +87,8 @@ class Trace:
 
 def _scopes_inside(outer: Scopes, module: nn.Module, args: Any, kwargs: Any) -> Scopes:
     """A mask that is an outer one's opposite is left out: the model has turned it over."""
+    if isinstance(module, ExpertLayers):  # which gets no padding
+        return ()
     known = [mask for scope in outer for mask in scope]
     masks = [
         mask

@@ -124,7 +124,12 @@ class _Reading:
 
     def layer(self, role: Role) -> layers.Layer:
         named = layers.Layer(
-            role.name, role.uses, "left", role.refusal, is_convolution=bool(role.stride)
+            role.name,
+            role.uses,
+            "left",
+            role.refusal,
+            is_convolution=bool(role.stride),
+            share=role.share,
         )
         if not role.key:
             return named

@@ -10,13 +10,13 @@ from torch import nn
 
 from ..errors import InvalidValueError
 from ..nn import kinds, shards, stock
-from ..nn.batches import Batch, Call, calls_of
+from ..nn.batches import LOGITS, Batch, Call, calls_of, main_output
 from ..nn.sandbox import sandbox
 from ..nn.verdict import check_model
 from ..nn.weight import SparseWeight
 from ..weights.memory import is_plain
 from . import text
-from .distances import LOGITS, Distance, main_output
+from .distances import Distance
 from .explanation import Report
 from .turns import clock_for, in_turns
 

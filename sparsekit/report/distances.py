@@ -1,38 +1,20 @@
 """How far one model's outputs are from another's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InvalidValueError, ShapeError
-from ..host import nested
+from ..errors import ShapeError
 from ..nn import padding
+from ..nn.batches import LOGITS, TOKEN_STATES
 from .variation import MOST_COLUMNS, Ranks, Variation
 
-LOGITS, TOKEN_STATES = "logits", "last_hidden_state"
-MAIN_OUTPUTS = (LOGITS, "start_logits", "sentence_embedding", TOKEN_STATES)
 PART = 1 << 20  # numbers at a time
-
-
-def main_output(result: Any) -> tuple[str, Tensor]:
-    """The name and the value of the tensor that a model is there to give."""
-    named = result if isinstance(result, Mapping) else {}
-    for name in MAIN_OUTPUTS:
-        if isinstance(named.get(name), Tensor):
-            return name, named[name]
-    for leaf in nested.leaves(result):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 0:
-            return "output", leaf
-    raise InvalidValueError(
-        f"the model returned a {type(result).__name__} with no tensor of floats in it; wrap it in "
-        "a module that returns the tensor to compare"
-    )
 
 
 @dataclass

@@ -37,6 +37,7 @@ class Layer:
     plans: Sequence[dict[str, Any]] = ()
     is_convolution: bool = False
     could_use_zeros: bool = False  # nothing but a plan could keep it dense
+    share: float = 1.0  # of the rows, for one of a mixture's experts
 
     @property
     def is_to_be_rounded(self) -> bool:
@@ -51,12 +52,14 @@ class Layer:
         rows: Sequence[int],
         nbytes: int | None = None,
     ) -> "Layer":
-        times = [estimator(b, count) for b in (DENSE, *selection.backends) for count in rows]
+        loads = [_load(count, self.share) for count in rows]
+        times = [estimator(b, count) for b in (DENSE, *selection.backends) for count, _ in loads]
         is_known = all(time.basis != UNKNOWN for time in times)
         plans = [
             _plan(estimator, selection, options, count)
             | gpu.predicted(estimator, selection, options, count, self.could_use_zeros)
-            for count in rows
+            | {"calls": calls}
+            for count, calls in loads
             if is_known
         ]
         held = selection.nbytes if nbytes is None else nbytes
@@ -80,6 +83,12 @@ class Layer:
             "dense_nbytes": problem.dense_bytes,
             "plans": list(self.plans),
         }
+
+
+def _load(rows: int, share: float) -> tuple[int, float]:
+    """The rows of one call, and the mean number of calls, if tokens are routed evenly."""
+    own = max(round(rows * share / (1 - (1 - share) ** rows)), 1)
+    return own, rows * share / own
 
 
 def _plan(
@@ -160,8 +169,9 @@ def _if_pruned(layers: Sequence[Layer], sparsity: float) -> dict[str, Any]:
             if (key := (estimator.problem, rows)) not in times:
                 times[key] = crossover.as_planned(estimator, rows)
             seconds = times[key]
-        before.append([plan["stock_seconds"] * layer.uses for plan in layer.plans])
-        after.append([each * layer.uses for each in seconds])
+        calls = np.array([layer.uses * plan["calls"] for plan in layer.plans])
+        before.append(calls * [plan["stock_seconds"] for plan in layer.plans])
+        after.append(calls * seconds)
     return {"sparsity": sparsity, "speedups": (np.sum(before, 0) / np.sum(after, 0)).tolist()}
 
 
@@ -174,11 +184,12 @@ def _covered(layers: Sequence[Mapping[str, Any]], left_out: Mapping[str, int]) -
 
 
 def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
+    plans = [(each["plans"][i], each["uses"] * each["plans"][i].get("calls", 1)) for each in layers]
     seconds, stock, best, unpruned = (
-        sum(each["plans"][i][f"{kind}seconds"] * each["uses"] for each in layers)
+        sum(plan[f"{kind}seconds"] * calls for plan, calls in plans)
         for kind in ("", "stock_", "best_dense_", "unpruned_")
     )
-    in_int8 = [(each["plans"][i].get("dense_int8_seconds"), each["uses"]) for each in layers]
+    in_int8 = [(plan.get("dense_int8_seconds"), calls) for plan, calls in plans]
     can_round = all(time is not None for time, _ in in_int8)
     int8 = sum(time * uses for time, uses in in_int8) if can_round else None
     return {
@@ -188,7 +199,7 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         "speedup_over_dense_int8": crossover.over(int8, seconds),
         "from_sparsity": unpruned / seconds,
         "from_kernels": stock / unpruned,
-        **gpu.total((each["plans"][i], each["uses"]) for each in layers),
+        **gpu.total(plans),
     }
 
 
@@ -199,7 +210,7 @@ def _break_even(layers: Sequence[Layer], i: int) -> float | None:
     for layer in layers:
         if layer.estimator is not None and layer.plans:
             key = layer.estimator.problem.structure.shape
-            times[key] += layer.plans[i]["stock_seconds"] * layer.uses
+            times[key] += layer.plans[i]["stock_seconds"] * layer.uses * layer.plans[i]["calls"]
             examples[key] = layer.estimator, layer.plans[i]["rows"]
     estimator, rows = examples[times.most_common(1)[0][0]]
     return crossover.break_even(estimator.problem, estimator.pricing, rows, margin=NOTICEABLE)

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from ..backends.registry import DENSE
 from ..files import roles
-from ..nn import discovery, kinds, shards, stock
+from ..nn import discovery, kinds, shards, splitting, stock
 from ..nn.batches import Batch
 from ..nn.discovery import Site
 from ..nn.example import observe
@@ -27,6 +27,11 @@ from .weight import in_force
 
 def facts(model: nn.Module, request: Request, example: Batch | None = None) -> dict[str, Any]:
     """The plan in force, if the model has one and only `rows` was given; else what would be."""
+    with splitting.split(model):
+        return _facts(model, request, example)
+
+
+def _facts(model: nn.Module, request: Request, example: Batch | None) -> dict[str, Any]:
     converted = [module for module in model.modules() if isinstance(module, SparseLayer)]
     has_plan = bool(converted) or (model in last_request and "rows" not in request.given)
     as_it_is, given = has_plan and request.is_only_rows, request.given
@@ -70,6 +75,7 @@ def _layer(
     """A site's facts, at these row counts or else at those of the example, and any new plan."""
     layer, options = site.layer, request.for_site(site, working_set)
     refusal, uses = request.refusal_for(site, options), len(site.layers)
+    share = 1.0 if rows is None else site.share  # an example's calls have been counted
     if rows is None:
         usage = (request.usages or {}).get(site.name)
         rows, uses = (
@@ -77,7 +83,9 @@ def _layer(
         )
     elif site.kind.is_convolution:
         rows = positions_for(rows)
-    named = layers.Layer(site.name, uses, "left", refusal, is_convolution=site.kind.is_convolution)
+    named = layers.Layer(
+        site.name, uses, "left", refusal, is_convolution=site.kind.is_convolution, share=share
+    )
     if not is_analysable(layer) or stock.held_weight(layer).is_meta:
         return named, None
     is_free = not (refusal or site.tied_to)

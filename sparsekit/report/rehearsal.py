@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..host import machine
-from ..nn import discovery, shards, swap
+from ..nn import discovery, shards, splitting, swap
 from ..nn.batches import Batch, arguments_of
 from ..nn.discovery import Site
 from ..nn.encoders import without_nesting
@@ -73,11 +73,18 @@ def time_both(
         with without_nesting(model):
             _make_stock(model)
         states = [State(model)]
+        if any(site.experts is not None for site in found):  # to time transformers' own way too
+            states[0].enter_a_copy()
+            splitting.join(model)
+            states.append(State(model))
         given.enter_a_copy()
         with without_nesting(model):
             for change in changes:
                 change.make()
-        return _timed(model, found, [*states, State(model)], example, journal)
+        times = _timed(model, found, [*states, State(model)], example, journal)
+    by_layers, stock = times[0], times[-2].whole
+    sites = {name: own * stock / by_layers.whole for name, own in by_layers.sites.items()}
+    return [Times(stock, sites), times[-1]]
 
 
 def time_as_it_is(model: nn.Module, found: Sequence[Site], example: Batch) -> Times:

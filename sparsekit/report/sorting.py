@@ -1,7 +1,7 @@
 """Tell which of a checkpoint's tensors are layers' weights: by its model, or by their names."""
 
 import importlib.util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -9,11 +9,16 @@ from ..errors import SparsekitError
 from ..files import roles
 from ..files.archive import Archive, first_line, some
 from ..files.roles import Role
-from ..nn import discovery, kinds, stock
+from ..files.stacks import Slicer
+from ..nn import discovery, kinds, splitting, stock
 from ..nn.discovery import Site
+from ..nn.experts import ExpertLayers
 from ..pretrained import skeleton
 from ..pretrained.renaming import renamed
 from .model import is_analysable, left_out_of
+
+# Settings that would make transformers fetch code, or quantise: a checkpoint's tensors tell that.
+_IGNORED = ("attn_implementation", "experts_implementation", "quantization_config", "auto_map")
 
 
 class Sorted(NamedTuple):
@@ -33,8 +38,32 @@ def sort_out(archive: Archive) -> Sorted:
 
 
 def _by_the_model(archive: Archive) -> Sorted:
-    model = skeleton.build(archive.config)
-    archive = renamed(archive, model)
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    model = skeleton.build(skeleton.named_class(archive.config), _config_of(archive))
+    archive = renamed(archive, model, get_model_conversion_mapping(model))
+    with splitting.split(model):
+        slicer = Slicer()
+        for name, layers in model.named_modules():
+            if isinstance(layers, ExpertLayers) and name in archive.items:
+                parts = enumerate(slicer.parts_of(archive.items.pop(name)))
+                archive.items |= {f"{name}.{i}.weight": item for i, item in parts}
+        return _by_its_layers(archive, model)
+
+
+def _config_of(archive: Archive) -> Any:
+    library = skeleton.transformers()
+    try:
+        settings = library.PreTrainedConfig.get_config_dict(archive.folder)[0]
+        own = {k: v for k, v in settings.items() if not any(word in k for word in _IGNORED)}
+        return library.CONFIG_MAPPING[own["model_type"]].from_dict(own)
+    except Exception as error:  # a constructor may raise anything
+        raise SparsekitError(
+            f"transformers cannot build its config ({first_line(error)})"
+        ) from None
+
+
+def _by_its_layers(archive: Archive, model: nn.Module) -> Sorted:
     found = discovery.find(model)
     keys = {site.name: _key_of(site, archive) for site in found}
     if missing := [name for name, key in keys.items() if key is None]:
@@ -61,4 +90,5 @@ def _role(site: Site, key: str) -> Role:
     is_head = site.tied_to is not None and site.refusal is None
     refusal = discovery.needed_dense(site.tied_to) if is_head else site.refusal
     use = kinds.use_of(site.layer)
-    return Role(key, site.name, len(site.layers), use.transposed, refusal, is_head, use.stride)
+    role = Role(key, site.name, len(site.layers), use.transposed, refusal, is_head, use.stride)
+    return role._replace(share=site.share)

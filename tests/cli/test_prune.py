@@ -108,6 +108,21 @@ def test_a_pipeline_serves_what_it_wrote(prune):
     assert len(result["generated_token_ids"]) >= 2 + 3
 
 
+def test_the_files_of_sentence_transformers_go_along(prune, tmp_path):
+    prune("--sparsity 0.5", "encoder")
+    modules = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]
+    files = {"modules.json": json.dumps(modules), "sentence_bert_config.json": "{}"}
+    files |= {"1_Pooling/config.json": "{}", "2_Dense/model.safetensors": "weights"}
+    for name, text in (files | {"onnx/model.onnx": "dense"}).items():
+        (tmp_path / "encoder" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "encoder" / name).write_text(text)
+    prune("out --sparsity 0.5", "encoder")
+    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
+    assert not (tmp_path / "out" / "onnx").exists()
+    prune("out --sparsity 0.5 --force", "llama")
+    assert not (tmp_path / "out" / "modules.json").exists()
+
+
 def test_it_prunes_by_one_half_and_judges_on_the_other():
     model, choose = MODELS["bert"][0](transformers), random.Random(0).choices
     text = " ".join(choose(WORDS[10:20], k=5000) + choose(WORDS[20:30], k=5000))

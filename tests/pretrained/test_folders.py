@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import sparsekit as sk
 from sparsekit.files import encodings
+from sparsekit.files.rewriting import rewrite
 from sparsekit.nn import aliases, staging
 
 from ..helpers import converted_names, run_python
@@ -89,24 +90,30 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_one_weight_is_dense_at_a_time_and_what_stays_dense_is_mapped(tmp_path, monkeypatch):
-    sk.save_pretrained(twins("gpt2")[0], tmp_path)
-    alive, read, most = torch.utils.weak.WeakIdKeyDictionary(), staging._read, []
+@pytest.mark.parametrize("save", [sk.save_pretrained, transformers.PreTrainedModel.save_pretrained])
+def test_one_weight_is_dense_at_a_time_and_what_stays_dense_is_mapped(save, tmp_path, monkeypatch):
+    save(twins("gpt2")[0], tmp_path)
+    alive, judge, most = torch.utils.weak.WeakIdKeyDictionary(), staging.judge, []
 
-    def spy(reader, name, like, is_kept):
-        values = read(reader, name, like, is_kept)
-        if not is_kept:
-            alive[values] = name
+    def spy(site, values, options):
+        alive[values] = site.name
         most.append(len(alive))
-        return values
+        return judge(site, values, options)
 
-    monkeypatch.setattr(staging, "_read", spy)
+    monkeypatch.setattr(staging, "judge", spy)
+    assert (
+        sk.from_pretrained(tmp_path, backend="numba", dtype=torch.bfloat16).dtype is torch.bfloat16
+    )
     loaded = sk.from_pretrained(tmp_path, backend="numba")
-    assert max(most) == 1
+    assert (max(most), len(most)) == (1, 16)
     assert aliases.is_foreign(loaded.transformer.wte.weight)
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
-    expected = run(loaded).logits
-    sk.save_pretrained(loaded, tmp_path)  # over the very file that is mapped
+
+
+def test_a_folder_can_be_saved_over_while_it_is_mapped(tmp_path):
+    sk.save_pretrained(twins("gpt2")[0], tmp_path)
+    expected = run(loaded := sk.from_pretrained(tmp_path, backend="numba")).logits
+    sk.save_pretrained(loaded, tmp_path)
     for model in (loaded, sk.from_pretrained(tmp_path, backend="numba")):
         torch.testing.assert_close(run(model).logits, expected)
 
@@ -117,18 +124,17 @@ def test_an_example_plans_it(tmp_path):
     assert loaded.model.layers[0].mlp.up_proj._options.rows == (IDS.numel(),)
 
 
-def test_stock_transformers_refuses_compact_weights_under_any_name(tmp_path):
-    model = twins("llama")[0]
-    sk.save_pretrained(model, tmp_path)
-    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
+@pytest.mark.parametrize("name", ["model.safetensors", "any.safetensors"])
+def test_a_checkpoint_that_was_compressed_is_renamed_too(name, tmp_path):
+    (model := prune(tiny("mixtral"), 0.9).eval()).save_pretrained(tmp_path)
+    source, target = tmp_path / "model.safetensors", tmp_path / name
+    rewrite(str(source), target, expand=False, overwrite=True)
+    if source != target:
+        source.unlink()
+    with pytest.raises((OSError, RuntimeError)):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    (tmp_path / "sparsekit.safetensors").unlink()
-    sk.save(model, tmp_path / "model.safetensors")
-    with pytest.raises(RuntimeError, match="mismatch"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    torch.testing.assert_close(
-        run(sk.from_pretrained(tmp_path, backend="numba")).logits, run(model).logits
-    )
+    loaded = sk.from_pretrained(tmp_path, backend="numba")
+    torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
 
 
 def test_a_folder_with_other_weights_is_not_written_to(tmp_path):
@@ -147,8 +153,10 @@ def test_a_folder_with_other_weights_is_not_written_to(tmp_path):
     ("changes", "message"),
     [
         ({"num_hidden_layers": 3}, "it lacks 'model.layers.2"),
-        ({"intermediate_size": 64}, "there and"),
-        ({"hidden_size": "wide"}, "cannot build"),
+        ({"intermediate_size": 64}, "mismatched"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"architectures": ["Mine"]}, "no class 'Mine'; pass the class as `cls`"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         (
             {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
             "no code of a model's own",
@@ -164,17 +172,98 @@ def test_a_config_that_does_not_fit_is_an_error_and_no_code_is_run(tmp_path, cha
 
 
 def test_other_faults_of_a_folder_are_named(tmp_path):
-    twins("llama")[0].save_pretrained(tmp_path)
-    change_config(tmp_path, num_hidden_layers=1)
-    with pytest.warns(sk.SparsekitWarning, match="no place for 'model.layers.1"):
-        sk.from_pretrained(tmp_path, backend="numba")
-    change_config(tmp_path, num_hidden_layers=2)
-    (tmp_path / "generation_config.json").write_text("{")
-    with pytest.raises(ValueError, match=r"generation_config\.json is unusable"):
-        sk.from_pretrained(tmp_path, backend="numba")
+    sk.save_pretrained(twins("llama")[0], tmp_path)
+    content = bytearray((path := tmp_path / "sparsekit.safetensors").read_bytes())
+    for at in (len(content) // 4, -9):  # in a table, and in a layer's weight
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at:][1:])
+        with pytest.raises(ValueError, match="checksum"):
+            sk.from_pretrained(tmp_path)
     (tmp_path / "config.json").unlink()
     with pytest.raises(ValueError, match=r"no config\.json"):
         sk.from_pretrained(tmp_path)
+
+
+def test_code_of_the_folder_s_own_is_run_only_if_that_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", tmp_path / "cache")
+    monkeypatch.syspath_prepend(tmp_path / "cache")
+    sk.save_pretrained(twins("llama")[0], tmp_path)
+    (tmp_path / "own.py").write_text(
+        "import transformers\nclass Own(transformers.LlamaForCausalLM): ..."
+    )
+    change_config(tmp_path, architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
+    for trusts, name in [(None, "LlamaForCausalLM"), (True, "Own")]:
+        cls = None if trusts else transformers.AutoModelForCausalLM
+        loaded = sk.from_pretrained(tmp_path, cls, backend="numba", trust_remote_code=trusts)
+        assert type(loaded).__name__ == name and converted_names(loaded)
+    mapping = transformers.AutoModelForCausalLM._model_mapping._extra_content
+    assert transformers.LlamaConfig not in mapping
+
+
+def test_transformers_arguments_are_passed_on(tmp_path):
+    sk.save_pretrained(twins("llama")[0], tmp_path / "inside")
+    given = {"dtype": "bfloat16", "attn_implementation": "eager", "rms_norm_eps": 0.5}
+    given |= {"subfolder": "inside", "revision": "main", "cache_dir": tmp_path, "device_map": "cpu"}
+    loaded, info = sk.from_pretrained(tmp_path, quantize="int8", output_loading_info=True, **given)
+    assert {each.dtype for each in loaded.parameters()} == {torch.bfloat16}
+    assert (loaded.config._attn_implementation, loaded.config.rms_norm_eps) == ("eager", 0.5)
+    assert "int8" in loaded.lm_head.plan(1).backend and not info["missing_keys"]
+
+
+def test_a_weight_that_is_made_up_is_an_error_only_if_the_output_depends_on_it(tmp_path):
+    model = twins("bert")[0]
+    model.save_pretrained(tmp_path)
+    body, info = sk.from_pretrained(
+        tmp_path, transformers.BertModel, quantize="int8", output_loading_info=True
+    )
+    assert (
+        "pooler.dense.weight" in info["missing_keys"] and body(IDS).pooler_output.isfinite().all()
+    )
+    with pytest.raises(ValueError, match=r"it lacks 'bert\.pooler.*would make up"):
+        sk.from_pretrained(tmp_path, transformers.BertForNextSentencePrediction)
+
+
+def test_a_wider_tensor_keeps_its_dtype_unless_another_is_asked_for(tmp_path):
+    model = twins("llama")[0].bfloat16()
+    model.lm_head.float().weight.data += 1e-4
+    model.model.norm.float()
+    sk.save_pretrained(model, tmp_path)
+    loaded = sk.from_pretrained(tmp_path, backend="numba")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    loaded = sk.from_pretrained(tmp_path, backend="numba", dtype=torch.float16)
+    assert {each.dtype for each in loaded.parameters()} == {torch.float16}
+
+
+def with_adapter(model):
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        with_adapter,
+        lambda model: setattr(model, "lm_head", torch.nn.Linear(32, 5)),
+        lambda model: model.model.layers.pop(1),
+        lambda model: setattr(model.config, "note", object()),
+        lambda model: setattr(model.generation_config, "max_new_tokens", -1),
+    ],
+    ids=["adapter", "head", "layer", "config", "generation"],
+)
+def test_a_model_that_would_not_load_is_refused_and_the_earlier_save_is_kept(spoil, tmp_path):
+    sk.save_pretrained(model := twins("llama")[0], tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    spoil(model)
+    with pytest.raises(sk.SparsekitError, match="could not be"):
+        sk.save_pretrained(model, tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_with_live_masks_is_saved(tmp_path):
+    model = twins("llama")[0]
+    torch.nn.utils.prune.random_unstructured(model.model.layers[0].mlp.up_proj, "weight", 0.5)
+    sk.save_pretrained(model, tmp_path)
+    torch.testing.assert_close(
+        run(sk.from_pretrained(tmp_path, backend="numba")).logits, run(model).logits
+    )
 
 
 @pytest.mark.slow

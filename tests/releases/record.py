@@ -25,6 +25,7 @@ def record(folder, scratch):
     (folder / "prepared.pickle").write_bytes(pickle.dumps(weights))
     sk.save(subjects.rounded_model(), folder / "model.safetensors")  # so named, it has decoys
     torch.save(subjects.rounded_model(), folder / "rounded.pt")
+    sk.save_pretrained(subjects.mixture(), folder / "pretrained")
     (folder / "matrices.pickle").write_bytes(pickle.dumps(subjects.prepared_matrices()))
     profile = sk.calibrate(effort="quick", dtypes="float32", output=folder / "profile.json")
     results = [

@@ -71,3 +71,16 @@ def rounded_model():
 def prepared_matrices():
     """From 0.2.0 on: a sparse matrix, and a weight in int8."""
     return [sk.prepare(weight(16, 24).to_sparse()), sk.prepare(weight(16, 24), quantize="int8")]
+
+
+def mixture():
+    """From 0.2.0 on, for `save_pretrained`: int8 layers, a head once tied, and fused experts."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 24, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+    config = transformers.MixtralConfig(**sizes, **heads, tie_word_embeddings=True)
+    model = transformers.MixtralForCausalLM(config).eval()
+    for seed, each in enumerate(each for each in model.parameters() if each.ndim > 1):
+        each.data = weight(each.shape[0], each.shape[1:].numel(), seed).view(each.shape) / 10
+    return sk.convert(model, quantize="int8", exclude="*.experts")

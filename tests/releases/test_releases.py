@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors
 import torch
+from safetensors.torch import load_file
 
 import sparsekit as sk
 from sparsekit.planning import store
@@ -122,7 +123,8 @@ def test_every_call_still_binds(release):
         in_order = [each for each in before if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(in_order)] == in_order, name
         assert [each for each in before if each not in now[name]] == [], name
-        assert [each for each in now[name] if each not in before and each[2] is None] == [], name
+        new = [each for each in now[name] if each not in before and each[1] != "VAR_KEYWORD"]
+        assert [each for each in new if each[2] is None] == [], name
 
 
 def test_no_name_flag_or_backend_is_gone(release):
@@ -140,3 +142,18 @@ def test_no_name_flag_or_backend_is_gone(release):
 def test_no_json_key_is_gone(release, tmp_path, brief):
     now = surface.json_keys(release / "compact.safetensors", tmp_path)
     assert sorted(set(recorded(release, "json_keys")) - set(now)) == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::sparsekit.SparsekitWarning")
+def test_a_folder_loads_with_the_very_same_codes(release, tmp_path):
+    if not (release / "pretrained").exists():
+        pytest.skip("that release wrote no folders")
+    model, ids = sk.from_pretrained(release / "pretrained"), torch.arange(12)[None]
+    torch.testing.assert_close(model(ids).logits, subjects.mixture()(ids).logits)
+    sk.save_pretrained(model, tmp_path)
+    old, new = (
+        load_file(each / "sparsekit.safetensors") for each in (release / "pretrained", tmp_path)
+    )
+    codes = {name: old[name] for name in old if name.partition(":")[0] + ":scales" in old}
+    assert "lm_head.weight:scales" in codes
+    torch.testing.assert_close({name: new[name] for name in codes}, codes, atol=0, rtol=0)

@@ -23,6 +23,7 @@ class ReadOnly(Tensor):
     """A copy of a frozen weight's values that refuses writes: its `.data`, views and state."""
 
     __torch_function__ = torch_private.no_torch_function
+    refusal = staticmethod(refusal)
 
     @staticmethod
     def __new__(cls, values: Tensor, requires_grad: bool = False) -> Any:
@@ -40,7 +41,7 @@ class ReadOnly(Tensor):
         written = [given.get(e.name) for e in declared if e.alias_info and e.alias_info.is_write]
         # The collectives do not declare their writes.
         if func.namespace == "c10d" or any(isinstance(e, cls) for e in nested.leaves(written)):
-            raise refusal()
+            raise cls.refusal()
         own = [each for each in nested.leaves((args, kwargs)) if isinstance(each, cls)]
         args, kwargs = nested.replaced((args, kwargs), cls, cls._values)
 
