@@ -28,14 +28,15 @@ from sparsekit.host import nested
 
 MOST_WEIGHTS, SECONDS = 12_000_000, 60
 SIZES = {
-    1: "num_shared_experts n_shared_experts n_group topk_group n_groups mamba_n_groups",
+    1: """num_shared_experts n_shared_experts n_group topk_group n_groups mamba_n_groups expand
+        mamba_expand""",
     2: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth
         num_decoder_layers num_encoder_layers num_attention_heads num_key_value_heads n_head n_heads
         num_heads encoder_attention_heads decoder_attention_heads num_experts_per_tok moe_topk moe_k
-        top_k_experts num_kv_heads""",
+        top_k_experts num_kv_heads mamba_n_heads mamba_num_heads""",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     32: """head_dim d_kv kv_channels moe_intermediate_size shared_expert_intermediate_size
-        q_lora_rank kv_lora_rank""",
+        q_lora_rank kv_lora_rank d_head mamba_d_head mamba_head_dim""",
     64: """hidden_size d_model n_embd embed_dim embedding_size dim hidden_dim projection_dim
         intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim n_inner ffn_hidden_size
         image_size out_hidden_size word_embed_proj_dim""",
@@ -124,14 +125,16 @@ def outcome(kind):
             (model := small_model(kind)).save_pretrained(ordinary)
             cls, expected = type(model), facts(stock := type(model).from_pretrained(ordinary))
             compared(facts(cls.from_pretrained(ordinary)), expected)  # it may make weights up
+            stock.save_pretrained(Path(top, "again"))  # a constructor may change its config
+            saved_again = facts(cls.from_pretrained(Path(top, "again")))
         except Exception as error:
             return "left out", type(error).__name__
         try:
             compared(facts(ours := sk.from_pretrained(ordinary, backend="numba")), expected)
             for saved in (stock, ours):
                 sk.save_pretrained(saved, compact)
-                compared(facts(cls.from_pretrained(compact)), expected)
-            compared(facts(sk.from_pretrained(compact, backend="numba")), expected)
+                compared(facts(cls.from_pretrained(compact)), saved_again)
+            compared(facts(sk.from_pretrained(compact, backend="numba")), saved_again)
         except Exception as error:
             return "different", " ".join(f"{type(error).__name__}: {error}".split())[:400]
     return "the same" if expected[2] else "the same, not run", ""

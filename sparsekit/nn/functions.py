@@ -73,6 +73,13 @@ def convolution(
     return convolutions.stock(x, packed, bias, sliding, packed.use)
 
 
+def padded_for(layer: Any, x: Tensor) -> tuple[Tensor, Any]:
+    """The x and the padding that a stock layer would pass to its convolution."""
+    if layer.padding_mode == "zeros":
+        return x, layer.padding
+    return F.pad(x, torch_private.padding_of(layer), layer.padding_mode), 0
+
+
 def reading(kind: type, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
     """Run one of `READERS`, so that a layer whose weight is only ever read is no slower for it."""
     if func is F.multi_head_attention_forward and _redispatch is not None:

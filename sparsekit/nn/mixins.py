@@ -16,7 +16,7 @@ from ..options import AS_USUAL, Options, Use
 from ..planned import PlannedWeight, unanalysed
 from ..planning.planner import Plan
 from ..weights.filters import Filter
-from . import graphs, kinds, optimizers, plain, shards
+from . import functions, graphs, kinds, optimizers, plain, shards
 from .frozen import operators as frozen
 from .frozen.flat import Flat
 from .frozen.read_only import LockedParameters
@@ -229,6 +229,12 @@ class ConvolutionLayer(SparseLayer):
                 shards.warn_if_dense(self, weight)
             if getattr(self, "_use", AS_USUAL).keep_pattern and torch.is_grad_enabled():
                 weight = torch.where(weight != 0, weight, 0)
+        elif is_compiling():  # torch 2.11 would not ask the weight
+            x, padding = functions.padded_for(self, input)
+            settings = self.stride, padding, self.dilation
+            y = functions.convolution(SparseWeight, weight.ndim, x, weight, bias, *settings)
+            if y is not None:
+                return y
         return self._conv_forward(input, weight, bias)
 
 

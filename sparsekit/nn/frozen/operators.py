@@ -17,6 +17,7 @@ from ...host import torch_private
 from ...options import AS_USUAL
 from ...weights.filters import is_channels_last
 from .. import graphs
+from ..functions import padded_for
 from .flat import Flat, planned_for
 
 _library = torch.library.Library("sparsekit", "FRAGMENT")
@@ -49,9 +50,7 @@ def convolution(layer: Any, x: Tensor, weight: Flat) -> Tensor:
     """What the layer's stock `_conv_forward` does."""
     if x.ndim < len(weight.shape):
         return convolution(layer, x[None], weight)[0]
-    padding = layer.padding
-    if layer.padding_mode != "zeros":
-        x, padding = F.pad(x, torch_private.padding_of(layer), layer.padding_mode), 0
+    x, padding = padded_for(layer, x)
     found = Sliding.of(weight.shape[2:], layer.stride, padding, layer.dilation)
     if found is None:
         return layer._conv_forward(x, layer.weight, layer.bias)  # for torch's own message
