@@ -9,10 +9,12 @@ from ..errors import InvalidValueError
 from ..host.progress import progress
 from ..weights.erasure import erasure
 from ..weights.matrix import as_matrix
-from . import roles, scaled
+from . import roles, scaled, stacks
 from .archive import Archive, Item, blaming, check_room, some
 from .compact import Writer, write_safetensors
 from .reading import opened
+
+_FUSED = "their names do not tell which way these experts lie; use sparsekit.save_pretrained"
 
 
 def rewrite(
@@ -55,6 +57,9 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
         optional = name in archive.buffers
         if name in archive.ties:
             writer.tie(name, archive.ties[name], optional)
+        elif parts := items[name].parts:
+            for i, part in enumerate(parts):
+                writer.add(stacks.part_name(name, i), part.read(), optional, part.scaled)
         else:
             writer.add(name, items[name].read(), optional, items[name].scaled)
     return writer
@@ -62,9 +67,9 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
 
 def _as_int8(archive: Archive) -> dict[str, Item]:
     """The linear layers' weights, marked to be rounded. The archive's notes say which they are."""
-    linears, _ = roles.sort_out(archive)
+    linears, fused = roles.of_a_mixture(archive, roles.sort_out(archive)[0])
     marked: dict[str, Item] = {}
-    unrounded = defaultdict(list)
+    unrounded = defaultdict(list, {_FUSED: fused} if fused else {})
     for linear in linears:
         item = archive.items[linear.key]
         if linear.refusal is not None or linear.stride:

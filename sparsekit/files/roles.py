@@ -17,6 +17,7 @@ _WORDS = re.compile(r"(^|\.)(wte|shared|embed_tokens|embed_in|(word|tok)_embeddi
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _WRITES_WORDS = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration|MTModel")
 _HEAD = re.compile(r"(lm_head|embed_out|decoder|vocab_projector|proj_out|output|head)\.weight$")
+_EXPERT, _ROUTER = re.compile(r"\.experts\."), re.compile(r"\.(gate|router)\.weight$")
 
 
 class Role(NamedTuple):
@@ -60,6 +61,18 @@ def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
             stride = (1,) * (len(items[key].shape) - 2)
             layers.append(Role(key, name, len(users), is_transposed, refusal, is_head, stride))
     return layers + _unsaved_head(archive), dict(left_out)
+
+
+def of_a_mixture(archive: Archive, layers: list[Role]) -> tuple[list[Role], list[str]]:
+    """These layers, with the experts that lie apart and without routers; and the fused experts."""
+    found = {key: archive.items[key] for key in archive.items if _EXPERT.search(key)}
+    fused = [key for key, item in found.items() if len(item.shape) == 3 and not item.parts]
+    apart = [
+        Role(key, key.removesuffix(".weight"))
+        for key, item in found.items()
+        if len(item.shape) == 2 and key.endswith(".weight") and _kind(archive, key, True) == OTHERS
+    ]
+    return [each for each in layers if not (found and _ROUTER.search(each.key))] + apart, fused
 
 
 def without_numbers(name: str) -> str:

@@ -51,7 +51,8 @@ class Slicer:
 
     def parts_of(self, item: Item) -> tuple[Item, ...]:
         reads = (functools.partial(self.part, item.read, i) for i in range(item.shape[0]))
-        return item.parts or tuple(Item(item.shape[1:], item.dtype, read) for read in reads)
+        part = functools.partial(Item, item.shape[1:], item.dtype, scaled=item.scaled)
+        return item.parts or tuple(map(part, reads))
 
     def part(self, read: Callable[[], Tensor], index: int) -> Tensor:
         return self._read(read)[index].clone()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..errors import OperandError
 from ..host import torch_private
+from .expert_adapters import watch_for_peft
 from .frozen.read_only import ReadOnly
 
 IMPLEMENTATION = "sparsekit"  # as `experts_implementation`
@@ -57,6 +58,7 @@ class ExpertLayers(nn.ModuleList):
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
         ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, forward)
+        watch_for_peft()
         self.number = next(_numbers)  # by which a compiled graph finds it
         _by_number[self.number] = self
 
@@ -73,8 +75,9 @@ class ExpertLayers(nn.ModuleList):
 
     def _in_turn(self, x: Tensor, counts: Tensor) -> Tensor:
         parts, start = [], 0
+        needs_all = torch.is_grad_enabled()  # an idle expert gets a gradient of zeros, as DDP asks
         for layer, count in zip(self, counts.tolist(), strict=True):
-            if count:
+            if count or needs_all:
                 parts.append(layer(x[start : start + count]))
                 start += count
         return torch.cat([*parts, x.new_zeros(len(x) - start, self.width)])

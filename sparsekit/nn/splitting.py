@@ -23,7 +23,7 @@ _CHOSEN = (
     "moe_k",
     "top_k",
 )
-_STOCK = "_config_before_sparsekit"
+_STOCK, _INITIALIZED = "_config_before_sparsekit", "_is_hf_initialized"
 
 _fused: dict[ExpertLayers, nn.Parameter] = {}  # inside `split`: what the layers are views of
 
@@ -84,6 +84,8 @@ def _split(module: Any, made: list[ExpertLayers]) -> None:
     for name in _names(module):
         fused = module._parameters[name]
         layers = [_layer(each, fused, module.is_transposed) for each in fused.detach()]
+        for layer in layers:  # or else transformers' `post_init` would draw their weights again
+            vars(layer)[_INITIALIZED] = getattr(module, _INITIALIZED, False)
         width, share = fused.shape[2 if module.is_transposed else 1], min(chosen / len(fused), 1)
         children[name] = ExpertLayers(layers, width, share).train(module.training)
         made.append(children[name])

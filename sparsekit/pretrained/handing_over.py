@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..files import folders
 from ..files.archive import Item
 from ..files.reading import opened_together
 from .renaming import renamed
@@ -50,7 +51,7 @@ def stand_in(
     model: Any,
     rules: Any,
     is_taken: Callable[[str], bool],
-    keeps_dtypes: bool,
+    dtype: torch.dtype,
 ) -> tuple[dict[str, Item], Callable[[], object]]:
     """Return the items by the model's names, or none if transformers can read the files itself.
 
@@ -59,6 +60,9 @@ def stand_in(
     with contextlib.ExitStack() as stack:
         if not (files and (archive := stack.enter_context(opened_together(files)))):
             return {}, stack.close
+        config = folders.config(Path(files[0]).parent)  # an Auto class changes the model's
+        saved = config.get("dtype") or config.get("torch_dtype")
+        keeps_dtypes = archive.kind == "compact" and dtype is getattr(torch, str(saved), dtype)
         archive, tied, state = renamed(archive, model, rules), model.all_tied_weights_keys, _State()
         places = model.state_dict(keep_vars=True)
         for name, item in archive.items.items():
@@ -71,7 +75,7 @@ def stand_in(
             is_float = (
                 place is not None and place.is_floating_point() and item.dtype.is_floating_point
             )
-            if is_float and keeps_dtypes and archive.kind == "compact":
+            if is_float and keeps_dtypes:
                 place.data = place.data.to(torch.promote_types(place.dtype, item.dtype))
             empty = blank(item.shape, place.dtype).detach if is_taken(name) else None
             state[name] = _Slice(item.shape, empty or item.map or item.read)

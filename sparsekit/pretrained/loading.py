@@ -1,5 +1,6 @@
 """`from_pretrained`: transformers' own, with our plug-in and the options of `convert`."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -96,16 +97,19 @@ def _by_transformers(source: str, cls: Any, asked: Any, arguments: dict[str, Any
     library, trusts = skeleton.transformers(), arguments["trust_remote_code"]
     where = {name: arguments[name] for name in _OF_THE_HUB if name in arguments}
     config = library.PreTrainedConfig.get_config_dict(source, **where)[0]
+    if not config and (adapter := library.utils.find_adapter_config_file(source, **where)):
+        base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"]
+        config = library.PreTrainedConfig.get_config_dict(base, token=where.get("token"))[0]
     conventions.refuse_quantised_model(config)
     cls = cls or skeleton.named_class(config, trusts)
     if (config.get("quantization_config") or {}).get("quant_method") == "compressed-tensors":
         own = library.AutoConfig.from_pretrained(source, trust_remote_code=trusts, **where)
         vars(arguments.setdefault("config", own)).pop("quantization_config", None)
+    asked.folder = folder = Path(source, where.get("subfolder") or "")
     try:
         return cls.from_pretrained(source, **arguments)
     except OSError as error:
         # Release 0.2.0 and `sparsekit compress` write weights that no config tells of.
-        folder = Path(source, where.get("subfolder") or "")
         if folders.stock_weights(folder):
             raise
         asked.weights = (

@@ -36,9 +36,8 @@ class Packing:
         self._done: dict[str, Tensor | None] = {}  # by site: its weight, if that is to be put in
         self._rounded: set[str] = set()  # the sites that are stored in int8
         self._releaser = pages.Releaser()
-        self._sites: dict[str, list[Site]] = defaultdict(
-            list
-        )  # by the name of their weight, which experts share
+        # By the name of their weight, which experts share.
+        self._sites: dict[str, list[Site]] = defaultdict(list)
         with splitting.split(model):
             found = discovery.find(model, self._request.include, self._request.exclude)
         devices = set(device_map.values()) if isinstance(device_map, dict) else set()
@@ -47,9 +46,9 @@ class Packing:
             stack = site.name.rpartition(".")[0]
             self._sites[f"{site.name}.weight" if site.experts is None else stack].append(site)
 
-    def reads(self, files: list[str] | None, rules: Any, keeps_dtypes: bool) -> bool:
+    def reads(self, files: list[str] | None, rules: Any, dtype: torch.dtype) -> bool:
         """Take over reading the files, if transformers cannot."""
-        found = handing_over.stand_in(files, self._model, rules, self.takes, keeps_dtypes)
+        found = handing_over.stand_in(files, self._model, rules, self.takes, dtype)
         self._items, self._close = found
         for name, sites in self._sites.items():
             stored = zip(sites, self._items_of(name), strict=True)

@@ -5,6 +5,7 @@ It leaves no trace: the result is an ordinary converted model, with the stock co
 
 import contextvars
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
@@ -19,6 +20,7 @@ class Asked:
     """The wishes of `sparsekit.from_pretrained`, and what it is told in return."""
 
     request: Any = None
+    folder: Path | None = None
     weights: str | None = None  # the file to read, if the config does not tell
     tally: Any = None  # of the layers, whose warnings it gives itself
     error: Exception | None = None  # transformers hides those that come as a tensor is read
@@ -44,12 +46,10 @@ class SparsekitQuantizer(HfQuantizer):
     is_trainable, is_serializable = True, lambda *_: True
 
     def __init__(self, quantization_config: Any, pre_quantized: bool = True) -> None:
-        from ..files.folders import COMPACT
-
         # Said to quantise on the fly, transformers reads one tensor at a time.
         super().__init__(quantization_config, pre_quantized=False)
         self._asked = asked.get(Asked())
-        self._weights = self._asked.weights or (COMPACT if pre_quantized else None)
+        self._weights, self._is_marked = self._asked.weights, pre_quantized
         self._packing: Any = None
 
     def update_attn_implementation(self, config: Any) -> Any:
@@ -58,9 +58,15 @@ class SparsekitQuantizer(HfQuantizer):
         config.json must not name them: without the plug-in, transformers would then find no tensor
         that it knows there, and make them all up.
         """
+        from ..files.folders import COMPACT, stock_weights
+
         for each in with_parts(config):
             vars(each).pop("quantization_config", None)
-        self._saved_dtype = config.dtype
+        # A model that was made from a compact folder's config has the mark, and ordinary weights.
+        source = self._asked.folder or config.name_or_path
+        is_stock = source and stock_weights(Path(source)) and not Path(source, COMPACT).exists()
+        if self._is_marked and not is_stock:
+            self._weights = self._weights or COMPACT
         if self._weights:
             config.transformers_weights = self._weights
         return config
@@ -71,13 +77,11 @@ class SparsekitQuantizer(HfQuantizer):
         if self._weights:
             del model.config.transformers_weights
         self._packing = Packing(model, self._asked, kwargs["device_map"])
-        self._files, self._keeps_dtypes = kwargs["checkpoint_files"], dtype == self._saved_dtype
+        self._files, self._dtype = kwargs["checkpoint_files"], dtype
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
         """If we read the files, their tensors come renamed already."""
-        if self._packing and self._packing.reads(
-            self._files, weight_conversions, self._keeps_dtypes
-        ):
+        if self._packing and self._packing.reads(self._files, weight_conversions, self._dtype):
             return []
         return weight_conversions
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -232,3 +233,54 @@ def test_they_compile_as_one_graph(has_grad):
         given = torch.randn(rows, 32), torch.randint(4, (rows, 2)), torch.rand(rows, 2)
         with torch.set_grad_enabled(has_grad):
             torch.testing.assert_close(compiled(*given), ours(*given))
+
+
+def test_initialising_a_loaded_model_leaves_its_experts(tmp_path):
+    sk.save_pretrained(stock := mixture(), tmp_path)
+    ours = sk.from_pretrained(tmp_path, backend="numba")
+    ours.init_weights()
+    assert_same(ours, stock)
+
+
+def test_an_expert_with_no_token_has_a_gradient_of_zeros():
+    ours = sk.convert(mixture(), backend="numba")
+    ours(IDS[:1, :1]).logits.sum().backward()
+    assert sum(bool(each.weight.grad.any()) for each in experts_of(ours).down_proj) == 2
+
+
+@pytest.mark.parametrize(
+    ("targets", "keeps_experts"),
+    [
+        ({"target_modules": "all-linear"}, False),
+        ({"target_modules": ["q_proj", "w1", "w2", "w3"]}, False),
+        ({"target_modules": [], "target_parameters": ["experts.down_proj"]}, False),
+        ({"target_modules": ["q_proj"]}, True),
+        ({"target_modules": r".*\.q_proj"}, True),
+    ],
+)
+def test_an_adapter_reaches_the_experts(targets, keeps_experts, tmp_path):
+    peft = pytest.importorskip("peft")
+    ours = sk.convert(copy.deepcopy(stock := mixture()), backend="numba")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tuned = peft.get_peft_model(stock, peft.LoraConfig(init_lora_weights=False, **targets))
+        tuned.save_pretrained(tmp_path)
+        served = peft.PeftModel.from_pretrained(ours, tmp_path)
+    torch.testing.assert_close(served(IDS).logits, tuned(IDS).logits, atol=1e-3, rtol=1e-3)
+    assert any("experts" in name for name in converted_names(served)) == keeps_experts
+    assert any("run dense" in str(each.message) for each in caught) != keeps_experts
+
+
+def test_compress_rounds_the_experts_that_convert_does_or_says_so(tmp_path):
+    (stock := mixture(sparsity=0)).save_pretrained(tmp_path / "stock")
+    expected = sk.convert(copy.deepcopy(stock), quantize="int8")
+    sk.save_pretrained(expected, tmp_path / "compact")
+    stock.config.architectures = [type(stock).__name__]
+    stock.config.save_pretrained(tmp_path / "small")
+    for source in ("stock", "compact"):
+        target = tmp_path / "small" / "sparsekit.safetensors"
+        rewrite(str(tmp_path / source), target, False, True, "int8")
+        assert_same(loaded := sk.from_pretrained(target.parent), expected)
+        assert "int8" in repr(experts_of(loaded).down_proj[1])
+    mixture("GptOss").save_pretrained(tmp_path / "fused")
+    notes = rewrite(str(tmp_path / "fused"), target, False, True, "int8")["notes"]
+    assert any("Left in floats" in each and "experts" in each for each in notes)

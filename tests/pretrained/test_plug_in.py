@@ -61,7 +61,7 @@ def test_peft_finds_it_as_an_adapter_s_base(saved, tmp_path):
     for load in (
         peft.AutoPeftModelForCausalLM.from_pretrained,
         Auto.from_pretrained,
-        lambda path: sk.from_pretrained(path, Auto),
+        sk.from_pretrained,
     ):
         loaded = load(adapter)
         assert converted_names(loaded)
@@ -144,3 +144,22 @@ AWKWARD = "mamba2 gpt_neox t5 bart albert vit wav2vec2 mixtral gpt_oss qwen3_moe
 @pytest.mark.parametrize("kind", AWKWARD.split())
 def test_awkward_architectures_load_as_in_transformers(kind, sweep):
     assert sweep.outcome(kind) == ("the same", "")
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore:no layer was converted")
+def test_an_auto_class_obeys_dtype(stored, tmp_path):
+    sk.save_pretrained(twins("gpt2")[0].to(stored), tmp_path)
+    for model in (
+        Auto.from_pretrained(tmp_path, dtype=torch.float16),
+        sk.from_pretrained(tmp_path, Auto, dtype=torch.float16),
+    ):
+        assert {each.dtype for each in model.parameters()} == {torch.float16}
+
+
+@pytest.mark.filterwarnings("ignore:no layer was converted")
+def test_a_new_model_of_its_config_is_saved_and_loaded_as_any(saved, tmp_path):
+    new = Auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path)).eval()
+    new.save_pretrained(tmp_path / "new")
+    for load in (Auto.from_pretrained, sk.from_pretrained):
+        torch.testing.assert_close(run(load(tmp_path / "new")).logits, run(new).logits)
