@@ -1,6 +1,7 @@
 """The SuiteSparse Matrix Collection's other two formats, MATLAB and Rutherford-Boeing, by scipy."""
 
 import io
+import math
 import pickle
 import re
 import subprocess
@@ -33,7 +34,7 @@ def read_matlab(path: Path) -> Archive:
         named = [(name, value) for name, value in variables.items() if not name.startswith("__")]
         found = dict(each for variable in named for each in _members(*variable))
         matrices = {name: value for name, value in found.items() if _is_matrix(value)}
-        if "Problem.A" in found:
+        if "Problem.A" in matrices:
             return Archive.of_one(path.stem, _tensor(found["Problem.A"]))
         objects = [name for name, value in found.items() if isinstance(value, MatlabOpaque)]
         advice = "MATLAB objects, such as a graph or a table; save their matrices as variables"
@@ -65,7 +66,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _is_matrix(value: Any) -> bool:
     """MATLAB stores a lone number as a matrix too."""
     is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    return scipy.sparse.issparse(value) or (is_numbers and value.size > 1)
+    return (is_numbers or scipy.sparse.issparse(value)) and math.prod(value.shape) > 1
 
 
 def _load_apart(path: Path) -> dict[str, Any]:

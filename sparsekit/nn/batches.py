@@ -110,7 +110,7 @@ def calls_of(model: nn.Module, data: Any) -> list[Call]:
 def _call_of(model: nn.Module, batch: Any) -> Call:
     args, kwargs = arguments_of("a batch of data", batch)
     check_arguments(model, args)
-    masks = padding.masks_of(model, args, kwargs, most_dimensions=4)
+    masks = padding.masks_of(model, padding.by_name(model, args, kwargs), has_queries=True)
     has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     of_decoder = [mask for name, mask in masks.items() if name in _OF_DECODERS]
     last = of_decoder if of_decoder or has_decoder else list(masks.values())

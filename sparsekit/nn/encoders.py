@@ -22,11 +22,13 @@ _KEYWORDS = {"src_mask", "is_causal", "src_key_padding_mask"}  # with which an e
 
 
 class ZerosAtPadding:
-    """The hook on an encoder's last layer. Pickles name this class."""
+    """The hook on each of an encoder's layers, any of which may come to be the last.
 
-    def __init__(self, encoder: Any) -> None:
-        first = encoder.layers[0]
-        self.first = None if first is encoder.layers[-1] else first  # which would be a cycle
+    Pickles name this class.
+    """
+
+    def __init__(self, encoder: Any, layer: nn.Module) -> None:
+        self.first = None if layer is encoder.layers[0] else encoder.layers[0]  # or it is a cycle
         self.checks_mask = getattr(encoder, "mask_check", True)
 
     def __call__(self, layer: nn.Module, args: Any, kwargs: dict[str, Any], y: Tensor) -> Tensor:
@@ -60,25 +62,22 @@ def without_nesting(model: nn.Module) -> Iterator[None]:
         for encoder in encoders:
             vars(encoder).setdefault(_NESTED, encoder.use_nested_tensor)
             encoder.use_nested_tensor = False
-            if vars(encoder)[_NESTED] and encoder.layers and not _hooks_of(encoder):
-                hook = ZerosAtPadding(encoder)
-                encoder.layers[-1].register_forward_hook(hook, with_kwargs=True)
         yield
     finally:
-        complete(functools.partial(_allow_nesting, encoders))
+        complete(functools.partial(_settle, encoders))
 
 
-def _hooks_of(encoder: nn.TransformerEncoder) -> list[tuple[nn.Module, int]]:
-    hooks = [(layer, *each) for layer in encoder.layers for each in layer._forward_hooks.items()]
-    return [(layer, key) for layer, key, hook in hooks if isinstance(hook, ZerosAtPadding)]
-
-
-def _allow_nesting(encoders: list[nn.TransformerEncoder]) -> None:
-    for encoder in encoders:
+def _settle(encoders: list[nn.TransformerEncoder]) -> None:
+    """Give each encoder its hooks, or if it has no sparse layer, let it nest again."""
+    for encoder in (each for each in encoders if _NESTED in vars(each)):
         is_stock = not any(isinstance(module, SparseLayer) for module in encoder.modules())
-        if is_stock and _NESTED in vars(encoder):
-            for layer, key in _hooks_of(encoder):
+        for layer in encoder.layers:
+            keys = [k for k, hook in layer._forward_hooks.items() if type(hook) is ZerosAtPadding]
+            for key in keys if is_stock else ():
                 layer._forward_hooks.pop(key, None)
                 layer._forward_hooks_with_kwargs.pop(key, None)
+            if vars(encoder)[_NESTED] and not (is_stock or keys):
+                layer.register_forward_hook(ZerosAtPadding(encoder, layer), with_kwargs=True)
+        if is_stock:
             encoder.use_nested_tensor = vars(encoder)[_NESTED]
             del vars(encoder)[_NESTED]

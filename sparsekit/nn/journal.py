@@ -1,6 +1,6 @@
-"""Undo what a forward pass writes to a model's parameters, as a moving average does.
+"""Undo what a forward pass writes to a model's tensors, as a moving average does.
 
-Copying every parameter beforehand would double the model's memory. So a pass is watched, and each
+Copying every weight beforehand would double the model's memory. So a pass is watched, and each
 one is copied just before the first write to it.
 """
 
@@ -39,16 +39,20 @@ class Journal(TorchFunctionMode):
             if isinstance(tensor, SparseWeight) and not tensor.backing.options.frozen:
                 self._held.setdefault(tensor, tensor.backing)
                 self._packed.add(tensor)
-            elif is_plain(tensor):
+            elif is_plain(tensor) and not tensor.is_meta:
                 self._held.setdefault(tensor, tensor.data)
                 self._by_memory.setdefault(tensor.untyped_storage(), set()).add(tensor)
         return self
 
+    def save(self, tensor: Tensor) -> None:
+        """Copy the values of a followed tensor, unless that has been done."""
+        if tensor not in self._saved:
+            self._saved[tensor] = _values_of(self._held[tensor]).clone()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for target in map(shards.local, _written(func, args, kwargs or {})):
-            for tensor in self._reached_through(target) - self._saved.keys():
-                held = self._held[tensor]
-                self._saved[tensor] = (held if isinstance(held, Tensor) else held.read()).clone()
+            for tensor in self._reached_through(target):
+                self.save(tensor)
         return func(*args, **kwargs or {})
 
     def _reached_through(self, target: Any) -> set[Tensor]:
@@ -62,12 +66,16 @@ class Journal(TorchFunctionMode):
     def undo(self) -> None:
         for tensor, held in self._held.items():
             with unwatched(), torch.inference_mode(tensor.is_inference()):
-                if tensor in self._saved:
+                if tensor in self._saved and not _values_of(held).equal(self._saved[tensor]):
                     (held if isinstance(held, Tensor) else held.lend()).copy_(self._saved[tensor])
                 if isinstance(held, Tensor):
                     tensor.data = held
                 elif isinstance(tensor, SparseWeight) and tensor.backing is not held:
                     tensor.assign(SparseWeight.over(held, tensor))
+
+
+def _values_of(held: Tensor | WeightStorage) -> Tensor:
+    return held if isinstance(held, Tensor) else held.read()
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -1,19 +1,24 @@
 """Run a model, and leave it as it was."""
 
+import bisect
 import contextlib
+import copy
+import math
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InvalidValueError
 from ..host import torch_private
 from ..host.concurrency import complete
-from .attributes import Copies
+from ..weights.memory import extent, is_plain
+from . import stock
 from .journal import Journal, undoing_writes
+from .snapshot import LARGEST, TABLES, Snapshot
 
 
 class State:
@@ -27,11 +32,12 @@ class State:
             object.__setattr__(module, "__dict__", attributes)
             object.__setattr__(module, "__class__", kind)
 
-    def enter_a_copy(self, copies: Copies | None = None) -> None:
-        """Give each module attributes and containers of its own, by default of the same objects."""
-        copies = copies or Copies()
+    def enter_a_copy(self) -> None:
+        """Give each module attributes and tables of its own, which hold the same objects."""
         for module, kind, attributes in self._held:
-            object.__setattr__(module, "__dict__", copies.of(attributes))
+            tables = {k: v for k, v in attributes.items() if isinstance(v, dict | set)}
+            own = attributes | {name: copy.copy(tables[name]) for name in TABLES & tables.keys()}
+            object.__setattr__(module, "__dict__", own)
             object.__setattr__(module, "__class__", kind)
 
 
@@ -52,21 +58,38 @@ def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[Journal]:
     before, generators = State(model), (random.getstate(), np.random.get_state())
     places = {each.device for each in tensors if each.device.type != "cpu"}
     kind = next((place.type for place in places), "cpu")
-    copies = Copies(model)
+    snapshot = Snapshot(model)
     try:
-        before.enter_a_copy(copies)
+        before.enter_a_copy()
         with (
             undoing_writes() as journal,
             torch.random.fork_rng([place.index or 0 for place in places], device_type=kind),
             torch.no_grad(),
             _eagerly() if is_eager else contextlib.nullcontext(),
         ):
-            yield journal.follow(copies.shared)
+            journal.follow(snapshot.tensors)
+            for tensor in _apart_from_weights(model, snapshot.tensors):
+                journal.save(tensor)
+            yield journal
     finally:
         complete(before.enter)
-        complete(copies.put_back)
+        complete(snapshot.put_back)
         random.setstate(generators[0])
         np.random.set_state(generators[1])
+
+
+def _apart_from_weights(model: nn.Module, tensors: list[Tensor]) -> Iterator[Tensor]:
+    """The tensors to copy beforehand: all but weights, their views and masks, and huge ones."""
+    weights = [each for each in model.parameters() if is_plain(each) and each.ndim > 1]
+    spans = sorted((each.data_ptr(), each.data_ptr() + extent(each)) for each in weights)
+    masked = [each for each in model.modules() if stock.pruning_hooks(each)]
+    masks = {getattr(each, name, None) for each in masked for name in ("weight", "weight_mask")}
+    for tensor in tensors:
+        is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        if is_plain(tensor) and not (is_trained or tensor in masks) and tensor.nbytes <= LARGEST:
+            below = bisect.bisect(spans, (tensor.data_ptr(), math.inf))
+            if below == 0 or spans[below - 1][1] <= tensor.data_ptr():
+                yield tensor
 
 
 def _eagerly() -> contextlib.AbstractContextManager[Any]:

@@ -207,7 +207,8 @@ def replace_tensors(model: nn.Module, successors: Mapping[Any, Any]) -> None:
     """Put each of the model's parameters and buffers that has a successor out of its place."""
     for module in model.modules():
         for table in (module._parameters, module._buffers):
-            table.update({name: successors[t] for name, t in table.items() if t in successors})
+            if changes := {name: successors[t] for name, t in table.items() if t in successors}:
+                table.update(changes)
 
 
 def successor(layer: nn.Module) -> Any:

@@ -3,7 +3,7 @@
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -53,6 +53,13 @@ def _note_deep(visit: Visit, deep: set[nn.Module]) -> bool:
 
 def _depth(visits: Iterable[Visit]) -> int:
     return len({depth for visit in visits for depth in visit.depths.values()})
+
+
+def outline(visit: Visit, blocks: set[nn.Module]) -> Hashable:
+    """What a call does, but for the insides of blocks. Batches of one kind have one outline."""
+    if visit.module in blocks:
+        return visit.module
+    return visit.operations, *(outline(child, blocks) for child in visit.children)
 
 
 def stages(traces: Sequence[Trace], orders: Sequence[list[nn.Module]]) -> list[Stage] | None:

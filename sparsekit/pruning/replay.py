@@ -8,7 +8,7 @@ zeros, as do all the blocks after it. So neither time nor memory grows with a bl
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,23 +100,21 @@ def last_uses(trace: Trace, order: list[nn.Module], run: Run) -> list[float]:
 
 
 def is_faithful(replay: Replay, blocks: Sequence[nn.Module], run: Run) -> bool:
-    """Whether replaying gives each layer the x that a whole pass does, and that does each time.
+    """Whether replaying gives each layer the x that a whole pass does.
 
-    It does not if a block leaves state that later ones read, or if one pass changes the next.
+    It does not if a block leaves state that later ones read.
     """
     trace = replay.trace
     layers = list(trace.root.depths)
-    expected = _samples(layers, lambda: run(trace.call))
-    if not _agree(_samples(layers, lambda: run(trace.call)), expected):
-        return False
+    expected = samples(layers, lambda: run(trace.call))
     for block in blocks:
         own = list(trace.visits[block].depths)
         try:
             with _overwriting_state(block):
-                found = _samples(own, functools.partial(replay.run, block, run, is_final=True))
+                found = samples(own, functools.partial(replay.run, block, run, is_final=True))
         except Exception:  # a model may raise anything at the zeros
             return False
-        if not _agree(found, {layer: expected[layer] for layer in own if layer in expected}):
+        if not agree(found, {layer: expected[layer] for layer in own if layer in expected}):
             return False
     return True
 
@@ -136,7 +134,8 @@ def _overwriting_state(block: nn.Module) -> Iterator[None]:
             block(*args, **kwargs)
 
 
-def _samples(layers: Sequence[nn.Module], call: Callable[[], object]) -> dict[nn.Module, Tensor]:
+def samples(layers: Iterable[nn.Module], call: Callable[[], object]) -> dict[nn.Module, Tensor]:
+    """Some numbers of each layer's x during a call."""
     found: dict[nn.Module, Tensor] = {}
 
     def see(layer: nn.Module, x: Tensor) -> None:
@@ -148,7 +147,7 @@ def _samples(layers: Sequence[nn.Module], call: Callable[[], object]) -> dict[nn
     return found
 
 
-def _agree(found: dict[nn.Module, Tensor], expected: dict[nn.Module, Tensor]) -> bool:
+def agree(found: dict[nn.Module, Tensor], expected: dict[nn.Module, Tensor]) -> bool:
     def are_close(one: Tensor, other: Tensor) -> bool:
         return one.shape == other.shape and not (one - other).norm() > 1e-4 * other.norm()
 

@@ -1,7 +1,7 @@
 """Gather some layers' inputs over all the data, from the model as it is pruned or as it was."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 
@@ -75,17 +75,31 @@ def sweeps_for(
     stages = blocks.stages(traces, orders)
     if stages is None or needed - {layer for s in stages for step in s.steps for layer in step}:
         return whole
-    uses: dict[tuple[nn.Module, ...], list[float]] = {}
+    if any(each.has_threads for each in traces) or _carries_state(model, traces, run):
+        return whole
+    uses: dict[Hashable, list[float]] = {}
+    sets: list[list[Replay]] = [[], []]
     for trace, order in zip(traces, orders, strict=True):
-        if tuple(order) not in uses:
+        if (kind := blocks.outline(trace.root, set(order))) not in uses:
             with sandbox(model):
-                uses[tuple(order)] = replay.last_uses(trace, order, run)
+                uses[kind] = replay.last_uses(trace, order, run)
             with sandbox(model):
-                if not replay.is_faithful(Replay(trace, order, uses[tuple(order)]), order, run):
+                if not replay.is_faithful(Replay(trace, order, uses[kind]), order, run):
                     return whole
-    pairs = list(zip(traces, orders, strict=True))
-    sets = [[Replay(trace, order, uses[tuple(order)]) for trace, order in pairs] for _ in range(2)]
+        for own in sets:
+            own.append(Replay(trace, order, uses[kind]))
     return Replays(whole, stages, sets)
+
+
+def _carries_state(model: nn.Module, traces: Sequence[Trace], run: Run) -> bool:
+    """Whether a pass on the first batch changes what the layers get on the last."""
+    found = []
+    for earlier in ([], traces[:1]):
+        with sandbox(model):
+            for trace in earlier:
+                run(trace.call)
+            found.append(replay.samples(traces[-1].root.depths, lambda: run(traces[-1].call)))
+    return not replay.agree(*found)
 
 
 class _Gathering:

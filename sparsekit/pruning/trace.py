@@ -1,5 +1,6 @@
 """What one forward pass shows: which modules call which, in what order, and with what masks."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Visit:
     children: list["Visit"] = field(default_factory=list)
     # The depth of each layer inside it: the most layers in a chain that leads to that one's x.
     depths: dict[nn.Module, int] = field(default_factory=dict)
+    operations: int = 0  # a hash of its own, on what layers have given
     has_returned: bool = False
     result: Any = None  # with a `Blank` for each tensor
 
@@ -59,19 +61,32 @@ class Trace:
 
     def __init__(self, model: nn.Module, call: Call, run: Run) -> None:
         self.call, self.root = call, Visit(model, (list(call.masks),))
-        self._open = [self.root]
-        self._depths = passes.Flow[int](lambda _, depths: max(depths))
+        self.has_threads = False  # whose calls have no order, and whose operations are not seen
+        self._open, self._thread = [self.root], threading.get_ident()
+        self._depths = passes.Flow[int](self._join)
+        self._memories: dict[Tensor, Tensor] = {}  # an encoder's states, and their mask
         with passes.intercepting(model.modules(), self._visit), self._depths:
             run(call)
+        self._memories.clear()
         visits = list(self.root.walk())[1:]
         self.visits = {visit.module: visit for visit in visits}  # the last of each
         self.counts = Counter(visit.module for visit in visits)
         self.scopes = {each.module: each.scopes for each in visits if kinds.is_layer(each.module)}
+        if self.has_threads:
+            self.root.depths = {layer: i for i, layer in enumerate(self.scopes)}
+
+    def _join(self, function: Any, depths: list[int]) -> int:
+        visit = self._open[-1]
+        visit.operations = hash((visit.operations, getattr(function, "__name__", ""), len(depths)))
+        return max(depths)
 
     def _visit(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer = self._open[-1]
-        visit = Visit(module, _scopes_inside(outer.scopes, module, args, kwargs))
+        visit = Visit(module, self._scopes_of(module, padding.by_name(module, args, kwargs)))
         outer.children.append(visit)
+        if threading.get_ident() != self._thread:
+            self.has_threads = True
+            return passes.really(module, args, kwargs)
         self._open.append(visit)
         try:
             depth = max(self._depths.labels_of((args, kwargs)), default=0)
@@ -84,15 +99,21 @@ class Trace:
         finally:
             outer.depths.update(self._open.pop().depths)
 
-
-def _scopes_inside(outer: Scopes, module: nn.Module, args: Any, kwargs: Any) -> Scopes:
-    """A mask that is an outer one's opposite is left out: the model has turned it over."""
-    if isinstance(module, ExpertLayers):  # which gets no padding
-        return ()
-    known = [mask for scope in outer for mask in scope]
-    masks = [
-        mask
-        for mask in padding.masks_of(module, args, kwargs).values()
-        if not any(torch.equal(~mask, each.to(mask.device)) for each in known)
-    ]
-    return (masks, *outer) if masks else outer
+    def _scopes_of(self, module: nn.Module, arguments: dict[Any, Any]) -> Scopes:
+        if isinstance(module, ExpertLayers):  # which gets no padding
+            return ()
+        x, outer = next(iter(arguments.values()), None), self._open[-1].scopes
+        if kinds.is_layer(module) and isinstance(x, Tensor) and x in self._memories:
+            return ([self._memories[x]],)
+        # A mask that is an outer one's opposite is left out: the model has turned it over.
+        known = [mask for scope in outer for mask in scope]
+        masks = {
+            name: mask
+            for name, mask in padding.masks_of(module, arguments).items()
+            if not any(torch.equal(~mask, each.to(mask.device)) for each in known)
+        }
+        for name, states in padding.MEMORIES.items():
+            if name in masks and isinstance(arguments.get(states), Tensor):
+                # In a decoder, the encoder's mask is for its states alone.
+                self._memories[arguments[states]], outer = masks.pop(name), ()
+        return (list(masks.values()), *outer) if masks else outer

@@ -102,14 +102,20 @@ def distances(
     """The name of the output that is compared, and each model's distance from the reference."""
     found, name = [Distance() for _ in models], ""
     for call in calls:
-        name, expected = _named_output(reference, call)
+        name, expected = _named_outputs(reference, call)
         for model, distance in zip(models, found, strict=True):
-            output = main_output(call.on(model))[1]
-            distance.add(output, expected, call.output_masks, name)
+            for pair in zip(_outputs(call.on(model))[1], expected, strict=True):
+                distance.add(pair[0], pair[1], call.output_masks, name)
     return name, found
 
 
-def _named_output(model: nn.Module, call: Call) -> tuple[str, torch.Tensor]:
+def _outputs(result: Any) -> tuple[str, list[torch.Tensor]]:
+    """The main output. Where an answer starts counts together with where it ends."""
+    name, output = main_output(result)
+    return name, [output, result["end_logits"]] if name == "start_logits" else [output]
+
+
+def _named_outputs(model: nn.Module, call: Call) -> tuple[str, list[torch.Tensor]]:
     """An output with no name is taken for logits if it is the very result of a linear layer."""
     last: list[Any] = [None]
     with contextlib.ExitStack() as stack:
@@ -117,8 +123,8 @@ def _named_output(model: nn.Module, call: Call) -> tuple[str, torch.Tensor]:
             if not kinds.kind_of(layer).is_convolution:
                 hook = layer.register_forward_hook(lambda _, __, y: last.__setitem__(0, y))
                 stack.enter_context(hook)
-        name, output = main_output(call.on(model))
-    return LOGITS if name == "output" and output is last[0] else name, output
+        name, outputs = _outputs(call.on(model))
+    return LOGITS if name == "output" and outputs[0] is last[0] else name, outputs
 
 
 def seconds_for_a_batch(models: Sequence[nn.Module], calls: Sequence[Call]) -> list[float]:

@@ -1,6 +1,7 @@
 """How far one model's outputs are from another's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,9 @@ from ..nn.batches import LOGITS, TOKEN_STATES
 from .variation import MOST_COLUMNS, Ranks, Variation
 
 PART = 1 << 20  # numbers at a time
+FEW_COLUMNS = 16
+MOST_ROWS = 1024  # of a batch, that are compared with those of the other batches
+BARRED = -9e3  # a score that both models put below this has been masked
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Distance:
     own_squared_size: float = 0.0
     of_rows: Variation = field(default_factory=Variation)
     of_means: Variation = field(default_factory=Variation)  # over each text's tokens
+    of_batches: Variation = field(default_factory=Variation)  # which needs no axis of samples
+    of_columns: dict[int, Variation] = field(default_factory=lambda: defaultdict(Variation))
     ranks: Ranks = field(default_factory=Ranks)
 
     def add(self, found: Tensor, expected: Tensor, masks: Sequence[Tensor], name: str) -> None:
@@ -43,6 +49,7 @@ class Distance:
             )
         if expected.ndim == 1:  # a score for each sample
             found, expected = found[:, None], expected[:, None]
+        found, expected = _without_barred(found, expected, masks)
         self.has_logits = name.endswith(LOGITS)
         self.is_one_wide = expected.shape[-1] == 1 and expected.ndim < 4
         if expected.ndim > 3:  # an image, whose channels come second
@@ -66,10 +73,15 @@ class Distance:
         )
         counts = real[..., None] & ~(ours.isneginf() & theirs.isneginf())
         ours, theirs = ours.where(counts, 0), theirs.where(counts, 0)
+        for i in range(ours.shape[2]) if 1 < ours.shape[2] <= FEW_COLUMNS and step == 1 else ():
+            own, wanted = ours[..., i, None], theirs[..., i, None]  # each may have its own unit
+            self.of_columns[i].add(own, wanted, counts[..., i], eps)
         if self.has_logits and not self.is_one_wide:  # only their differences matter
             sizes = counts.sum(2, keepdim=True).clamp(min=1)
             ours, theirs = ((t - t.sum(2, keepdim=True) / sizes) * counts for t in (ours, theirs))
         self.of_rows.add(ours, theirs, real, eps)
+        own, wanted, kept = (t.flatten(0, 1)[None, :MOST_ROWS] for t in (ours, theirs, real))
+        self.of_batches.add(own, wanted, kept, eps)
         if name == TOKEN_STATES:
             lengths = real.sum(1).clamp(min=1)[:, None, None]
             own, wanted = (each.sum(1, keepdim=True) / lengths for each in (ours, theirs))
@@ -112,7 +124,11 @@ class Distance:
     def to_dict(self) -> dict[str, float | None]:
         """Each figure, or None where it does not apply or is not finite."""
         rows, size = self.rows or math.nan, self.squared_size or math.nan
-        shares = [each.share_lost() for each in (self.of_rows, self.of_means)]
+        columns = [
+            own for each in self.of_columns.values() if (own := each.share_lost()) is not None
+        ]
+        shares = [each.share_lost() for each in (self.of_rows, self.of_means, self.of_batches)]
+        shares += [sum(columns) / len(columns)] if columns else []
         cosine, ranks = min(self._cosine(), 1.0), self.ranks.correlation()
         divergence = max(self.divergences / rows, 0.0) if self.has_logits else None
         lost = _worst(shares) if self.can_tell else None
@@ -128,6 +144,18 @@ class Distance:
             "loss": _worst(losses) if self.can_tell else None,
         }
         return {k: v if v is not None and math.isfinite(v) else None for k, v in figures.items()}
+
+
+def _without_barred(
+    found: Tensor, expected: Tensor, masks: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Both, with -inf for each score of a place that is masked, or that is padding."""
+    is_barred = (found == expected) & (expected < BARRED)
+    if expected.ndim == 2 and (real := padding.real_rows(expected.shape, masks)) is not None:
+        is_barred |= ~real.to(is_barred.device)
+    if not is_barred.any():
+        return found, expected
+    return found.masked_fill(is_barred, -math.inf), expected.masked_fill(is_barred, -math.inf)
 
 
 def _worst(losses: Sequence[float | None]) -> float:

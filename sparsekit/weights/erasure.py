@@ -5,8 +5,10 @@ may be huge, as a feature in raw units is. And a small change to values that wer
 such as a merged LoRA, is rounded straight back.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,15 +26,21 @@ CHANGE = (
     "Make the change to the original floats and round those, or keep the adapter unmerged"
 )
 
-SAMPLED_ROWS, BAND = 64, 1 << 20  # the second counts weights
+SAMPLED_ROWS, BAND = 64, 1 << 18  # the second counts weights
 # A column's rounding error over its size. In most pretrained models, none has over 0.27.
 ERASED, SUSPECT = 1 / 3, 1 / 4
 # A column with few entries can be tiny by chance: about this often for each entry and each step.
 CHANCE, UNLIKELY = 0.05, 1e-3
 # Fresh values lie 0.29 of a step from the nearest code, in root mean square.
-NEAR, FEWEST_CHANGED = 0.2, 200
+NEAR, FEWEST_CHANGED = 0.27, 200
 
-_Steps = tuple[Tensor, Tensor | None]  # values in steps; and their columns, unless they are rows
+
+class _Steps(NamedTuple):
+    """Some of a weight's values, and the same as multiples of their scales."""
+
+    values: Tensor
+    steps: Tensor
+    columns: Tensor | None  # of each, unless they are whole rows
 
 
 def erasure(matrix: Matrix) -> str | None:
@@ -41,38 +49,43 @@ def erasure(matrix: Matrix) -> str | None:
         return None
     if refusal(matrix.dtype, matrix.device):  # which rounding itself will say
         return None
-    parts: Iterable[_Steps]
     if isinstance(matrix, SparseMatrix):
-        values, parts = matrix.values.float(), [entries := _entries_in_steps(matrix)]
-        sample = entries[0]
+        sample = _entries_in_steps(matrix)
+        every: Callable[[], Iterable[_Steps]] = [sample].copy
     else:
-        values = matrix.tensor[:: max(len(matrix.tensor) // SAMPLED_ROWS, 1)].float()
-        errors, sizes, _ = _by_column([(sample := _rows_in_steps(values), None)], matrix.shape[1])
-        parts = _bands(matrix.tensor) if (errors >= SUSPECT**2 * sizes).any() else []
-    if _has_erased_columns(*_by_column(parts, matrix.shape[1])):
+        every = functools.partial(_bands, matrix.tensor)
+        sample = _rows_in_steps(matrix.tensor[:: max(len(matrix.tensor) // SAMPLED_ROWS, 1)])
+    # A sample of rows clears most weights: no column is suspect, and its values are fresh.
+    errors, sizes, _ = _by_column([sample], matrix.shape[1])
+    is_suspect = (errors >= SUSPECT**2 * sizes).any()
+    if is_suspect and _has_erased_columns(*_by_column(every(), matrix.shape[1])):
         return COLUMNS
-    return CHANGE if _is_slightly_changed(values, sample) else None
+    offsets = _offsets(sample)
+    if len(offsets) >= FEWEST_CHANGED and offsets.square().mean() > NEAR**2:
+        return None
+    return CHANGE if _is_slightly_changed(every()) else None
 
 
-def _rows_in_steps(rows: Tensor) -> Tensor:
-    return in_steps(rows, plain_scales(rows.abs().amax(1, keepdim=True)))
+def _rows_in_steps(rows: Tensor) -> _Steps:
+    rows = rows.float()
+    return _Steps(rows, in_steps(rows, plain_scales(rows.abs().amax(1, keepdim=True))), None)
 
 
 def _bands(weight: Tensor) -> Iterator[_Steps]:
-    for rows in weight.split(max(BAND // weight.shape[1], 1)):
-        yield _rows_in_steps(rows.float()), None
+    return map(_rows_in_steps, weight.split(max(BAND // weight.shape[1], 1)))
 
 
 def _entries_in_steps(matrix: SparseMatrix) -> _Steps:
     values, rows = matrix.values.float(), torch.from_numpy(matrix.rows)
     largest = values.new_zeros(matrix.shape[0]).scatter_reduce_(0, rows, values.abs(), "amax")
-    return in_steps(values, plain_scales(largest)[rows]), torch.from_numpy(matrix.columns).long()
+    steps = in_steps(values, plain_scales(largest)[rows])
+    return _Steps(values, steps, torch.from_numpy(matrix.columns).long())
 
 
 def _by_column(parts: Iterable[_Steps], width: int) -> Tensor:
     """For each column: its squared rounding error, its squared size, and its count of non-zeros."""
     sums = torch.zeros(3, width, dtype=torch.float32, device="cpu")
-    for steps, columns in parts:
+    for _, steps, columns in parts:
         terms = (steps - steps.round()).square_(), steps.square(), (steps != 0).float()
         for total, term in zip(sums, terms, strict=True):
             if columns is None:
@@ -91,14 +104,22 @@ def _has_erased_columns(errors: Tensor, sizes: Tensor, counts: Tensor) -> bool:
     return bool(log_chances.min() < math.log(UNLIKELY / int(counts.count_nonzero())))
 
 
-def _is_slightly_changed(values: Tensor, steps: Tensor) -> bool:
-    """Whether many values lie near a code, but further than their dtype's rounding puts them."""
+def _offsets(part: _Steps) -> Tensor:
+    """How far values lie from their codes, where that is more than their dtype's own rounding."""
+    values, sizes = part.values, part.steps.abs()
     narrow = (
-        each for each in (torch.bfloat16, torch.float16) if values.to(each).float().equal(values)
+        kind for kind in (torch.bfloat16, torch.float16) if values.to(kind).float().equal(values)
     )
-    noise = steps.abs() * (2 * torch.finfo(next(narrow, torch.float32)).eps) + 1e-3
-    offsets = (steps - steps.round()).abs()
-    changed = offsets[(offsets > noise) & (noise < NEAR / 2) & (steps.abs() > 0.5)]
-    if len(changed) < FEWEST_CHANGED or changed.square().mean() > NEAR**2:
+    noise = sizes * (2 * torch.finfo(next(narrow, torch.float32)).eps) + 1e-3
+    offsets = (sizes - sizes.round()).abs_()
+    return offsets[(offsets > noise) & (noise < 0.1) & (sizes > 0.5)]
+
+
+def _is_slightly_changed(parts: Iterable[_Steps]) -> bool:
+    count, squares, levels = 0, 0.0, set()
+    for offsets in map(_offsets, parts):
+        count, squares = count + len(offsets), squares + float(offsets.square().sum())
+        levels.update(offsets[: FEWEST_CHANGED * 10].tolist())
+    if count < FEWEST_CHANGED or len(levels) < FEWEST_CHANGED / 2:  # as a few exact levels give
         return False
-    return len(changed.unique()) > FEWEST_CHANGED / 2  # a weight of a few levels has few offsets
+    return math.sqrt(squares / count) < NEAR - 0.5 / math.sqrt(count)  # less four standard errors

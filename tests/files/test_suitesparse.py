@@ -66,7 +66,8 @@ def test_any_other_tar_file_is_to_be_unpacked(members, tmp_path):
         ({"Problem": {"title": "x", "A": MATRIX, "b": np.ones(2)}}, {"west": VALUES}),
         ({"Problem": {"A": MATRIX != 0}}, {"west": [[1, 1, 0], [0, 0, 1]]}),
         ({"mine": MATRIX, "note": "x"}, {"west": VALUES}),
-        ({"G": {"A": MATRIX}, "n": 3}, {"west": VALUES}),
+        ({"G": {"A": MATRIX}, "n": 3, "one": MATRIX[:1, :1]}, {"west": VALUES}),
+        ({"Problem": {"A": 3, "graph": MATRIX}}, {"west": VALUES}),
         (
             {"G": {"in": {"A": MATRIX, "n": 3}, "B": np.eye(2)}},
             {"G.in.A": VALUES, "G.B": [[1, 0], [0, 1]]},

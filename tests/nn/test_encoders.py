@@ -51,3 +51,11 @@ def test_a_layer_that_is_called_by_itself_keeps_its_values():
     with torch.no_grad():
         found, expected = (each.layers[-1](X, **CALLS["padded"]) for each in (ours, stock))
     torch.testing.assert_close(found, expected)
+
+
+def test_an_encoder_that_is_cut_short_keeps_its_zeros():
+    stock = encoder(3)
+    ours = sk.convert(copy.deepcopy(stock), backend="numba")
+    ours.layers, stock.layers = ours.layers[:2], stock.layers[:2]
+    with torch.no_grad():
+        torch.testing.assert_close(ours(X, **CALLS["padded"]), stock(X, **CALLS["padded"]))

@@ -124,6 +124,8 @@ class Averaging(nn.Module):
         self.unregistered = [nn.BatchNorm1d(64), nn.Linear(64, 64)]
         self.nest = {"pair": (torch.zeros(3), [np.zeros(3)]), "last": collections.deque(maxlen=2)}
         self.cache = Cache(torch.zeros(3), [])
+        self.slotted = Slotted(0)
+        self.register_buffer("weight", torch.zeros(2, 2))
         self.generator = torch.Generator().manual_seed(0)
 
     def forward(self, x):
@@ -140,13 +142,25 @@ class Averaging(nn.Module):
         self.cache.keys += 1
         self.cache.seen.append(1)
         self.cache.added = True
+        self.slotted.calls += 1
+        self.weight += 1
         return h
 
     def everything(self):
         weights = [t.clone() for m in (self, *self.unregistered) for t in m.state_dict().values()]
-        counts = len(self.nest["last"]), len(self.cache.seen), len(vars(self.cache))
+        counts = (
+            len(self.nest["last"]),
+            len(self.cache.seen),
+            len(vars(self.cache)),
+            self.slotted.calls,
+        )
         others = self.nest["pair"], self.cache.keys, self.generator.get_state()
         return weights, counts, copy.deepcopy(others)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    calls: int
 
 
 @dataclasses.dataclass

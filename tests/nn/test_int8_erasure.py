@@ -87,6 +87,16 @@ def test_other_writes_are_rounded(write):
     assert "int8" in model[0].plan(1).backend
 
 
+@pytest.mark.parametrize(
+    ("rows", "size"), [(slice(1, None, 2), 0.1), ([3], 0.1), (slice(None), 0.25)]
+)
+def test_a_change_is_found_in_any_rows_and_up_to_a_quarter_of_a_step(rows, size):
+    weight = rounded(torch.randn(128, 512))
+    assert erasure(as_matrix(weight)) is None
+    weight[rows] += size * weight[rows].abs().amax(1, True) / 127 * torch.randn_like(weight[rows])
+    assert "merged LoRA" in erasure(as_matrix(weight))
+
+
 def in_raw_units(n_out=64):
     model = nn.Sequential(nn.Linear(16, n_out), nn.Linear(64, 8))
     model[0].weight.data /= UNITS

@@ -94,7 +94,14 @@ class ConvolutionTwins(Twins):
         return sk.convert(copy.deepcopy(stock), quantize="int8")
 
 
-TestTwins, TestConvolutionTwins = Twins.TestCase, ConvolutionTwins.TestCase
+@pytest.fixture
+def every_write_is_rounded(monkeypatch):
+    """Doubling a row's scale leaves half its values near their codes, as a small change does."""
+    monkeypatch.setattr("sparsekit.weights.erasure.NEAR", 0)
+
+
+TestTwins = pytest.mark.usefixtures("every_write_is_rounded")(Twins.TestCase)
+TestConvolutionTwins = pytest.mark.usefixtures("every_write_is_rounded")(ConvolutionTwins.TestCase)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

@@ -4,6 +4,7 @@ import copy
 import threading
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sparsekit as sk
+from sparsekit.nn import padding
 from sparsekit.pruning import replay, run, sweeps
 
 from .test_prune import DATA, network, zeros
@@ -75,7 +77,25 @@ def carrying(model, block, x, _):
     return y
 
 
+def seeded(model, block, x, _):
+    if not model.carried.any():
+        model.carried = x.mean(0).tanh()
+    return block(x + model.carried)
+
+
+def in_a_thread(model, block, x, _):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(torch.no_grad()(block), x).result()
+
+
+def for_some_batches(model, block, x, earlier):
+    return block(x if earlier[0].equal(DATA[0]) else x + earlier[:2][-1])
+
+
 GLUES = {
+    "seeded": (seeded, sweeps.Sweeps),
+    "in a thread": (in_a_thread, sweeps.Sweeps),
+    "for some batches": (for_some_batches, sweeps.Replays),
     "plain": (lambda model, block, x, earlier: block(x), sweeps.Replays),
     "residual": (lambda model, block, x, earlier: x + block(x.tanh()), sweeps.Replays),
     "long skip": (lambda model, block, x, earlier: block(x + earlier[:2][-1]), sweeps.Replays),
@@ -175,6 +195,7 @@ BATCHES = {
     "torch's": lambda x: {"x": x, "src_key_padding_mask": ~REAL},
     "torch's floats": lambda x: {"x": x, "src_key_padding_mask": ADDED},
     "true at tokens": lambda x: {"x": x, "mask": REAL},
+    "for broadcasting": lambda x: {"x": x, "mask": REAL[..., None]},
     "true at padding": lambda x: {"x": x, "mask": ~REAL},
 }
 
@@ -189,6 +210,37 @@ def test_padding_is_ignored(arrangement, form):
     expected = sk.prune(Masked(copy.deepcopy(layers), arrange), 0.5, [x[REAL][None]])
     model = Masked(layers, arrange)
     assert_same(sk.prune(model, 0.5, [BATCHES[form](x.where(REAL[..., None], 1e3))]), expected)
+
+
+@pytest.mark.parametrize("is_true_at_tokens", [True, False])
+@pytest.mark.parametrize("ends", [(5, 0), (0, 5)], ids=["left", "right"])
+def test_a_mask_of_either_kind_is_told_by_the_input(is_true_at_tokens, ends):
+    ids = nn.functional.pad(torch.randint(1, 9, (9, 4)), ends)
+    mask = (ids > 0) == is_true_at_tokens
+    assert padding.masks_of(network(), {"ids": ids, "mask": mask})["mask"].equal(ids > 0)
+    assert padding.masks_of(network(), {"x": torch.randn(9, 9, 2), "mask": mask}) == {}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*zero")
+def test_an_encoder_s_mask_is_for_its_states_and_not_for_the_decoder_s(monkeypatch):
+    from ..nn.test_transformers import MODELS, transformers
+
+    rows, pruned = {}, run._Pruning._pruned
+
+    def noting(self, target, moments):
+        rows[target.name] = moments.rows
+        return pruned(self, target, moments)
+
+    monkeypatch.setattr(run._Pruning, "_pruned", noting)
+    ids, mask = torch.randint(3, 96, (8, 20)), (torch.arange(20) < 10).expand(8, 20).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": ids}
+    sk.prune(MODELS["t5"][0](transformers), 0.5, [batch], method="wanda")
+    of_encoder = {
+        n
+        for n in rows
+        if n.startswith("encoder") or n.endswith(("DecAttention.k", "DecAttention.v"))
+    }
+    assert rows == {name: 80 if name in of_encoder else 160 for name in rows}
 
 
 class Embedding(nn.Module):
@@ -207,12 +259,12 @@ class Embedding(nn.Module):
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize("padding", [4, 10], ids=["square", "oblong"])
-def test_a_mask_that_the_model_makes_counts_too(batch_first, padding):
+@pytest.mark.parametrize("more", [4, 10], ids=["square", "oblong"])
+def test_a_mask_that_the_model_makes_counts_too(batch_first, more):
     model, ids = Embedding(batch_first), torch.randint(1, 50, (24, 20))
     with warnings.catch_warnings(action="ignore"):
         expected = sk.prune(copy.deepcopy(model), 0.5, [ids], method="wanda")
-        sk.prune(model, 0.5, [nn.functional.pad(ids, (0, padding))], method="wanda")
+        sk.prune(model, 0.5, [nn.functional.pad(ids, (0, more))], method="wanda")
     assert_same(model, expected)
     assert len(zeros(model)) == 6
 

@@ -162,3 +162,51 @@ def test_models_that_share_their_weights_are_refused():
             sk.compare(model, other, data)
     with pytest.raises(ValueError, match="share their weights"):
         sk.compare(sk.convert(model), nn.Sequential(*model), data)
+
+
+def loss_of(change, broken, batches):
+    return sk.compare(Scoring(change), Scoring(broken), batches).to_dict()["loss"]
+
+
+@pytest.mark.parametrize("shape", [(50, 4, 40), (40,)], ids=["time first", "unbatched"])
+def test_a_fixed_part_is_found_whatever_the_axes_are(shape):
+    fixed = 30 * torch.randn(shape[0], *[1] * (len(shape) - 1)) * torch.randn(shape[-1])
+    batches = [torch.randn(shape) for _ in range(6)]
+    assert loss_of(lambda x: fixed + x, lambda x: fixed + 0 * x, batches) > 0.8
+
+
+def test_neither_a_large_column_nor_masked_scores_hide_the_others():
+    x, units = torch.randn(64, 4), torch.tensor([1, 1, 1, 1000])
+    assert loss_of(lambda x: x * units, lambda x: x * units * (units > 1), [x]) > 0.7
+    x, padded = torch.randn(64, 40), torch.arange(40) > torch.randint(10, 40, (64, 1))
+    assert (
+        loss_of(
+            lambda x: x.masked_fill(padded, -1e4), lambda x: (0 * x).masked_fill(padded, -1e4), [x]
+        )
+        > 0.9
+    )
+
+
+def test_where_an_answer_ends_counts_too():
+    start, end = torch.randn(2, 16, 40)
+    both = [{"start_logits": start, "end_logits": each} for each in (end, 0 * end)]
+    assert figures(*both)["loss"] > 0.4
+
+
+def test_what_a_hook_or_a_view_refers_to_is_still_the_model_s():
+    class Hooked(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.body, self.features = nn.Identity(), (features := {})
+            self.body.register_forward_hook(lambda _, x, y: features.update(y=scale * y))
+            self.register_buffer("whole", torch.zeros(2, 9, 20))
+            self.part = self.whole[0]
+
+        def forward(self, x):
+            self.body(x)
+            self.part.copy_(self.features["y"])
+            return self.whole.sum(0)
+
+    models = Hooked(1), Hooked(0)
+    assert sk.compare(*models, [torch.randn(9, 20)]).to_dict()["relative_error"] == 1
+    assert models[0].features == {} and not models[0].whole.any()
