@@ -39,10 +39,11 @@ def unwatched() -> Iterator[None]:
     """Turn off autograd, autocast, inference mode, tracing, transforms and dispatch modes.
 
     Packing and unpacking need real, ordinary tensors, whatever mode the caller is in. Subclasses
-    are still dispatched to, since 2:4 tensors need that.
+    are still dispatched to, since 2:4 tensors need that. A transform that starts inside works.
     """
     trace = torch_private.jit_trace()
     has_modes = torch_private.count_dispatch_modes() > 0
+    has_transforms = torch_private.are_transforms_active()
     try:
         if trace is not None:
             torch_private.set_jit_trace(None)
@@ -50,7 +51,7 @@ def unwatched() -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch_private.without_autocast(),
-            torch_private.without_transforms(),
+            torch_private.without_transforms() if has_transforms else contextlib.nullcontext(),
             torch_private.without_dispatch_modes() if has_modes else contextlib.nullcontext(),
         ):
             yield

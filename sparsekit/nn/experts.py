@@ -133,7 +133,7 @@ def forward(
         y = getattr(module, name)(x, counts)
         return y + getattr(module, f"{name}_bias")[real] if module.has_bias else y
 
-    x = hidden_states[order // chosen]
+    x = hidden_states.index_select(0, order // chosen)
     if module.has_gate:
         y = project("down_proj", module._apply_gate(project("gate_up_proj", x)))
     else:
@@ -141,5 +141,5 @@ def forward(
     if module.has_post_expert_norm:
         y = module._apply_post_expert_norm(y, real)
     weights = top_k_weights if real is None else top_k_weights * (top_k_index < count)
-    by_token = torch.empty_like(y).index_copy(0, order, y).view(tokens, chosen, y.shape[1])
+    by_token = y.index_select(0, order.argsort()).view(tokens, chosen, y.shape[1])
     return (by_token * weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -159,7 +159,7 @@ def test_forward_runs_on_the_caller_s_thread_once_at_a_time_and_to_its_end():
         def forward(self, x):
             assert lock.acquire(blocking=False)
             seen.add((threading.get_ident(), threading.active_count()))
-            y = self.net(torch.vmap(torch.neg)(x))
+            y = self.net(x * torch.vmap(torch.vmap(torch.le, (None, 0)))(x[:, 0], x))
             lock.release()
             return y
 
