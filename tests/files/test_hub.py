@@ -60,6 +60,9 @@ def hub(tmp_path, monkeypatch):
     api = client.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
     monkeypatch.setattr(client, "snapshot_download", api.snapshot_download)
     monkeypatch.setattr(client, "list_repo_files", api.list_repo_files)
+    template = api.endpoint + "/{repo_id}/resolve/{revision}/{filename}"  # which transformers uses
+    monkeypatch.setattr(client.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(client.constants, "ENDPOINT", api.endpoint)
     monkeypatch.setattr(client.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(client.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(client.constants, "HF_HUB_DISABLE_TELEMETRY", True)

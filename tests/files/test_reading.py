@@ -320,7 +320,7 @@ def test_only_what_looks_like_a_hub_id_is_sought_there(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "download", lambda name, _: asked.append(name) or shards(tmp_path))
+        patch.setattr(hub, "download", lambda name: asked.append(name) or shards(tmp_path))
         assert_equal(read("owner/model-1.5B"), STATE)
         for typo in ("model", "runs/last", "nowhere/model.pt", "a/b/c"):
             with pytest.raises(sk.SparsekitError, match="no such file"):

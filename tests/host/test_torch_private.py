@@ -15,6 +15,9 @@ OTHER_LIBRARIES = {"_getframe", "_TYPES"}  # of sys, and of safetensors
 OTHER_LIBRARIES |= {"_ensure_finalized"}  # of numba
 OTHER_LIBRARIES |= {"_vcomp_fork", "_vcomp_set_num_threads"}  # of OpenMP on Windows
 OTHER_LIBRARIES |= {  # of transformers
+    "_apply_gate",
+    "_apply_post_expert_norm",
+    "_experts_implementation_internal",
     "_from_config",
     "_keep_in_fp32_modules",
     "_keep_in_fp32_modules_strict",
