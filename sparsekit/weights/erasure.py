@@ -5,9 +5,8 @@ may be huge, as a feature in raw units is. And a small change to values that wer
 such as a merged LoRA, is rounded straight back.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -51,28 +50,32 @@ def erasure(matrix: Matrix) -> str | None:
         return None
     if isinstance(matrix, SparseMatrix):
         sample = _entries_in_steps(matrix)
-        every: Callable[[], Iterable[_Steps]] = [sample].copy
     else:
-        every = functools.partial(_bands, matrix.tensor)
         sample = _rows_in_steps(matrix.tensor[:: max(len(matrix.tensor) // SAMPLED_ROWS, 1)])
     # A sample of rows clears most weights: no column is suspect, and its values are fresh.
-    errors, sizes, _ = _by_column([sample], matrix.shape[1])
-    is_suspect = (errors >= SUSPECT**2 * sizes).any()
-    if is_suspect and _has_erased_columns(*_by_column(every(), matrix.shape[1])):
+    errors, sizes, counts = sums = _by_column([sample], matrix.shape[1])
+    is_fresh = errors.sum() > NEAR**2 * counts.sum()
+    suspects = (errors >= SUSPECT**2 * sizes).nonzero()[:, 0]
+    if len(suspects) and isinstance(matrix, DenseMatrix):
+        sums[:, suspects] = _by_column(_bands(matrix.tensor, suspects), len(suspects))
+    if len(suspects) and _has_erased_columns(*sums):
         return COLUMNS
-    offsets = _offsets(sample)
-    if len(offsets) >= FEWEST_CHANGED and offsets.square().mean() > NEAR**2:
+    if is_fresh:
         return None
-    return CHANGE if _is_slightly_changed(every()) else None
+    every = _bands(matrix.tensor) if isinstance(matrix, DenseMatrix) else [sample]
+    return CHANGE if _is_slightly_changed(every) else None
 
 
-def _rows_in_steps(rows: Tensor) -> _Steps:
-    rows = rows.float()
-    return _Steps(rows, in_steps(rows, plain_scales(rows.abs().amax(1, keepdim=True))), None)
+def _rows_in_steps(rows: Tensor, chosen: Tensor | None = None) -> _Steps:
+    """Of all their columns, or the `chosen` ones."""
+    largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).float()
+    values = (rows if chosen is None else rows[:, chosen.to(rows.device)]).float()
+    return _Steps(values, in_steps(values, plain_scales(largest)), None)
 
 
-def _bands(weight: Tensor) -> Iterator[_Steps]:
-    return map(_rows_in_steps, weight.split(max(BAND // weight.shape[1], 1)))
+def _bands(weight: Tensor, chosen: Tensor | None = None) -> Iterator[_Steps]:
+    width = weight.shape[1] if chosen is None else len(chosen)
+    return (_rows_in_steps(each, chosen) for each in weight.split(max(BAND // width, 1)))
 
 
 def _entries_in_steps(matrix: SparseMatrix) -> _Steps:
