@@ -1,4 +1,4 @@
-"""Mixtures of experts in int8 and with zeros, beside each of transformers' own implementations.
+"""Mixtures of experts in int8, beside each of transformers' own implementations.
 
     python experiments/mixtures.py [--model FOLDER_OR_HUB_ID]
 
