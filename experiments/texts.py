@@ -7,6 +7,8 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
+from sparsekit.pretrained.passages import spread
+
 TEXT = "\n".join(topics.values())
 PASSAGE = 256  # tokens
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-uncased"
@@ -15,15 +17,11 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def spread(items, count):
-    return items[:: max(1, len(items) // count)][:count]
-
-
 def passages(ids, count):
     """Evenly spread, as the rows of a tensor."""
     if len(ids) < PASSAGE:
         raise SystemExit(f"each half of the text needs {PASSAGE} tokens, and has {len(ids)}")
-    return spread(ids[: len(ids) // PASSAGE * PASSAGE].view(-1, PASSAGE), count)
+    return torch.stack(spread(ids[: len(ids) // PASSAGE * PASSAGE].view(-1, PASSAGE), count))
 
 
 @functools.cache

@@ -49,18 +49,13 @@ def _input_for(model: Any) -> dict[str, Any]:
     name, config = model.main_input_name, model.config
     if name == "input_ids":
         batch = dict(model.dummy_inputs)
-    else:
+    elif name == "pixel_values":
         side = getattr(config, "image_size", 224)
-        image = (
-            getattr(config, "num_channels", 3),
-            *(side if isinstance(side, list | tuple) else [side] * 2),
-        )
-        batch = {
-            name: torch.rand(1, *(image if name == "pixel_values" else [8000]), dtype=model.dtype)
-        }
-    start = {"decoder_input_ids": torch.ones(1, 1, dtype=torch.long)}
-    return (
-        batch
-        if not config.is_encoder_decoder
-        else {"decoder_input_ids": batch.get("input_ids", start["decoder_input_ids"])} | batch
-    )
+        sides = side if isinstance(side, list | tuple) else [side] * 2
+        batch = {name: torch.rand(1, getattr(config, "num_channels", 3), *sides, dtype=model.dtype)}
+    else:
+        batch = {name: torch.rand(1, 8000, dtype=model.dtype)}
+    if config.is_encoder_decoder:
+        start = batch.get("input_ids", torch.ones(1, 1, dtype=torch.long))
+        batch.setdefault("decoder_input_ids", start)
+    return batch

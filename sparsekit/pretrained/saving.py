@@ -39,18 +39,15 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     vars(config).pop("transformers_weights", None)
-    _check_that_it_would_load(model, config)
+    settings = getattr(model, "generation_config", None) if model.can_generate() else None
+    _check_that_it_would_load(model, config, settings)
     for each in with_parts(config):
         each.quantization_config = {"quant_method": METHOD}
     try:
         place.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:  # no file is replaced until all have been written
             config.to_json_file(stack.enter_context(disk.replacing(place / "config.json")))
-            if (
-                settings := getattr(model, "generation_config", None)
-                if model.can_generate()
-                else None
-            ):
+            if settings:
                 settings.to_json_file(stack.enter_context(disk.replacing(place / _GENERATION)))
             save(model, place / folders.COMPACT)
         if not settings:
@@ -59,13 +56,13 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str]) -> None:
         raise InvalidValueError(f"cannot write {place}: {error.strerror}") from None
 
 
-def _check_that_it_would_load(model: Any, config: Any) -> None:
+def _check_that_it_would_load(model: Any, config: Any, settings: Any) -> None:
     """Refuse a model that has other tensors than the one which its config describes."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             config.to_json_file(path := Path(folder, "config.json"))
-            if model.can_generate() and model.generation_config is not None:
-                copy.deepcopy(model.generation_config).validate()
+            if settings:
+                copy.deepcopy(settings).validate()
             config = type(config).from_json_file(path)
     except Exception as error:  # a constructor may raise anything
         raise InvalidValueError(

@@ -12,6 +12,7 @@ from ..jit.job import Buffer, Count, at, reader, record
 from ..jit.runtime import Runtime
 from ..jit.schedule import next_unit
 from ..jit.target import Target
+from .zeros import all_but_sign
 
 RUN = 1 << 14  # elements that one thread takes at a time
 BYTES_FOR_A_THREAD = 1 << 17
@@ -48,7 +49,7 @@ def bind(runtime: Runtime, dtype: str, size: int) -> Callable[[int], bool]:
 
 def find_nonfinite(_: Target, bits: np.dtype) -> Callable[[Any], None]:
     arguments = reader(record(Floats, values=bits, found=np.uint8))
-    narrow, all_but_sign = bits.type, bits.type(np.iinfo(bits).max >> 1)
+    narrow, kept = bits.type, all_but_sign(bits)
 
     def kernel(job: Any) -> None:
         team, floats = arguments(job)
@@ -58,7 +59,7 @@ def find_nonfinite(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                 return
             values, largest = at(floats.values, run * RUN), narrow(0)
             for i in range(min(RUN, floats.size - run * RUN)):
-                largest = max(largest, narrow(values[i] & all_but_sign))
+                largest = max(largest, narrow(values[i] & kept))
             if largest >= narrow(floats.infinity):
                 floats.found[0] = 1
 

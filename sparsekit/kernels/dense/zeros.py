@@ -37,12 +37,12 @@ def keep_where(values: np.ndarray, pattern: np.ndarray, runtime: Runtime) -> Non
     runtime.run(clear_zeros, [values.dtype, pattern.dtype], Flat(values.size, values, pattern))
 
 
-def _all_but_sign(bits: np.dtype) -> Any:
+def all_but_sign(bits: np.dtype) -> Any:
     return bits.type(np.iinfo(bits).max >> 1)
 
 
 def count_runs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=np.int64)), _all_but_sign(bits)
+    arguments, kept = reader(record(Flat, values=bits, other=np.int64)), all_but_sign(bits)
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
@@ -59,7 +59,7 @@ def count_runs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
 
 def mark_nonzeros(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=np.uint8)), _all_but_sign(bits)
+    arguments, kept = reader(record(Flat, values=bits, other=np.uint8)), all_but_sign(bits)
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
@@ -75,7 +75,7 @@ def mark_nonzeros(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
 
 def clear_zeros(_: Target, bits: np.dtype, marks: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=marks)), _all_but_sign(marks)
+    arguments, kept = reader(record(Flat, values=bits, other=marks)), all_but_sign(marks)
 
     def kernel(job: Any) -> None:
         team, flat = arguments(job)
