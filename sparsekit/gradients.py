@@ -22,7 +22,7 @@ from .backends.source import runtime
 from .backends.transposing import row_major
 from .errors import KernelError
 from .host import torch_private
-from .host.modes import needs_torchs_rules, unwatched
+from .host.modes import needs_torchs_rules
 from .kernels.dense import zeros
 from .matrices import compute, weight_gradient
 from .options import Use
@@ -31,6 +31,12 @@ from .weights.matrix import raw_bits
 from .weights.memory import check_memory
 
 _Unpack = Callable[[PlannedWeight], Tensor]
+
+
+def masked(weight: Tensor, use: Use) -> Tensor:
+    """The weight for one of torch's own products, with no gradient at any zeros that are kept."""
+    is_kept = use.keep_pattern and torch.is_grad_enabled()
+    return torch.where(weight != 0, weight, 0) if is_kept else weight
 
 
 def save(
@@ -57,7 +63,7 @@ def backward(
     for_x, for_weight = ctx.needs_input_grad[:2]
     rows = math.prod(grad.shape[:-1])
     flat = grad.reshape(rows, grad.shape[-1])
-    unpacked = functools.cache(_unpacked)  # both gradients may need it
+    unpacked = functools.cache(PlannedWeight.readable)  # both gradients may need it
     grad_x = grad_weight = None
     if for_x:
         grad_x = _of_x(ctx, flat, saved if copied is None else copied, saved is None, unpacked)
@@ -123,11 +129,6 @@ def _packed_for_kernels(weight: Any, grad: Tensor, x: Tensor | None = None) -> P
     for each in tensors:
         check_memory("a tensor of the backward pass", each)
     return packed
-
-
-def _unpacked(packed: PlannedWeight) -> Tensor:
-    with unwatched():
-        return packed.readable()
 
 
 class _Linked(torch.autograd.Function):

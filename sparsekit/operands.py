@@ -70,12 +70,16 @@ def check_kind(name: str, tensor: Tensor, weight: Described) -> None:
     raise OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
 
 
-def checked(name: str, tensor: Tensor, weight: Described) -> Tensor:
-    """The operand, once it is known to suit the weight and to have memory behind it."""
+def check(name: str, tensor: Tensor, weight: Described) -> None:
+    """Check that an operand suits the weight, and has memory behind it."""
     check_kind(name, tensor, weight)
-    if torch_private.is_zero_tensor(tensor):  # a compiled graph can pass one on
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     check_memory(name, tensor)
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """Real zeros in place of autograd's, which have no memory. A compiled graph can pass those."""
+    if torch_private.is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor
 
 

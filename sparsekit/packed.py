@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from . import companions, products
-from .backends.contract import LINEAR, MATMUL
+from .backends.matmul import MATMUL
 from .backends.registry import NUMBA_CSR
 from .errors import InvalidTypeError, ShapeError
 from .host.modes import is_watched, uncompiled, unwatched
@@ -66,7 +66,7 @@ class PackedWeight:
         For a weight that arrived sparse, that is `self @ b`, where b has this many columns.
         """
         planned = self._planned
-        return planned.plan(rows, MATMUL if planned.is_matrix else LINEAR)
+        return planned.plan(rows, MATMUL if planned.is_matrix else None)
 
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import math
 import warnings
 import weakref
 from collections.abc import Hashable
@@ -12,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .backends import unfolding
-from .backends.contract import LINEAR, Layout, Problem, Run, Stored
+from .backends.contract import Layout, Operation, Problem, Run, Stored
+from .backends.convolution import operation_for
 from .backends.dense import Plain
 from .backends.registry import BACKENDS, DENSE, TORCH_CSR
 from .backends.source import Source, runtime, warn_of_failure
@@ -23,7 +22,6 @@ from .host import devices
 from .host.modes import unwatched
 from .host.torch_private import Check
 from .kernels.dense import zeros
-from .kernels.images.geometry import Geometry
 from .matrices.nonfinite import InCsr
 from .matrices.pattern import Pattern
 from .options import Options, checked_rows
@@ -46,8 +44,9 @@ REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Route:
-    """The short way to a backend, for operands like some that have been checked."""
+    """The short way to a backend, for a call like one that has been checked."""
 
+    op: Hashable
     accepts: Check  # takes x and the bias
     run: Run
 
@@ -69,7 +68,7 @@ class PlannedWeight:
         self.dtype: torch.dtype = problem.dtype
         self.device: torch.device = problem.device
         self.estimator, self.selection, self.options = estimator, selection, options
-        self.is_matrix = problem.is_matrix
+        self.is_matrix, self.filter = problem.is_matrix, problem.filter
         self.arrived_sparse = self.structure.layout != "strided"  # as a matrix does, even in int8
         self._in_csr: InCsr | None = None
         # These four are made by `companions`, when they are first needed.
@@ -77,7 +76,7 @@ class PlannedWeight:
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
         self.pattern: Pattern | None = None
         self.declined: dict[tuple[int, bool], bool] = {}  # the cases in which no transpose pays
-        self._plans: dict[tuple[int, str, int], Plan] = {}
+        self._plans: dict[tuple[int, Operation | None, int], Plan] = {}
         self._forget_runs()
         self._has_kernels = False
         self.was_read = False  # a product of torch's has unpacked it since it last ran
@@ -89,16 +88,10 @@ class PlannedWeight:
         except KernelError as error:
             self._fall_back(source, error)
 
-    def _safe_in_graphs(self, run: Run, stored: Stored) -> Run:
-        if self.device.type != "cuda" or self.options.frozen:  # which is never repacked
-            return run
-        return functools.partial(_run_for_graphs, run, stored)
-
     def _forget_runs(self) -> None:
-        self.routes: dict[tuple[torch.Size, Hashable, int], Route] = {}  # filled by its callers
+        self.routes: dict[Hashable, Route] = {}  # filled by `dispatch`
         self.last_route: Route | None = None
-        self.last_matmul_route: Route | None = None
-        self._runs: dict[tuple[tuple[int, ...], str, int], Run] = {}
+        self._runs: dict[Hashable, Run] = {}
 
     @property
     def nbytes(self) -> int:
@@ -110,7 +103,7 @@ class PlannedWeight:
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
         return size + sum(each.nbytes for each in (self.transpose, self._in_csr) if each)
 
-    def plan(self, rows: int, operation: str = LINEAR) -> Plan:
+    def plan(self, rows: int, operation: Operation | None = None) -> Plan:
         """How a product with this many rows runs, at torch's present thread count."""
         plans, key = self._plans, (rows, operation, torch.get_num_threads())
         plan = plans.get(key) if type(rows) is int else None
@@ -162,7 +155,7 @@ class PlannedWeight:
     def readable(self) -> torch.Tensor:
         """The dense weight, without a copy if it is held that way. Only its layer may write."""
         plain = self.stored.get(DENSE.layout)
-        return plain.tensor if isinstance(plain, Plain) else self.to_dense()
+        return plain.tensor if isinstance(plain, Plain) and not self.filter else self.to_dense()
 
     def current_estimator(self) -> Estimator:
         """The estimator for torch's present thread count, which may have changed since packing."""
@@ -171,37 +164,21 @@ class PlannedWeight:
             return self.estimator
         return estimator_for(dataclasses.replace(problem, threads=threads))
 
-    def run_for(self, leading: tuple[int, ...], operation: str = LINEAR) -> Run:
-        """The product for one shape: `leading` is x's less its width, or b's less its height."""
-        key = leading, operation, torch.get_num_threads()
+    def run_for(self, shape: Any, operation: Operation | None = None) -> Run:
+        """The fastest backend, bound for one `shape` of an operation; by default, of its own."""
+        key = shape, operation, torch.get_num_threads()
         run = self._runs.get(key)
         if run is None:
-            if 0 in leading or 0 in self.shape:
-                n_out = self.shape[0]
-                shape = (*leading, n_out) if operation == LINEAR else (n_out, *leading)
-                return functools.partial(_run_empty, shape)
             self.load_kernels()
-            backend = BACKENDS[self.plan(math.prod(leading), operation).backend]
+            problem = self.current_estimator().doing(operation).problem
+            backend = BACKENDS[self.plan(problem.operation.rows(shape), operation).backend]
             stored = self.stored[backend.layout]
-            bind = backend.bind if operation == LINEAR else backend.bind_matmul
-            run = bind(stored, self.current_estimator().problem, leading)
+            run = problem.bind(backend, stored, shape)
             if self.arrived_sparse and not isinstance(stored, Compressed):
                 self._in_csr = self._in_csr or InCsr(stored, self.estimator.problem)
-                run = self._in_csr.guarding(run, operation, leading)
-            run = self._safe_in_graphs(run, stored)
-            remember(self._runs, key, run)
-        return run
-
-    def convolution_for(self, image: Geometry) -> Run:
-        """The convolution for one geometry."""
-        key = image, "convolution", torch.get_num_threads()
-        run = self._runs.get(key)
-        if run is None:
-            self.load_kernels()
-            backend = BACKENDS[self.plan(image.positions).backend]
-            problem = self.current_estimator().problem
-            run = backend.bind_convolution(self.stored[backend.layout], problem, image)
-            run = self._safe_in_graphs(run, self.stored[backend.layout])
+                run = self._in_csr.guarding(run, problem.operation, shape)
+            if self.device.type == "cuda" and not self.options.frozen:  # which is never repacked
+                run = functools.partial(_run_for_graphs, run, stored)
             remember(self._runs, key, run)
         return run
 
@@ -213,11 +190,10 @@ class PlannedWeight:
         """Load all that any row count could need, so that only the first call can stall."""
         if self._has_kernels:
             return
+        problem = self.estimator.problem
         try:
             for backend in self.selection.backends:
-                backend.load(self.estimator.problem)
-            if self.estimator.problem.filter and self.selection.backends != (DENSE,):
-                unfolding.load(self.dtype)
+                problem.operation.load(backend, problem)
         except KernelError as error:
             with unwatched():
                 self._fall_back(Source(self.to_matrix(), may_time=False), error)
@@ -231,11 +207,6 @@ class PlannedWeight:
         selection = Selection((backend.layout,), (backend,), size, is_fallback=True)
         self.stored, self.selection, self._plans = self._packed(source, selection), selection, {}
         warn_of_failure(error)
-
-
-def _run_empty(shape: tuple[int, ...], x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    y = x.new_zeros(shape)
-    return y if bias is None else y.add_(bias)
 
 
 _captured: dict[int, Stored] = {}  # kept for good: nothing tells when a CUDA graph is dropped
@@ -257,7 +228,7 @@ def unanalysed(
     matrix = InPlaceFilters(tensor, filter) if filter else InPlaceMatrix(tensor)
     structure, working_set = imagined(matrix.shape, 0.0), options.working_set or 0
     problem = Problem.here(structure, matrix.dtype, matrix.device, working_set)
-    estimator = estimator_for(dataclasses.replace(problem, filter=filter))
+    estimator = estimator_for(dataclasses.replace(problem, operation=operation_for(filter)))
     selection = planner.select_in_place(estimator, options, is_row_major(tensor))
     return PlannedWeight(Source(matrix), estimator, selection, options)
 
@@ -319,8 +290,8 @@ def problem_of(matrix: Matrix, working_set: int | None = None) -> Problem:
     format = matrix.format  # which refuses a dtype before any time is spent on it
     problem = Problem.here(survey(matrix), matrix.dtype, matrix.device, working_set or 0, format)
     is_matrix = matrix.layout != "strided" and not format.is_quantized
-    spread = spread_of(matrix)
-    return dataclasses.replace(problem, spread=spread, is_matrix=is_matrix, filter=matrix.filter)
+    spread, operation = spread_of(matrix), operation_for(matrix.filter)
+    return dataclasses.replace(problem, spread=spread, is_matrix=is_matrix, operation=operation)
 
 
 def estimator_for(problem: Problem) -> Estimator:

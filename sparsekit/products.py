@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from . import companions, dispatch, operands, planned_matmul, raw_weights
+from . import companions, operands, raw_weights
 from .errors import InvalidTypeError
 from .host import torch_private
 from .host.modes import uncompiled
@@ -16,6 +16,9 @@ from .kernels.jit.threads import caller
 from .matrices import linear as with_entries
 from .matrices import raw
 from .matrices.entries import Entries
+from .ops import dispatch, routes
+from .ops.linear import LINEAR
+from .ops.matmul import MATMUL
 from .planned import PlannedWeight
 from .weights.matrix import FLOATS, as_tensor, dtype_name
 from .weights.sparse_input import check_indices
@@ -26,8 +29,10 @@ _NUMPY_FLOATS = np.float16, np.float32, np.float64
 
 def matmul(a: Any, b: Any) -> Any:
     is_planned = type(a) is PlannedWeight and not torch.compiler.is_compiling()
-    y = planned_matmul.on_a_known_route(a, b) if is_planned else None
-    return _by_any_route(a, b) if y is None else y
+    route = routes.find(MATMUL, b, a, None) if is_planned else None
+    if route is None or (b.requires_grad and torch.is_grad_enabled()):
+        return _by_any_route(a, b)
+    return route.run(b, None)
 
 
 @uncompiled
@@ -105,7 +110,7 @@ def _by_a_tensor(a: Any, b: Tensor) -> Tensor:
         if a.ndim != 2 or a.dtype not in FLOATS:
             return a @ b
         return with_entries.matmul_by(lambda x: raw_weights.linear(x, raw_weight, None), b)
-    is_direct = isinstance(a, Entries) or planned_matmul.takes(a, b)
+    is_direct = isinstance(a, Entries) or dispatch.takes(b, None, None)
     if not is_direct or torch_private.is_any_autocast_enabled():
         return with_entries.matmul_by(lambda x: linear(x, a, None), b)
     operands.check_kind("b", b, a)
@@ -115,7 +120,7 @@ def _by_a_tensor(a: Any, b: Tensor) -> Tensor:
         return y.view(len(y), *wide.shape[1:]).movedim(0, -2).contiguous()
     if isinstance(a, Entries):
         return a.times(b) if b.ndim == 2 else a.times(b[:, None]).squeeze(1)
-    return planned_matmul.apply(a, b)
+    return dispatch.apply(MATMUL, b, a, None)
 
 
 def _entries_for(matrix: Any, dense: Tensor) -> Entries | None:
@@ -133,7 +138,7 @@ def _entries_for(matrix: Any, dense: Tensor) -> Entries | None:
 def linear(x: Tensor, weight: Own, bias: Tensor | None) -> Tensor:
     if isinstance(weight, Entries):
         return with_entries.linear(x, weight, bias)
-    return dispatch.apply(x, weight, bias)
+    return dispatch.apply(LINEAR, x, weight, bias)
 
 
 def _by_a_matrix(a: Any, b: Any) -> Any:

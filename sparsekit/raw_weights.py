@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import dispatch, operands
+from . import operands
 from .backends.contract import Backend
 from .backends.registry import DENSE
 from .backends.source import Source
@@ -14,6 +14,8 @@ from .host import torch_private
 from .host.modes import is_watched, uncompiled, unwatched
 from .matrices import linear as with_entries
 from .matrices import raw
+from .ops import dispatch
+from .ops.linear import LINEAR
 from .options import Options
 from .planned import PlannedWeight, estimator_for, problem_of, unanalysed
 from .planning import planner
@@ -38,7 +40,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         matrix = as_matrix(weight)
         assert isinstance(matrix, DenseMatrix)
         packed = _pack_for_one_call(matrix, max(rows, 1), is_kept)
-    return dispatch.apply(x, packed, bias)
+    return dispatch.apply(LINEAR, x, packed, bias)
 
 
 def _needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""What a backend must do: refuse with a reason, count its work, prepare a weight, and run."""
+"""What a backend must do: refuse a problem with a reason, or count its work, pack it and run it."""
 
 import functools
 import math
@@ -13,24 +13,18 @@ from ..host import devices, machine
 from ..host.concurrency import cached_property
 from ..host.devices import Gpu
 from ..host.machine import Caches
-from ..kernels.images.geometry import Geometry
 from ..kernels.jit.target import Target, host_target
 from ..weights.filters import Filter
 from ..weights.formats import FLOAT_FORMATS, Format
 from ..weights.matrix import format_of
-from ..weights.memory import maker
 from ..weights.spread import EVEN, Spread
 from ..weights.structure import Structure
-from . import unfolding
 from .source import Source
-from .transposing import TRANSPOSING, row_major
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-LINEAR, MATMUL = "linear", "matmul"  # the operations: x · Wᵀ, and W · b for a row-major b
 SPARSEST_TIMED = 0.003  # the density below which calibration times only the CSR backends
 NEEDS_2_4 = "needs a 2:4 weight: at most two non-zeros in each group of four columns"
-MAPPED = 32 << 20  # bytes from which malloc takes new pages from the system each time
 
 Work = dict[str, float]
 """How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
@@ -56,6 +50,39 @@ def host_cpu() -> Cpu:
     return Cpu(host_target(), machine.caches())
 
 
+class Operation:
+    """What is done with a weight. This class is x · Wᵀ, which every backend can do.
+
+    A subclass builds its own product on that one, unless a backend has a kernel for it. A `shape`
+    is all that a kernel must know of x: here, its sizes less its width.
+    """
+
+    name = "linear"
+    stock_name = "F.linear"
+    filter: Filter | None = None  # a convolution's
+
+    def rows(self, shape: Any) -> int:
+        return math.prod(shape)
+
+    def work(self, backend: "Backend", problem: "Problem", rows: int) -> list[tuple[str, Work]]:
+        """A call's work, under the name of each model that prices a part of it."""
+        return backend.priced_work(problem, rows)
+
+    def bind(self, backend: "Backend", stored: Any, problem: "Problem", shape: Any) -> Run:
+        return backend.bind(stored, problem, shape)
+
+    def load(self, backend: "Backend", problem: "Problem") -> None:
+        """Compile or load all that `bind` could need."""
+        backend.load(problem)
+
+    def example(self, problem: "Problem", rows: int) -> tuple[Any, tuple[int, ...]]:
+        """The `shape` and the sizes of an x with about this many rows, to time a backend on."""
+        return (rows,), (rows, problem.structure.shape[1])
+
+
+LINEAR = Operation()
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that a decision depends on, except the row count."""
@@ -68,10 +95,9 @@ class Problem:
     cpu: Cpu
     working_set: int = 0
     gpu: Gpu | None = None
-    operation: str = LINEAR  # for MATMUL, "rows" are b's columns
+    operation: Operation = LINEAR
     spread: Spread = EVEN
     is_matrix: bool = False  # it arrived sparse, so it is never made dense unless that is as small
-    filter: Filter | None = None  # for a convolution, whose "rows" are the output's positions
     is_frozen: bool = False  # it is a frozen layer's, so its arrays must be plain tensors
 
     @classmethod
@@ -97,6 +123,17 @@ class Problem:
             working_set=working_set,
             gpu=devices.gpu(device),
         )
+
+    def work(self, backend: "Backend", rows: int) -> list[tuple[str, Work]]:
+        return self.operation.work(backend, self, rows)
+
+    def bind(self, backend: "Backend", stored: "Stored", shape: Any) -> Run:
+        """The operation on a packed weight, for one shape of x."""
+        return self.operation.bind(backend, stored, self, shape)
+
+    @property
+    def filter(self) -> Filter | None:
+        return self.operation.filter
 
     @property
     def hardware(self) -> str:
@@ -155,15 +192,21 @@ class Stored(ABC):
 
     @property
     @abstractmethod
-    def nbytes(self) -> int: ...
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """Its very memory, so that a functional operator can take it."""
+
+    @property
+    def metadata(self) -> Any:
+        """The rest of what `Layout.assembled` needs, as JSON."""
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors)
 
     @abstractmethod
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""
-
-    def flattened(self) -> tuple[Sequence[torch.Tensor], Any]:
-        """Its very memory as plain tensors, and the rest that `Layout.assembled` needs, as JSON."""
-        raise NotImplementedError(f"{type(self).__name__} is not made of plain tensors")
 
     def to_tensor(self) -> torch.Tensor:
         """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
@@ -194,13 +237,16 @@ class Layout(ABC):
     @abstractmethod
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Stored: ...
 
-    def assembled(self, tensors: Sequence[torch.Tensor], facts: Any, problem: Problem) -> Stored:
-        """The weight that `Stored.flattened` took apart, on the memory of these tensors."""
-        raise NotImplementedError(f"the layout {self.name} is not made of plain tensors")
+    @abstractmethod
+    def assembled(self, tensors: Sequence[torch.Tensor], metadata: Any, problem: Problem) -> Stored:
+        """The weight that had these `tensors` and `metadata`, on their memory."""
 
 
 class Backend(ABC):
-    """One way to multiply by a weight in one layout."""
+    """One way to multiply by a weight in one layout.
+
+    One that has its own kernel for another `Operation` adds the methods that its class names.
+    """
 
     name: str
     layout: Layout
@@ -226,45 +272,14 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
-        """Return the product for one shape of x.
+        """Return x · Wᵀ for one shape of x.
 
         `stored` is what this backend's layout packed, and `leading` is x's shape, less its width.
         """
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
-        """The work of the problem's operation, under the name of each model that prices a part."""
-        own = [(self.name, self.work(problem, rows))]
-        return own if problem.operation == LINEAR else own + transposing_work(problem, rows)
-
-    def bind_matmul(self, stored: Any, problem: Problem, trailing: tuple[int, ...]) -> Run:
-        """Return `W @ b`, for a b whose shape, less its height, is `trailing`. It takes no bias."""
-        run, n_out = self.bind(stored, problem, trailing), problem.structure.shape[0]
-        if math.prod(trailing) == 1:
-            return lambda b, _: run(b.view(*trailing, -1), None).view(n_out, *trailing)
-        return lambda b, _: row_major(run(row_major(b.T), None).T)
-
-    def convolution_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
-        """`priced_work` for a convolution with this many positions."""
-        assert problem.filter is not None
-        filter, (n_out, n_in) = problem.filter, problem.structure.shape
-        moved = [] if filter.is_pointwise else [rows * n_in]
-        if not (filter.is_channels_last or rows == 1):
-            moved.append(problem.pixels(rows))
-        if moved:
-            moved.append(rows * n_out)
-        return self.priced_work(problem, rows) + moving_work(problem, moved)
-
-    def bind_convolution(self, stored: Any, problem: Problem, image: Geometry) -> Run:
-        """Return the convolution for one geometry. x is dense, in the geometry's order."""
-
-        def for_rows(rows: int) -> Run:
-            return self.bind(stored, problem, (rows,))
-
-        shape = problem.structure.shape
-        if image.is_pointwise and (image.is_channels_last or image.plane == 1):
-            result = image_shape(problem, image)
-            return unfolding.bind_pointwise(for_rows(image.positions), image, result)
-        return unfolding.bind(for_rows, image, shape, problem.dtype, image_maker(problem, image))
+        """`work`, under the name of each model that prices a part of it."""
+        return [(self.name, self.work(problem, rows))]
 
     def load(self, problem: Problem) -> None:  # noqa: B027
         """Compile or load all that any row count could need."""
@@ -273,38 +288,6 @@ class Backend(ABC):
 def is_beyond_layers(problem: Problem) -> bool:
     """Whether it is a matrix so sparse that the prices of the layers' kernels say nothing of it."""
     return problem.is_matrix and problem.structure.density < SPARSEST_TIMED
-
-
-def transposing_work(problem: Problem, rows: int) -> list[tuple[str, Work]]:
-    """What it takes to do one operation by the other: a transpose before, and one after."""
-    if rows == 1 or problem.gpu:
-        return []
-    sizes = [side * rows * problem.dtype.itemsize for side in problem.structure.shape]
-    kind = "thin_bytes" if rows < 16 else "bytes"
-    moved = {kind: sum(sizes), "fresh_bytes": sum(map(fresh_pages, sizes))}
-    return [(TRANSPOSING, {"call": 1.0} | {k: n / problem.threads for k, n in moved.items()})]
-
-
-def moving_work(problem: Problem, counts: list[int]) -> list[tuple[str, Work]]:
-    """What it takes to rearrange some tensors, which have these counts of elements."""
-    size = sum(counts) * problem.dtype.itemsize / problem.threads
-    return [(TRANSPOSING, {"call": len(counts) / 2, "bytes": size})] if counts else []
-
-
-def image_shape(problem: Problem, image: Geometry) -> tuple[int, ...]:
-    """The shape of a convolution's result."""
-    assert problem.filter is not None
-    sides = (image.out_height, image.out_width)[-len(problem.filter.size) :]
-    return image.images, problem.structure.shape[0], *sides
-
-
-def image_maker(problem: Problem, image: Geometry) -> Callable[[], torch.Tensor]:
-    return maker(image_shape(problem, image), problem.dtype, bool(image.is_channels_last))
-
-
-def fresh_pages(size: int) -> int:
-    """How many of a new tensor's bytes the system must first clear."""
-    return size if size >= MAPPED else 0
 
 
 def matrices_only(problem: Problem) -> str | None:

@@ -5,6 +5,7 @@ import math
 
 from .contract import Problem, Work
 
+MAPPED = 32 << 20  # bytes from which malloc takes new pages from the system each time
 KNOTS = (1, 2, 4, 8, 16, 32, 64, 256)  # from there on, a product costs the same
 GPU_KNOTS = (1, 16, 64, 256, 1024, 4096)
 SATURATING_THREADS = 8  # about this many cores use up a socket's memory bandwidth
@@ -82,3 +83,8 @@ def by_rows(products: float, rows: int, knots: tuple[int, ...]) -> Work:
         f"products_at_{low}_rows": products * (1 - share),
         f"products_at_{knots[above]}_rows": products * share,
     }
+
+
+def fresh_pages(size: int) -> int:
+    """How many of a new tensor's bytes the system must first clear."""
+    return size if size >= MAPPED else 0

@@ -5,8 +5,8 @@ import math
 from ..kernels.frame.slabs import ceil_div
 from ..kernels.jit.tracer import CACHE_LINE
 from ..weights.spread import NEIGHBOURS, Reuse
-from .contract import Problem, Work, fresh_pages
-from .counting import by_rows, traffic
+from .contract import Problem, Work
+from .counting import by_rows, fresh_pages, traffic
 
 # Names in a profile: of three ways to do `W @ b`, and of a weight's gradient at its entries.
 OWN_MATMUL, TORCH_MATMUL, SCIPY = "numba_csr_matmul", "torch_csr_matmul", "scipy"

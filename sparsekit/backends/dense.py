@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from ..kernels.images.geometry import Geometry
 from ..weights.filters import InPlaceFilters, flattened
-from .contract import Backend, Layout, Problem, Run, Stored, Work, moving_work
+from .contract import LINEAR, Backend, Layout, Problem, Run, Stored, Work
+from .convolution import moving_work, unfolded_work
 from .counting import DEVICE_KINDS, beyond, library_work
 from .cpu.onednn import DensePacked
 from .source import Source
@@ -21,34 +22,16 @@ _PACKED = DensePacked()
 
 @dataclass(frozen=True)
 class Plain(Stored):
-    tensor: torch.Tensor
-
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes
-
-    def to_dense(self) -> torch.Tensor:
-        return self.tensor.clone()
-
-    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
-        return [self.tensor], None
-
-
-@dataclass(frozen=True)
-class PlainFilters(Stored):
-    """A convolution's weight, in the layer's own shape."""
+    """A matrix, or a convolution's weight in the layer's own shape."""
 
     tensor: torch.Tensor
 
     @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes
+    def tensors(self) -> Sequence[torch.Tensor]:
+        return [self.tensor]
 
     def to_dense(self) -> torch.Tensor:
-        return flattened(self.tensor)
-
-    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
-        return [self.tensor], None
+        return self.tensor.clone() if self.tensor.ndim == 2 else flattened(self.tensor)
 
 
 class DenseLayout(Layout):
@@ -61,13 +44,15 @@ class DenseLayout(Layout):
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Stored:
         matrix = source.matrix
         if isinstance(matrix, InPlaceFilters):
-            return PlainFilters(matrix.weight)
+            return Plain(matrix.weight)
         if problem.filter:
-            return PlainFilters(problem.filter.as_weight(matrix.to_dense()))
+            return Plain(problem.filter.as_weight(matrix.to_dense()))
         return Plain(matrix.to_dense())
 
-    def assembled(self, tensors: Sequence[torch.Tensor], facts: None, problem: Problem) -> Stored:
-        return PlainFilters(*tensors) if problem.filter else Plain(*tensors)
+    def assembled(
+        self, tensors: Sequence[torch.Tensor], metadata: None, problem: Problem
+    ) -> Stored:
+        return Plain(*tensors)
 
 
 class Dense(Backend):
@@ -91,9 +76,6 @@ class Dense(Backend):
         is_tall = beyond(outputs, problem.cpu.caches.l2)
         return work | {"copies": copies, "tall_copies": copies * is_tall}
 
-    def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
-        return [(self.name, self.work(problem, rows))]
-
     def convolution_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """torch's convolution is oneDNN's product, with each operand reordered at every call.
 
@@ -102,14 +84,14 @@ class Dense(Backend):
         assert problem.filter is not None
         if problem.gpu:
             return self.priced_work(problem, rows)
-        if _PACKED.refusal(dataclasses.replace(problem, filter=None, is_frozen=False)):
-            return super().convolution_work(problem, rows)
+        if _PACKED.refusal(dataclasses.replace(problem, operation=LINEAR, is_frozen=False)):
+            return unfolded_work(self, problem, rows)
         images = [problem.pixels(rows), rows * problem.structure.shape[0]]
         moved = [problem.weights, *([] if problem.filter.is_channels_last else images)]
         product = (_PACKED.name, _PACKED.work(problem, rows))
         return [(self.name, {"call": 1.0}), product, *moving_work(problem, moved)]
 
-    def bind_convolution(self, stored: PlainFilters, problem: Problem, image: Geometry) -> Run:
+    def bind_convolution(self, stored: Plain, problem: Problem, image: Geometry) -> Run:
         weight, count = stored.tensor, stored.tensor.ndim - 2
         convolve = torch.conv1d if count == 1 else torch.conv2d
         stride = (image.stride_down, image.stride_across)[-count:]

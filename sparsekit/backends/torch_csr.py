@@ -12,7 +12,6 @@ from ..host.concurrency import in_new_thread
 from ..host.quiet import quietly
 from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
 from .contract import (
-    LINEAR,
     Backend,
     Layout,
     Problem,
@@ -21,11 +20,11 @@ from .contract import (
     Work,
     cpu_only,
     is_beyond_layers,
-    transposing_work,
 )
 from .counting import DEVICE_KINDS, library_work
 from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work, gpu_csr_work
 from .cuda import pieces, trial
+from .matmul import MATMUL, transposing_work
 from .source import WIDEST, Source
 
 
@@ -40,8 +39,8 @@ class Compressed(Stored):
         return self.tensor.crow_indices(), self.tensor.col_indices(), self.tensor.values()
 
     @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in (*self.arrays, *self.pieces))
+    def tensors(self) -> Sequence[torch.Tensor]:
+        return *self.arrays, *self.pieces
 
     def to_dense(self) -> torch.Tensor:
         """Assign the values into zeros. torch's own way adds, which on a GPU flushes subnormals."""
@@ -50,9 +49,6 @@ class Compressed(Stored):
         return values.new_zeros(csr.shape).index_put_(
             (rows.long(), csr.col_indices().long()), values
         )
-
-    def flattened(self) -> tuple[Sequence[torch.Tensor], None]:
-        return (*self.arrays, *self.pieces), None
 
     def to_tensor(self) -> torch.Tensor:
         return self.to_sparse()
@@ -89,7 +85,9 @@ class CsrLayout(Layout):
         tables = pieces.cut(offsets) if is_a_gpus_matrix(problem) else ()
         return Compressed(csr_tensor(offsets, columns, values, matrix.shape), tables)
 
-    def assembled(self, tensors: Sequence[torch.Tensor], facts: None, problem: Problem) -> Stored:
+    def assembled(
+        self, tensors: Sequence[torch.Tensor], metadata: None, problem: Problem
+    ) -> Stored:
         offsets, columns, values, *tables = tensors
         return Compressed(csr_tensor(offsets, columns, values, problem.structure.shape), (*tables,))
 
@@ -129,11 +127,11 @@ class TorchCsr(Backend):
         """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
         if is_a_gpus_matrix(problem):
             return [(TORCH_MATMUL, gpu_csr_work(problem, rows, rows))]
-        is_like_a_layer = problem.operation == LINEAR and not is_beyond_layers(problem)
+        is_like_a_layer = problem.operation is not MATMUL and not is_beyond_layers(problem)
         if is_like_a_layer or problem.gpu or problem.dtype.itemsize == 2:
             return [(self.name, self.work(problem, rows))]
         own = [(TORCH_MATMUL, csr_work(problem, rows, problem.threads))]
-        return own + transposing_work(problem, rows) if problem.operation == LINEAR else own
+        return own if problem.operation is MATMUL else own + transposing_work(problem, rows)
 
     def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
         weight, shape = stored.tensor, (problem.structure.shape[0], *trailing)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..backends.contract import MATMUL, Backend, Problem, Work
+from ..backends.contract import Backend, Problem, Work
 from ..backends.counting import GPU_KNOTS
 from ..backends.cuda.fragments import Fragments
 from ..backends.cuda.gaps import Gaps
 from ..backends.cuda.triton_base import Unpacking
+from ..backends.matmul import MATMUL
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source, warn_of_failure
 from ..errors import KernelError

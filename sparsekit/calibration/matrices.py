@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..backends.contract import MATMUL, Work, transposing_work
+from ..backends.contract import Work
 from ..backends.csr_counting import OWN_MATMUL, SAMPLING, SCIPY, TORCH_MATMUL, csr_work
+from ..backends.matmul import MATMUL, transposing_work
 from ..backends.registry import NUMBA_CSR, TORCH_CSR
 from ..backends.source import Source
 from ..backends.transposing import row_major

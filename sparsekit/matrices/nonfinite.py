@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..backends.contract import LINEAR, Problem, Run, Stored
+from ..backends.contract import LINEAR, Operation, Problem, Run, Stored
 from ..backends.source import Source, runtime, warn_of_failure
 from ..backends.torch_csr import TorchCsr
 from ..errors import KernelError
@@ -33,10 +33,10 @@ class InCsr:
         held = self._entries
         return held.pattern.nbytes + held.values.nbytes if held else 0
 
-    def guarding(self, run: Run, operation: str, leading: tuple[int, ...]) -> Run:
+    def guarding(self, run: Run, operation: Operation, leading: tuple[int, ...]) -> Run:
         """`run`, for operands that are finite."""
         are_finite = _test_for(self._problem, math.prod(leading) * self._problem.structure.shape[1])
-        in_csr = self._linear if operation == LINEAR else self._matmul
+        in_csr = self._linear if operation is LINEAR else self._matmul
         return lambda x, bias: run(x, bias) if are_finite(x) else in_csr(x, bias)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..backends.contract import Problem, Work, fresh_pages
+from ..backends.contract import Problem, Work
+from ..backends.counting import fresh_pages
 from ..backends.source import runtime
 from ..kernels.csr import layout as csr
 from ..kernels.frame.slabs import ceil_div

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, Unpack
 import torch
 from torch import nn
 
-from .. import dispatch
 from ..errors import InvalidValueError, UnsupportedError
 from ..host import pages, torch_private
 from ..host.modes import unwatched
 from ..host.progress import progress
+from ..ops import dispatch
+from ..ops.linear import LINEAR
 from ..options import LayerArguments, Options, WeightArguments, checked, takes_options
 from ..packed import PackedWeight, planned_of
 from ..planned import PlannedWeight
@@ -221,8 +222,8 @@ def warm_up(model: nn.Module | PackedWeight) -> None:
 
 
 def _warm_up(packed: PlannedWeight) -> None:
-    if packed.estimator.problem.filter:
+    if packed.filter:
         return packed.load_kernels()
     with unwatched():
         x = torch.zeros(1, packed.shape[1], dtype=packed.dtype, device=packed.device)
-        dispatch.apply(x, packed, None)  # a weight's first call loads all that any row count needs
+        dispatch.apply(LINEAR, x, packed, None)  # a first call loads all that any row count needs

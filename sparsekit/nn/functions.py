@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import convolutions, dispatch
-from ..convolutions import Sliding
-from ..errors import OperandError
 from ..host import nested, torch_private
 from ..host.modes import is_watched
+from ..ops import convolution as convolutions
+from ..ops import dispatch
+from ..ops.convolution import Convolution
+from ..ops.linear import LINEAR
 from . import graphs, handles
 
 CONVOLUTIONS = {torch.conv1d: 3, torch.conv2d: 4}  # with the dimensions of their weights
@@ -36,10 +37,10 @@ def linear(kind: type, input: Any, weight: Any, bias: Any = None) -> Tensor | No
         return None
     packed: Any = weight
     if not torch.compiler.is_compiling():
-        return packed.linear(input, bias) if dispatch.takes(input, packed, bias) else None
+        return packed.product(LINEAR, input, bias) if dispatch.takes(input, packed, bias) else None
     if input.is_nested or torch_private.is_exporting():
         return None
-    return graphs.linear(input, packed, bias, packed.use)
+    return graphs.product(LINEAR, input, packed, bias, packed.use)
 
 
 def convolution(
@@ -56,21 +57,29 @@ def convolution(
     packed: Any = weight
     if not isinstance(weight, kind) or groups != 1 or len(packed.use.stride) + 2 != dimensions:
         return None
-    found = Sliding.of(packed.shape[2:], stride, padding, dilation)
-    if found is None or not isinstance(input, Tensor) or input.is_nested:
+
+    def convolve(op: Convolution, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return graphs.product(op, x, packed, bias, packed.use)
+        if torch_private.is_jit_tracing():
+            raise dispatch.untraceable()
+        if dispatch.takes(x, packed, bias):
+            return packed.product(op, x, bias)
+        return op.stock(x, packed, bias, packed.use)
+
+    return on_a_batch(convolve, input, packed.shape, stride, padding, dilation)
+
+
+def on_a_batch(
+    convolve: Callable[[Convolution, Tensor], Tensor], x: Any, shape: Any, *arguments: Any
+) -> Tensor | None:
+    """Call `convolve` for `F.conv2d`'s stride, padding and dilation, and a weight of this shape."""
+    found = convolutions.parse(shape[2:], *arguments)
+    if found is None or not isinstance(x, Tensor) or x.is_nested:
         return None
-    sliding, further = found
-    x = F.pad(input, further) if further else input
-    if torch.compiler.is_compiling():
-        return graphs.convolution(x, packed, bias, sliding, packed.use)
-    if torch_private.is_jit_tracing():
-        raise OperandError(
-            "torch.jit.trace would keep a packed weight, which it cannot save; call "
-            "sparsekit.restore(model) first"
-        )
-    if dispatch.takes(x, packed, bias):
-        return packed.convolution(x, bias, sliding)
-    return convolutions.stock(x, packed, bias, sliding, packed.use)
+    op, further = found
+    x = F.pad(x, further) if further else x
+    return convolve(op, x[None])[0] if x.ndim == len(shape) - 1 else convolve(op, x)
 
 
 def padded_for(layer: Any, x: Tensor) -> tuple[Tensor, Any]:

@@ -1,149 +1,140 @@
-"""The operators that stand for a packed weight in a compiled graph.
+"""The operators that stand for a layer's product in a compiled graph.
 
-A graph sees only the weight's handle (see `handles.py`). So a write to the weight changes nothing
-that was compiled, whatever it does to the pattern, and is still seen by the next call.
+A graph sees only a converted weight's handle (see `handles.py`). So a write to the weight changes
+nothing that was compiled, whatever it does to the pattern, and is still seen by the next call.
+
+A frozen weight's operator takes plain tensors, never waits for the device and keeps nothing, so a
+CUDA graph can hold it. It has no derivative: where one is needed, the handle is used.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import convolutions, dispatch, gradients, operands
-from ..convolutions import Sliding
+from .. import operands
 from ..host import torch_private
-from ..options import AS_USUAL, Use
+from ..ops import dispatch
+from ..ops.convolution import Convolution
+from ..ops.linear import LINEAR, Linear
+from ..options import Use
+from ..planned import PlannedWeight
 from ..weights.filters import is_channels_last
+from .frozen.flat import Flat, planned_for
 from .handles import storage_behind
 
+LayerOp = Linear | Convolution  # a graph holds one as its `settings`
+
 _library = torch.library.Library("sparsekit", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias, bool keep_pattern, bool transposed) -> Tensor"
-)
-SLIDING = "int[] stride, int[] padding, int[] dilation"
-_library.define(
-    f"convolution(Tensor x, Tensor weight, Tensor? bias, {SLIDING}, bool keep_pattern) -> Tensor"
-)
+_OPERANDS = "Tensor x, Tensor weight, Tensor? bias, int[] settings"
+_RESULT = "SymInt[] shape, bool is_channels_last"
+_library.define(f"product({_OPERANDS}, bool keep_pattern, bool transposed) -> Tensor")
+_library.define(f"frozen_product({_OPERANDS}, str description, {_RESULT}) -> Tensor")
 for _schema in [
-    f"packed_convolution(Tensor x, Tensor handle, Tensor? bias, {SLIDING}, SymInt[] shape, "
-    "bool is_channels_last) -> Tensor",
-    "packed_linear(Tensor x, Tensor handle, Tensor? bias, SymInt n_out) -> Tensor",
+    f"packed_product({_OPERANDS}, {_RESULT}) -> Tensor",
     "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
 ]:
     _library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))  # a replay would miss a write
 
-LINEAR = torch.ops.sparsekit.linear.default  # differentiable; a weight turns it into the next
-PACKED_LINEAR = torch.ops.sparsekit.packed_linear.default
-CONVOLUTION = torch.ops.sparsekit.convolution.default  # likewise
-PACKED_CONVOLUTION = torch.ops.sparsekit.packed_convolution.default
+PRODUCT = torch.ops.sparsekit.product.default  # differentiable; a weight turns it into the next
+PACKED_PRODUCT = torch.ops.sparsekit.packed_product.default
+FROZEN_PRODUCT = torch.ops.sparsekit.frozen_product.default
 UNPACK = torch.ops.sparsekit.unpack.default
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
-    """`F.linear` with a packed weight, while it is being traced."""
+def product(op: LayerOp, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
+    """A converted layer's product, while it is being traced."""
     if x.is_nested or torch_private.is_exporting():  # an exported graph holds torch's own operator
-        return dispatch.stock(x, weight, bias, use)
+        return op.stock(x, weight, bias, use)
     if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
-        return dispatch.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
+        return op.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
+    x, bias, finish = _for_autocast(x, weight, bias)
+    return finish(PRODUCT(x, weight, bias, op.settings, use.keep_pattern, use.transposed))
+
+
+def may_be_frozen(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether a frozen layer that is being traced may use `frozen_product`."""
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return False
+    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
+        return False
+    return not (x.is_nested or torch_private.is_exporting())
+
+
+def frozen_product(op: LayerOp, x: Tensor, weight: Flat, bias: Tensor | None) -> Tensor:
+    x, bias, finish = _for_autocast(x, weight, bias)
+    result = op.result(x, weight.shape, weight.is_channels_last)
+    return finish(FROZEN_PRODUCT(x, weight.data, bias, op.settings, weight.description, *result))
+
+
+def on_the_handle(
+    x: Tensor, weight: Any, bias: Tensor | None, settings: list[int], _: bool, transposed: bool
+) -> Tensor:
+    """Turn `PRODUCT` into `PACKED_PRODUCT`, which is told its result's shape and order."""
+    shape = weight.shape[::-1] if transposed else weight.shape
+    result = _op(settings).result(x, shape, is_channels_last(weight))
+    return PACKED_PRODUCT(x, weight.handle, bias, settings, *result)
+
+
+def _for_autocast(
+    x: Tensor, weight: operands.Described, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
+    """The operands in the weight's dtype, and what gives the result autocast's."""
     dtype = operands.autocast_dtype(weight)
     if dtype is None:
-        return LINEAR(x, weight, bias, use.keep_pattern, use.transposed)
-    x, bias = operands.autocast_operands(x, bias, weight)
-    return LINEAR(x, weight, bias, use.keep_pattern, use.transposed).to(dtype)
+        return x, bias, lambda y: y
+    return *operands.autocast_operands(x, bias, weight), lambda y: y.to(dtype)
 
 
-def _linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, keep_pattern: bool, transposed: bool
-) -> Tensor:
-    return dispatch.stock(x, weight, bias, Use(False, transposed))
+def _op(settings: Sequence[int]) -> LayerOp:
+    if not settings:
+        return LINEAR
+    count = len(settings) // 3
+    return Convolution(*(tuple(settings[i : i + count]) for i in (0, count, 2 * count)))
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, *use: bool) -> Tensor:
+    return _op(settings).stock(x, weight, bias, Use(transposed=use[1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, *use = inputs
-    gradients.save(ctx, x, weight, bias, Use(*use))
+    x, weight, bias, settings, *use = inputs
+    ctx.op = _op(settings)
+    ctx.op.save(ctx, x, None, bias, weight, Use(*use))
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *gradients.backward(ctx, grad), None, None
+    return *ctx.op.backward(ctx, grad), None, None, None
 
 
-def _packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, n_out: int) -> Tensor:
-    storage = storage_behind(handle)
-    with torch_private.without_autocast():
-        packed = storage.packed
-        if packed is not None:
-            return dispatch.multiply(x, packed, bias)
-        with storage.lock.current:
-            return dispatch.multiply(x, storage.settle(), bias)
+def _packed_product(x: Tensor, handle: Tensor, *others: Any) -> Tensor:
+    return storage_behind(handle).run(lambda packed: _multiply(x, packed, *others))
 
 
-def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, sliding: Sliding, use: Use
+def _frozen_product(
+    x: Tensor, data: Tensor, bias: Tensor | None, settings: Any, description: str, *result: Any
 ) -> Tensor:
-    """A convolution with a packed weight, while it is being traced."""
-    if torch_private.is_exporting():
-        return convolutions.stock(x, weight, bias, sliding, use)
-    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
-        return convolutions.stock(x, weight.clone(), bias, sliding, use)
-    if x.ndim < weight.ndim:
-        return convolution(x[None], weight, bias, sliding, use)[0]
-    dtype = operands.autocast_dtype(weight)
-    if dtype is None:
-        return CONVOLUTION(x, weight, bias, *sliding, use.keep_pattern)
-    x, bias = operands.autocast_operands(x, bias, weight)
-    return CONVOLUTION(x, weight, bias, *sliding, use.keep_pattern).to(dtype)
+    return _multiply(x, planned_for(data, description), bias, settings, *result)
 
 
-def on_the_handle(x: Tensor, weight: Any, bias: Tensor | None, *settings: Any) -> Tensor:
-    """Turn `CONVOLUTION` into `PACKED_CONVOLUTION`, which is told its result's shape and order."""
-    sliding = sliding_of(settings)
-    sides = convolutions.output_sides(x.shape[2:], weight.shape[2:], sliding)
-    is_last = is_channels_last(x) or is_channels_last(weight)
-    shape = [x.shape[0], weight.shape[0], *sides]
-    return PACKED_CONVOLUTION(x, weight.handle, bias, *sliding, shape, is_last)
+def _multiply(
+    x: Tensor, packed: PlannedWeight, bias: Tensor | None, settings: Any, _: Any, is_last: bool
+) -> Tensor:
+    if torch_private.is_any_autocast_enabled():
+        with torch_private.without_autocast():
+            y = dispatch.multiply(_op(settings), x, packed, bias)
+    else:
+        y = dispatch.multiply(_op(settings), x, packed, bias)
+    return y.contiguous(memory_format=_memory_format(is_last)) if settings else y
 
 
-def sliding_of(settings: Sequence[Any]) -> Sliding:
-    return Sliding._make(map(tuple, settings[:3]))
-
-
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    return convolutions.stock(x, weight, bias, sliding_of(settings), AS_USUAL)
-
-
-def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, bias, *settings, keep_pattern = inputs
-    convolutions.save(ctx, x, weight, bias, sliding_of(settings), Use(keep_pattern))
-
-
-def _convolution_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return *convolutions.backward(ctx, grad), None, None, None, None
-
-
-def _packed_convolution(x: Tensor, handle: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    storage, sliding = storage_behind(handle), sliding_of(settings)
-    with torch_private.without_autocast():
-        if (packed := storage.packed) is not None:
-            y = convolutions.convolve(x, packed, bias, sliding)
-        else:
-            with storage.lock.current:
-                y = convolutions.convolve(x, storage.settle(), bias, sliding)
-        if y is None:
-            y = convolutions.stock(x, storage.read(), bias, sliding, AS_USUAL)
-    return y.contiguous(memory_format=memory_format(is_last=settings[-1]))
-
-
-def fake_linear(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], others[-1])
-
-
-def fake_convolution(x: Tensor, *others: Any) -> Tensor:
+def _fake_product(x: Tensor, *others: Any) -> Tensor:
     shape, is_last = others[-2:]
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format(is_last))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(is_last))
 
 
-def memory_format(is_last: bool) -> torch.memory_format:
+def _memory_format(is_last: bool) -> torch.memory_format:
     return torch.channels_last if is_last else torch.contiguous_format
 
 
@@ -152,14 +143,11 @@ def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.
     return storage_behind(handle).read().clone(memory_format=torch.contiguous_format)
 
 
-for _kernel in [_linear, _packed_linear, _convolution, _packed_convolution, _unpack]:
+for _kernel in [_product, _packed_product, _frozen_product, _unpack]:
     _library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
-torch.library.register_autograd(
-    CONVOLUTION, _convolution_backward, setup_context=_save_convolution, lib=_library
-)
-torch.library.register_fake(PACKED_CONVOLUTION, fake_convolution, lib=_library)
-torch.library.register_autograd(LINEAR, _backward, setup_context=_save, lib=_library)
-torch.library.register_fake(PACKED_LINEAR, fake_linear, lib=_library)
+torch.library.register_autograd(PRODUCT, _backward, setup_context=_save, lib=_library)
+torch.library.register_fake(PACKED_PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(FROZEN_PRODUCT, _fake_product, lib=_library)
 torch.library.register_fake(
     UNPACK,
     lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .. import dispatch
+from .. import gradients
 from ..errors import UnsupportedError
+from ..ops import dispatch
+from ..ops.linear import LINEAR
 from ..options import AS_USUAL, Options, Use
 from ..planned import PlannedWeight, unanalysed
 from ..planning.planner import Plan
 from ..weights.filters import Filter
 from . import functions, graphs, kinds, optimizers, plain, shards
-from .frozen import operators as frozen
 from .frozen.flat import Flat
 from .frozen.read_only import LockedParameters
 from .stock import current_parameter, current_weight
@@ -77,6 +78,9 @@ class SparseLayer(nn.Module):
         elif own.pop("_flat_data", None) is not None:
             del own["_flat_facts"]
             own["_parameters"] = dict(self._parameters)
+
+    def _frozen_product(self, op: graphs.LayerOp, x: Tensor) -> Tensor:
+        return graphs.frozen_product(op, x, Flat(self._flat_data, *self._flat_facts), self.bias)
 
     def _set_options(self, options: Options) -> None:
         self._options, self._use = options, kinds.use_of(self, options.keep_pattern)
@@ -168,8 +172,12 @@ class SparseLayer(nn.Module):
 
 class LinearLayer(SparseLayer):
     def forward(self, input: Tensor) -> Tensor:
-        if is_compiling() and self._flat_data is not None and frozen.takes(input, self.bias):
-            return frozen.linear(input, Flat(self._flat_data, *self._flat_facts), self.bias)
+        if (
+            is_compiling()
+            and self._flat_data is not None
+            and graphs.may_be_frozen(input, self.bias)
+        ):
+            return self._frozen_product(LINEAR, input)
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -182,13 +190,13 @@ class LinearLayer(SparseLayer):
         if type(weight) is not SparseWeight:
             return self._on_another_weight(input, self.weight, bias, use)
         if is_compiling():
-            return graphs.linear(input, weight, bias, use)
+            return graphs.product(LINEAR, input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise
-            return dispatch.stock(input, weight, bias, use)
+            return LINEAR.stock(input, weight, bias, use)
         packed = weight.backing.packed
         if packed is None:
-            return weight.linear(input, bias)
-        return dispatch.apply(input, packed, bias, weight, use)  # the same, with one call fewer
+            return weight.product(LINEAR, input, bias)
+        return dispatch.apply(LINEAR, input, packed, bias, weight, use)  # the same, but quicker
 
     def to_linear(self) -> nn.Linear:
         """A stock layer with a copy of the parameters."""
@@ -221,14 +229,23 @@ class ConvolutionLayer(SparseLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         """A packed weight takes over the function that the stock `_conv_forward` calls."""
-        if is_compiling() and self._flat_data is not None and frozen.takes(input, self.bias):
-            return frozen.convolution(self, input, Flat(self._flat_data, *self._flat_facts))
+        if (
+            is_compiling()
+            and self._flat_data is not None
+            and graphs.may_be_frozen(input, self.bias)
+        ):
+            x, padding = functions.padded_for(self, input)
+            shape = Flat(self._flat_data, *self._flat_facts).shape
+            y = functions.on_a_batch(
+                self._frozen_product, x, shape, self.stride, padding, self.dilation
+            )
+            if y is not None:
+                return y
         weight, bias = self.weight, self.bias
         if type(weight) is not SparseWeight:
             if not is_compiling():
                 shards.warn_if_dense(self, weight)
-            if getattr(self, "_use", AS_USUAL).keep_pattern and torch.is_grad_enabled():
-                weight = torch.where(weight != 0, weight, 0)
+            weight = gradients.masked(weight, getattr(self, "_use", AS_USUAL))
         elif is_compiling():  # torch 2.11 would not ask the weight
             x, padding = functions.padded_for(self, input)
             settings = self.stride, padding, self.dilation

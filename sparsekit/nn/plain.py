@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import dispatch
 from ..backends.registry import DENSE_SIMD
 from ..backends.source import warn_of_failure
 from ..errors import KernelError
 from ..host import torch_private
 from ..host.modes import is_watched, unwatched
+from ..ops.linear import LINEAR
 from ..options import Options, Use
 from ..planned import remember, unanalysed
 from ..weights.matrix import FLOATS
@@ -32,10 +32,10 @@ _products = weakref.WeakKeyDictionary()  # by layer, and then by shapes; None fo
 def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     """`F.linear`, for a layer whose weight is not packed."""
     if torch.compiler.is_compiling() or use.transposed or not _are_unwatched(x, weight, bias):
-        return dispatch.stock(x, weight, bias, use)
+        return LINEAR.stock(x, weight, bias, use)
     product = _product(layer, x, weight) if _are_usual(x, weight, bias) else None
     if product is None:
-        return dispatch.stock(x, weight, bias, use)
+        return LINEAR.stock(x, weight, bias, use)
     for name, operand in [("x", x), ("the weight", weight), ("the bias", bias)]:
         if operand is not None:
             check_memory(name, operand)

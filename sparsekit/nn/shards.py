@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import SparsekitWarning
 from ..host import torch_private
+from ..ops.linear import LINEAR
 
 FSDP = "FSDP gathers its weight anew for each call, so it must run dense"
 
@@ -102,7 +103,7 @@ def linear(x: Any, weight: Any, bias: Any) -> Tensor:
     is_whole = not any(each.is_partial() for each in for_y)
     takes_bias = bias is not None and is_whole and bias.placements == weight.placements
     own_bias = bias.to_local(grad_placements=for_weight) if takes_bias else None
-    y = shard.linear(x.to_local(grad_placements=for_grad), own_bias)
+    y = shard.product(LINEAR, x.to_local(grad_placements=for_grad), own_bias)
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
     strides = torch.empty(shape, device="meta").stride()
     y = _library().DTensor.from_local(y, weight.device_mesh, for_y, shape=shape, stride=strides)

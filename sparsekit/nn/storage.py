@@ -91,7 +91,7 @@ class WeightStorage:
         self._loan: _Loan | None = None
         self._shelf: Callable[[], Shelf | None] = lambda: None
         if isinstance(held, PlannedWeight):
-            self.packed, self.filter = held, held.estimator.problem.filter
+            self.packed, self.filter = held, held.filter
             self.shape: tuple[int, ...] = held.shape[::-1] if use.transposed else held.shape
             if self.filter:
                 self.shape = self.filter.weight_shape(held.shape)
@@ -196,11 +196,7 @@ class WeightStorage:
 
     @uncompiled
     def settle(self) -> PlannedWeight:
-        """Pack the buffer if nothing else can reach it, and return what to run now.
-
-        Unless that is `packed`, hold the lock while running it. Two calls at once would take each
-        other's temporary views for borrowers.
-        """
+        """Pack the buffer if nothing else can reach it, and return the plan for its values."""
         with self.lock.current:
             if self.packed is not None:
                 return self.packed
@@ -220,6 +216,15 @@ class WeightStorage:
                     return unanalysed(loan.buffer.T, self.options)
                 loan.dense = loan.dense or unanalysed(loan.buffer, self.options, self.filter)
                 return loan.dense
+
+    def run(self, product: Callable[[PlannedWeight], Tensor]) -> Tensor:
+        """Call a product with the plan for the present values."""
+        if (packed := self.packed) is None:
+            with self.lock.current:
+                # Two calls at once on a buffer would take each other's views for borrowers.
+                if (packed := self.settle()) is not self.packed:
+                    return product(packed)
+        return product(packed)
 
     def pack(self, owned: bool, may_time: bool = True) -> PlannedWeight:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""

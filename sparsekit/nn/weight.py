@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import convolutions, dispatch
-from ..convolutions import Sliding
 from ..errors import InvalidValueError, OperandError
 from ..host import nested, torch_private
 from ..host.concurrency import complete
 from ..host.modes import uncompiled, unwatched
+from ..ops import dispatch
+from ..ops.dispatch import Op
 from ..options import AS_USUAL, Options, Use
 from ..planned import PlannedWeight
 from ..weights.filters import is_channels_last
@@ -116,27 +116,10 @@ class SparseWeight(Tensor):
         """A plain alias. Unlike with `.data`, autograd learns of writes through it."""
         return self.detach()[...].detach()
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """`F.linear(x, self, bias)`, or for a weight stored as (in, out), with its transpose."""
+    def product(self, op: Op, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer's product with x."""
         storage = self.backing
-        packed = storage.packed
-        if packed is None:
-            with storage.lock.current:
-                packed = storage.settle()
-                if packed is not storage.packed:
-                    return dispatch.apply(x, packed, bias, self, storage.use)
-        return dispatch.apply(x, packed, bias, self, storage.use)
-
-    def convolution(self, x: Tensor, bias: Tensor | None, sliding: Sliding) -> Tensor:
-        """`F.conv1d` or `F.conv2d`, for operands that `dispatch.takes`."""
-        storage = self.backing
-        packed = storage.packed
-        if packed is None:
-            with storage.lock.current:
-                packed = storage.settle()
-                if packed is not storage.packed:
-                    return convolutions.apply(x, packed, bias, self, sliding, storage.use)
-        return convolutions.apply(x, packed, bias, self, sliding, storage.use)
+        return storage.run(lambda packed: dispatch.apply(op, x, packed, bias, self, storage.use))
 
     @classmethod
     def __torch_function__(
@@ -169,10 +152,7 @@ class SparseWeight(Tensor):
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:  # `Parameter(weight)` needs the same class back
             return args[0]._detached()
-        if func is graphs.LINEAR and isinstance(args[1], cls):
-            x, weight, bias, _, transposed = args
-            return graphs.PACKED_LINEAR(x, weight.handle, bias, weight.shape[transposed])
-        if func is graphs.CONVOLUTION and isinstance(args[1], cls):
+        if func is graphs.PRODUCT and isinstance(args[1], cls):
             return graphs.on_the_handle(*args)
         is_reshaping = torch.Tag.inplace_view in func.tags
         if is_reshaping and isinstance(args[0], cls) and not args[0].is_traced:

@@ -2,7 +2,8 @@
 
 import math
 
-from ..backends.contract import MATMUL, Backend, Problem, is_beyond_layers
+from ..backends.contract import Backend, Problem, is_beyond_layers
+from ..backends.matmul import MATMUL
 from ..backends.registry import DENSE, TORCH_CSR, dense_int8
 from ..options import Options
 from .estimator import TIMED, Estimator
@@ -39,11 +40,7 @@ def plan(estimator: Estimator, selection: Selection, options: Options, rows: int
 
 def _baseline(problem: Problem) -> Backend:
     """What a plan's reason compares it with: what would run without sparsekit."""
-    return TORCH_CSR if problem.is_matrix and problem.operation == MATMUL else DENSE
-
-
-def stock_name(problem: Problem) -> str:
-    return f"F.conv{len(problem.filter.size)}d" if problem.filter else "F.linear"
+    return TORCH_CSR if problem.is_matrix and problem.operation is MATMUL else DENSE
 
 
 def _unpriced_plan(problem: Problem, selection: Selection, options: Options) -> Plan:
@@ -90,7 +87,7 @@ def _reason(
     structure = problem.structure
     baseline, speed = _baseline(problem), ""
     if winner is not baseline and not math.isnan(gain):
-        other = stock_name(problem) if baseline is DENSE else "torch CSR"
+        other = problem.operation.stock_name if baseline is DENSE else "torch CSR"
         speed = f"{gain:.2f}x the speed of {other} expected"
     if selection.is_fallback:
         cause = "a kernel failed its trial" if problem.gpu else "a kernel could not be compiled"

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Work
+from ..backends.contract import LINEAR, Backend, Operation, Problem, Work
+from ..backends.matmul import MATMUL
 from ..host.concurrency import cached_property
 from .cost_model import READING, on_the_device
 from .prices import UNKNOWN, Pricing
@@ -28,7 +29,7 @@ class Estimator:
     problem: Problem
     pricing: Pricing
     # Timings, by the backend's name, the operation and the rows.
-    known: Mapping[tuple[str, str, int], Estimate] = field(default_factory=dict)
+    known: Mapping[tuple[str, Operation, int], Estimate] = field(default_factory=dict)
 
     def __call__(self, backend: Backend, rows: int) -> Estimate:
         if known := self.known.get((backend.name, self.problem.operation, rows)):
@@ -46,8 +47,7 @@ class Estimator:
         return self.priced(parts).seconds
 
     def _parts(self, backend: Backend, rows: int) -> Sequence[tuple[str, Work]]:
-        count = backend.convolution_work if self.problem.filter else backend.priced_work
-        parts = count(self.problem, max(rows, 1))
+        parts = self.problem.work(backend, max(rows, 1))
         if self.problem.is_in_graph:
             return [(name, on_the_device(work)) for name, work in parts]
         return parts
@@ -66,9 +66,15 @@ class Estimator:
             return known.basis != UNKNOWN
         return backend.name in self.pricing.models
 
-    def doing(self, operation: str) -> "Estimator":
-        """The estimator of the same weight in an operation."""
-        return self if operation == self.problem.operation else self._other
+    def doing(self, operation: Operation | None) -> "Estimator":
+        """The estimator of the same weight in an operation; by default, in its own."""
+        if operation is None or operation == self.problem.operation:
+            return self
+        if operation not in self._others:
+            self._others[operation] = replace(
+                self, problem=replace(self.problem, operation=operation)
+            )
+        return self._others[operation]
 
     def frozen(self, is_frozen: bool = True) -> "Estimator":
         """The estimator of the same weight in a frozen layer, or in one that is not."""
@@ -79,9 +85,8 @@ class Estimator:
     @property
     def uses(self) -> list["Estimator"]:
         """An estimator for each operation that the weight's layouts are chosen for."""
-        return [self, self._other] if self.problem.is_matrix else [self]
+        return [self.doing(LINEAR), self.doing(MATMUL)] if self.problem.is_matrix else [self]
 
     @cached_property
-    def _other(self) -> "Estimator":
-        operation = MATMUL if self.problem.operation == LINEAR else LINEAR
-        return replace(self, problem=replace(self.problem, operation=operation))
+    def _others(self) -> dict[Operation, "Estimator"]:
+        return {}

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from ..backends.contract import LINEAR, MATMUL, Backend, Problem, Stored, is_beyond_layers
+from ..backends.contract import Backend, Operation, Problem, Stored, is_beyond_layers
 from ..backends.cuda.triton_base import Unpacking
+from ..backends.matmul import MATMUL
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source
 from ..errors import InvalidValueError
 from ..host import gpu_timing, machine
 from ..host.modes import unwatched
 from ..host.timing import Cold, Timer, Timing
-from ..kernels.images.geometry import Geometry
 from ..options import Options
 from .estimator import Estimate, Estimator
 from .planner import allowance, candidates
@@ -32,33 +32,16 @@ LARGEST_CONTROL = 1 << 30  # bytes of dense weight that may be made only to comp
 
 
 def operands(problem: Problem, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A random x and bias. torch's global generator is left alone."""
-    n_out, n_in = problem.structure.shape
+    """A random x and bias for the problem's operation. torch's global generator is left alone."""
     place = problem.device if problem.gpu else torch.device("cpu")
     generator = torch.Generator(place).manual_seed(rows)
     x, bias = (
-        torch.rand(shape, generator=generator, device=place) for shape in [(rows, n_in), (n_out,)]
+        torch.rand(sizes, generator=generator, device=place)
+        for sizes in [problem.operation.example(problem, rows)[1], problem.structure.shape[:1]]
     )
-    return (x - 0.5).to(problem.device, problem.dtype), bias.to(problem.device, problem.dtype)
-
-
-def _image_operand(problem: Problem, rows: int) -> tuple[Geometry, torch.Tensor]:
-    """An x for a convolution that gives about this many positions, in a square where it has one."""
-    assert problem.filter is not None
-    filter, count = problem.filter, len(problem.filter.size)
-    side, ones = round(rows ** (1 / count)), (1,) * (2 - count)
-    outputs, size, stride = (*ones, *[side] * count), (*ones, *filter.size), (*ones, *filter.stride)
-    padding = [(taps - 1) // 2 for taps in size]
-    sides = [
-        (out - 1) * step + taps - 2 * pad
-        for out, step, taps, pad in zip(outputs, stride, size, padding, strict=True)
-    ]
-    channels = problem.structure.shape[1] // filter.taps
-    numbers = [1, channels, *sides, *outputs, *size, *stride, 1, 1, *padding]
-    shape, generator = (1, channels, *sides[-count:]), torch.Generator().manual_seed(rows)
-    x = torch.rand(shape, generator=generator, device="cpu") - 0.5
-    x = x.to(problem.device, problem.dtype, copy=True, memory_format=filter.memory_format)
-    return Geometry._make([*numbers, int(filter.is_channels_last)]), x
+    order = problem.filter.memory_format if problem.filter else torch.contiguous_format
+    x = (x - 0.5).to(problem.device, problem.dtype, copy=True, memory_format=order)
+    return x, bias.to(problem.device, problem.dtype)
 
 
 def eviction(problem: Problem) -> Callable[[], object] | None:
@@ -81,9 +64,8 @@ def with_copies(stored: Stored, backend: Backend, problem: Problem) -> list[Stor
     """A packed weight, and as many copies of it as `copies` asks for."""
     if (count := copies(problem, backend)) == 1:
         return [stored]
-    tensors, facts = stored.flattened()
-    clones = ([each.clone() for each in tensors] for _ in range(count - 1))
-    return [stored, *(backend.layout.assembled(each, facts, problem) for each in clones)]
+    clones = ([each.clone() for each in stored.tensors] for _ in range(count - 1))
+    return [stored, *(backend.layout.assembled(each, stored.metadata, problem) for each in clones)]
 
 
 def in_turn(calls: Sequence[Callable[[], object]]) -> Callable[[], object]:
@@ -152,21 +134,16 @@ class Contest:
         self, backends: Iterable[Backend], rows: int, shared: bool = False, alone: bool = False
     ) -> dict[str, list[Callable[[], object]]]:
         """Each backend's call, on each copy of the weight."""
-        x, bias = operands(self.problem, rows)
+        problem, (x, bias) = self.problem, operands(self.problem, rows)
+        shape = problem.operation.example(problem, rows)[0]
+        # The large models that gain on a GPU have no biases.
+        has_bias = not (problem.gpu or problem.operation is MATMUL)
 
         def call(backend: Backend, stored: Any) -> Callable[[], object]:
             if alone and isinstance(backend, Unpacking):
                 return backend.layout.unpacker(stored)
-            if self.problem.filter:
-                image, pixels = _image_operand(self.problem, rows)
-                run = backend.bind_convolution(stored, self.problem, image)
-                return functools.partial(run, pixels, bias)
-            if self.problem.operation == LINEAR:
-                run = backend.bind(stored, self.problem, (rows,))
-                # The large models that gain on a GPU have no biases.
-                return functools.partial(run, x, None if self.problem.gpu else bias)
-            run = backend.bind_matmul(stored, self.problem, (rows,))
-            return functools.partial(run, x.view(-1, rows), None)
+            run = problem.bind(backend, stored, shape)
+            return functools.partial(run, x, bias if has_bias else None)
 
         return {b.name: [call(b, s) for s in self.stored(b, shared)] for b in backends}
 
@@ -195,7 +172,7 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
     if len(able) < 2 or problem.weights == 0:
         return estimator
     check_room(problem.structure.shape, max(options.rows), for_each_weight=0)
-    known: dict[tuple[str, str, int], Estimate] = {}
+    known: dict[tuple[str, Operation, int], Estimate] = {}
     for each in estimator.uses:
         known |= _timings(source, each, able, options)
     return dataclasses.replace(estimator, known=known)
@@ -203,7 +180,7 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
 
 def _timings(
     source: Source, estimator: Estimator, able: list[Backend], options: Options
-) -> dict[tuple[str, str, int], Estimate]:
+) -> dict[tuple[str, Operation, int], Estimate]:
     problem = estimator.problem
     contest, known = Contest(source, problem, options.rows), {}
     for rows in options.rows:
@@ -218,7 +195,7 @@ def _timings(
         ]
         if DENSE not in close and problem.dense_bytes <= LARGEST_CONTROL and not problem.is_matrix:
             close.append(DENSE)
-        if TORCH_CSR in able and TORCH_CSR not in close and problem.operation == MATMUL:
+        if TORCH_CSR in able and TORCH_CSR not in close and problem.operation is MATMUL:
             close.append(TORCH_CSR)
         if problem.is_in_graph:
             timings = contest.on_the_device(close, rows)

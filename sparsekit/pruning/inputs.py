@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..convolutions import Sliding
 from ..nn import kinds, padding
+from ..ops import convolution
 from .trace import Scopes
 
 PART = 1 << 21  # numbers at a time
@@ -80,9 +80,10 @@ def _real(shape: Sequence[int], scopes: Scopes, x: Tensor) -> Tensor | None:
 def _patches(layer: Any, x: Tensor, real: Tensor | None) -> Iterator[Tensor]:
     """`real` marks the tokens of sequences. A patch counts if the one at its middle does."""
     size = layer.weight.shape[2:]
-    found = Sliding.of(size, layer.stride, layer.padding, layer.dilation)
+    found = convolution.parse(size, layer.stride, layer.padding, layer.dilation)
     assert found is not None
-    (stride, margins, dilation), further = found
+    op, further = found
+    stride, margins, dilation = op.stride, op.padding, op.dilation
     ends = [each for side in margins[::-1] for each in (side, side)]
     ends = [end + more for end, more in zip(ends, further or [0] * len(ends), strict=True)]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode

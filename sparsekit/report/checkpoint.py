@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..backends.contract import Problem
+from ..backends.convolution import Convolution
 from ..backends.registry import CPU, DENSE
 from ..backends.source import Source
 from ..errors import naming_lack_of_memory
@@ -189,7 +190,8 @@ class _Reading:
             matrix, structure = self._read(role, dtype, is_rounded=format is not None)
         problem = Problem.here(structure, dtype, place, options.working_set or 0, format)
         if role.stride:
-            problem = dataclasses.replace(problem, filter=Filter(item.shape[2:], role.stride))
+            operation = Convolution(Filter(item.shape[2:], role.stride))
+            problem = dataclasses.replace(problem, operation=operation)
         if matrix is not None:
             arrived_sparse = isinstance(matrix, SparseMatrix) and not item.entries
             is_matrix = arrived_sparse and len(self.archive.items) == 1

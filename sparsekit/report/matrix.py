@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..backends.contract import MATMUL, Problem, is_beyond_layers
+from ..backends.contract import Problem, is_beyond_layers
 from ..backends.csr_counting import SCIPY, csr_bytes, csr_work
+from ..backends.matmul import MATMUL
 from ..backends.registry import BACKENDS, TORCH_CSR
 from ..options import Options
 from ..planning import choice

@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from ..backends.contract import MATMUL
 from ..backends.csr_counting import csr_bytes
+from ..backends.matmul import MATMUL
 from ..backends.registry import TORCH_CSR
 from ..backends.source import Source
 from ..functional import matmul

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.nn.frozen import operators
+from sparsekit.nn import graphs
 from sparsekit.weights import synthetic
 from sparsekit.weights.matrix import DenseMatrix
 from sparsekit.weights.quantized import quantized
@@ -47,7 +47,8 @@ def test_a_frozen_model_is_traced_as_plain_tensors(gpu, backend, quantize):
     assert_near(y, stock(x))
     flat = ours[2].weight.backing.flat
     assert torch.equal(
-        operators.LINEAR(x, flat.data.clone(), None, flat.description, 40), ours[2](x)
+        graphs.FROZEN_PRODUCT(x, flat.data.clone(), None, [], flat.description, [2, 40], False),
+        ours[2](x),
     )
     assert_near(sk.restore(ours)(x), y, 0.01)
 
@@ -132,8 +133,8 @@ def test_a_cuda_graph_holds_it_from_its_first_call_and_nothing_leaks(cuda, backe
 @pytest.fixture
 def launches(monkeypatch):
     """The products that the host has run. A replayed graph runs none."""
-    seen, planned_for = [], operators.planned_for
-    monkeypatch.setattr(operators, "planned_for", lambda *a: seen.append(1) or planned_for(*a))
+    seen, planned_for = [], graphs.planned_for
+    monkeypatch.setattr(graphs, "planned_for", lambda *a: seen.append(1) or planned_for(*a))
     return seen
 
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.pytorch_utils import Conv1D
 
 import sparsekit as sk
-from sparsekit import dispatch
+from sparsekit.ops import dispatch
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import pruned_linear

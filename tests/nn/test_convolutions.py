@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit import convolutions
+from sparsekit.ops import dispatch
 
 from ..helpers import assert_sparse, converted_names, needs_jit_trace, pruned_like, reasons
 
@@ -54,13 +54,13 @@ def close(one, other):
 @pytest.fixture
 def products(monkeypatch):
     """The backend of each convolution that runs on a kernel."""
-    backends, convolve = [], convolutions.convolve
+    backends, multiply = [], dispatch.multiply
 
-    def spy(x, packed, *others):
+    def spy(op, x, packed, *others):
         backends.append(packed.plan(100).backend)
-        return convolve(x, packed, *others)
+        return multiply(op, x, packed, *others)
 
-    monkeypatch.setattr(convolutions, "convolve", spy)
+    monkeypatch.setattr(dispatch, "multiply", spy)
     return backends
 
 

@@ -13,7 +13,8 @@ from torch.nn.utils import prune
 
 import sparsekit as sk
 from sparsekit.backends.registry import unavailable
-from sparsekit.nn.frozen import flat, operators
+from sparsekit.nn.frozen import flat
+from sparsekit.nn.graphs import FROZEN_PRODUCT
 from sparsekit.weights.formats import INT8
 
 from ..helpers import (
@@ -63,7 +64,7 @@ def traced(model, *args, **kwargs):
     ours = [
         n.target for n in graph.graph.nodes if getattr(n.target, "namespace", "") == "sparsekit"
     ]
-    assert set(ours) <= {operators.LINEAR, operators.CONVOLUTION}
+    assert set(ours) == {FROZEN_PRODUCT}
     assert len(ours) == len(converted_names(model)) > 0
     assert not any(torch.Tag.cudagraph_unsafe in each.tags for each in ours)
     for node in graph.graph.nodes:  # or a CUDA graph would copy the weight at each call
@@ -107,9 +108,10 @@ def test_the_operator_needs_nothing_but_its_arguments(backend):
     expected, bias = layer(x), layer.bias
     data, description = layer._flat_data.clone(), layer.weight.backing.flat.description
     layer._flat_data.zero_()
-    assert torch.equal(operators.LINEAR(x, data, bias, description, 36), expected)
+    arguments = x, data, bias, [], description, [19, 36], False
+    assert torch.equal(FROZEN_PRODUCT(*arguments), expected)
     if backend == "numba_walk":
-        torch.library.opcheck(operators.LINEAR, (x, data, bias, description, 36))
+        torch.library.opcheck(FROZEN_PRODUCT, arguments)
 
 
 def nothing(layer):

@@ -9,8 +9,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsekit as sk
-from sparsekit import dispatch
 from sparsekit.nn.handles import storage_behind
+from sparsekit.ops import dispatch
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import assert_sparse, mlp, pruned_linear, run_python
@@ -30,9 +30,9 @@ def products(monkeypatch):
     """The backend of each product that runs."""
     backends, multiply = [], dispatch.multiply
 
-    def spy(x, packed, bias):
+    def spy(op, x, packed, *others):
         backends.append(packed.plan(x.shape[:-1].numel()).backend)
-        return multiply(x, packed, bias)
+        return multiply(op, x, packed, *others)
 
     monkeypatch.setattr(dispatch, "multiply", spy)
     return backends

@@ -15,7 +15,6 @@ from ...weights.matrix import dtype_name
 from ...weights.memory import maker
 from ...weights.numerics import summed
 from ..contract import (
-    LINEAR,
     Backend,
     Problem,
     Run,
@@ -23,9 +22,9 @@ from ..contract import (
     cpu_only,
     host_cpu,
     is_beyond_layers,
-    transposing_work,
 )
 from ..csr_counting import OWN_MATMUL, csr_work
+from ..matmul import MATMUL, transposing_work
 from ..source import runtime
 from ..torch_csr import Compressed, TorchCsr, too_large
 from ..transposing import row_major
@@ -56,7 +55,7 @@ class NumbaCsr(Backend):
     def work(self, problem: Problem, rows: int) -> Work:
         (n_out, n_in), parts = problem.structure.shape, _parts(problem, rows)
         work = csr_work(problem, rows, parts)
-        if problem.operation == LINEAR:
+        if problem.operation is not MATMUL:
             work["biases"] = 1.0
             if rows > 1:
                 work |= {"transposing_calls": 1.0, "transposes": (n_in + n_out) * rows / parts}
@@ -64,10 +63,10 @@ class NumbaCsr(Backend):
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """Its own prices are from layers' weights, and say nothing of a large matrix's misses."""
-        if problem.operation == LINEAR and not is_beyond_layers(problem):
+        if problem.operation is not MATMUL and not is_beyond_layers(problem):
             return [(self.name, self.work(problem, rows))]
         own = [(OWN_MATMUL, csr_work(problem, rows, _parts(problem, rows)))]
-        return own + transposing_work(problem, rows) if problem.operation == LINEAR else own
+        return own if problem.operation is MATMUL else own + transposing_work(problem, rows)
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in) = math.prod(leading), problem.structure.shape

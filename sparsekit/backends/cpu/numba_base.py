@@ -51,8 +51,18 @@ class Arrays(Stored):
         return dataclasses.replace(self, fields=fields)
 
     @property
-    def nbytes(self) -> int:
-        return sum(field.nbytes for field in self.fields if isinstance(field, np.ndarray))
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """Each array, as bytes."""
+        arrays = (each for each in self.fields if isinstance(each, np.ndarray))
+        return [torch.from_numpy(each.reshape(-1).view(np.uint8)) for each in arrays]
+
+    @property
+    def metadata(self) -> Any:
+        """Each field's number, or its array's type and shape."""
+        return [
+            (each.dtype.str, each.shape) if isinstance(each, np.ndarray) else int(each)
+            for each in self.fields
+        ]
 
     def to_dense(self) -> torch.Tensor:
         dense = zeroed(self.fields[:2], self.dtype)
@@ -66,15 +76,6 @@ class Arrays(Stored):
             rows, columns, values = self.layout.entries(self.fields)
             bits[rows, columns] = values
         return dense
-
-    def flattened(self) -> tuple[Sequence[torch.Tensor], Any]:
-        """Each array as bytes; and each field's number, or its array's type and shape."""
-        arrays = [each for each in self.fields if isinstance(each, np.ndarray)]
-        facts = [
-            (each.dtype.str, each.shape) if isinstance(each, np.ndarray) else int(each)
-            for each in self.fields
-        ]
-        return [torch.from_numpy(each.reshape(-1).view(np.uint8)) for each in arrays], facts
 
     def to_sparse(self) -> torch.Tensor:
         rows, columns, bits = self.layout.entries(self.fields)
@@ -103,11 +104,11 @@ class ArraysLayout(Layout):
     def holding(self, fields: Any, problem: Problem) -> Arrays:
         return self.stored_type(fields, problem.dtype, self.module)
 
-    def assembled(self, tensors: Sequence[torch.Tensor], facts: Any, problem: Problem) -> Arrays:
+    def assembled(self, tensors: Sequence[torch.Tensor], metadata: Any, problem: Problem) -> Arrays:
         arrays = (tensor.numpy() for tensor in tensors)
         fields = [
             each if isinstance(each, int) else np.ndarray(each[1], each[0], next(arrays))
-            for each in facts
+            for each in metadata
         ]
         return self.holding(self.fields_type(*fields), problem)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,10 @@ _TRIED = 64  # the side of a trial weight, large enough to get the kernels that 
 @dataclass(frozen=True)
 class Reordered(Stored):
     tensor: torch.Tensor  # opaque
+
+    @property
+    def tensors(self) -> Sequence[torch.Tensor]:
+        return [self.tensor]
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +44,11 @@ class OneDnnLayout(Layout):
         matrix = source.matrix
         dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
         return Reordered(torch_private.onednn_reorder(row_major(dense), max(rows)))
+
+    def assembled(
+        self, tensors: Sequence[torch.Tensor], metadata: None, problem: Problem
+    ) -> Stored:
+        return Reordered(*tensors)
 
 
 class DensePacked(Backend):

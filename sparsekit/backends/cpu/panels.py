@@ -10,7 +10,8 @@ from ...kernels.images.product import tiling_for_images
 from ...kernels.jit import compiler
 from ...kernels.jit.simd import Simd
 from ...weights.memory import fresh
-from ..contract import Problem, Run, Work, image_maker, moving_work
+from ..contract import Problem, Run, Work
+from ..convolution import bind_unfolded, image_maker, moving_work
 from ..counting import traffic
 from ..source import runtime
 from ..transposing import transpose_matrices
@@ -69,7 +70,7 @@ class PanelBackend(NumbaBackend):
 
     def bind_convolution(self, stored: Arrays, problem: Problem, image: Geometry) -> Run:
         if image.is_pointwise and (image.is_channels_last or image.plane == 1):
-            return super().bind_convolution(stored, problem, image)
+            return bind_unfolded(self, stored, problem, image)
         simd, weight, rows = self.panel_simd(problem), stored.fields, image.positions
         tiling = tiling_for_images(simd, self.tiling(problem), weight)
         batches = tiling.batches(rows)

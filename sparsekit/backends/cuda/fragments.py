@@ -69,8 +69,8 @@ class FragmentsLayout(TritonLayout):
         size = size // 2 + weights // 8 if self.has_pairs else size
         return size + 4 * n_out * problem.format.is_quantized
 
-    def assembled(self, tensors: Sequence[Tensor], facts: Any, problem: Problem) -> TritonWeight:
-        tiles, stages, is_int8 = facts
+    def assembled(self, tensors: Sequence[Tensor], metadata: Any, problem: Problem) -> TritonWeight:
+        tiles, stages, is_int8 = metadata
         return super().assembled(tensors, (tiles, tuple(stages), is_int8), problem)
 
     def arrays(self, bits: Tensor, settings: Settings) -> list[Tensor]:

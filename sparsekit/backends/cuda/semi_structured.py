@@ -39,8 +39,12 @@ class SemiStructuredWeight(Stored):
     kept_rows: tuple[Tensor, ...] = ()  # any indices and values that unpacking would spoil
 
     @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.parts, *self.kept_rows))
+    def tensors(self) -> Sequence[Tensor]:
+        return *self.parts, *self.kept_rows
+
+    @property
+    def metadata(self) -> int:
+        return len(self.parts)
 
     def to_dense(self) -> Tensor:
         with devices.current(self.parts[0].device), torch_private.without_autocast():
@@ -49,9 +53,6 @@ class SemiStructuredWeight(Stored):
         if self.kept_rows:
             dense.index_copy_(0, *self.kept_rows)
         return dense
-
-    def flattened(self) -> tuple[Sequence[Tensor], int]:
-        return (*self.parts, *self.kept_rows), len(self.parts)
 
 
 class SemiStructuredLayout(Layout):
@@ -85,8 +86,8 @@ class SemiStructuredLayout(Layout):
             unpacked = SemiStructuredWeight(parts, matrix.shape, self).to_dense()
         return SemiStructuredWeight(parts, matrix.shape, self, self._check(unpacked, dense))
 
-    def assembled(self, tensors: Sequence[Tensor], facts: int, problem: Problem) -> Stored:
-        parts, kept_rows = tuple(tensors[:facts]), tuple(tensors[facts:])
+    def assembled(self, tensors: Sequence[Tensor], metadata: int, problem: Problem) -> Stored:
+        parts, kept_rows = tuple(tensors[:metadata]), tuple(tensors[metadata:])
         return SemiStructuredWeight(parts, problem.structure.shape, self, kept_rows)
 
     def _check(self, unpacked: Tensor, dense: Tensor) -> tuple[Tensor, ...]:

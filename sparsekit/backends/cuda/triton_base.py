@@ -44,14 +44,15 @@ class TritonWeight(Stored):
         return self.arrays[0].device
 
     @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+    def tensors(self) -> Sequence[Tensor]:
+        return self.arrays
+
+    @property
+    def metadata(self) -> Any:
+        return self.settings
 
     def to_dense(self) -> Tensor:
         return self.layout.unpacker(self)().contiguous()
-
-    def flattened(self) -> tuple[Sequence[Tensor], Any]:
-        return self.arrays, self.settings
 
     def launcher(self, variant: Variant, programs: int, *numbers: int) -> launching.Launch:
         """A kernel whose last arguments are `numbers`, the arrays and the shape."""
@@ -137,8 +138,8 @@ class TritonLayout(Layout):
         devices.wait(values.device)  # the first product may be on another stream
         return TritonWeight(self, settings, (*arrays, scales), (n_out, n_in), dtype)
 
-    def assembled(self, tensors: Sequence[Tensor], facts: Any, problem: Problem) -> TritonWeight:
-        self.check(settings := self.settings_type(*facts), problem)
+    def assembled(self, tensors: Sequence[Tensor], metadata: Any, problem: Problem) -> TritonWeight:
+        self.check(settings := self.settings_type(*metadata), problem)
         return TritonWeight(self, settings, tuple(tensors), problem.structure.shape, problem.dtype)
 
     def unpacker(self, stored: TritonWeight) -> Callable[[], Tensor]:

@@ -1,1 +1,1 @@
-"""What a frozen layer has beyond a converted one: a flat weight, its operators, and no writes."""
+"""What a frozen layer has beyond a converted one: a flat weight, and no writes."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends.contract import Layout, Problem, Stored
+from ...backends.convolution import operation_for
 from ...backends.registry import BACKENDS
 from ...host import devices
 from ...host.modes import unwatched
@@ -57,13 +58,12 @@ def flatten(planned: PlannedWeight) -> Flat:
     layouts = []
     with unwatched():
         for layout in planned.selection.layouts:
-            tensors, facts = planned.stored[layout].flattened()
-            places = []
+            tensors, places = planned.stored[layout].tensors, []
             for each in tensors:
                 places.append((size, dtype_name(each.dtype), each.shape, each.stride()))
                 size += round_up(each.nbytes, ALIGNMENT)
             arrays += tensors
-            layouts.append((facts, places))
+            layouts.append((planned.stored[layout].metadata, places))
         data = nn.Parameter(_empty(size + ALIGNMENT, planned.device), requires_grad=False)
         targets = [_view(data, *place) for _, places in layouts for place in places]
         for target, array in zip(targets, arrays, strict=True):
@@ -115,8 +115,8 @@ def _stored(
     data: Tensor, layouts: tuple[Layout, ...], parts: Any, problem: Problem
 ) -> dict[Layout, Stored]:
     return {
-        layout: layout.assembled([_view(data, *place) for place in places], facts, problem)
-        for layout, (facts, places) in zip(layouts, parts, strict=True)
+        layout: layout.assembled([_view(data, *place) for place in places], metadata, problem)
+        for layout, (metadata, places) in zip(layouts, parts, strict=True)
     }
 
 
@@ -140,6 +140,6 @@ def _problem(facts: dict[str, Any], device: torch.device) -> Problem:
 
     structure, dtype = Structure(*with_tuples(facts["structure"])), getattr(torch, facts["dtype"])
     problem = Problem.here(structure, dtype, device, facts["working_set"], FORMATS[facts["format"]])
-    filter = facts["filter"] and Filter(*with_tuples(facts["filter"]))
+    operation = operation_for(facts["filter"] and Filter(*with_tuples(facts["filter"])))
     spread = Spread(facts["padding"])
-    return dataclasses.replace(problem, spread=spread, filter=filter, is_frozen=True)
+    return dataclasses.replace(problem, spread=spread, operation=operation, is_frozen=True)

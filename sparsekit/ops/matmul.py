@@ -1,0 +1,56 @@
+"""`W @ b` with a planned weight, for a vector or a matrix b of the right height."""
+
+import functools
+import math
+from typing import Any
+
+from torch import Tensor
+
+from .. import companions, operands
+from ..backends import matmul
+from ..backends.contract import Run
+from ..backends.transposing import row_major
+from ..host import torch_private
+from ..matrices import linear as with_entries
+from ..planned import PlannedWeight
+from ..weights.memory import is_row_major
+from . import dispatch
+from .dispatch import Op
+from .linear import LINEAR, empty_product
+
+
+class Matmul(Op):
+    """Its x is b. It has no bias, and no gradient for the weight."""
+
+    operation = matmul.MATMUL
+
+    def rows(self, x: Tensor, packed: PlannedWeight) -> int:
+        return math.prod(x.shape[1:])
+
+    def bind(self, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Run:
+        operands.check("b", x, packed)
+        if 0 in x.shape or 0 in packed.shape:
+            return functools.partial(empty_product, (packed.shape[0], *x.shape[1:]))
+        run = packed.run_for(x.shape[1:], self.operation)
+        return run if is_row_major(x) else lambda b, _: run(row_major(b), None)
+
+    def by_torch(self, x: Tensor, packed: PlannedWeight, *_: Any) -> Tensor:
+        return with_entries.matmul_by(lambda rows: dispatch.apply(LINEAR, rows, packed, None), x)
+
+    def record(self, x: Tensor, packed: PlannedWeight, *others: Any) -> Tensor:
+        if not packed.arrived_sparse:  # its gradient may be best done dense, as `LINEAR` knows
+            return self.by_torch(x, packed)
+        return super().record(x, packed, *others)
+
+    def save(self, ctx: Any, x: Tensor, packed: PlannedWeight, *_: Any) -> None:
+        ctx.packed = packed
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch_private.without_autocast():
+            return dispatch.apply(self, grad, companions.transposed(ctx.packed), None), None, None
+
+    def for_autocast(self, x: Tensor, packed: PlannedWeight, *_: Any) -> None:
+        return None
+
+
+MATMUL = Matmul()
