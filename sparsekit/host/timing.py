@@ -1,7 +1,7 @@
 """The one timer. On a shared machine only ratios between interleaved runs mean anything."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -9,12 +9,16 @@ import numpy as np
 import torch
 
 Name = TypeVar("Name", bound=Hashable)
+SetUp = Callable[[], Callable[[], object]]  # does what is not timed, and returns the pass that is
 
 BUSY_SPREAD = 0.25  # a quiet machine stays near 0.05
 QUORUM = 5  # candidates: with fewer, one's own noise would pass for drift
 LONG_CALL = 0.004  # seconds: beyond this, what the previous candidate left in cache is negligible
 # Zen 3's L3 takes about five passes to give a weight the room that the previous candidate had.
 SETTLING_CALLS, SETTLING = 5, 0.002  # the most untimed calls before a sample, and seconds for them
+FEWEST_PASSES, MOST_PASSES = 5, 31  # that are timed, of each whole model
+MODEL_SECONDS = 4.0  # for all whole models together, unless the fewest passes take longer
+LONG_PASS = 0.25  # seconds: a quicker pass is run twice, so that it finds its weights in cache
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,17 @@ class Timer:
     synchronize: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
-    def on(self, device: torch.device) -> "Timer":
-        """This timer, waiting for the device's queued work before and after each sample."""
-        if device.type == "cpu":
+    def on(self, *devices: torch.device) -> "Timer":
+        """This timer, waiting for the devices' queued work before and after each sample."""
+        queued = {device for device in devices if device.type != "cpu"}
+        if not queued:
             return self
-        return replace(self, synchronize=lambda: torch.accelerator.synchronize(device))
+        return replace(self, synchronize=lambda: list(map(torch.accelerator.synchronize, queued)))
+
+    def now(self) -> float:
+        """The time, once all queued work is done."""
+        self.synchronize()
+        return self.clock()
 
     def race(
         self, calls: Mapping[Name, Callable[[], object]], cold: Cold | None = None
@@ -65,7 +75,7 @@ class Timer:
                     cold.evict()
                     samples.append([self._primed(calls[name], cold, name) for name in calls])
                 elif not self.warms_up:
-                    samples.append([self._time(call, 1) for call in calls.values()])
+                    samples.append([self.seconds(call) for call in calls.values()])
                 else:
                     samples.append([self._sample(calls[name], once[name]) for name in calls])
             timings = summarise(np.array(samples))
@@ -75,32 +85,48 @@ class Timer:
                 break
         return dict(zip(calls, best, strict=True))
 
+    def race_models(self, set_ups: Sequence[SetUp]) -> list[float]:
+        """The seconds of each whole model's pass, in as many rounds as fit in `MODEL_SECONDS`."""
+
+        def one_round(repeats: int = 1) -> list[float]:
+            return [[self.seconds(each()) for _ in range(repeats)][-1] for each in set_ups]
+
+        one_round()  # which compiles, and reads a mapped file
+        once = one_round()
+        # Every rank must run as many passes as the others.
+        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        repeats = 2 if is_alone and max(once) < LONG_PASS else 1
+        rounds = min(int(MODEL_SECONDS / (repeats * sum(once))), MOST_PASSES) if is_alone else 0
+        samples = [] if repeats > 1 else [once]
+        while len(samples) < max(rounds, FEWEST_PASSES):
+            samples.append(one_round(repeats))
+        return [timing.seconds for timing in summarise(np.array(samples))]
+
     def _warm_up(self, call: Callable[[], object]) -> float:
         """Run a call for half a slot, after one run that may compile. Return its best time."""
-        self._time(call, 1)
-        times = [self._time(call, 1)]
+        self.seconds(call)
+        times = [self.seconds(call)]
         while sum(times) < self.slot / 2:
-            times.append(self._time(call, 1))
+            times.append(self.seconds(call))
         return min(times)
 
     def _primed(self, call: Callable[[], object], cold: Cold, name: Hashable) -> float:
         if name in cold.primers:
             cold.primers[name]()
-        return self._time(call, 1)
+        return self.seconds(call)
 
     def _sample(self, call: Callable[[], object], once: float) -> float:
         if once < LONG_CALL:
             for _ in range(min(max(1, int(SETTLING / once)), SETTLING_CALLS)):
                 call()
-        return self._time(call, max(1, int(self.slot / once)))
+        return self.seconds(call, max(1, int(self.slot / once)))
 
-    def _time(self, call: Callable[[], object], repeats: int) -> float:
-        self.synchronize()
-        start = self.clock()
+    def seconds(self, call: Callable[[], object], repeats: int = 1) -> float:
+        """One sample: the mean seconds of some calls in a row."""
+        start = self.now()
         for _ in range(repeats):
             call()
-        self.synchronize()
-        return max((self.clock() - start) / repeats, 1e-9)
+        return max((self.now() - start) / repeats, 1e-9)
 
 
 def summarise(samples: np.ndarray) -> list[Timing]:

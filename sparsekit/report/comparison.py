@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import InvalidValueError
+from ..host.timing import Timer
 from ..nn import kinds, shards, stock
 from ..nn.batches import LOGITS, Batch, Call, calls_of, main_output
 from ..nn.sandbox import sandbox
@@ -18,7 +19,6 @@ from ..weights.memory import is_plain
 from . import text
 from .distances import Distance
 from .explanation import Report
-from .turns import clock_for, in_turns
 
 MOST_TIMED = 4  # batches, evenly spread through the data
 
@@ -131,16 +131,17 @@ def seconds_for_a_batch(models: Sequence[nn.Module], calls: Sequence[Call]) -> l
     """Each model's mean time on a few of the batches. They take turns."""
     timed = calls[:: max(len(calls) // MOST_TIMED, 1)][:MOST_TIMED]
 
-    def run(model: nn.Module) -> float:
-        clock, seconds = clock_for(model), 0.0
-        for call in timed:
-            args, kwargs = call.arguments_for(model)
-            start = clock()
-            model(*args, **kwargs)
-            seconds += clock() - start
-        return seconds
+    def set_up(model: nn.Module) -> Callable[[], None]:
+        batches = [call.arguments_for(model) for call in timed]
 
-    totals = in_turns([functools.partial(run, model) for model in models])
+        def run() -> None:
+            for args, kwargs in batches:
+                model(*args, **kwargs)
+
+        return run
+
+    timer = Timer().on(*(each.device for model in models for each in model.parameters()))
+    totals = timer.race_models([functools.partial(set_up, model) for model in models])
     return [total / len(timed) for total in totals]
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..host import machine
+from ..host.timing import SetUp, Timer
 from ..nn import discovery, shards, splitting, swap
 from ..nn.batches import Batch, arguments_of
 from ..nn.discovery import Site
@@ -23,7 +24,6 @@ from ..nn.mixins import SparseLayer
 from ..nn.sandbox import State, sandbox
 from ..nn.verdict import Verdict
 from ..nn.weight import SparseWeight
-from .turns import clock_for, in_turns
 
 LAYER_ROUNDS = 3
 
@@ -109,37 +109,33 @@ def _timed(
     example: Batch,
     journal: Journal,
 ) -> list[Times]:
-    clock = clock_for(model)
+    timer = Timer().on(*(each.device for each in model.parameters()))
 
-    def run(state: State | None) -> float:
+    def set_up(state: State | None = None) -> Callable[[], object]:
         if state is not None:
             state.enter()
         args, kwargs = arguments_of("example", example)
-        start = clock()
-        model(*args, **kwargs)
-        return clock() - start
+        return functools.partial(model, *args, **kwargs)
 
     for state in states:
-        state.enter()
+        run = set_up(state)
         with journal.follow(model.parameters()):
-            run(None)
-    wholes = in_turns([functools.partial(run, state) for state in states])
+            run()
+    wholes = timer.race_models([functools.partial(set_up, state) for state in states])
     times = []
     for state, whole in zip(states, wholes, strict=True):
         state.enter_a_copy()
-        shares = _shares(found, functools.partial(run, None), clock)
+        shares = _shares(found, set_up, timer)
         times.append(Times(whole, {name: share * whole for name, share in shares.items()}))
     return times
 
 
-def _shares(
-    found: Sequence[Site], run: Callable[[], float], clock: Callable[[], float]
-) -> dict[str, float]:
+def _shares(found: Sequence[Site], set_up: SetUp, timer: Timer) -> dict[str, float]:
     """The share of a pass that each site takes. The hooks are left for the sandbox to drop."""
     spent: dict[str, float] = defaultdict(float)
 
     def note(name: str, sign: int, *_: Any) -> None:
-        spent[name] += sign * clock()
+        spent[name] += sign * timer.now()
 
     for site in found:
         for layer in site.modules:
@@ -148,6 +144,6 @@ def _shares(
     samples = []
     for _ in range(LAYER_ROUNDS):
         spent.clear()
-        whole = run()
+        whole = timer.seconds(set_up())
         samples.append({site.name: spent[site.name] / whole for site in found})
     return {site.name: statistics.median(each[site.name] for each in samples) for site in found}

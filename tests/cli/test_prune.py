@@ -9,8 +9,9 @@ import torch
 
 import sparsekit as sk
 from sparsekit.cli import pruning
+from sparsekit.host import timing
 from sparsekit.pretrained import pairs, passages
-from sparsekit.report import comparison, turns
+from sparsekit.report import comparison
 
 from ..helpers import converted_names
 from ..nn.test_transformers import MODELS, SIZES, transformers
@@ -33,7 +34,7 @@ def tokenizer():
 def prune(command, tmp_path, monkeypatch):
     """Run the command on a tiny model. `seconds` sets each variant's time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(turns, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "MOST_PASSES", 1)
     (tmp_path / "text.txt").write_text(TEXT)
 
     def call(line, name="llama", seconds=None):

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 from sparsekit.host.timing import Cold, Timer, summarise
 
@@ -85,3 +86,35 @@ def test_queued_work_is_waited_for():
 
     timer = Timer(synchronize=synchronize, clock=lambda: machine.now)
     assert timer.race({"a": lambda: queued.append(3e-3)})["a"].seconds == pytest.approx(3e-3)
+
+
+def test_every_device_but_the_cpu_is_waited_for(monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.accelerator, "synchronize", waited.append)
+    Timer().on(*map(torch.device, ["cuda:0", "cpu", "cuda:1", "cuda:0"])).now()
+    assert sorted(map(str, waited)) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "has_ranks", "turns"),
+    [
+        (0.001, False, "ab" * 2 + "aabb" * 31),
+        (0.06, False, "ab" * 2 + "aabb" * 11),
+        (10, False, "ab" * 6),
+        (0.001, True, "ab" * 6),
+    ],
+)
+def test_models_take_turns_for_a_bounded_time_and_their_set_up_is_not_timed(
+    seconds, has_ranks, turns, monkeypatch
+):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: has_ranks, raising=False)
+    machine = Machine()
+
+    def set_up(name, seconds):
+        machine.now += 100
+        return machine.call(name, seconds)
+
+    set_ups = [lambda: set_up("a", seconds), lambda: set_up("b", 2 * seconds)]
+    found = Timer(clock=lambda: machine.now).race_models(set_ups)
+    assert found == pytest.approx([seconds, 2 * seconds])
+    assert "".join(machine.log) == turns

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.report import comparison, turns
+from sparsekit.host import timing
+from sparsekit.report import comparison
 
 from ..helpers import mlp
 from .test_model import words
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("fixed_prices")
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(turns, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "MOST_PASSES", 1)
 
 
 class Giving(nn.Module):
@@ -61,7 +62,7 @@ def test_outputs_that_are_not_finite_are_said_to_be():
 
 def test_it_times_both_in_turns_and_weighs_them(monkeypatch):
     now, order = [0.0], []
-    monkeypatch.setattr(comparison, "clock_for", lambda _: lambda: now[0])
+    monkeypatch.setattr(comparison, "Timer", lambda: timing.Timer(clock=lambda: now[0]))
     reference = nn.Sequential(nn.BatchNorm1d(256), nn.Dropout(), mlp())
     model = sk.convert(copy.deepcopy(reference))
     for each, seconds in [(reference, 0.6), (model, 0.2)]:

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
+from sparsekit.host import timing
 from sparsekit.nn.mixins import SparseLayer
-from sparsekit.report import rehearsal, turns
+from sparsekit.report import rehearsal
 
 from ..helpers import converted_names, mlp, pruned_like
 from ..nn.test_example import Busy, X, generators
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("fixed_prices")
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(turns, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "MOST_PASSES", 1)
 
 
 class Timed(nn.Module):
@@ -30,7 +31,7 @@ class Timed(nn.Module):
     def __init__(self, monkeypatch):
         super().__init__()
         self.layers, now = mlp(), [0.0]
-        monkeypatch.setattr(rehearsal, "clock_for", lambda _: lambda: now[0])
+        monkeypatch.setattr(rehearsal, "Timer", lambda: timing.Timer(clock=lambda: now[0]))
 
         def spend(module, _):
             is_layer, is_sparse = isinstance(module, nn.Linear), isinstance(module, SparseLayer)
