@@ -73,18 +73,18 @@ def table(facts: Facts) -> str:
     """The speed-up over stock at each row count, beside that of the alternatives."""
     totals = facts["totals"]
     columns = {
-        "rows": ["example" if each["rows"] is None else f"{each['rows']:,}" for each in totals],
-        "time": [text.duration(each["seconds"]) for each in totals],
-        "converted": [text.ratio(each["speedup"]) for each in totals],
+        "rows": text.column(totals, "rows", text.number),
+        "time": text.column(totals, "seconds", text.duration),
+        "converted": text.column(totals, "speedup", text.ratio),
     }
     if not facts.get("if_pruned"):
-        columns["of it, from zeros"] = [text.ratio(each["from_sparsity"]) for each in totals]
+        columns["of it, from zeros"] = text.column(totals, "from_sparsity", text.ratio)
     if in_int8 := _dense_int8(totals):
         columns["dense int8"] = list(map(text.ratio, in_int8))
     for supposed in facts.get("if_pruned", ()):
         columns[f"{supposed['sparsity']:.0%} zeros"] = list(map(text.ratio, supposed["speedups"]))
-    columns["zeros pay from"] = [text.threshold(each["break_even_sparsity"]) for each in totals]
-    return text.table(zip(*columns.values(), strict=True), list(columns), left=())
+    columns["zeros pay from"] = text.column(totals, "break_even_sparsity", text.threshold)
+    return text.table(columns, left=())
 
 
 def steps(facts: Facts) -> list[str]:

@@ -221,15 +221,21 @@ def _entry(result: Mapping[str, Any], backend: str) -> Any:
 
 def table(facts: Mapping[str, Any]) -> str:
     """The chosen backend at each row count, beside what one could use instead."""
-    ratios, rows = ["speedup", "speedup_over_best_dense", "speedup_over_dense_int8"], []
-    for result in facts["results"]:
-        chosen, csr = _entry(result, result["chosen"]), _entry(result, TORCH_CSR.name)
-        gains = [*(chosen[name] for name in ratios), csr and csr["seconds"] / chosen["seconds"]]
-        rows.append(
-            [f"{result['rows']:,}", text.duration(chosen["seconds"]), *map(text.ratio, gains)]
-        )
-    headers = ["rows", "time", "vs F.linear", "vs best dense", "vs dense int8", "vs torch CSR"]
-    return text.blocks([text.table(rows, headers, left=()), gpu.table(facts["results"])])
+    results = facts["results"]
+    chosen = [_entry(result, result["chosen"]) for result in results]
+    csr = [_entry(result, TORCH_CSR.name) for result in results]
+    columns = {
+        "rows": text.column(results, "rows", text.number),
+        "time": text.column(chosen, "seconds", text.duration),
+        "vs F.linear": text.column(chosen, "speedup", text.ratio),
+        "vs best dense": text.column(chosen, "speedup_over_best_dense", text.ratio),
+        "vs dense int8": text.column(chosen, "speedup_over_dense_int8", text.ratio),
+        "vs torch CSR": [
+            text.ratio(theirs and theirs["seconds"] / ours["seconds"])
+            for theirs, ours in zip(csr, chosen, strict=True)
+        ],
+    }
+    return text.blocks([text.table(columns, left=()), gpu.table(results)])
 
 
 def about(facts: Mapping[str, Any]) -> list[str]:
@@ -248,28 +254,22 @@ def details(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _describe_rows(result: Mapping[str, Any]) -> str:
-    rows = [
-        [
-            each["backend"],
-            text.duration(each["seconds"]),
-            f"{each['spread']:.0%}",
-            text.ratio(each["speedup"]),
-            text.ratio(each["speedup_over_best_dense"]),
-            text.ratio(each["speedup_over_dense_int8"]),
-            text.size(each["nbytes"]),
-            "ok" if each["correct"] else "WRONG",
-            "chosen" if each["backend"] == result["chosen"] else "",
-        ]
-        for each in result["backends"]
-    ]
+    entries = result["backends"]
+    columns = {
+        "backend": text.column(entries, "backend"),
+        "time": text.column(entries, "seconds", text.duration),
+        "+/-": text.column(entries, "spread", "{:.0%}".format),
+        "vs F.linear": text.column(entries, "speedup", text.ratio),
+        "vs best": text.column(entries, "speedup_over_best_dense", text.ratio),
+        "vs int8": text.column(entries, "speedup_over_dense_int8", text.ratio),
+        "bytes": text.column(entries, "nbytes", text.size),
+        "check": ["ok" if each["correct"] else "WRONG" for each in entries],
+        "": ["chosen" if each["backend"] == result["chosen"] else "" for each in entries],
+    }
+    if "gpu" in result:
+        columns["in a graph"] = text.column(entries, "graph_seconds", text.duration)
     verdict = (
         f"{text.plural(result['rows'], 'row')}: chose {result['chosen']}. Why: {result['reason']}. "
         f"The best dense was {result['best_dense']}."
     )
-    ratios = ["vs F.linear", "vs best", "vs int8"]
-    headers = ["backend", "time", "+/-", *ratios, "bytes", "check", ""]
-    if "gpu" in result:
-        headers.append("in a graph")
-        for row, each in zip(rows, result["backends"], strict=True):
-            row.append(text.duration(each["graph_seconds"]) if each["graph_seconds"] else "-")
-    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 7, 8))}"
+    return f"{text.paragraph(verdict)}\n{text.table(columns, left=(0, 7, 8))}"

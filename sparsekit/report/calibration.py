@@ -106,30 +106,22 @@ def _on_a_gpu(problem: Problem, pricing: Pricing) -> list[dict[str, Any]]:
 
 
 def _gpu_table(sections: Sequence[Mapping[str, Any]]) -> str:
-    rows = [
-        [
-            f"{section['dtype']}, {line['weight']}",
-            *(text.ratio(line[mode][i]) for i in range(len(GPU_ROWS)) for mode in gpu.MODES),
-        ]
-        for section in sections
-        for line in section.get("speedups", ())
-    ]
-    modes = "eager", "in a graph"
-    headers = [f"{text.plural(count, 'row')}, {mode}" for count in GPU_ROWS for mode in modes]
+    lines = [(each["dtype"], line) for each in sections for line in each.get("speedups", ())]
+    columns = {"weight": [f"{dtype}, {line['weight']}" for dtype, line in lines]}
+    for i, count in enumerate(GPU_ROWS):
+        for mode, words in gpu.MODES.items():
+            cells = [text.ratio(line[mode][i]) for _, line in lines]
+            columns[f"{text.plural(count, 'row')}, {words}"] = cells
     about = "For a {}x{} layer on a GPU. ".format(*GPU_SHAPE) + gpu.LEGEND
-    return f"{text.table(rows, ['weight', *headers])}\n{text.paragraph(about)}" if rows else ""
+    return f"{text.table(columns)}\n{text.paragraph(about)}" if lines else ""
 
 
 def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
     sections = facts["sections"]
     has_places = len({(each["device"], each["threads"]) for each in sections}) > 1
-    rows = [
-        [
-            each["dtype"] + f", {text.place(each['device'], each['threads'])}" * has_places,
-            *map(text.threshold, each["pays_from"]),
-        ]
-        for each in sections
-    ]
+    columns = {"zeros pay from": [_title(s) if has_places else s["dtype"] for s in sections]}
+    for i, count in enumerate(facts["rows"]):
+        columns[text.plural(count, "row")] = [text.threshold(s["pays_from"][i]) for s in sections]
     has_gpu = any("speedups" in each for each in sections)
     errors = [each["held_out_error"] for each in sections]
     about = [
@@ -141,7 +133,7 @@ def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
     ]
     parts = [
         text.paragraph(_headline(sections)),
-        text.table(rows, ["zeros pay from", *(text.plural(n, "row") for n in facts["rows"])]),
+        text.table(columns),
         text.lines(about),
         _gpu_table(sections),
         f"Stored in {text.printable(facts['path'])}" if facts["path"] else "Not stored.",
@@ -187,19 +179,25 @@ def _backends(facts: Mapping[str, Any]) -> list[str]:
         )
     ]
     for section in facts["sections"]:
-        rows = [
-            [
-                line["backend"],
-                line["pattern"],
-                *map(text.ratio, line.get("speedup", [])),
-                *map(text.threshold, line.get("break_even", [])),
-            ]
-            for line in section["crossovers"]
-        ]
-        headers = ["backend", "pattern", *(text.plural(count, "row") for count in facts["rows"])]
-        title = f"{section['dtype']}, {text.place(section['device'], section['threads'])}:"
-        parts.append(f"{text.paragraph(title)}\n{text.table(rows, headers, left=(0, 1))}")
+        lines = section["crossovers"]
+        columns = {
+            "backend": text.column(lines, "backend"),
+            "pattern": text.column(lines, "pattern"),
+        }
+        for i, count in enumerate(facts["rows"]):
+            columns[text.plural(count, "row")] = [_crossover(line, i) for line in lines]
+        parts.append(f"{text.paragraph(_title(section))}:\n{text.table(columns, left=(0, 1))}")
     return parts
+
+
+def _title(section: Mapping[str, Any]) -> str:
+    return f"{section['dtype']}, {text.place(section['device'], section['threads'])}"
+
+
+def _crossover(line: Mapping[str, Any], i: int) -> str:
+    if "speedup" in line:
+        return text.ratio(line["speedup"][i])
+    return text.threshold(line["break_even"][i])
 
 
 def plot(profile: Profile, path: Path) -> None:

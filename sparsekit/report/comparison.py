@@ -175,37 +175,33 @@ def _verdict(facts: Mapping[str, Any]) -> str:
 
 
 def describe(facts: Mapping[str, Any]) -> str:
+    """The facts in words. Those of a report that 0.2.0 pickled have no loss, variance or ranks."""
     before, after = facts["reference"], facts["model"]
     share = after["nbytes"] / max(before["nbytes"], 1)
     head = (
         f"The model runs at {text.ratio(facts['speedup'])} the speed of the reference, in "
         f"{share:.2f} of its memory. {_verdict(facts)}"
     )
-    costs = [
-        [name, text.duration(facts[name]["seconds"]), text.size(facts[name]["nbytes"])]
-        for name in ("reference", "model")
-    ]
+    costs = {
+        "": ["reference", "model"],
+        "time for a batch": text.column([before, after], "seconds", text.duration),
+        "weights and buffers": text.column([before, after], "nbytes", text.size),
+    }
     moved = (
         f"How far the output ({facts['output']}) moved, over {text.plural(facts['rows'], 'row')}:"
     )
-    figures = [("relative error", "relative_error", ".3g"), ("cosine", "cosine", ".4f")]
+    figures = {"relative error": ("relative_error", ".3g"), "cosine": ("cosine", ".4f")}
     if facts["top1_agreement"] is not None:
-        figures += [("KL divergence", "kl_divergence", ".3g")]
-        figures += [("top-1 agreement", "top1_agreement", ".1%")]
-    further = [
-        ("variance lost", "variance_lost", ".3g"),
-        ("rank correlation", "rank_correlation", ".4f"),
+        figures["KL divergence"] = "kl_divergence", ".3g"
+        figures["top-1 agreement"] = "top1_agreement", ".1%"
+    if facts.get("variance_lost") is not None:
+        figures["variance lost"] = "variance_lost", ".3g"
+    if facts.get("rank_correlation") is not None:
+        figures["rank correlation"] = "rank_correlation", ".4f"
+    values = [
+        "not finite" if facts[key] is None else format(facts[key], style)
+        for key, style in figures.values()
     ]
-    figures += [figure for figure in further if facts.get(figure[1]) is not None]
-    rows = [
-        [label, "not finite" if facts[key] is None else format(facts[key], style)]
-        for label, key, style in figures
-    ]
-    return "\n\n".join(
-        [
-            text.paragraph(head),
-            text.table(costs, ["", "time for a batch", "weights and buffers"]),
-            f"{text.paragraph(moved)}\n{text.table(rows, ['measure', 'value'])}",
-            f"Both were timed just now, in turns.\n{text.NO_LABELS}",
-        ]
-    )
+    measures = f"{text.paragraph(moved)}\n{text.table({'measure': list(figures), 'value': values})}"
+    notes = f"Both were timed just now, in turns.\n{text.NO_LABELS}"
+    return text.blocks([text.paragraph(head), text.table(costs), measures, notes])

@@ -98,10 +98,10 @@ def describe(facts: Mapping[str, Any]) -> str:
 
 
 def _describe_support(where: str, backends: Mapping[str, Mapping[str, str | None]]) -> list[str]:
-    rows, reasons = [], {}
+    formats, reasons = [], {}
     for name, every in backends.items():
         dtypes = [dtype for dtype, reason in every.items() if reason is None]
-        rows.append([name, ", ".join(dtypes) or "unavailable"])
+        formats.append(", ".join(dtypes) or "unavailable")
         # The table says well enough that a backend is for floats or for int8.
         is_for_int8 = all(each.is_quantized for each in BACKENDS[name].formats)
         support = {k: why for k, why in every.items() if FORMATS[k].is_quantized == is_for_int8}
@@ -109,5 +109,5 @@ def _describe_support(where: str, backends: Mapping[str, Mapping[str, str | None
             reasons[name] = next(iter(support.values()))
         else:
             reasons |= {f"{name} in {dtype}": reason for dtype, reason in support.items()}
-    table = text.table(rows, ["backend", f"runs on {where} in"], left=(0, 1))
+    table = text.table({"backend": list(backends), f"runs on {where} in": formats}, left=(0, 1))
     return [table, *text.refusals({name: why for name, why in reasons.items() if why})]

@@ -11,7 +11,7 @@ from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from . import crossover, text
 
-MODES = "eager", "graph"
+MODES = {"eager": "eager", "graph": "in a graph"}  # each key, and its header in a table
 FIGURES = "seconds", "stock_seconds", "dense_int8_seconds"
 LEGEND = (
     "Each figure is over stock PyTorch, run in the same way. An eager call waits for the host too. "
@@ -63,17 +63,13 @@ def gain(times: Times, mode: str, figure: str = "seconds") -> float | None:
 
 def table(plans: Sequence[Mapping[str, Any]]) -> str:
     """The speed-ups at each row count; nothing, unless the plans are for a GPU."""
-    rows = [
-        [
-            "example" if plan["rows"] is None else f"{plan['rows']:,}",
-            *(text.ratio(gain(plan["gpu"], mode)) for mode in MODES),
-            *(text.ratio(gain(plan["gpu"], mode, "dense_int8_seconds")) for mode in MODES),
-        ]
-        for plan in plans
-        if "gpu" in plan
-    ]
-    headers = ["rows", "eager", "in a graph", "dense int8, eager", "dense int8, in a graph"]
-    return f"{text.table(rows, headers, left=())}\n{text.paragraph(LEGEND)}" if rows else ""
+    if not (plans := [plan for plan in plans if "gpu" in plan]):
+        return ""
+    columns = {"rows": text.column(plans, "rows", text.number)}
+    for label, figure in [("", "seconds"), ("dense int8, ", "dense_int8_seconds")]:
+        for mode, words in MODES.items():
+            columns[label + words] = [text.ratio(gain(plan["gpu"], mode, figure)) for plan in plans]
+    return f"{text.table(columns, left=())}\n{text.paragraph(LEGEND)}"
 
 
 def best_in_graph(

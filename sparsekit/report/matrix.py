@@ -92,19 +92,16 @@ def table(facts: Mapping[str, Any]) -> str:
         value = plan[f"speedup_over_{peer}"]
         return text.ratio(value) + (" (predicted)" if is_mixed and value else "")
 
-    rows = [
-        [
-            f"{plan['columns']:,}",
-            "-" if plan["seconds"] is None else text.duration(plan["seconds"]),
-            ratio(plan, "scipy"),
-            ratio(plan, "torch_csr"),
-            plan["basis"],
-            plan["backend"],
-        ]
-        for plan in facts["plans"]
-    ]
-    headers = ["columns of b", "time", "vs scipy", "vs torch CSR", "figure is", "backend"]
-    return text.table(rows, headers, left=(4, 5))
+    plans = facts["plans"]
+    columns = {
+        "columns of b": text.column(plans, "columns", text.number),
+        "time": text.column(plans, "seconds", text.duration),
+        "vs scipy": [ratio(plan, "scipy") for plan in plans],
+        "vs torch CSR": [ratio(plan, "torch_csr") for plan in plans],
+        "figure is": text.column(plans, "basis"),
+        "backend": text.column(plans, "backend"),
+    }
+    return text.table(columns, left=(4, 5))
 
 
 def bases(facts: Mapping[str, Any]) -> list[str]:

@@ -110,15 +110,14 @@ def _gains(result: Mapping[str, Any]) -> list[float | None]:
 
 
 def table(facts: Mapping[str, Any]) -> str:
-    rows = [
-        [
-            f"{result['columns']:,}",
-            text.duration(_prepared(result)["seconds"]),
-            *map(text.ratio, _gains(result)),
-        ]
-        for result in facts["results"]
-    ]
-    return text.table(rows, ["columns of b", "time", "vs scipy", "vs torch CSR"], left=())
+    prepared = list(map(_prepared, facts["results"]))
+    columns = {
+        "columns of b": text.column(facts["results"], "columns", text.number),
+        "time": text.column(prepared, "seconds", text.duration),
+        "vs scipy": text.column(prepared, "speedup_over_scipy", text.ratio),
+        "vs torch CSR": text.column(prepared, "speedup_over_torch_csr", text.ratio),
+    }
+    return text.table(columns, left=())
 
 
 def details(facts: Mapping[str, Any]) -> list[str]:
@@ -126,18 +125,15 @@ def details(facts: Mapping[str, Any]) -> list[str]:
 
 
 def _describe_columns(result: Mapping[str, Any]) -> str:
-    rows = [
-        [
-            each["name"],
-            text.duration(each["seconds"]),
-            f"{each['spread']:.0%}",
-            text.ratio(each["speedup_over_scipy"]),
-            text.ratio(each["speedup_over_torch_csr"]),
-            "ok" if each["correct"] else "WRONG",
-        ]
-        for each in result["products"]
-    ]
+    products = result["products"]
+    columns = {
+        "product": text.column(products, "name"),
+        "time": text.column(products, "seconds", text.duration),
+        "+/-": text.column(products, "spread", "{:.0%}".format),
+        "vs scipy": text.column(products, "speedup_over_scipy", text.ratio),
+        "vs torch CSR": text.column(products, "speedup_over_torch_csr", text.ratio),
+        "check": ["ok" if each["correct"] else "WRONG" for each in products],
+    }
     verdict = f"a @ b with {text.plural(result['columns'], 'column')}: chose {result['chosen']}. "
     verdict += f"Why: {result['reason']}."
-    headers = ["product", "time", "+/-", "vs scipy", "vs torch CSR", "check"]
-    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5))}"
+    return f"{text.paragraph(verdict)}\n{text.table(columns, left=(0, 5))}"

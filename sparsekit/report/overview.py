@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
@@ -11,6 +11,16 @@ from . import advice, gpu, matrix, text, whole_model
 from .layers import total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
+
+
+class _Group(NamedTuple):
+    """Layers that share a line of a table."""
+
+    label: str
+    layers: list[Mapping[str, Any]]
+
+    def total(self, key: str) -> float:
+        return sum(layer[key] for layer in self.layers)
 
 
 def describe(facts: Mapping[str, Any]) -> str:
@@ -37,28 +47,24 @@ def _describe_layers(facts: Mapping[str, Any]) -> str:
         lines = ["There are no linear layers or convolutions here.", *facts["notes"]]
         return text.lines([*lines, _left_out(facts)])
     groups, steps = _folded(facts["layers"]), "\n".join(advice.steps(facts))
+    planned = [group for group in groups if any(layer["plans"] for layer in group.layers)]
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
     about = [_holding(facts), *whole_model.coverage(facts), _left_out(facts), text.NO_GRAD]
     about += text.basis_note(bases)
     if whole_model.is_timed(facts):
-        by_layer = whole_model.table([(_label(*named), named[1]) for named in groups])
-        parts = [
-            text.paragraph(whole_model.headline(facts)),
-            by_layer,
-            gpu.table(facts["totals"]),
-            steps,
-        ]
+        parts = [text.paragraph(whole_model.headline(facts)), _timed_table(planned)]
+        parts += [gpu.table(facts["totals"]), steps]
         parts.append(text.lines([*facts["notes"], *about]))
     else:
         parts = [text.paragraph(advice.headline(facts))]
         parts += [gpu.table(facts["totals"]) or advice.table(facts)] if facts["totals"] else []
         parts += [steps, text.lines([*facts["notes"], *advice.remarks(facts), *about])]
-        parts += [_table(groups, facts["totals"])] if facts["totals"] else []
+        parts += [_predicted_table(planned, facts["totals"])] if facts["totals"] else []
     reasons = defaultdict(list)
-    for name, group in groups:
-        if reason := group[0]["reason"]:
-            heading = "Slower for now" if group[0]["status"] == "converted" else "Left as they are"
-            reasons[heading].append(text.paragraph(f"{_label(name, group)}: {reason}", "  "))
+    for label, (first, *_) in groups:
+        if first["reason"]:
+            heading = "Slower for now" if first["status"] == "converted" else "Left as they are"
+            reasons[heading].append(text.paragraph(f"{label}: {first['reason']}", "  "))
     parts += ["\n".join([f"{heading}:", *lines]) for heading, lines in reasons.items()]
     return text.blocks(parts)
 
@@ -85,10 +91,7 @@ def _left_out(facts: Mapping[str, Any]) -> str:
     return f"Not sped up: {named}.{guessed}"
 
 
-_Groups = list[tuple[str, list[Mapping[str, Any]]]]
-
-
-def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
+def _folded(layers: Sequence[Mapping[str, Any]]) -> list[_Group]:
     """Group the layers that differ only in the numbers in their names, and little in sparsity."""
     groups = defaultdict(list)
     for layer in layers:
@@ -100,30 +103,40 @@ def _folded(layers: Sequence[Mapping[str, Any]]) -> _Groups:
         )
         groups[name, kind, layer["status"], layer["reason"]].append(layer)
     return [
-        (key[0] if len(group) > 1 else group[0]["name"], group) for key, group in groups.items()
+        _Group(text.printable(f"{name} ({len(own):,})" if len(own) > 1 else own[0]["name"]), own)
+        for (name, *_), own in groups.items()
     ]
 
 
-def _label(name: str, group: Sequence[Mapping[str, Any]]) -> str:
-    return text.printable(name) + (f" ({len(group):,})" if len(group) > 1 else "")
+def _table(groups: Sequence[_Group], figures: text.Columns) -> str:
+    columns = {
+        "layer": [group.label for group in groups],
+        "shape": ["{}x{}".format(*group.layers[0]["shape"]) for group in groups],
+        "zeros": [text.percent(group.total("sparsity") / len(group.layers)) for group in groups],
+    }
+    return text.table({**columns, **figures}, cuts_names=True)
 
 
-def _table(groups: _Groups, totals: Sequence[Mapping[str, Any]]) -> str:
+def _predicted_table(groups: Sequence[_Group], totals: Sequence[Mapping[str, Any]]) -> str:
     """Each group's speed-up over F.linear, at as many of the row counts as there is room for."""
-    shown = sorted({round(i * (len(totals) - 1) / 3) for i in range(4)})
-    rows = [
-        [
-            _label(name, group),
-            "{}x{}".format(*group[0]["shape"]),
-            text.percent(sum(layer["sparsity"] for layer in group) / len(group)),
-            text.size(sum(layer["nbytes"] for layer in group)),
-            *(text.ratio(total_of(group, i)["speedup"]) for i in shown),
-        ]
-        for name, group in groups
-        if group[0]["plans"]
-    ]
-    counts = [text.rows_of(totals[i]["rows"]) for i in shown]
-    return text.narrow_table(rows, ["layer", "shape", "zeros", "holds", *counts])
+    columns = {"holds": [text.size(group.total("nbytes")) for group in groups]}
+    for i in sorted({round(i * (len(totals) - 1) / 3) for i in range(4)}):
+        gains = [text.ratio(total_of(group.layers, i)["speedup"]) for group in groups]
+        columns[text.rows_of(totals[i]["rows"])] = gains
+    return _table(groups, columns)
+
+
+def _timed_table(groups: Sequence[_Group]) -> str:
+    """Each group's rows, share of the stock time, and gain, on the example."""
+    columns = defaultdict(list)
+    for group in groups:
+        counts = sorted(plan["rows"] for layer in group.layers for plan in layer["plans"])
+        before, after = group.total("stock_seconds"), group.total("seconds")
+        is_left = group.layers[0]["status"] == "left"
+        columns["rows"].append(" to ".join(f"{n:,}" for n in sorted({counts[0], counts[-1]})))
+        columns["of the time"].append(f"{group.total('time_share'):.1%}")
+        columns["gain"].append(text.ratio(before / after if after and not is_left else None))
+    return _table(groups, columns) if groups else "No layer was called."
 
 
 def plot(facts: Mapping[str, Any], path: Path) -> None:
@@ -133,14 +146,13 @@ def plot(facts: Mapping[str, Any], path: Path) -> None:
     known = [layer for layer in facts["layers"] if layer["plans"]]
     if not known:
         raise InvalidValueError(f"cannot draw {path}: there is no layer with a predicted time")
-    groups = sorted(_folded(known), key=lambda named: -total_of(named[1], 0)["seconds"])[
-        :MOST_DRAWN
-    ]
-    labels = [*(_label(*named)[-60:] for named in groups), "all these layers"]
+    groups = sorted(_folded(known), key=lambda group: -total_of(group.layers, 0)["seconds"])
+    groups = groups[:MOST_DRAWN]
+    labels = [*(group.label[-60:] for group in groups), "all these layers"]
     figure = Figure(figsize=(9, 1.6 + 0.3 * len(labels)), layout="constrained")
     axes = figure.subplots()
     for i, total in enumerate(facts["totals"]):
-        gains = [*(total_of(group, i)["speedup"] for _, group in groups), total["speedup"]]
+        gains = [*(total_of(group.layers, i)["speedup"] for group in groups), total["speedup"]]
         axes.scatter(gains, range(len(labels)), label=text.rows_of(total["rows"]))
     axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
     axes.axvline(1, color="black", linewidth=0.8)

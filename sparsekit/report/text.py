@@ -4,8 +4,11 @@ import os
 import shlex
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+Columns = Mapping[str, Sequence[str]]  # the cells under each header
+Show = Callable[[Any], str]
 
 WIDTH = 100
 NO_GRAD = (
@@ -14,7 +17,9 @@ NO_GRAD = (
 NO_LABELS = "No labels were used: this tells how far the outputs moved, not whether they are right."
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{_three_digits(seconds * scale)} {unit}"
 
@@ -24,6 +29,11 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{_three_digits(count / scale)} {unit}"
     return f"{count:.0f} B"
+
+
+def number(count: int | None) -> str:
+    """A count of rows or columns, where None stands for those of an example."""
+    return "example" if count is None else f"{count:,}"
 
 
 def ratio(value: float | None) -> str:
@@ -59,21 +69,27 @@ def percent(share: float) -> str:
     return f"{share:.{digits}%}"
 
 
-def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: Sequence[int] = (0,)) -> str:
-    """Lay out a table. Figures are aligned right, and the columns in `left` hold words."""
+def table(columns: Columns, left: Sequence[int] = (0,), cuts_names: bool = False) -> str:
+    """Lay out a table. Figures are aligned right, and the columns in `left` hold words.
+
+    With `cuts_names`, the names in the first column lose their starts if lines are too long.
+    """
     from tabulate import tabulate  # late, so that --help need not wait for it
 
-    rows = list(rows)
-    align = ["left" if i in left else "right" for i in range(len(headers))] if rows else None
-    return tabulate(rows, headers, disable_numparse=True, colalign=align)
+    first, names = next(iter(columns.items()))
+    rows = list(zip(*columns.values(), strict=True))
+    align = ["left" if i in left else "right" for i in range(len(columns))] if rows else None
+    laid_out = tabulate(rows, list(columns), disable_numparse=True, colalign=align)
+    if not cuts_names or (excess := len(laid_out.splitlines()[1]) - WIDTH) <= 0:
+        return laid_out
+    room = max(max(map(len, names)) - excess, 12)
+    names = [name if len(name) <= room else f"...{name[3 - room :]}" for name in names]
+    return table({**columns, first: names}, left)
 
 
-def narrow_table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
-    """Lay out a table, cutting the start of the names in its first column if lines are too long."""
-    excess = len(table(rows, headers).splitlines()[1]) - WIDTH
-    room = max(max(len(row[0]) for row in rows) - max(excess, 0), 12)
-    names = [row[0] if len(row[0]) <= room else f"...{row[0][3 - room :]}" for row in rows]
-    return table([[name, *row[1:]] for name, row in zip(names, rows, strict=True)], headers)
+def column(records: Iterable[Mapping[str, Any]], key: str, show: Show = str) -> list[str]:
+    """The cells that show one fact of each record."""
+    return [show(each[key]) for each in records]
 
 
 def paragraph(words: str, indent: str = "") -> str:

@@ -1,6 +1,6 @@
 """The table and the picture of speed against loss, for `sparsekit prune`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ def describe(facts: Mapping[str, Any]) -> str:
     variants = facts["variants"]
     decodes = variants[0]["decoding_speedup"] is not None
 
-    def column(key: str, show: Callable[[Any], str]) -> list[str]:
+    def column(key: str, show: text.Show) -> list[str]:
         return ["not finite" if each[key] is None else show(each[key]) for each in variants]
 
     columns = {
@@ -50,7 +50,7 @@ def describe(facts: Mapping[str, Any]) -> str:
     if facts["max_loss"] is not None:
         method += f" Speeds within {TIE - 1:.0%} count as equal, and the smaller loss then wins."
     first, *others = _verdict(facts)
-    table = text.table(zip(*columns.values(), strict=True), list(columns))
+    table = text.table(columns)
     code = facts["path"] and f"Wrote it. Load it with sparsekit.from_pretrained({facts['path']!r})."
     notes = text.lines([*others, LOSS, method, text.NO_LABELS])
     return text.blocks([text.paragraph(first), table, code, notes])

@@ -73,39 +73,36 @@ def _headline(facts: Mapping[str, Any]) -> str:
 
 
 def _table(plans: Sequence[Mapping[str, Any]]) -> str:
-    ratios = ["speedup", "speedup_over_best_dense", "speedup_over_dense_int8"]
-    rows = [
-        [
-            f"{plan['rows']:,}",
-            text.duration(plan["seconds"]),
-            *(text.ratio(plan.get(name)) for name in ratios),
-            text.threshold(plan["break_even_sparsity"]),
-        ]
-        for plan in plans
-        if plan["seconds"] is not None
-    ]
-    headers = ["rows", "time", "vs F.linear", "vs best dense", "vs dense int8", "beats dense from"]
-    return text.table(rows, headers, left=()) if rows else ""
+    plans = [plan for plan in plans if plan["seconds"] is not None]
+    columns = {
+        "rows": text.column(plans, "rows", text.number),
+        "time": text.column(plans, "seconds", text.duration),
+        "vs F.linear": text.column(plans, "speedup", text.ratio),
+        "vs best dense": text.column(plans, "speedup_over_best_dense", text.ratio),
+        "vs dense int8": [text.ratio(plan.get("speedup_over_dense_int8")) for plan in plans],
+        "beats dense from": text.column(plans, "break_even_sparsity", text.threshold),
+    }
+    return text.table(columns, left=()) if plans else ""
 
 
 def _describe_plan(plan: Mapping[str, Any]) -> str:
     verdict = f"{text.plural(plan['rows'], 'row')}: {plan['backend']}: {plan['reason']}."
     if plan["seconds"] is None:
         return text.paragraph(verdict)
-    rows = [
-        [
-            each["backend"],
-            text.duration(each["seconds"]),
-            f"{each['error']:.0%}",
-            text.ratio(each["speedup"]),
-            text.size(each["nbytes"]),
-            each["basis"],
-            "chosen" if each["backend"] == plan["backend"] else "held" if each["held"] else "",
-        ]
-        for each in plan["candidates"]
-    ]
-    headers = ["backend", "time", "+/-", "vs F.linear", "bytes", "figure is", ""]
-    return f"{text.paragraph(verdict)}\n{text.table(rows, headers, left=(0, 5, 6))}"
+    entries = plan["candidates"]
+    columns = {
+        "backend": text.column(entries, "backend"),
+        "time": text.column(entries, "seconds", text.duration),
+        "+/-": text.column(entries, "error", "{:.0%}".format),
+        "vs F.linear": text.column(entries, "speedup", text.ratio),
+        "bytes": text.column(entries, "nbytes", text.size),
+        "figure is": text.column(entries, "basis"),
+        "": [
+            "chosen" if each["backend"] == plan["backend"] else "held" if each["held"] else ""
+            for each in entries
+        ],
+    }
+    return f"{text.paragraph(verdict)}\n{text.table(columns, left=(0, 5, 6))}"
 
 
 def facts(subject: Any, request: Request) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """What a report says of the whole model, and not only of its layers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from . import text
 from .layers import NOTICEABLE
-
-Group = tuple[str, Sequence[Mapping[str, Any]]]  # a label, and the layers that it stands for
 
 
 def headline(facts: Mapping[str, Any]) -> str:
@@ -50,30 +48,6 @@ def coverage(facts: Mapping[str, Any]) -> list[str]:
 
 def is_timed(facts: Mapping[str, Any]) -> bool:
     return "seconds" in (facts.get("whole_model") or {})
-
-
-def table(groups: Sequence[Group]) -> str:
-    """Each group's rows, share of the stock time, and gain, on the example."""
-    rows = []
-    for label, group in groups:
-        counts = sorted({plan["rows"] for layer in group for plan in layer["plans"]})
-        before, after, share = (
-            sum(layer[name] for layer in group)
-            for name in ("stock_seconds", "seconds", "time_share")
-        )
-        if counts:
-            rows.append(
-                [
-                    label,
-                    "{}x{}".format(*group[0]["shape"]),
-                    text.percent(sum(layer["sparsity"] for layer in group) / len(group)),
-                    " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]])),
-                    f"{share:.1%}",
-                    text.ratio(before / after if group[0]["status"] != "left" and after else None),
-                ]
-            )
-    headers = ["layer", "shape", "zeros", "rows", "of the time", "gain"]
-    return text.narrow_table(rows, headers) if rows else "No layer was called."
 
 
 def _milliseconds(seconds: float) -> str:
