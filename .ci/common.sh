@@ -26,6 +26,7 @@ foreign_wheels() {
   local torch=$2
   shift 2
   "${pip[@]}" "$@" -c "$checkout/constraints.txt" numpy scipy numba tabulate safetensors \
-    platformdirs tqdm pytest hypothesis filelock fsspec jinja2 networkx sympy typing_extensions
+    platformdirs tqdm psutil pytest hypothesis filelock fsspec jinja2 networkx sympy \
+    typing_extensions
   "${pip[@]}" "$@" --no-deps "torch==$torch"
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for dense too: a level field
 
+import psutil
 import torch
 from tabulate import tabulate
 from torch import Tensor, nn
@@ -88,6 +89,17 @@ def check(y: Any, x: Tensor, weight: Tensor, what: str) -> None:
 
 def race(calls: Mapping[Any, Call], rounds: int = 11, slot: float = 0.005) -> dict[Any, float]:
     return {name: timing.seconds for name, timing in Timer(rounds, slot, 0).race(calls).items()}
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_bytes() -> float:
+    """NaN except on Linux, where psutil does not tell it."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else float("nan")
 
 
 def result_path(name: str, suffix: str, hardware: str | None = None) -> Path:

@@ -3,10 +3,9 @@
 import argparse
 import copy
 import multiprocessing
-import re
 import tempfile
-from pathlib import Path
 
+import common
 import torch
 import transformers
 from torch import nn
@@ -87,7 +86,7 @@ def memory(model: nn.Module, names, memory_budget: float, tokens: int) -> dict[s
 
 def _memory(kind, folder, device, variant, memory_budget, tokens):
     sk.warm_up(sk.prepare(torch.eye(64), backend="numba"))  # the libraries are not the model's
-    start = _resident("VmRSS")
+    start = common.resident_bytes()
     model = make(variant, kind.from_pretrained(folder).to(device), memory_budget)
     with torch.no_grad():
         model(torch.ones(1, tokens, dtype=torch.int64, device=device))
@@ -95,15 +94,8 @@ def _memory(kind, folder, device, variant, memory_budget, tokens):
     if device.type != "cpu":
         peak, held = torch.accelerator.max_memory_allocated(), torch.accelerator.memory_allocated()
     else:
-        peak, held = _resident("VmHWM") - start, _resident("VmRSS") - start
+        peak, held = common.peak_resident_bytes() - start, common.resident_bytes() - start
     return {"peak MB": peak / 1e6, "held MB": held / 1e6}
-
-
-def _resident(field: str) -> float:
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return float("nan")
-    return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) * 1024.0
 
 
 def gpu_variants(model: nn.Module, ways: dict[str, dict]) -> tuple[dict, dict[str, dict]]:

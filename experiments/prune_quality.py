@@ -10,7 +10,6 @@ so quality is judged on the second half of FILE. Each measurement of memory has 
 import argparse
 import copy
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ import warnings
 from pathlib import Path
 
 import common
+import psutil
 import texts
 import torch
 import transformers
@@ -38,16 +38,18 @@ def afresh(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1.024e-3
+def private_megabytes():
+    memory = psutil.Process().memory_info()
+    return (memory.rss - memory.shared) / 1e6
 
 
 def costs_of_pruning(model, sparsity, data, method):
     """The seconds, and how far the process grew beyond the model, which must be resident."""
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before, start = common.resident_bytes(), time.perf_counter()
     sk.prune(model, sparsity, data, method=method)
-    return {"seconds": time.perf_counter() - start, "further MB": megabytes("VmHWM") - before}
+    seconds, further = time.perf_counter() - start, common.peak_resident_bytes() - before
+    return {"seconds": seconds, "further MB": further / 1e6}
 
 
 def load_decoder():
@@ -121,12 +123,12 @@ def cost(_):
 
 def one_load(folder, is_stock):
     kind, load, warm_up = transformers.LlamaForCausalLM, sk.from_pretrained, sk.warm_up
-    before, start = megabytes("RssAnon"), time.perf_counter()
+    before, start = private_megabytes(), time.perf_counter()
     if is_stock:
         model = kind.from_pretrained(folder)
     else:
         warm_up(model := load(folder))
-    seconds, private = time.perf_counter() - start, megabytes("RssAnon") - before
+    seconds, private = time.perf_counter() - start, private_megabytes() - before
     layers = [each for each in model.modules() if isinstance(each, sk.SparseLinear)]
     table = model.get_input_embeddings().weight
     return seconds, private, sum(each.nbytes for each in layers if each.weight is not table) / 1e6

@@ -84,11 +84,11 @@ def unbind_thread() -> None:
 @functools.cache
 def memory_bytes() -> int | None:
     """The most memory that this process can have: the machine's, or its container's."""
-    if sys.platform == "win32":
-        return windows.memory_bytes()
+    import psutil  # type: ignore[import-untyped]  # late, since few calls need it
+
     try:
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (OSError, ValueError):
+        physical = psutil.virtual_memory().total
+    except OSError:  # a sandbox may hide /proc
         return None
     return min([physical, *_cgroup_limits()])
 

@@ -21,17 +21,6 @@ class _Cache(ctypes.Structure):
     )
 
 
-class _Memory(ctypes.Structure):
-    """MEMORYSTATUSEX."""
-
-    _fields_ = (
-        ("length", ctypes.c_uint32),
-        ("load", ctypes.c_uint32),
-        ("physical", ctypes.c_uint64),
-        ("_others", ctypes.c_uint64 * 6),
-    )
-
-
 def _kernel32() -> Any:
     return ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
 
@@ -51,11 +40,6 @@ def caches() -> dict[str, int]:
         and each.type != _INSTRUCTION_CACHE
         and each.level in (1, 2, 3)
     }
-
-
-def memory_bytes() -> int | None:
-    status = _Memory(length=ctypes.sizeof(_Memory))
-    return status.physical if _kernel32().GlobalMemoryStatusEx(ctypes.byref(status)) else None
 
 
 def loaded_library(name: str) -> ctypes.CDLL | None:
