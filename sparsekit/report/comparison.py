@@ -54,7 +54,7 @@ def compare(reference: nn.Module, model: nn.Module, data: Iterable[Batch]) -> Re
         "output_varies": distance.can_tell,
         **distance.to_dict(),
     }
-    return Report(facts, describe)
+    return Report(facts, describe(facts))
 
 
 def _check_apart(reference: nn.Module, model: nn.Module) -> None:

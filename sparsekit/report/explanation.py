@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from torch import nn
@@ -21,14 +20,19 @@ from . import checkpoint, model, overview, weight
 class Report:
     """Print it, or take `to_dict()` for the same facts as JSON-ready data."""
 
-    def __init__(self, facts: dict[str, Any], describe: Callable[[Mapping[str, Any]], str]) -> None:
-        self._facts, self._describe = facts, describe
+    def __init__(self, facts: dict[str, Any], text: str) -> None:
+        self._facts, self._text = facts, text
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Versions 0.1.0 and 0.2.0 pickled a function of the facts in place of the text."""
+        self._facts = state["_facts"]
+        self._text = state["_text"] if "_text" in state else state["_describe"](self._facts)
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._facts)
 
     def __str__(self) -> str:
-        return self._describe(self._facts)
+        return self._text
 
     __repr__ = __str__
 
@@ -57,12 +61,15 @@ def explain(
     if example is not None and not isinstance(subject, nn.Module):
         raise InvalidValueError("an example needs a model to run it; load the model, and pass that")
     if isinstance(subject, str | os.PathLike):
-        return Report(checkpoint.facts(subject, request, checkpoint.Supposing()), overview.describe)
+        facts = checkpoint.facts(subject, request, checkpoint.Supposing())
+        return Report(facts, overview.describe(facts))
     if isinstance(subject, nn.Module) and (example is not None or not _is_linear(subject)):
-        return Report(model.facts(subject, request, example), overview.describe)
+        facts = model.facts(subject, request, example)
+        return Report(facts, overview.describe(facts))
     if include is not None or exclude is not None:
         raise InvalidValueError("include and exclude choose among a model's layers; leave them out")
-    return Report(weight.facts(subject, request), weight.describe)
+    facts = weight.facts(subject, request)
+    return Report(facts, weight.describe(facts))
 
 
 def _is_linear(module: nn.Module) -> bool:
