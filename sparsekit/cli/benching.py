@@ -17,6 +17,7 @@ from ..planned import problem_of
 from ..planning.measuring import check_room, has_room
 from ..report import benchmark, matrix_benchmark, text
 from ..report.matrix import could_be_a_layer
+from ..report.weight import problem_facts
 from ..weights import synthetic
 from ..weights.matrix import DenseMatrix, SparseMatrix, as_matrix
 
@@ -63,7 +64,7 @@ def _of_a_matrix(
     if is_layer and has_room(matrix.shape, max(options.rows)):
         found = benchmark.benchmark(DenseMatrix(matrix.to_dense()), options, progress)
     else:
-        found = benchmark.without_results(problem)
+        found = problem_facts(problem) | {"results": [], "refusals": {}}
     return found | {"matmul": matrix_benchmark.benchmark(matrix, options, progress)}
 
 

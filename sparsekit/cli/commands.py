@@ -24,6 +24,14 @@ class Outcome(NamedTuple):
     status: int = 0
 
 
+def set_up(arguments: Namespace) -> None:
+    """Act on the flags that commands share."""
+    if plot := getattr(arguments, "plot", None):
+        _check_plot(plot)
+    if isinstance(threads := getattr(arguments, "threads", None), int):  # calibrate takes a list
+        torch.set_num_threads(threads)
+
+
 def info(_: Namespace) -> Outcome:
     facts = environment.environment()
     return Outcome(facts, environment.describe(facts))
@@ -51,9 +59,6 @@ def cache(arguments: Namespace) -> Outcome:
 def explain(arguments: Namespace) -> Outcome:
     dtype = arguments.dtype and getattr(torch, arguments.dtype)
     supposing = Supposing(dtype, devices.checked(arguments.device), arguments.if_sparsity)
-    if arguments.plot:
-        _check_plot(arguments.plot)
-    _set_threads(arguments.threads)
     facts = checkpoint.facts(arguments.path, Request(_given(arguments)), supposing)
     if arguments.plot:
         overview.plot(facts, arguments.plot)
@@ -61,9 +66,6 @@ def explain(arguments: Namespace) -> Outcome:
 
 
 def prune(arguments: Namespace) -> Outcome:
-    if arguments.plot:
-        _check_plot(arguments.plot)
-    _set_threads(arguments.threads)
     facts = pruning.run(arguments)
     if arguments.plot:
         tradeoff.plot(facts, arguments.plot)
@@ -79,7 +81,7 @@ def compress(arguments: Namespace) -> Outcome:
         f"Wrote {text.plural(facts['tensors'], 'tensor')} to {facts['path']}: "
         f"{text.size(facts['nbytes'])}, {share:.2f} of their dense size."
     )
-    return Outcome(facts, "\n".join(map(text.paragraph, [done, *facts["notes"]])))
+    return Outcome(facts, text.lines([done, *facts["notes"]]))
 
 
 def _given(arguments: Namespace) -> Given:
@@ -88,22 +90,14 @@ def _given(arguments: Namespace) -> Given:
     return checked({name: value for name, value in flags.items() if value is not None})
 
 
-def _set_threads(count: int | None) -> None:
-    if count:
-        torch.set_num_threads(count)
-
-
 def bench(arguments: Namespace) -> Outcome:
     options = Options().updated(_given(arguments))
-    _set_threads(arguments.threads)
     facts = benching.facts(arguments, options)
     status = 1 if benching.wrong_results(facts) else 0
     return Outcome(facts, benching.describe(facts, arguments.verbose), status)
 
 
 def calibrate(arguments: Namespace) -> Outcome:
-    if arguments.plot:
-        _check_plot(arguments.plot)
     profile = run.calibrate(
         effort=arguments.effort,
         device=arguments.device,

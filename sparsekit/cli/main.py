@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings(), naming_lack_of_memory():
             warnings.showwarning = _show_warning
+            commands.set_up(arguments)
             outcome = getattr(commands, arguments.command)(arguments)
         print(json.dumps(outcome.facts, indent=2) if arguments.json else outcome.text, flush=True)
         return outcome.status

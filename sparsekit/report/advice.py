@@ -1,5 +1,6 @@
 """How a report on many layers starts: a plain sentence, a small table, and what to run."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ def headline(facts: Facts) -> str:
     if not totals:
         return "No time can be predicted for any of these layers."
     layers = "linear layers" if not _has_convolutions(facts) else "layers"
-    speed = f"{text.span(total['speedup'] for total in totals)} the speed of stock PyTorch"
+    span = text.span(total["speedup"] for total in totals)
+    speed = f"{span} the speed of stock PyTorch"
     gains = any(total["speedup"] >= NOTICEABLE for total in totals)
     if counts["dense for now"]:
         return f"Some converted layers run dense for now (the end says why), so expect {speed}."
@@ -30,17 +32,15 @@ def headline(facts: Facts) -> str:
             f"run at {gain:.1f}x the speed of stock PyTorch, for {text.rows_of(rows)}."
         )
     if facts.get("if_pruned") and "gpu" not in totals[0] and (in_int8 := _dense_int8(totals)):
-        as_it_is = f", and {text.span(total['speedup'] for total in totals)} without" * gains
+        as_it_is = f", and {span} without" * gains
         return (
             f"This model is not pruned, so try int8: its {layers} should run at "
             f"{text.span(in_int8)} the speed of stock PyTorch with that{as_it_is}."
         )
     if not gains:
         return f"Leave this model as it is, or prune it further: its {layers} would be no faster."
-    share = f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}"
-    if counts["to convert"]:
-        return f"Convert this model: its {layers} should run at {speed}, and hold {share}."
-    return f"This model is converted: its {layers} should run at {speed}, and hold {share}."
+    verdict = "Convert this model" if counts["to convert"] else "This model is converted"
+    return f"{verdict}: its {layers} should run at {speed}, and hold {text.saving(facts)}."
 
 
 def _freezing(facts: Facts) -> tuple[float, int | None, str | None] | None:
@@ -124,7 +124,7 @@ def remarks(facts: Facts) -> list[str]:
     if not (facts.get("if_pruned") or max(gains) >= NOTICEABLE):
         lines.append(f"The zeros bring nothing here{_why_not(facts)}")
     if totals[0]["rows"] is not None:
-        lines.append("Rows are the tokens or samples in one call; generating text is 1 row.")
+        lines.append(text.ROWS)
     if totals[0]["rows"] is not None and _has_convolutions(facts):
         lines.append(
             "A convolution's rows are the positions of its output. With no example, each is taken "
@@ -140,3 +140,49 @@ def _why_not(facts: Facts) -> str:
         name, zeros = costliest["name"], text.percent(costliest["sparsity"])
         return f": the time goes to layers such as {name}, which has {zeros} zeros."
     return "."
+
+
+def timed_headline(facts: Facts) -> str:
+    """The first sentence, for a model that was timed on an example."""
+    whole = facts["whole_model"]
+    before, after = (_milliseconds(whole[name]) for name in ("stock_seconds", "seconds"))
+    verdict = "This model is converted"
+    if not any(layer["status"] != "left" for layer in facts["layers"]):
+        verdict = "Leave this model as it is"
+    elif any(layer["status"] == "to convert" for layer in facts["layers"]):
+        verdict = "Convert this model" if whole["speedup"] >= NOTICEABLE else "Expect little gain"
+    return (
+        f"{verdict}: the whole of it runs at {text.ratio(whole['speedup'])} the speed of stock "
+        f"PyTorch on this example, {after} in place of {before}."
+    )
+
+
+def coverage(facts: Facts) -> list[str]:
+    """How much of the model gains. A lone weight has no such lines, nor has 0.1.0's report."""
+    whole = facts.get("whole_model")
+    if whole is None:
+        return []
+    share = f"{whole['covered']:.0%} of this model's weights, embeddings aside"
+    if not is_timed(facts):
+        if whole["covered"] == 0:
+            return [f"Converting covers {share}, so the whole model gains nothing."]
+        return [
+            f"Converting covers {share}. The whole model gains less than these layers do; to time "
+            "it, call sparsekit.explain(model, example=batch)."
+        ]
+    layers = [each for each in facts["layers"] if each["status"] != "left"]
+    how = "Both forms were timed just now."
+    if whole["basis"] != "measured":
+        how = "One form was timed just now, and the other is predicted from it, layer by layer."
+    return [
+        f"Converting covers {share}, and {sum(each['time_share'] for each in layers):.0%} of its "
+        f"time in stock PyTorch. {how}"
+    ]
+
+
+def is_timed(facts: Facts) -> bool:
+    return "seconds" in (facts.get("whole_model") or {})
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{max(0, 2 - int(math.log10(seconds * 1e3) // 1))}f} ms"

@@ -25,10 +25,11 @@ from ..planning.measuring import Contest, in_turn, operands, with_copies
 from ..planning.planner import Selection
 from ..weights import quantized
 from ..weights.formats import INT8
-from ..weights.matrix import DenseMatrix, Matrix, dtype_name, format_of
+from ..weights.matrix import DenseMatrix, Matrix, format_of
 from ..weights.numerics import Reference
 from . import crossover, gpu, text
 from .gpu_benchmark import OnAGpu, call_in_turn
+from .weight import problem_facts, refusals
 
 SECONDS = 3.0  # to aim at, for each row count
 ROUNDS = 15
@@ -46,7 +47,6 @@ def benchmark(
     source = Source(matrix)
     estimator, selection = decide(source, options)
     problem, dense = estimator.problem, matrix.to_dense()
-    reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     prepared = {}
     for backend in planner.contenders(problem):
         progress(f"packing for {backend.name}")
@@ -113,8 +113,7 @@ def benchmark(
         )
         if on_a_gpu:
             on_a_gpu.add_to(results[-1], timings)
-    refusals = {name: reason for name, reason in reasons.items() if reason}
-    return without_results(problem) | {"results": results, "refusals": refusals}
+    return problem_facts(problem) | {"results": results, "refusals": refusals(problem)}
 
 
 def _with_copies(planned: PlannedWeight) -> list[PlannedWeight]:
@@ -129,18 +128,6 @@ def _with_copies(planned: PlannedWeight) -> list[PlannedWeight]:
         PlannedWeight({backend.layout: each}, estimator, selection, planned.options)
         for each in with_copies(planned.stored[backend.layout], backend, estimator.problem)
     ]
-
-
-def without_results(problem: Problem) -> dict[str, Any]:
-    return {
-        "structure": problem.structure.to_dict(),
-        "dtype": dtype_name(problem.dtype),
-        "quantize": problem.quantize,
-        "device": problem.hardware,
-        "threads": problem.threads,
-        "results": [],
-        "refusals": {},
-    }
 
 
 def _alternatives(

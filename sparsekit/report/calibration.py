@@ -125,7 +125,7 @@ def describe(facts: Mapping[str, Any], is_verbose: bool) -> str:
     has_gpu = any("speedups" in each for each in sections)
     errors = [each["held_out_error"] for each in sections]
     about = [
-        "Rows are the tokens or samples in one call; generating text is 1 row.",
+        text.ROWS,
         "To pay is to run a tenth faster than the same weight would with no zeros. The figures are "
         "for a {}x{} layer of a large model.".format(*facts["shape"])
         + " On a GPU it is {}x{}, in eager calls.".format(*GPU_SHAPE) * has_gpu,

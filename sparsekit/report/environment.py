@@ -45,12 +45,7 @@ def environment() -> dict[str, Any]:
             "path": place and str(place),
             "probed": list(probed.sections()),
             "calibrated": [
-                {
-                    "device": s.device,
-                    "dtype": s.dtype,
-                    "threads": s.threads,
-                    "held_out_error": s.held_out_error,
-                }
+                {key: getattr(s, key) for key in ("device", "dtype", "threads", "held_out_error")}
                 for s in (profile.sections if profile else ())
             ],
         },

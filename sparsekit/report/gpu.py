@@ -1,7 +1,7 @@
 """What reports add on a GPU: figures for eager calls and for CUDA graphs, beside dense int8."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backends.registry import DENSE
@@ -43,17 +43,22 @@ def predicted(
     return {"gpu": times}
 
 
-def total(plans: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, Times]:
+def total(plans: Sequence[tuple[Mapping[str, Any], float]]) -> dict[str, Times]:
     """The key "gpu" for some plans together, if they all have it. Each comes with its uses."""
-    layers = [(plan.get("gpu"), uses) for plan, uses in plans]
-
-    def summed(mode: str, figure: str) -> float | None:
-        parts = [(own[mode][figure], uses) for own, uses in layers if own]
-        return None if any(each is None for each, _ in parts) else sum(t * n for t, n in parts)
-
-    if not all(own for own, _ in layers):
+    if not all("gpu" in plan for plan, _ in plans):
         return {}
-    return {"gpu": {mode: {name: summed(mode, name) for name in FIGURES} for mode in MODES}}
+    times = {}
+    for mode in MODES:
+        own = [(plan["gpu"][mode], uses) for plan, uses in plans]
+        times[mode] = {figure: summed(own, figure) for figure in FIGURES}
+    return {"gpu": times}
+
+
+def summed(plans: Sequence[tuple[Mapping[str, Any], float]], figure: str) -> float | None:
+    """One figure of some plans, each times its uses; None if any of them lacks it."""
+    if any(plan.get(figure) is None for plan, _ in plans):
+        return None
+    return sum(plan[figure] * uses for plan, uses in plans)
 
 
 def gain(times: Times, mode: str, figure: str = "seconds") -> float | None:

@@ -189,9 +189,7 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         sum(plan[f"{kind}seconds"] * calls for plan, calls in plans)
         for kind in ("", "stock_", "best_dense_", "unpruned_")
     )
-    in_int8 = [(plan.get("dense_int8_seconds"), calls) for plan, calls in plans]
-    can_round = all(time is not None for time, _ in in_int8)
-    int8 = sum(time * uses for time, uses in in_int8) if can_round else None
+    int8 = gpu.summed(plans, "dense_int8_seconds")
     return {
         "seconds": seconds,
         "speedup": stock / seconds,

@@ -1,6 +1,6 @@
 """The report on `a @ b` for a matrix that arrived sparse, beside scipy and torch CSR."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..backends.contract import Problem, is_beyond_layers
@@ -68,11 +68,14 @@ def holds(nbytes: int, facts: Mapping[str, Any]) -> str:
     return f"Holds {text.size(nbytes)}, {nbytes / facts['csr_nbytes']:.2f} of its size in CSR."
 
 
+def gains_over_peers(products: Iterable[Mapping[str, Any]]) -> list[float]:
+    """Each product's speed-up over the faster of scipy and torch CSR, where either can run it."""
+    both = [(each["speedup_over_scipy"], each["speedup_over_torch_csr"]) for each in products]
+    return [min(filter(None, pair)) for pair in both if any(pair)]
+
+
 def headline(facts: Mapping[str, Any]) -> str:
-    """What `a @ b` would gain over the faster of scipy and torch CSR."""
-    peers = ("speedup_over_scipy", "speedup_over_torch_csr")
-    known = [[plan[peer] for peer in peers if plan[peer]] for plan in facts["plans"]]
-    gains = [min(own) for own in known if own]
+    gains = gains_over_peers(facts["plans"])
     if not gains:
         return "No time can be predicted for products with this matrix."
     verdict = "Prepare this matrix" if min(gains) >= 1 else "Prepare it only for some widths of b"
@@ -102,7 +105,3 @@ def table(facts: Mapping[str, Any]) -> str:
         "backend": text.column(plans, "backend"),
     }
     return text.table(columns, left=(4, 5))
-
-
-def bases(facts: Mapping[str, Any]) -> list[str]:
-    return [plan["basis"] for plan in facts["plans"]]

@@ -1,7 +1,6 @@
 """Time `a @ b` for a matrix that arrived sparse, beside scipy and torch CSR, and check each."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from ..weights.matrix import SparseMatrix, dtype_name
 from ..weights.numerics import SparseReference
 from . import text
 from .benchmark import ROUNDS, SECONDS
+from .matrix import gains_over_peers
 
 PREPARED, RAW, SCIPY, TORCH = "prepared", "unprepared", "scipy", "torch CSR"
 FEWEST_ROUNDS = 3
@@ -67,10 +67,8 @@ def _by_torch(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _race(calls: Mapping[str, Callable[[], Any]], reference: SparseReference) -> dict[str, Any]:
     correct = {name: reference.accepts(torch.as_tensor(call())) for name, call in calls.items()}
-    start = time.perf_counter()
-    for call in calls.values():
-        call()
-    rounds = min(max(int(SECONDS / (time.perf_counter() - start)), FEWEST_ROUNDS), ROUNDS)
+    once = sum(map(Timer().seconds, calls.values()))
+    rounds = min(max(int(SECONDS / once), FEWEST_ROUNDS), ROUNDS)
     timings = Timer(rounds, retries=int(rounds == ROUNDS)).race(calls)
 
     def over(peer: str, name: str) -> float | None:
@@ -91,8 +89,7 @@ def _race(calls: Mapping[str, Callable[[], Any]], reference: SparseReference) ->
 
 
 def headline(facts: Mapping[str, Any]) -> str:
-    known = [list(filter(None, _gains(result))) for result in facts["results"]]
-    gains = [min(own) for own in known if own]
+    gains = gains_over_peers(map(_prepared, facts["results"]))
     if not gains:
         return "Neither scipy nor torch CSR can multiply this matrix, so only sparsekit was timed."
     return (
@@ -103,10 +100,6 @@ def headline(facts: Mapping[str, Any]) -> str:
 
 def _prepared(result: Mapping[str, Any]) -> Mapping[str, Any]:
     return next(each for each in result["products"] if each["name"] == PREPARED)
-
-
-def _gains(result: Mapping[str, Any]) -> list[float | None]:
-    return [_prepared(result)[f"speedup_over_{peer}"] for peer in ("scipy", "torch_csr")]
 
 
 def table(facts: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
-from . import advice, gpu, matrix, text, whole_model
+from . import advice, gpu, matrix, text
 from .layers import total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
@@ -33,7 +33,7 @@ def describe(facts: Mapping[str, Any]) -> str:
         + matrix.holds(layer["nbytes"], products),
         *facts["notes"],
         text.NO_GRAD,
-        *text.basis_note(matrix.bases(products)),
+        *text.basis_note(plan["basis"] for plan in products["plans"]),
     ]
     parts = [text.paragraph(matrix.headline(products)), matrix.table(products)]
     parts += [f"To prepare it: {text.printable(facts['code'])}", text.lines(about)]
@@ -49,10 +49,10 @@ def _describe_layers(facts: Mapping[str, Any]) -> str:
     groups, steps = _folded(facts["layers"]), "\n".join(advice.steps(facts))
     planned = [group for group in groups if any(layer["plans"] for layer in group.layers)]
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
-    about = [_holding(facts), *whole_model.coverage(facts), _left_out(facts), text.NO_GRAD]
+    about = [_holding(facts), *advice.coverage(facts), _left_out(facts), text.NO_GRAD]
     about += text.basis_note(bases)
-    if whole_model.is_timed(facts):
-        parts = [text.paragraph(whole_model.headline(facts)), _timed_table(planned)]
+    if advice.is_timed(facts):
+        parts = [text.paragraph(advice.timed_headline(facts)), _timed_table(planned)]
         parts += [gpu.table(facts["totals"]), steps]
         parts.append(text.lines([*facts["notes"], *about]))
     else:
@@ -78,10 +78,7 @@ def _holding(facts: Mapping[str, Any]) -> str:
     line += f" ({', '.join(f'{count:,} {status}' for status, count in counts.items())})"
     if not facts["totals"]:
         return f"{line}."
-    return (
-        f"{line}, with {text.percent(facts['sparsity'])} zeros, hold "
-        f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}."
-    )
+    return f"{line}, with {text.percent(facts['sparsity'])} zeros, hold {text.saving(facts)}."
 
 
 def _left_out(facts: Mapping[str, Any]) -> str:

@@ -14,7 +14,15 @@ WIDTH = 100
 NO_GRAD = (
     "Times are for torch.no_grad(). With gradients on, each call takes some microseconds more."
 )
+ROWS = "Rows are the tokens or samples in one call; generating text is 1 row."
 NO_LABELS = "No labels were used: this tells how far the outputs moved, not whether they are right."
+_CALIBRATE = "Run `sparsekit calibrate`."
+_BASIS_NOTES = {
+    "default": f"Not calibrated: this uses conservative default prices. {_CALIBRATE}",
+    "probed": f"Not calibrated: this uses default prices, scaled by a quick timing. {_CALIBRATE}",
+    "estimated": f"Estimated: this dtype or thread count was not calibrated. {_CALIBRATE}",
+    "similar": "Some layers were not timed themselves: they take the timings of a similar weight.",
+}
 
 
 def duration(seconds: float | None) -> str:
@@ -29,6 +37,11 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{_three_digits(count / scale)} {unit}"
     return f"{count:.0f} B"
+
+
+def saving(facts: Mapping[str, Any]) -> str:
+    """What some weights hold, beside their dense size."""
+    return f"{size(facts['nbytes'])} in place of {size(facts['dense_nbytes'])}"
 
 
 def number(count: int | None) -> str:
@@ -141,21 +154,9 @@ def refusals(reasons: Mapping[str, str]) -> list[str]:
 
 
 def basis_note(bases: Iterable[str]) -> list[str]:
+    """The note on the least certain of these bases, if it needs one."""
     found = set(bases)
-    if "default" in found:
-        return ["Not calibrated: this uses conservative default prices. Run `sparsekit calibrate`."]
-    if "probed" in found:
-        return [
-            "Not calibrated: this uses default prices, scaled by a quick timing. "
-            "Run `sparsekit calibrate`."
-        ]
-    if "estimated" in found:
-        return [
-            "Estimated: this dtype or thread count was not calibrated. Run `sparsekit calibrate`."
-        ]
-    if "similar" in found:
-        return ["Some layers were not timed themselves: they take the timings of a similar weight."]
-    return []
+    return [note for basis, note in _BASIS_NOTES.items() if basis in found][:1]
 
 
 def printable(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..backends.contract import Problem
 from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
 from ..host.modes import unwatched
@@ -43,18 +44,18 @@ def describe(facts: Mapping[str, Any]) -> str:
             matrix.summary(structure["shape"], structure["nnz"], facts["dtype"]),
             f"{matrix.holds(facts['nbytes'], products)} {place}",
         ]
-        bases, details = matrix.bases(products), []
+        plans, details = products["plans"], []
     else:
         share = facts["nbytes"] / max(facts["dense_nbytes"], 1)
         about = [
             text.weight_summary(structure, facts["dtype"], facts.get("quantize")),
             f"Holds {text.size(facts['nbytes'])}, {share:.2f} of dense. {place}",
         ]
-        bases = [plan["basis"] for plan in facts["plans"]]
+        plans = facts["plans"]
         details = [f"As a layer's weight:\n{_table(facts['plans'])}"] if products else []
         details.append(f"The backends, on the layout {' + '.join(facts['layouts'])}:")
         details += [*map(_describe_plan, facts["plans"]), *text.refusals(facts["refusals"])]
-    about += [*facts["notes"], text.NO_GRAD, *text.basis_note(bases)]
+    about += [*facts["notes"], text.NO_GRAD, *text.basis_note(plan["basis"] for plan in plans)]
     return text.blocks([*parts, text.lines(about), *details])
 
 
@@ -62,7 +63,7 @@ def _headline(facts: Mapping[str, Any]) -> str:
     gains = [plan["speedup"] for plan in facts["plans"] if plan["seconds"] is not None]
     if not gains:
         return "No time can be predicted for this weight here; the end says why."
-    sizes = f"{text.size(facts['nbytes'])} in place of {text.size(facts['dense_nbytes'])}"
+    sizes = text.saving(facts)
     if max(gains) < NOTICEABLE <= (best := gpu.best_in_graph(facts["plans"]))[0]:
         return (
             f"Expect no gain unless it is frozen for {text.plural(best[1] or 0, 'row')}: in a CUDA "
@@ -153,29 +154,37 @@ def _facts(
     notes: list[str],
 ) -> dict[str, Any]:
     problem = estimator.problem
-    reasons = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
     if selection.over_budget:
         notes = [
             *notes,
             f"No layout fits memory_budget={options.memory_budget:g}; this is the smallest.",
         ]
-    structure = problem.structure.to_dict()
-    found = {
-        "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
-        "dtype": dtype_name(problem.dtype),
-        "quantize": problem.quantize,
-        "device": problem.hardware,
-        "threads": problem.threads,
+    found = problem_facts(problem) | {
         "layouts": [layout.name for layout in selection.layouts],
         "nbytes": nbytes,
         "dense_nbytes": problem.dense_bytes,
         "notes": notes,
         "plans": [_plan(estimator, selection, options, count) for count in rows],
-        "refusals": {name: reason for name, reason in reasons.items() if reason},
+        "refusals": refusals(problem),
     }
     if problem.is_matrix:
         found["matmul"] = matrix.facts(estimator, selection, options, rows)
     return found
+
+
+def problem_facts(problem: Problem) -> dict[str, Any]:
+    structure = problem.structure.to_dict()
+    return {
+        "structure": {k: list(v) if isinstance(v, tuple) else v for k, v in structure.items()},
+        "dtype": dtype_name(problem.dtype),
+        "quantize": problem.quantize,
+        "device": problem.hardware,
+        "threads": problem.threads,
+    }
+
+
+def refusals(problem: Problem) -> dict[str, str]:
+    return {name: why for name, backend in BACKENDS.items() if (why := backend.refusal(problem))}
 
 
 def _plan(
