@@ -14,9 +14,9 @@ from statistics import geometric_mean
 import common
 import torch
 
+from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import as_matrix
 from sparsekit.weights.numerics import Reference
-from sparsekit.weights.quantized import quantized
 
 MANY = [((3072, 768), 128), ((1024, 4096), 96), ((2304, 1536), 400)]
 FEW_SHAPE, FEW_ROWS = (5632, 2048), (1, 4, 16)
@@ -41,7 +41,7 @@ def one_dnn(codes, scales, bias, x):
 
 def library_calls(weight, x, copies):
     """Each of torch's int8 products that this build and CPU have."""
-    matrix, calls = quantized(as_matrix(weight)), {}
+    matrix, calls = quantized(as_matrix(weight), "int8"), {}
     operands = matrix.dense_codes, matrix.scales.clamp(min=1e-30), common.bias_for(weight), x
     for make in (dynamic, one_dnn):
         try:

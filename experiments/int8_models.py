@@ -31,7 +31,7 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer, summarise
-from sparsekit.weights import quantized
+from sparsekit.weights.formats import quantized
 
 ENCODER, DECODER = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODELS = [DECODER, "distilbert/distilgpt2", "openai-community/gpt2"]

@@ -66,7 +66,7 @@ def _with_pattern(packed: PlannedWeight) -> tuple[Pattern, Tensor]:
             problem = packed.estimator.problem
             if refusal := too_large(problem):
                 raise UnsupportedError(f"this needs the weight in CSR, but {refusal}; split it")
-            stored = TORCH_CSR.layout.pack(Source(packed.to_matrix()), problem, ())
+            stored = TORCH_CSR.layout.pack(Source(as_matrix(packed.to_tensor())), problem, ())
         offsets, columns, values = stored.arrays
     packed.pattern = packed.pattern or Pattern(offsets, columns, packed.shape, is_private=True)
     return packed.pattern, values

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from .backends.registry import requested
 from .errors import InvalidTypeError, InvalidValueError
-from .weights.formats import QUANTIZED, Format
+from .weights.formats import Format, quantized_names
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Given: TypeAlias = Mapping[str, Any]
@@ -69,9 +69,9 @@ def _backend_name(_: str, backend: Any) -> str | None:
 
 
 def _format_name(name: str, value: Any) -> str | None:
-    if not (value is None or (isinstance(value, str) and value in QUANTIZED)):
+    if not (value is None or (isinstance(value, str) and value in quantized_names())):
         kind = InvalidValueError if isinstance(value, str) else InvalidTypeError
-        raise kind(f"{name} is {value!r}; give {', '.join(map(repr, QUANTIZED))} or None")
+        raise kind(f"{name} is {value!r}; give {', '.join(map(repr, quantized_names()))} or None")
     return value
 
 

@@ -18,6 +18,7 @@ from .operands import check_kind
 from .options import Options, WeightArguments, checked, takes_options
 from .planned import PlannedWeight, pack
 from .planning.planner import Plan
+from .weights import pickling
 from .weights.matrix import Matrix, Weight, as_matrix, as_tensor, dtype_name, format_of
 from .weights.memory import check_memory, is_plain
 from .weights.structure import Structure
@@ -137,8 +138,9 @@ class PackedWeight:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the values and the options. Layouts suit one machine, so loading packs again."""
         planned = self._planned
+        state: Any = planned.to_matrix() if planned.options.quantize else planned.to_tensor()
         options = dataclasses.asdict(planned.options)
-        return _unpickle, (planned.to_tensor(), options, planned.structure.layout)
+        return _unpickle, (state, options, planned.structure.layout, pickling.checksum(state))
 
 
 class _Revalued(PackedWeight):
@@ -219,10 +221,13 @@ def matrix_of(weight: Weight | PackedWeight) -> Matrix:
     return as_matrix(weight)
 
 
-def _unpickle(weight: torch.Tensor, options: dict[str, Any], layout: str = "") -> PackedWeight:
-    """Pack a pickled weight again. Released pickles call this, and 0.1.0's have no `layout`."""
+def _unpickle(
+    state: pickling.State, options: dict[str, Any], layout: str = "", checksum: int | None = None
+) -> PackedWeight:
+    """Pack a pickled weight again. Released pickles call this, with fewer arguments."""
+    pickling.check_loaded(state, checksum)
     with unwatched():
-        matrix = as_matrix(weight)
+        matrix = state if isinstance(state, Matrix) else as_matrix(state)
         matrix.layout = layout or matrix.layout
         return PackedWeight(pack(matrix, Options(**options)))
 

@@ -30,11 +30,10 @@ from .planning.estimator import Estimator
 from .planning.measuring import measured
 from .planning.planner import Plan, Selection
 from .planning.prices import with_stock_of
-from .weights.erasure import erasure
 from .weights.filters import Filter, InPlaceFilters
-from .weights.matrix import InPlaceMatrix, Matrix, as_matrix, dtype_name, raw_bits
+from .weights.formats.quantized import QuantizedMatrix, unless_erasing, with_scales
+from .weights.matrix import DenseMatrix, InPlaceMatrix, Matrix, as_matrix, dtype_name, raw_bits
 from .weights.memory import is_row_major
-from .weights.quantized import as_asked
 from .weights.spread import spread_of
 from .weights.structure import Structure, imagined, survey
 
@@ -80,9 +79,12 @@ class PlannedWeight:
         self._forget_runs()
         self._has_kernels = False
         self.was_read = False  # a product of torch's has unpacked it since it last ran
+        self._scales: torch.Tensor | None = None  # if it is quantised, whatever its layouts keep
         if not isinstance(source, Source):
             self.stored = source
             return
+        if isinstance(source.matrix, QuantizedMatrix):
+            self._scales = source.matrix.scales
         try:
             self.stored = self._packed(source, selection)
         except KernelError as error:
@@ -125,9 +127,16 @@ class PlannedWeight:
             return stored.to_sparse() if self.is_matrix else stored.to_tensor()
 
     def to_matrix(self) -> Matrix:
-        """The weight, to be packed again as one that arrived in the same layout."""
-        matrix = as_matrix(self.to_tensor())
-        matrix.layout = self.structure.layout
+        """The weight as it arrived, to be packed again or stored: as its codes, if it has any."""
+        format, stored = self.estimator.problem.format, next(iter(self.stored.values()))
+        with unwatched():
+            if self._scales is None:
+                matrix = as_matrix(self.to_tensor())
+            elif (codes := stored.to_codes()) is None:
+                matrix = with_scales(DenseMatrix(self.to_dense()), format, self._scales)
+            else:
+                matrix = QuantizedMatrix(format, DenseMatrix(codes, True), self._scales, self.dtype)
+        matrix.layout, matrix.filter = self.structure.layout, self.filter
         return matrix
 
     def refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
@@ -235,8 +244,8 @@ def unanalysed(
 
 def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeight:
     """Plan and pack a weight, with a warning if it cannot be held within the budget."""
-    options = unless_erasing(matrix, options)
-    source = Source(as_asked(matrix, options.quantize), may_time)
+    matrix, options = rounded_or_warn(matrix, options)
+    source = Source(matrix, may_time)
     estimator, selection = decide(source, options)
     packed = PlannedWeight(source, estimator, selection, options)
     dense_bytes, budget = max(estimator.problem.dense_bytes, 1), options.memory_budget
@@ -257,12 +266,20 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
     return packed
 
 
-def unless_erasing(matrix: Matrix, options: Options) -> Options:
-    """The options; or with a warning, those for floats, if rounding would erase something."""
-    if options.quantize is None or (why := erasure(matrix)) is None:
-        return options
-    _warn(f"a weight runs in floats, since {why}.")
-    return options.in_floats()
+def rounded(matrix: Matrix, options: Options) -> tuple[Matrix, Options, str | None]:
+    """The matrix under the option `quantize`, and the options that it is to be planned with.
+
+    If rounding would erase something, both are for floats, and the third result says why.
+    """
+    matrix, erased = unless_erasing(matrix, options.quantize)
+    return matrix, options.in_floats() if erased else options, erased
+
+
+def rounded_or_warn(matrix: Matrix, options: Options) -> tuple[Matrix, Options]:
+    matrix, options, erased = rounded(matrix, options)
+    if erased:
+        _warn(f"a weight runs in floats, since {erased}.")
+    return matrix, options
 
 
 def _warn(message: str) -> None:

@@ -208,6 +208,10 @@ class Stored(ABC):
     def to_dense(self) -> torch.Tensor:
         """A new tensor, equal to the weight that was packed."""
 
+    def to_codes(self) -> torch.Tensor | None:
+        """A quantised weight's dense codes. With None, they are worked out from its values."""
+        return None
+
     def to_tensor(self) -> torch.Tensor:
         """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
         return self.to_dense()

@@ -9,12 +9,13 @@ import torch
 from ..errors import KernelError, SparsekitWarning
 from ..host import torch_private
 from ..host.concurrency import cached_property
+from ..kernels.csr.from_mask import from_mask
 from ..kernels.csr.layout import Csr, compress
 from ..kernels.jit.runtime import Runtime
 from ..kernels.jit.target import host_target
 from ..kernels.jit.threads import Threads
-from ..weights.matrix import DenseMatrix, Matrix, SparseMatrix, raw_bits
-from ..weights.quantized import QuantizedMatrix
+from ..weights.formats.quantized import QuantizedMatrix
+from ..weights.matrix import DenseMatrix, MaskedMatrix, Matrix, SparseMatrix, raw_bits
 
 WIDEST = 2**31 - 1  # `Csr` holds columns as int32
 
@@ -41,10 +42,19 @@ class Source:
     def __init__(self, matrix: Matrix, may_time: bool = True) -> None:
         self.matrix, self.may_time = matrix, may_time
 
+    @property
+    def quantized(self) -> QuantizedMatrix:
+        """The matrix, for a layout that takes only codes."""
+        assert isinstance(self.matrix, QuantizedMatrix)
+        return self.matrix
+
     @cached_property
     def csr(self) -> Csr:
         """The non-zeros: for a quantised weight, its codes."""
         matrix = self.matrix.codes if isinstance(self.matrix, QuantizedMatrix) else self.matrix
+        if isinstance(matrix, MaskedMatrix):
+            values = raw_bits(matrix.values)
+            return from_mask(matrix.mask, matrix.offsets, values, matrix.shape[1], runtime())
         if isinstance(matrix, DenseMatrix):
             return compress(raw_bits(matrix.tensor.cpu()), matrix.row_counts, runtime())
         assert isinstance(matrix, SparseMatrix)

@@ -31,8 +31,8 @@ from ..planning.prices import MATRIX_FORMAT
 from ..planning.profiles import Section
 from ..weights import synthetic
 from ..weights.formats import Format
+from ..weights.formats.quantized import in_format
 from ..weights.matrix import SparseMatrix
-from ..weights.quantized import in_format
 from .cases import between, rounded_to
 from .fitting import HELD_OUT
 from .regression import fit

@@ -22,8 +22,8 @@ from ..planning.measuring import Contest, eviction
 from ..planning.prices import MATRIX_FORMAT, MATRIX_MODELS, Pricing, price
 from ..weights import synthetic
 from ..weights.formats import Format
+from ..weights.formats.quantized import in_format
 from ..weights.matrix import DenseMatrix
-from ..weights.quantized import in_format
 from .cases import Case
 
 CONTROL = "control"

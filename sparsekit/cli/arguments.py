@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
-from ..weights.formats import FLOAT_FORMATS, FORMATS, QUANTIZED
+from ..weights.formats import FLOAT_FORMATS, FORMATS, quantized_names
 
 DTYPES = tuple(each.name for each in FLOAT_FORMATS)
 _FILE = "a checkpoint, a Hugging Face folder or hub id, or a matrix file"
@@ -181,7 +181,7 @@ def _add_conditions(command: argparse.ArgumentParser) -> None:
 
 
 def _add_quantize(command: argparse.ArgumentParser, effect: str) -> None:
-    command.add_argument("--quantize", choices=QUANTIZED, help=effect)
+    command.add_argument("--quantize", choices=quantized_names(), help=effect)
 
 
 def _add_plot(command: argparse.ArgumentParser, what: str, default: str) -> None:

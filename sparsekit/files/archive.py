@@ -15,6 +15,7 @@ from ..errors import InvalidValueError, SparsekitError, naming_lack_of_memory
 from ..host import machine
 from ..host.quiet import quietly
 from ..weights.matrix import Matrix, SparseMatrix, as_matrix
+from .scaled import Scaling
 
 LARGEST_SIDE = 2**31 - 1
 # A row costs memory even when it is empty. Beyond FREE_SIDE, the entries must vouch for a side.
@@ -26,7 +27,7 @@ class Item(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]  # a new tensor each time, dense or COO
-    scaled: str | None = None  # if a compact file holds it as int8: by "rows" or by "columns"
+    scaled: Scaling | None = None  # if a compact file holds it as codes and scales
     map: Callable[[], Tensor] | None = None  # the file's own memory, where it lies there as it is
     matrix: Callable[[], Matrix | None] | None = None  # a compact file's `Reader.matrix`
     entries: Callable[[], Tensor] | None = None  # `read`, but COO where the file has only indices

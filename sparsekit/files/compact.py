@@ -16,15 +16,19 @@ from torch import Tensor
 
 from ..errors import InvalidValueError, UnsupportedError
 from ..host import disk
+from ..weights.filters import matrix_shape
+from ..weights.formats import INT8, quantized_names
+from ..weights.formats.quantized import quantized
 from ..weights.matrix import Matrix, dtype_name
-from . import encodings, folders, kinds
-from . import scaled as int8
+from . import encodings, folders, kinds, scaled
 from .archive import some
+from .scaled import Scaling
 
 KEY = "sparsekit"
 FIRST_VERSION, LATEST_VERSION = 1, 2  # a file has the lowest version that can hold its tensors
 DTYPES = safetensors.torch._TYPES  # by their names in a file
 _STORABLE = {*DTYPES.values(), torch.float8_e8m0fnu} - {torch.float4_e2m1fn_x2}
+_DIRECTIONS = ("rows", "columns")  # of the tensor, along which a weight's outputs lie
 _NOT_COMPACT = (
     "and not what sparsekit.save writes; load it in the usual way and call sparsekit.convert"
 )
@@ -40,7 +44,17 @@ class Entry(NamedTuple):
     crc32: int
     sparse: bool  # it was a sparse tensor, and may be too large to make dense
     optional: bool  # a buffer that is no part of the state_dict
-    scaled: str | None = None  # for a weight that is stored as int8: "rows" or "columns"
+    scaled: Scaling | None = None  # for a weight that is stored as codes and scales
+
+    @property
+    def scaling_fields(self) -> dict[str, str]:
+        """`scaled`, as the manifest has it. A format that is not named is int8."""
+        if self.scaled is None:
+            return {}
+        fields = {"scaled": _DIRECTIONS[self.scaled.is_transposed]}
+        return (
+            fields if self.scaled.format == INT8.name else fields | {"format": self.scaled.format}
+        )
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -48,7 +62,7 @@ class Entry(NamedTuple):
 
     def checksum(self, parts: Mapping[str, Tensor]) -> int:
         facts = [self.encoding, dtype_name(self.dtype), *map(str, self.shape)]
-        crc32 = zlib.crc32(" ".join([*facts, self.scaled] if self.scaled else facts).encode())
+        crc32 = zlib.crc32(" ".join([*facts, *self.scaling_fields.values()]).encode())
         for part in self.parts:
             if parts[part].numel():
                 content = np.from_dlpack(parts[part].reshape(-1).view(torch.uint8))
@@ -74,21 +88,31 @@ class Writer:
         self._storages: set[int] = set()
 
     def add(
-        self, name: str, tensor: Tensor, optional: bool = False, scaled: str | None = None
+        self,
+        name: str,
+        tensor: Tensor,
+        optional: bool = False,
+        scaling: Scaling | None = None,
+        codes: Matrix | None = None,
     ) -> None:
-        """Take a tensor. If `scaled` is given, it is rounded to int8."""
+        """Take a tensor. With a `scaling` it is stored as its `codes`, or else is rounded first."""
         check_storable(name, tensor.dtype)
         try:
-            encoding, parts = int8.encode(tensor, scaled) if scaled else encodings.encode(tensor)
+            if scaling is None:
+                encoding, parts = encodings.encode(tensor)
+            else:
+                matrix = quantized(codes or scaling.matrix_of(tensor), scaling.format)
+                encoding, parts = scaled.encode(matrix, may_index=tensor.ndim == 2)
         except (InvalidValueError, UnsupportedError) as error:
             raise InvalidValueError(f"cannot store {name!r}: {error}") from None
         is_sparse, shape = tensor.layout is not torch.strided, tuple(tensor.shape)
-        entry = Entry(name, encoding, shape, tensor.dtype, 0, is_sparse, optional, scaled)
+        entry = Entry(name, encoding, shape, tensor.dtype, 0, is_sparse, optional, scaling)
         fields = entry._asdict() | {
             "dtype": dtype_name(tensor.dtype),
             "crc32": entry.checksum(parts),
         }
-        self._manifest[name] = {key: value for key, value in fields.items() if value is not None}
+        del fields["scaled"]
+        self._manifest[name] = fields | entry.scaling_fields
         for part, data in parts.items():
             if data.untyped_storage().data_ptr() in self._storages:
                 data = data.clone()  # safetensors refuses tensors that overlap
@@ -152,22 +176,25 @@ class Reader:
         entry = self.entries[name]
         with self._parts(name, file or self._file) as parts:
             if entry.scaled:
-                return int8.decode(entry.encoding, parts, entry.shape, entry.dtype, entry.scaled)
+                codes = scaled.decode(entry.encoding, parts, entry.shape, entry.dtype, entry.scaled)
+                return entry.scaled.tensor_of(codes, entry.shape)
             return encodings.decode(entry.encoding, parts, entry.shape, entry.dtype)
 
     def matrix(self, name: str) -> Matrix | None:
         """A matrix as it is stored, where that is quicker to pack than its tensor; or else None.
 
-        One that was stored as int8 comes quantised, with a row for each scale.
+        A quantised one always comes, as its codes and scales, and as (out, in).
         """
         entry = self.entries[name]
-        is_matrix = len(entry.shape) == 2 and 0 not in entry.shape
-        if not is_matrix or not (entry.scaled or entry.encoding == "bitmask"):
+        is_masked = entry.encoding == "bitmask" and len(entry.shape) == 2 and 0 not in entry.shape
+        if not (entry.scaled or is_masked):
             return None
-        height, width = entry.shape[::-1] if entry.scaled == int8.COLUMNS else entry.shape
-        decode = int8.decode_matrix if entry.scaled else encodings.decode_matrix
         with self._parts(name, self._file) as parts:
-            return decode(entry.encoding, parts, (height, width), entry.dtype)
+            if entry.scaled:
+                return scaled.decode(entry.encoding, parts, entry.shape, entry.dtype, entry.scaled)
+            return encodings.decode_matrix(
+                entry.encoding, parts, matrix_shape(entry.shape), entry.dtype
+            )
 
     @contextlib.contextmanager
     def _parts(self, name: str, file: Any) -> Iterator[dict[str, Tensor]]:
@@ -223,6 +250,8 @@ def _manifest(manifest: str) -> tuple[dict[str, Entry], dict[str, str]]:
         if version in (FIRST_VERSION, LATEST_VERSION):
             entries = {name: _entry(**fields) for name, fields in document["tensors"].items()}
             return entries, {key: str(text) for key, text in document.get("metadata", {}).items()}
+    except UnsupportedError as error:
+        raise InvalidValueError(str(error)) from None
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise InvalidValueError("it is damaged: its list of tensors cannot be read") from None
     raise InvalidValueError(
@@ -240,12 +269,15 @@ def _entry(
     sparse: bool,
     optional: bool,
     scaled: str | None = None,
+    format: str = INT8.name,
 ) -> Entry:
     kind = vars(torch)[dtype]
     is_shape = all(type(size) is int and size >= 0 for size in shape)
     is_known = isinstance(kind, torch.dtype) and encoding in encodings.PARTS
-    is_known = is_known and scaled in (None, int8.ROWS, int8.COLUMNS)
+    scaling = None if scaled is None else Scaling(format, bool(_DIRECTIONS.index(scaled)))
+    if format not in quantized_names():
+        raise UnsupportedError(f"it has weights in the format {format!r}; upgrade sparsekit")
     if not (is_known and is_shape and math.prod(max(size, 1) for size in shape) < 2**63):
         raise ValueError
     flags = bool(sparse), bool(optional)
-    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, *flags, scaled)
+    return Entry(str(stored_as), encoding, tuple(shape), kind, crc32, *flags, scaling)

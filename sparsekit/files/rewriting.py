@@ -5,14 +5,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ..errors import InvalidValueError
+from ..errors import InvalidValueError, UnsupportedError
 from ..host.progress import progress
-from ..weights.erasure import erasure
-from ..weights.matrix import as_matrix
-from . import roles, scaled, stacks
+from ..weights.formats.quantized import unless_erasing
+from . import roles, stacks
 from .archive import Archive, Item, blaming, check_room, some
 from .compact import Writer, write_safetensors
 from .reading import opened
+from .scaled import Scaling
 
 _FUSED = "their names do not tell which way these experts lie; use sparsekit.save_pretrained"
 
@@ -35,7 +35,7 @@ def rewrite(
             tensors = {name: written[name].read().to_dense() for name in names}
         else:
             if quantize:
-                written |= _as_int8(archive)
+                written |= _to_round(archive, quantize)
             writer = _compressed(archive, written)
     _check_target(target, overwrite)  # that may have taken minutes
     if expand:
@@ -59,13 +59,18 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
             writer.tie(name, archive.ties[name], optional)
         elif parts := items[name].parts:
             for i, part in enumerate(parts):
-                writer.add(stacks.part_name(name, i), part.read(), optional, part.scaled)
+                _add(writer, stacks.part_name(name, i), part, optional)
         else:
-            writer.add(name, items[name].read(), optional, items[name].scaled)
+            _add(writer, name, items[name], optional)
     return writer
 
 
-def _as_int8(archive: Archive) -> dict[str, Item]:
+def _add(writer: Writer, name: str, item: Item, optional: bool) -> None:
+    codes = item.matrix() if item.scaled and item.matrix else None
+    writer.add(name, item.read(), optional, item.scaled, codes)
+
+
+def _to_round(archive: Archive, format: str) -> dict[str, Item]:
     """The linear layers' weights, marked to be rounded. The archive's notes say which they are."""
     linears, fused = roles.of_a_mixture(archive, roles.sort_out(archive)[0])
     marked: dict[str, Item] = {}
@@ -74,11 +79,13 @@ def _as_int8(archive: Archive) -> dict[str, Item]:
         item = archive.items[linear.key]
         if linear.refusal is not None or linear.stride:
             continue
-        if why := None if item.scaled else _erasure(item, linear.transposed):
+        scaling = Scaling(format, linear.transposed)
+        if item.scaled:
+            marked[linear.key] = item
+        elif why := _erasure(item, scaling):
             unrounded[why].append(linear.key)
         else:
-            direction = item.scaled or scaled.direction(linear.transposed)
-            marked[linear.key] = item._replace(scaled=direction)
+            marked[linear.key] = item._replace(scaled=scaling, matrix=None)
     archive.notes += [
         f"Left in floats: {some(keys)}, since {why}." for why, keys in unrounded.items()
     ]
@@ -88,19 +95,23 @@ def _as_int8(archive: Archive) -> dict[str, Item]:
         raise InvalidValueError("no linear layer's weight was found to round; leave out --quantize")
     folded = dict.fromkeys(roles.without_numbers(name) for name in marked)
     archive.notes.append(
-        f"Rounded to int8, since their names suggest linear layers: {', '.join(folded)}. To choose "
-        "the layers yourself, use sparsekit.convert and sparsekit.save."
+        f"Rounded to {format}, since their names suggest linear layers: {', '.join(folded)}. To "
+        "choose the layers yourself, use sparsekit.convert and sparsekit.save."
     )
     if any(linear.is_tied_to_a_table for linear in linears):
         archive.notes.append(
-            "The output layer shares the embedding's floats; load with quantize='int8' to round it."
+            f"The output layer shares the embedding's floats; load with quantize={format!r} to "
+            "round it."
         )
     return marked
 
 
-def _erasure(item: Item, is_transposed: bool) -> str | None:
-    weight = item.smallest()
-    return erasure(as_matrix(weight.t() if is_transposed else weight))
+def _erasure(item: Item, scaling: Scaling) -> str | None:
+    matrix = scaling.matrix_of(item.smallest())
+    try:
+        return unless_erasing(matrix, scaling.format)[1]
+    except (InvalidValueError, UnsupportedError):  # which the writer will raise, with its name
+        return None
 
 
 def _leave_buffers_out(archive: Archive, source: Path, target: Path) -> None:

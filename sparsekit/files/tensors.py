@@ -44,7 +44,9 @@ def _compact(reader: Reader, mapping: Callable[[], Any]) -> Archive:
 
     for name, entry in sorted(reader.entries.items(), key=lambda pair: pair[1].optional):
         read = functools.partial(_as_saved, reader, name)
-        matrix = None if entry.sparse else functools.partial(reader.matrix, name)
+        matrix = (
+            None if entry.sparse and not entry.scaled else functools.partial(reader.matrix, name)
+        )
         item = Item(entry.shape, entry.dtype, read, entry.scaled, matrix=matrix)
         if entry.encoding == "csr" and not entry.sparse:
             item = item._replace(entries=functools.partial(reader.read, name))

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InvalidValueError, UnsupportedError, naming_lack_of_memory
-from ..files import scaled
 from ..files.archive import some
 from ..files.compact import Reader, Writer, check_storable, open_compact
 from ..files.reading import checked_path
+from ..files.scaled import Scaling
 from ..files.stacks import ByLayers, part_name
 from ..host import pages
 from ..host.concurrency import complete
 from ..host.modes import unwatched
 from ..host.progress import progress
 from ..options import LayerArguments, takes_options
-from ..weights.erasure import erasure
+from ..weights.formats.quantized import unless_erasing
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
 from . import discovery, splitting, stock
@@ -26,11 +26,10 @@ from .discovery import Globs, Site
 from .encoders import without_nesting
 from .experts import ExpertLayers
 from .staging import stage, weight_names
-from .storage import matrix_for
 from .tally import Tally
 from .trainable import is_quantized
-from .verdict import Request, check_model, last_request
-from .weight import SparseWeight
+from .verdict import Request, check_model, last_request, naming
+from .weight import SparseWeight, codes_of
 
 WORTH_RELEASING = 1 << 18  # weights. The allocator would keep every dense copy that `save` frees.
 
@@ -63,19 +62,26 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 writer.tie(name, first_names[tensor], optional)
             else:
                 first_names[tensor] = name
-                writer.add(name, _snapshot(name, tensor), optional, _scaling(tensor))
+                _write(writer, name, tensor, optional)
                 if tensor.numel() >= WORTH_RELEASING:
                     pages.release_freed_memory()
     writer.write(path)
 
 
-def _scaling(tensor: Any) -> str | None:
-    """How a weight is to be rounded. One that has been written to may turn out to need floats."""
-    if is_quantized(tensor) and tensor.backing.packed is None:
-        values = matrix_for(tensor.backing.read(), tensor.use)
-        if erasure(values):
-            return None
-    return scaled.direction(tensor.use.transposed) if is_quantized(tensor) else None
+def _write(writer: Writer, name: str, tensor: Any, optional: bool) -> None:
+    if not is_quantized(tensor):
+        return writer.add(name, _snapshot(name, tensor), optional)
+    codes, scaling = (
+        codes_of(tensor),
+        Scaling(tensor.backing.options.quantize, tensor.use.transposed),
+    )
+    if codes is None:  # it has been written to, and may turn out to need floats
+        tensor = _snapshot(name, tensor)
+        with naming(name):
+            codes, erased = unless_erasing(scaling.matrix_of(tensor), scaling.format)
+        if erased:
+            return writer.add(name, tensor, optional)
+    writer.add(name, tensor, optional, scaling, codes)
 
 
 def _snapshot(name: str, tensor: Tensor) -> Tensor:

@@ -125,7 +125,9 @@ def _convert_all(model: Model, request: Request, example: Batch | None) -> Model
     found.reverse()  # each is dropped in its turn, and the dense weight with it
     with without_nesting(model):
         for _ in progress(range(len(found)), "converting"):
-            model = convert_site(model, found.pop(), request, size, tally)
+            site = found.pop()
+            model = convert_site(model, site, request, request.for_site(site, size), tally)
+            del site
             pages.release_freed_memory()
     last_request[model] = request
     tally.warn()
@@ -136,14 +138,14 @@ def _check_before_rounding(found: list[Site], request: Request) -> None:
     """Refuse the model while it is whole, since rounding some of its layers cannot be undone."""
     for site in found:
         options = request.for_site(site, 0)
-        is_new = options.quantize and not is_quantized(stock.source(site.layer, "weight"))
-        if is_new and request.refusal_for(site, options) is None:
-            check_quantizable(site)
+        is_new = not is_quantized(stock.source(site.layer, "weight"))
+        if options.quantize and is_new and request.refusal_for(site, options) is None:
+            check_quantizable(site, options.quantize)
 
 
-def convert_site(model: Any, site: Site, request: Request, working_set: int, tally: Tally) -> Any:
+def convert_site(model: Any, site: Site, request: Request, options: Options, tally: Tally) -> Any:
     """Convert one weight's layers if they gain. Return the model, which is new if it is one."""
-    options, weight = request.for_site(site, working_set), stock.held_weight(site.layer)
+    weight = stock.held_weight(site.layer)
     if refusal := request.refusal_for(site, options):
         tally.leave(site, refusal)
         return model

@@ -11,13 +11,13 @@ from ..errors import InvalidTypeError
 from ..host.modes import unwatched
 from ..options import LayerArguments, Options, checked, takes_options
 from ..planned import pack
-from ..weights.matrix import DenseMatrix, as_matrix, format_of
+from ..weights.matrix import DenseMatrix, SparseMatrix, as_matrix, format_of
 from . import kinds
 from .mixins import ConvolutionLayer, LinearLayer, LinearLayerOfX, SparseLayer, copy_of, options_of
 from .pattern import PatternWatch
 from .stock import current_parameter, has_masked_weight, warn_of_hooks
 from .trainable import is_meant_to_train, let_train
-from .weight import can_wrap, parameter
+from .weight import can_wrap, codes_of, parameter
 
 
 class SparseLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
@@ -76,8 +76,8 @@ class SparseLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
             layer.weight = copy_of(weight)
         else:
             with unwatched():
-                matrix = as_matrix(weight)
-                if not isinstance(matrix, DenseMatrix):
+                matrix = codes_of(weight) or as_matrix(weight)
+                if isinstance(matrix, SparseMatrix):
                     matrix = DenseMatrix(matrix.to_dense(), owned=True)
                 packed = pack(matrix, whole)
             watch = PatternWatch(had_mask=has_masked_weight(linear))

@@ -1,20 +1,20 @@
 """Read a model's new tensors, and pack its layers' weights, before any of it is changed."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..files import scaled
+from ..files.scaled import Scaling
 from ..files.stacks import ByLayers
 from ..host import pages
 from ..host.progress import progress
 from ..options import Options
-from ..weights.filters import is_channels_last
-from ..weights.formats import INT8
+from ..weights.filters import Filter, is_channels_last
+from ..weights.formats.quantized import QuantizedMatrix
 from ..weights.matrix import Matrix
 from ..weights.memory import check_memory, is_plain
 from . import aliases, kinds, stock, swap
@@ -86,7 +86,8 @@ def stage(
         if (site := by_weight.get(tensor)) is None:
             staged.add(tensor, _read(reader, name, tensor))
             continue
-        options = _options(site, reader, request, size)
+        entry = _entry_name(site, reader)
+        options = request.for_site(site, size, reader.entries[entry].scaled if entry else None)
         _stage_layer(staged, site, tensor, name, reader, options, tally)
         releaser.count(tensor.numel() * reader.entries[name].dtype.itemsize)
     return staged
@@ -117,9 +118,9 @@ def _stage_layer(
         return values() if torch.equal(apart, values()) else apart
 
     is_as_stored = not is_shared and reader.entries[entry].dtype == reader.entries[name].dtype
-    is_as_stored = is_as_stored and (tensor.is_cpu or tensor.is_meta)
-    is_as_stored = is_as_stored and takes_stored(site, reader.entries[entry].scaled, options)
-    matrix = reader.matrix(entry) if is_as_stored else None
+    read = functools.partial(reader.matrix, entry) if is_as_stored else None
+    device = torch.device("cpu") if tensor.is_meta else tensor.device
+    matrix = stored_matrix(site, options, reader.entries[entry].scaled, read, device)
     verdict, weight = verdict_on(site, matrix or own(), options, tally), None
     if verdict and verdict.stays_in_place:
         staged.in_place.append((site, verdict.options))
@@ -133,14 +134,25 @@ def _stage_layer(
         staged.add(tensor, values())
 
 
-def takes_stored(site: Site, direction: str | None, options: Options) -> bool:
-    """Whether a stored `Matrix` with these scales is the very one that the layer would pack."""
-    if site.refusal_with(options) or site.stays_in_place(options) or site.kind.is_convolution:
-        return False
-    is_transposed = kinds.use_of(site.layer).transposed
-    if direction:
-        return options.quantize is not None and direction == scaled.direction(is_transposed)
-    return not is_transposed
+def stored_matrix(
+    site: Site,
+    options: Options,
+    scaling: Scaling | None,
+    read: Callable[[], Matrix | None] | None,
+    device: torch.device,
+) -> Matrix | None:
+    """A file's matrix, if the layer can pack that as it is. Codes are then not rounded again."""
+    if read is None or site.refusal_with(options) or site.stays_in_place(options):
+        return None
+    use = kinds.use_of(site.layer)
+    if scaling is None:
+        return read() if device.type == "cpu" and not (use.transposed or use.stride) else None
+    if scaling != (options.quantize, use.transposed):
+        return None
+    if not isinstance(codes := read(), QuantizedMatrix):
+        return None
+    codes.filter = Filter.of(stock.held_weight(site.layer), use.stride) if use.stride else None
+    return codes.to(device)
 
 
 def _read(reader: ByLayers, name: str, like: Tensor) -> Tensor:
@@ -159,17 +171,6 @@ def _entry_name(site: Site, reader: ByLayers) -> str | None:
     """The first of a weight's names under which the file has it."""
     stored = [name for name in weight_names(site) if name in reader.entries]
     return stored[0] if stored else None
-
-
-def _options(site: Site, reader: ByLayers, request: Request, working_set: int) -> Options:
-    """A layer's options. Unless `quantize` is given, one that was saved as int8 is so again."""
-    options, name = request.for_site(site, working_set), _entry_name(site, reader)
-    is_stored = name is not None and reader.entries[name].scaled is not None
-    weight = stock.source(site.layer, "weight")
-    can_run = weight.is_cpu or weight.is_cuda or weight.is_meta
-    if is_stored and can_run and "quantize" not in request.given:
-        return dataclasses.replace(options, quantize=INT8.name)
-    return options
 
 
 def verdict_on(

@@ -4,8 +4,8 @@ Writes through `weight.data` or a view leave no trace that could be checked at t
 whoever might write is lent a real dense buffer, and the packed copy is dropped. The layer runs on
 that buffer for as long as anything else can reach it, and then packs it again.
 
-A quantised layer must give the same answers meanwhile. So it runs on codes, which it compares with
-the buffer at each call. A frozen one is packed for good.
+A quantised layer must give the same answers meanwhile. So it keeps its codes, and runs on them for
+as long as the buffer has their values. A frozen one is packed for good.
 """
 
 import dataclasses
@@ -23,12 +23,11 @@ from ..host import devices, torch_private
 from ..host.concurrency import Lock
 from ..host.modes import uncompiled, unwatched
 from ..options import Options, Use
-from ..planned import PlannedWeight, pack, unanalysed, unless_erasing
-from ..weights.erasure import erasure
+from ..planned import PlannedWeight, pack, rounded_or_warn, unanalysed
 from ..weights.filters import Filter, flattened
-from ..weights.matrix import DenseMatrix, row_major_copy
+from ..weights.formats.quantized import QuantizedMatrix, unless_erasing
+from ..weights.matrix import DenseMatrix, Matrix, row_major_copy
 from ..weights.memory import check_memory
-from ..weights.quantized import QuantizedMatrix, quantized
 from . import aliases
 from .frozen.flat import Flat, flatten
 from .frozen.read_only import ReadOnly
@@ -40,9 +39,9 @@ class _Loan:
     buffer: Tensor  # in the layer's own order; only aliases of it are handed out
     is_foreign: bool  # it may have users that cannot be counted, so it is never packed unasked
     is_assigned: bool = False  # it came from the caller, who may want its values as they are
-    dense: PlannedWeight | None = None  # the plan that runs on it
+    plan: PlannedWeight | None = None  # what runs meanwhile: on the buffer, or on `codes`
     before: PlannedWeight | None = None  # kept for `keep_pattern`, to take the new values
-    rounded: tuple[QuantizedMatrix, PlannedWeight] | None = None  # its codes, and their plan
+    codes: QuantizedMatrix | None = None  # what it was last rounded to, or unpacked from
 
     @property
     def may_be_rounded(self) -> bool:
@@ -68,17 +67,21 @@ class WeightStorage:
 
     def __init__(
         self,
-        held: Tensor | PlannedWeight,
+        held: Tensor | QuantizedMatrix | PlannedWeight,
         options: Options,
         use: Use,
         watch: PatternWatch,
         is_foreign: bool = False,
         is_assigned: bool = True,
     ) -> None:
-        """Start out packed, or with a loan of the very memory of the tensor `held`."""
-        if options.frozen and isinstance(held, Tensor):
+        """Start out packed, or with a loan of the very memory of the tensor `held`.
+
+        Codes are not read until they are needed, since unpickling may not have filled them yet.
+        """
+        if options.frozen and not isinstance(held, PlannedWeight):
             with unwatched():
-                held = pack(matrix_for(held.detach(), use), options)
+                matrix = held if isinstance(held, Matrix) else matrix_for(held.detach(), use)
+                held = pack(matrix, options)
         if isinstance(held, PlannedWeight) and options.quantize and not held.options.quantize:
             options = held.options
         self.options, self.use = options, use._replace(keep_pattern=options.keep_pattern)
@@ -90,18 +93,19 @@ class WeightStorage:
         self.followers: MutableMapping[Any, object] = weakref.WeakKeyDictionary()
         self._loan: _Loan | None = None
         self._shelf: Callable[[], Shelf | None] = lambda: None
-        if isinstance(held, PlannedWeight):
-            self.packed, self.filter = held, held.filter
-            self.shape: tuple[int, ...] = held.shape[::-1] if use.transposed else held.shape
-            if self.filter:
-                self.shape = self.filter.weight_shape(held.shape)
-            watch.note(held)
-            self.flat = flatten(held) if options.frozen else None
-        else:
-            self.shape = tuple(held.shape)
+        self._unread = held if isinstance(held, QuantizedMatrix) else None
+        self.shape: tuple[int, ...] = tuple(held.shape)
+        if isinstance(held, Tensor):
             self.filter = Filter.of(held, use.stride) if use.stride else None
             with unwatched():
                 self._loan = _Loan(held.data, is_foreign, is_assigned)
+        else:
+            self.filter, self.shape = held.filter, self.shape[:: -1 if use.transposed else 1]
+            self.shape = self.filter.weight_shape(self.shape) if self.filter else self.shape
+        if isinstance(held, PlannedWeight):
+            self.packed = held
+            watch.note(held)
+            self.flat = flatten(held) if options.frozen else None
 
     @property
     def is_channels_last(self) -> bool:
@@ -113,9 +117,12 @@ class WeightStorage:
             if self.packed is not None:
                 return self.packed.nbytes
             loan = self._lent()
-            if loan.rounded is None:
-                return loan.buffer.nbytes + (loan.before.nbytes if loan.before else 0)
-            return loan.buffer.nbytes + loan.rounded[0].dense_codes.nbytes + loan.rounded[1].nbytes
+            held = [
+                loan.buffer,
+                loan.before,
+                *([loan.codes.dense_codes, loan.plan] if loan.codes else []),
+            ]
+            return sum(each.nbytes for each in held if each is not None)
 
     @property
     def is_shared(self) -> bool:
@@ -152,6 +159,14 @@ class WeightStorage:
                 values = self._as_stored(self.packed.readable())
             return values.detach()
 
+    def codes(self) -> QuantizedMatrix | None:
+        """Its codes and scales as (out, in), if it is quantised and has not been written to."""
+        with self.lock.current, unwatched():
+            if self.packed is not None:
+                codes = self.packed.to_matrix() if self.packed.options.quantize else None
+                return codes if isinstance(codes, QuantizedMatrix) else None
+            return self._unread if self._loan is None else self._unchanged_codes(self._loan)
+
     @uncompiled
     def lend(self, unpacked: Tensor | None = None) -> Tensor:
         """An alias of the dense buffer, which may be written to at any time.
@@ -167,9 +182,12 @@ class WeightStorage:
                 buffer = self.shelved(self.packed) if unpacked is None else unpacked
                 if shelf := self._shelf():
                     shelf.held = None
-                buffer = self.read() if buffer is None else buffer
+                codes = self.codes()
+                if buffer is None:
+                    buffer = self._as_stored(codes.to_dense()) if codes else self.read()
                 is_kept = self.options.keep_pattern and runs_sparse_floats(self.packed)
-                self._loan = _Loan(buffer.data, False, before=self.packed if is_kept else None)
+                before = self.packed if is_kept else None
+                self._loan = _Loan(buffer.data, False, before=before, codes=codes)
                 self.packed = None
             return self._lent().buffer.detach()
 
@@ -191,8 +209,17 @@ class WeightStorage:
                 is_foreign, is_assigned = self._lent().is_foreign, self._lent().is_assigned
         overlaps_itself = 0 in buffer.stride() and buffer.numel() > 1
         is_foreign = is_foreign or overlaps_itself
-        watch = dataclasses.replace(self.watch)
-        return WeightStorage(buffer, self.options, self.use, watch, is_foreign, is_assigned)
+        watch, held = dataclasses.replace(self.watch), buffer.detach()
+        codes = self.codes() if buffer.shape == self.shape else None
+        if codes is not None:  # a move to another device or memory format keeps them
+            codes = codes.to(buffer.device)
+            codes.filter = Filter.of(buffer, self.use.stride) if self.use.stride else None
+            if self.options.frozen and codes.has_values(self._as_matrix(held)):
+                return WeightStorage(codes, self.options, self.use, watch)
+        storage = WeightStorage(buffer, self.options, self.use, watch, is_foreign, is_assigned)
+        if storage._loan is not None:
+            storage._loan.codes = codes
+        return storage
 
     @uncompiled
     def settle(self) -> PlannedWeight:
@@ -200,7 +227,9 @@ class WeightStorage:
         with self.lock.current:
             if self.packed is not None:
                 return self.packed
-            loan = self._lent()
+            if self._loan is None:
+                return self.pack(owned=True, may_time=False)
+            loan = self._loan
             # A CUDA graph goes on reading the buffer, so that must then never be packed away.
             loan.is_foreign = loan.is_foreign or devices.is_capturing(loan.buffer.device)
             with unwatched():
@@ -214,8 +243,8 @@ class WeightStorage:
                     return rounded
                 if self.use.transposed:  # not kept, since its view would count as a borrower
                     return unanalysed(loan.buffer.T, self.options)
-                loan.dense = loan.dense or unanalysed(loan.buffer, self.options, self.filter)
-                return loan.dense
+                loan.plan = loan.plan or unanalysed(loan.buffer, self.options, self.filter)
+                return loan.plan
 
     def run(self, product: Callable[[PlannedWeight], Tensor]) -> Tensor:
         """Call a product with the plan for the present values."""
@@ -230,14 +259,14 @@ class WeightStorage:
         """Pack the buffer and let go of it. If that fails, the buffer stays."""
         with self.lock.current, unwatched():
             if self.packed is None:
-                buffer, before = self._lent().buffer, self._lent().before
-                check_memory("the weight", buffer)
-                packed = (before and before.refilled(self._as_matrix(buffer))) or pack(
-                    matrix_for(buffer, self.use, owned), self.options, may_time
+                packed = self._refilled() or pack(
+                    self.codes() or matrix_for(self._lent().buffer, self.use, owned),
+                    self.options,
+                    may_time,
                 )
                 if self.options.quantize and not packed.options.quantize:
                     self.options = packed.options
-                self.packed, self._loan = packed, None
+                self.packed, self._loan, self._unread = packed, None, None
                 self.watch.compare(self.packed)
             return self.packed
 
@@ -257,7 +286,8 @@ class WeightStorage:
         with self.lock.current:
             self.options, self.use = other.options, other.use
             if self.packed is None:
-                self._lent().dense = self._lent().rounded = self._lent().before = None
+                loan = self._lent()
+                loan.plan, loan.before, loan.codes = None, None, self._unchanged_codes(loan)
 
     def take_values(self, other: "WeightStorage", is_newly_rounded: bool) -> None:
         """Take the values of a packed storage that has the same shape, dtype and device.
@@ -273,39 +303,49 @@ class WeightStorage:
                 self._loan = None
             self.watch.note(other.packed)
 
+    def _refilled(self) -> PlannedWeight | None:
+        if self._loan is None or self._loan.before is None:
+            return None
+        check_memory("the weight", self._loan.buffer)
+        return self._loan.before.refilled(self._as_matrix(self._loan.buffer))
+
+    def _unchanged_codes(self, loan: _Loan) -> QuantizedMatrix | None:
+        if loan.codes is None or loan.codes.format.name != self.options.quantize:
+            return None
+        check_memory("the weight", loan.buffer)
+        return loan.codes if loan.codes.has_values(self._as_matrix(loan.buffer)) else None
+
     def _rounded(self, loan: _Loan) -> PlannedWeight | None:
         """The plan for a lent buffer's codes. If it was written to, it is rounded if it may be.
 
         If that would erase the write, the weight stays in floats from now on, and has no such plan.
         """
-        values, held = self._as_matrix(loan.buffer), loan.rounded
-        if held is not None and held[0].has_values(values):
-            return held[1]
-        self.options = unless_erasing(DenseMatrix(values), self.options)
-        if self.options.quantize is None:
-            loan.rounded = None
-            return None
-        matrix = quantized(DenseMatrix(values))
-        matrix.filter = self.filter
-        if held is None or not held[0].has_codes_of(matrix):
-            held = loan.rounded = matrix, pack(matrix, self.options, may_time=False)
-        if loan.may_be_rounded and not matrix.has_values(values):
-            with torch.inference_mode(loan.buffer.is_inference()):
-                # As `.data`, since autograd saw the write.
-                loan.buffer.data.copy_(self._as_stored(matrix.to_dense()))
-        return held[1]
+        if (codes := self._unchanged_codes(loan)) is None:
+            matrix, self.options = rounded_or_warn(matrix_for(loan.buffer, self.use), self.options)
+            if not isinstance(matrix, QuantizedMatrix):
+                loan.plan = loan.codes = None
+                return None
+            codes = matrix
+            if loan.codes is None or not loan.codes.has_codes_of(codes):
+                loan.plan, loan.codes = None, codes
+            if loan.may_be_rounded and not codes.has_values(self._as_matrix(loan.buffer)):
+                with torch.inference_mode(loan.buffer.is_inference()):
+                    # As `.data`, since autograd saw the write.
+                    loan.buffer.data.copy_(self._as_stored(codes.to_dense()))
+        loan.plan = loan.plan or pack(codes, self.options, may_time=False)
+        return loan.plan
 
     def _as_it_runs(self, loan: _Loan) -> Tensor | None:
-        """The rounded values of a buffer that has run in int8, and that is not ours to round."""
-        if loan.rounded is None or loan.may_be_rounded:
-            return None
-        if erasure(values := DenseMatrix(self._as_matrix(loan.buffer))):
+        """The rounded values of a buffer that has run quantised, and that is not ours to round."""
+        if not (loan.codes and loan.plan) or loan.may_be_rounded or self._unchanged_codes(loan):
             return None
         try:
-            matrix = quantized(values)
+            matrix, erased = unless_erasing(
+                matrix_for(loan.buffer, self.use), self.options.quantize
+            )
         except InvalidValueError:  # it is not finite, which the next call will say
             return None
-        return self._as_stored(matrix.to_dense())
+        return None if erased else self._as_stored(matrix.to_dense())
 
     def _as_matrix(self, values: Tensor) -> Tensor:
         """Values in the layer's own shape as (out, in), to be read."""
@@ -319,7 +359,11 @@ class WeightStorage:
         return values if values.is_contiguous() else row_major_copy(values)
 
     def _lent(self) -> _Loan:
-        assert self._loan is not None
+        if self._loan is None:
+            assert self._unread is not None
+            with unwatched():
+                buffer = self._as_stored(self._unread.to_dense())
+            self._loan, self._unread = _Loan(buffer, False, codes=self._unread), None
         return self._loan
 
 

@@ -13,16 +13,16 @@ from ..backends.contract import Problem
 from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from ..files.scaled import Scaling
 from ..host.modes import unwatched
 from ..options import DEFAULT_ROWS, Given, Options, checked
-from ..planned import PlannedWeight, decide, problem_of, unanalysed
+from ..planned import PlannedWeight, decide, problem_of, rounded, unanalysed
 from ..planning import first_use
 from ..planning.choice import lacking_int8, remedy, until_calibrated
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection, candidates
-from ..weights.erasure import erasure
+from ..weights.formats.quantized import check_finite, check_supported
 from ..weights.matrix import DenseMatrix, Matrix
-from ..weights.quantized import as_asked, check_finite, check_supported
 from ..weights.structure import imagined
 from . import discovery, kinds, shards, stock
 from .discovery import Globs, Site
@@ -30,7 +30,7 @@ from .example import Usage
 from .mixins import SparseLayer, options_of
 from .pattern import PatternWatch
 from .storage import matrix_for
-from .weight import SparseWeight, parameter
+from .weight import SparseWeight, codes_of, parameter
 
 FEWEST_POSITIONS = 256
 FEWEST_INT8_CHANNELS = 8  # with fewer, unfolding x costs more than int8 saves
@@ -74,9 +74,15 @@ class Request:
             arguments.append("example=batch")
         return ", ".join([call, *arguments]) + ")"
 
-    def for_site(self, site: Site, working_set: int) -> Options:
-        """The layer's own options, with those that were given or observed in their place."""
-        options = options_of(site.layer).updated(self.given)
+    def for_site(self, site: Site, working_set: int, stored: Scaling | None = None) -> Options:
+        """The layer's own options, with those that were given or observed in their place.
+
+        Unless `quantize` is given, a layer takes the format that it was `stored` in.
+        """
+        options = options_of(site.layer)
+        if stored and stock.source(site.layer, "weight").device.type in ("cpu", "cuda", "meta"):
+            options = dataclasses.replace(options, quantize=stored.format)
+        options = options.updated(self.given)
         usage = self.usages.get(site.name) if self.usages else None
         rows = options.rows if "rows" in self.given or not (usage and usage.rows) else ()
         is_new = "rows" in self.given or not isinstance(site.layer, SparseLayer)
@@ -146,10 +152,11 @@ def judge(site: Site, values: Tensor | Matrix, options: Options) -> Verdict:
     with unwatched(), naming(site.name or "the layer"):
         matrix = values
         if not isinstance(matrix, Matrix):
-            matrix = matrix_for(_plain(matrix).resolve_neg(), kinds.use_of(site.layer))
-        if erased := erasure(matrix) if options.quantize else None:
-            options = options.in_floats()
-        source = Source(as_asked(matrix, options.quantize))
+            use = kinds.use_of(site.layer)
+            codes = codes_of(matrix) if getattr(matrix, "use", use)[1:] == use[1:] else None
+            matrix = codes or matrix_for(_plain(matrix).resolve_neg(), use)
+        matrix, options, erased = rounded(matrix, options)
+        source = Source(matrix)
         problem = problem_of(source.matrix, options.working_set)
         if unfit := unfit_backend(problem, options):
             options = dataclasses.replace(options, backend=None)
@@ -191,12 +198,12 @@ def _judge_in_place(site: Site, values: Tensor, options: Options) -> Verdict:
     return Verdict(source, estimator, selection, options, refusal, stays_in_place=True)
 
 
-def check_quantizable(site: Site) -> None:
+def check_quantizable(site: Site, format: str) -> None:
     """Raise the error that rounding this layer would."""
     with unwatched(), naming(site.name or "the layer"):
         values = _plain(stock.current_weight(site.layer))
-        check_supported(values.dtype, values.device)
-        check_finite(values)
+        check_supported(format, values.dtype, values.device)
+        check_finite(format, values)
 
 
 def _plain(values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -12,16 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InvalidValueError, OperandError
+from ..errors import OperandError
 from ..host import nested, torch_private
 from ..host.concurrency import complete
 from ..host.modes import uncompiled, unwatched
+from ..operands import Described
 from ..ops import dispatch
 from ..ops.dispatch import Op
 from ..options import AS_USUAL, Options, Use
 from ..planned import PlannedWeight
+from ..weights import pickling
 from ..weights.filters import is_channels_last
-from ..weights.matrix import FLOATS, from_raw_bits, raw_bits
+from ..weights.formats.quantized import QuantizedMatrix
+from ..weights.matrix import FLOATS
 from ..weights.memory import is_plain, strides_for
 from . import aliases, functions, graphs, handles, operators, registrations, trainable
 from .frozen import read_only
@@ -63,11 +67,10 @@ class SparseWeight(Tensor):
         return weight
 
     @classmethod
-    def over(cls, storage: WeightStorage, like: Tensor) -> "SparseWeight":
-        """An instance with `like`'s metadata, whose values are the storage's."""
-        return cls.blank(like.shape, like.dtype, like.device, storage.is_channels_last).attach(
-            storage
-        )
+    def over(cls, storage: WeightStorage, like: Described) -> "SparseWeight":
+        """An instance with `like`'s dtype and device, whose values are the storage's."""
+        weight = cls.blank(storage.shape, like.dtype, like.device, storage.is_channels_last)
+        return weight.attach(storage)
 
     def attach(self, storage: WeightStorage) -> "SparseWeight":
         """Take values and options from this storage from now on."""
@@ -291,9 +294,10 @@ class SparseWeight(Tensor):
             # peft copies a layer, such as a classifier, to hold an adapter's own weights.
             with unwatched():
                 return memo.setdefault(id(self), torch.nn.Parameter(self.backing.read().clone()))
-        rebuild, (values, *rest, watch, _) = self.__reduce_ex__(0)
+        rebuild, (state, *rest, watch, _) = self.__reduce_ex__(0)
         with unwatched():
-            twin = memo[id(self)] = rebuild(values.clone(), *rest, copy.deepcopy(watch, memo))
+            state = state.clone() if isinstance(state, Tensor) else state  # codes never change
+            twin = memo[id(self)] = rebuild(state, *rest, copy.deepcopy(watch, memo))
         if self.backing.packed is not None:
             twin.backing.settle()
         if not isinstance(self, torch.nn.Parameter):  # a Parameter's copy has no gradient
@@ -306,9 +310,9 @@ class SparseWeight(Tensor):
         storage = self.backing
         settings = dataclasses.asdict(storage.options), tuple(storage.use)
         others = self.requires_grad, attributes(self), dict(vars(storage.watch))
-        values = storage.read()
-        checksum = _checksum(values) if storage.options.frozen else None
-        return rebuilt, (values, *settings, *others, checksum)
+        state = (None if storage.is_shared else storage.codes()) or storage.read()
+        checksum = pickling.checksum(state) if storage.options.frozen else None
+        return rebuilt, (state, *settings, *others, checksum)
 
 
 def _is_called_by(package: str) -> bool:
@@ -336,11 +340,16 @@ def parameter(
     """A SparseWeight that is a Parameter, over a packed weight or a tensor's very memory."""
     is_foreign = isinstance(held, Tensor) and aliases.is_foreign(held)
     storage = WeightStorage(held, options, use, watch or PatternWatch(), is_foreign)
-    weight = SparseWeight.blank(storage.shape, held.dtype, held.device, storage.is_channels_last)
+    weight = SparseWeight.over(storage, held)
     # This is what `nn.Parameter` does for a subclass, without the dispatch that makes torch spend
     # over a second on importing its distributed tensors.
     setattr(weight, torch_private.PARAMETER_FLAG, True)
-    return weight.attach(storage)
+    return weight
+
+
+def codes_of(weight: Any) -> QuantizedMatrix | None:
+    """A weight's codes and scales, if it is quantised and has not been written to."""
+    return weight.backing.codes() if isinstance(weight, SparseWeight) else None
 
 
 def can_wrap(tensor: Any, dimensions: int = 2) -> bool:
@@ -350,7 +359,7 @@ def can_wrap(tensor: Any, dimensions: int = 2) -> bool:
 
 
 def rebuilt(
-    values: Tensor,
+    state: pickling.State,
     options: dict[str, Any],
     use: tuple[Any, ...],
     requires_grad: bool,
@@ -360,22 +369,12 @@ def rebuilt(
 ) -> SparseWeight:
     """Unpickle a weight. Released pickles call this, and 0.1.0's have no `watch`."""
     whole = dataclasses.replace(Options(**options), keep_pattern=use[0])
-    if checksum is not None and checksum != _checksum(values):
-        raise InvalidValueError(
-            "a frozen weight's values are not there to be packed, as in torch's legacy format; "
-            "save it without `_use_new_zipfile_serialization=False`, and load it to a real device"
-        )
-    storage = WeightStorage(values, whole, Use(*use), PatternWatch(**watch or {}))
-    weight = SparseWeight.over(storage, values)
+    pickling.check_loaded(state, checksum)
+    storage = WeightStorage(state, whole, Use(*use), PatternWatch(**watch or {}))
+    weight = SparseWeight.over(storage, state)
     weight.requires_grad_(requires_grad)
     vars(weight).update(others)
     return weight
-
-
-def _checksum(values: Tensor) -> int:
-    """A frozen weight is packed as it is unpickled, so its values must have been read by then."""
-    with unwatched():
-        return 0 if values.is_meta else int(values.flatten().view(torch.int16).sum())
 
 
 def _send(weight: SparseWeight) -> tuple[Any, ...]:
@@ -384,14 +383,14 @@ def _send(weight: SparseWeight) -> tuple[Any, ...]:
     torch would put the values in shared memory, where they could never be packed again, and which
     lasts only as long as the tensor that was unpacked for this.
     """
-    rebuild, (values, *rest) = weight.__reduce_ex__(0)
-    if weight.backing.packed is None:
-        return rebuild, (values, *rest)
-    return _receive, (raw_bits(values.cpu()), values.dtype, values.device, *rest)
+    rebuild, (state, *rest) = weight.__reduce_ex__(0)
+    if weight.backing.packed is None and isinstance(state, Tensor):
+        return rebuild, (state, *rest)
+    return _receive, (pickle.dumps(state), *rest)
 
 
-def _receive(bits: np.ndarray, dtype: torch.dtype, device: torch.device, *rest: Any) -> Any:
-    return rebuilt(from_raw_bits(bits, dtype).to(device, copy=True), *rest)
+def _receive(state: bytes, *rest: Any) -> SparseWeight:
+    return rebuilt(pickle.loads(state), *rest)
 
 
 ForkingPickler.register(SparseWeight, _send)

@@ -10,7 +10,7 @@ from ..backends.registry import BACKENDS, DENSE
 from ..backends.source import Source
 from ..weights import synthetic
 from ..weights.formats import Format
-from ..weights.quantized import in_format
+from ..weights.formats.quantized import in_format
 from ..weights.structure import survey
 from .cost_model import on_the_device
 from .measuring import Contest

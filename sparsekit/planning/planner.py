@@ -131,7 +131,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     singles = [each for each in costs if sizes[each] <= budget or options.backend is not None]
     if not singles:
         return selection([min(costs, key=sizes.__getitem__)], over_budget=True)
-    largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.value_bytes
+    largest_set = options.memory_budget * LARGEST_SET * problem.weights * problem.format.bits / 8
     score = objective(rows, options.generates)
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set), score))
     if DENSE in able and DENSE.layout in singles:

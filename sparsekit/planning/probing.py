@@ -20,7 +20,7 @@ from ..kernels.jit.compiler import working_clock
 from ..kernels.jit.job import words
 from ..weights import synthetic
 from ..weights.formats import Format
-from ..weights.quantized import in_format
+from ..weights.formats.quantized import in_format
 from ..weights.spread import spread_of
 from ..weights.structure import survey
 from .measuring import Contest

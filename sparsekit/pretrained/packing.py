@@ -1,6 +1,6 @@
 """Pack each layer's weight as transformers hands it over, so that the model is never all dense."""
 
-import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..files.archive import Item
+from ..files.scaled import Scaling
 from ..files.stacks import Slicer
 from ..host import pages
 from ..host.modes import unwatched
@@ -20,7 +21,7 @@ from ..nn.tally import Tally
 from ..nn.trainable import let_train
 from ..nn.verdict import Request, last_request
 from ..nn.weight import SparseWeight
-from ..weights.formats import INT8
+from ..options import Options
 from ..weights.memory import is_plain
 from . import handing_over
 from .quantizer import Asked
@@ -34,7 +35,7 @@ class Packing:
         self._tally, self._size = Tally(), discovery.dense_bytes(model.parameters())
         self._items: dict[str, Item] = {}  # by the model's names, if we read the files ourselves
         self._done: dict[str, Tensor | None] = {}  # by site: its weight, if that is to be put in
-        self._rounded: set[str] = set()  # the sites that are stored in int8
+        self._scalings: dict[str, Scaling] = {}  # by site, for those that are stored as codes
         self._releaser = pages.Releaser()
         # By the name of their weight, which experts share.
         self._sites: dict[str, list[Site]] = defaultdict(list)
@@ -52,7 +53,7 @@ class Packing:
         self._items, self._close = found
         for name, sites in self._sites.items():
             stored = zip(sites, self._items_of(name), strict=True)
-            self._rounded |= {site.name for site, item in stored if item and item.scaled}
+            self._scalings |= {s.name: item.scaled for s, item in stored if item and item.scaled}
         return bool(self._items)
 
     def takes(self, name: str) -> bool:
@@ -93,14 +94,18 @@ class Packing:
 
     def _weight(self, site: Site, given: Tensor, item: Item | None, dtype: torch.dtype) -> Tensor:
         """One layer's weight: packed if it gains by that, and else mapped if it can be."""
-        options, matrix = self._request_for(site).for_site(site, self._size), None
-        if item and item.matrix and given.is_cpu and item.dtype is dtype:
-            matrix = item.matrix() if staging.takes_stored(site, item.scaled, options) else None
-        values = matrix or (item.read().to_dense() if item else given).to(given.device, dtype)
-        if (verdict := staging.verdict_on(site, values, options, self._tally)) is None:
+        options, matrix = self._options(site), None
+        if item and item.dtype is dtype:
+            matrix = staging.stored_matrix(site, options, item.scaled, item.matrix, given.device)
+
+        @functools.cache
+        def values() -> Tensor:
             return ((item.map or item.read)().to_dense() if item else given).to(given.device, dtype)
+
+        if (verdict := staging.verdict_on(site, matrix or values(), options, self._tally)) is None:
+            return values()
         let_train(weight := verdict.parameter(site, self._tally.warned), True)
-        swap.release_pages(given)
+        swap.release_pages(given if matrix else values())
         return weight
 
     def _items_of(self, name: str) -> Sequence[Item | None]:
@@ -109,10 +114,8 @@ class Packing:
         is_stack = item and sites[0].experts is not None and item.shape[:1] == (len(sites),)
         return Slicer().parts_of(item) if item and is_stack else [item] * len(sites)
 
-    def _request_for(self, site: Site) -> Request:
-        """Unless `quantize` is given, a layer that was saved in int8 is so again."""
-        stored: Any = {"quantize": INT8.name} if site.name in self._rounded else {}
-        return dataclasses.replace(self._request, given=stored | self._request.given)
+    def _options(self, site: Site) -> Options:
+        return self._request.for_site(site, self._size, self._scalings.get(site.name))
 
     def finish(self) -> None:
         """Put the packed weights in, and convert those that had to wait."""
@@ -121,7 +124,7 @@ class Packing:
         with splitting.split(model), without_nesting(model):
             for site in discovery.find(model, request.include, request.exclude, is_quiet=True):
                 if site.name not in self._done:
-                    convert_site(model, site, self._request_for(site), self._size, self._tally)
+                    convert_site(model, site, request, self._options(site), self._tally)
                 elif isinstance(weight := self._done[site.name], SparseWeight):
                     swap.install(model, site, weight)
                 elif weight is not None:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..files.archive import Archive, Item
-from ..files.scaled import ROWS
 
 _Sources = list[tuple[str, str, Item]]  # each one's name, the pattern that it matched, and itself
 
@@ -51,10 +50,11 @@ def renamed(archive: Archive, model: Any, rules: list[Any]) -> Archive:
         convert = functools.partial(_converted, rule, model, first, sources)
         for name, blank in convert(is_blank=True).items():
             read = functools.partial(_one_of, convert, name)
-            keeps_rows = all(
-                item.scaled == ROWS and item.shape[-1] == blank.shape[-1] for *_, item in sources
-            )
-            scaled = ROWS if keeps_rows else None
+            scalings = {
+                item.scaled if item.shape[-1] == blank.shape[-1] else None for *_, item in sources
+            }
+            scaled = scalings.pop()
+            scaled = None if scalings or (scaled and scaled.is_transposed) else scaled
             items[name] = Item(tuple(blank.shape), blank.dtype, read, scaled=scaled)
     ties = {names[k]: names[v] for k, v in archive.ties.items() if k in names and v in names}
     return dataclasses.replace(archive, items=items, ties=ties)

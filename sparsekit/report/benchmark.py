@@ -23,8 +23,7 @@ from ..planned import PlannedWeight, decide, pack
 from ..planning import choice, planner
 from ..planning.measuring import Contest, in_turn, operands, with_copies
 from ..planning.planner import Selection
-from ..weights import quantized
-from ..weights.formats import INT8
+from ..weights.formats import INT8, quantized
 from ..weights.matrix import DenseMatrix, Matrix, format_of
 from ..weights.numerics import Reference
 from . import crossover, gpu, text
@@ -43,7 +42,7 @@ def benchmark(
     matrix: Matrix, options: Options, progress: Callable[[str], object]
 ) -> dict[str, Any]:
     """Check and time every backend, through the whole public call, `linear(x, prepared, bias)`."""
-    matrix = quantized.as_asked(matrix, options.quantize)
+    matrix = quantized.quantized(matrix, options.quantize)
     source = Source(matrix)
     estimator, selection = decide(source, options)
     problem, dense = estimator.problem, matrix.to_dense()

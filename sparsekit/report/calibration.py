@@ -14,8 +14,7 @@ from ..planning import planner
 from ..planning.estimator import Estimator
 from ..planning.prices import Pricing, price
 from ..planning.profiles import Profile, Section
-from ..weights import quantized
-from ..weights.formats import FORMATS, INT8
+from ..weights.formats import FORMATS, INT8, quantized
 from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
 from . import crossover, curves, gpu, text

@@ -32,11 +32,10 @@ from ..planning.estimator import Estimator
 from ..planning.measuring import measured
 from ..planning.planner import Selection
 from ..weights import synthetic
-from ..weights.erasure import erasure
 from ..weights.filters import Filter, matrix_shape
-from ..weights.formats import FORMATS, INT8
+from ..weights.formats import FORMATS
+from ..weights.formats.quantized import check_supported, quantized, unless_erasing
 from ..weights.matrix import FLOATS, Matrix, SparseMatrix, as_matrix, format_of
-from ..weights.quantized import as_asked, check_supported, quantized
 from ..weights.spread import spread_of
 from ..weights.structure import Structure, imagined, survey
 from . import layers, sorting, text
@@ -138,14 +137,16 @@ class _Reading:
         rows = positions_for(options.rows) if role.stride else options.rows
         options = dataclasses.replace(options, rows=tuple(sorted(set(rows))))
         if item.scaled and "quantize" not in request.given:
-            options = dataclasses.replace(options, quantize=INT8.name)  # as `load` does
+            options = dataclasses.replace(options, quantize=item.scaled.format)  # as `load` does
         by_choice = next(discovery.by_choice([role.name], request.include, request.exclude), None)
         is_untied = role.is_tied_to_a_table and options.quantize
         refusal = by_choice or (None if is_untied else role.refusal)
         if role.stride and self.supposing.device != CPU:
             refusal = refusal or discovery.CPU_ONLY
         if options.quantize and not (refusal or item.scaled or self.supposing.sparsity):
-            refusal = erasure(self._matrix(role, self.dtype(item.dtype)))
+            with naming(role.name):
+                values = self._matrix(role, self.dtype(item.dtype))
+                refusal = unless_erasing(values, options.quantize)[1]
         is_free = not (refusal or role.is_tied_to_a_table)
         named = dataclasses.replace(named, could_use_zeros=is_free)
         problem, matrix = self._problem(role, options, is_left=refusal is not None)
@@ -181,13 +182,13 @@ class _Reading:
         dtype, matrix = self.dtype(item.dtype), None
         format = FORMATS[options.quantize] if options.quantize and not is_left else None
         if format:
-            check_supported(dtype, place)
+            check_supported(format.name, dtype, place)
         if is_left:  # its zeros would change nothing, and it is often the largest of all
             structure = imagined(shape, 0)
         elif self.supposing.sparsity is not None and not role.is_tied_to_a_table:
             structure = imagined(shape, *self._pruning(shape))
         else:
-            matrix, structure = self._read(role, dtype, is_rounded=format is not None)
+            matrix, structure = self._read(role, dtype, format.name if format else None)
         problem = Problem.here(structure, dtype, place, options.working_set or 0, format)
         if role.stride:
             operation = Convolution(Filter(item.shape[2:], role.stride))
@@ -198,14 +199,16 @@ class _Reading:
             problem = dataclasses.replace(problem, spread=spread_of(matrix), is_matrix=is_matrix)
         return problem, matrix
 
-    def _read(self, role: Role, dtype: torch.dtype, is_rounded: bool) -> tuple[Matrix, Structure]:
+    def _read(
+        self, role: Role, dtype: torch.dtype, quantize: str | None
+    ) -> tuple[Matrix, Structure]:
         matrix = self._matrix(role, dtype)
         structure = survey(matrix)
         self.mistakes.look_at(role.key, matrix, structure)
-        if not is_rounded:
+        if quantize is None:
             return matrix, structure
         with naming(role.name):
-            matrix = quantized(matrix)
+            matrix = quantized(matrix, quantize)
         return matrix, survey(matrix)
 
     def _matrix(self, role: Role, dtype: torch.dtype) -> Matrix:
@@ -235,7 +238,7 @@ class _Reading:
             if matrix is None:
                 pattern = "2:4" if structure.is_2_4 else "unstructured"
                 made = synthetic.pruned(structure.shape, structure.sparsity, pattern)
-                matrix = as_asked(as_matrix(made.to(problem.dtype)), problem.quantize)
+                matrix = quantized(as_matrix(made.to(problem.dtype)), problem.quantize)
             if problem.device != CPU:
                 matrix = _moved(matrix, problem.device, problem.quantize)
             self.timings[key] = measured(Source(matrix), estimator, options).known
@@ -248,7 +251,7 @@ class _Reading:
 
 def _moved(matrix: Matrix, device: torch.device, quantize: str | None) -> Matrix:
     if not isinstance(matrix, SparseMatrix):
-        return as_asked(as_matrix(matrix.to_dense().to(device)), quantize)
+        return quantized(as_matrix(matrix.to_dense().to(device)), quantize)
     moved = copy.copy(matrix)  # its arrays stay on the host until it is packed
     moved.device = device
     return moved

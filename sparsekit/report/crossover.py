@@ -13,8 +13,7 @@ from ..planned import estimator_for
 from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.prices import UNKNOWN, Pricing
-from ..weights import quantized
-from ..weights.formats import FORMATS, INT8
+from ..weights.formats import FORMATS, INT8, quantized
 from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 

@@ -19,7 +19,7 @@ from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.measuring import Contest, in_turn
 from ..planning.planner import Selection
-from ..weights import quantized
+from ..weights.formats import quantized
 
 SLOWEST_CAPTURED = 0.02  # seconds for an eager call
 
@@ -38,7 +38,7 @@ class OnAGpu:
         self.int8: dict[str, list[PlannedWeight]] = {}
         if quantized.refusal(estimator.problem.dtype, estimator.problem.device):
             return
-        source = Source(quantized.quantized(contest.source.matrix))
+        source = Source(quantized.quantized(contest.source.matrix, "int8"))
         rounded = estimator_for(problem_of(source.matrix))
         self.rounded = Contest(source, rounded.problem, options.rows)
         for backend in registry.dense_int8(rounded.problem):

@@ -13,16 +13,15 @@ from ..host.modes import unwatched
 from ..nn import kinds, stock
 from ..nn.mixins import SparseLayer, options_of, running
 from ..nn.verdict import Request
+from ..nn.weight import codes_of
 from ..options import Options
 from ..packed import PackedWeight, matrix_of, planned_of
-from ..planned import decide, estimator_for, problem_of
+from ..planned import decide, estimator_for, problem_of, rounded
 from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection
 from ..planning.prices import UNKNOWN
-from ..weights.erasure import erasure
 from ..weights.matrix import as_matrix, dtype_name
-from ..weights.quantized import as_asked
 from . import crossover, gpu, matrix, text
 from .layers import NOTICEABLE
 
@@ -120,10 +119,8 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
         subject = weight.detach().clone().T if kinds.kind_of(subject).is_transposed else weight
     options = own.updated(request.given)
     with unwatched():
-        matrix = matrix_of(subject)
-        if erased := erasure(matrix) if options.quantize else None:
-            options = options.in_floats()
-        estimator, selection = decide(Source(as_asked(matrix, options.quantize)), options)
+        matrix, options, erased = rounded(codes_of(subject) or matrix_of(subject), options)
+        estimator, selection = decide(Source(matrix), options)
     notes = [f"It would stay in floats, since {erased}."] if erased else []
     return _facts(estimator, selection, options, options.rows, selection.nbytes, notes)
 

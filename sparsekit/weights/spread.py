@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .formats.quantized import QuantizedMatrix
 from .matrix import Matrix, SparseMatrix
-from .quantized import QuantizedMatrix
 
 SLAB, GROUP = 256, 16  # as the lists layout sorts and pads rows
 NEIGHBOURS = 16  # columns that count as one for `Spread.neighbourhoods`

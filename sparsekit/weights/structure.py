@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .formats.quantized import QuantizedMatrix
 from .matrix import DenseMatrix, Matrix, SparseMatrix, Weight, as_matrix
-from .quantized import QuantizedMatrix
 
 FIRST_ROWS = 4
 
@@ -85,7 +85,7 @@ def analyze(weight: Weight) -> Structure:
 
 def survey(matrix: Matrix) -> Structure:
     if isinstance(matrix, QuantizedMatrix):
-        return survey(matrix.codes)
+        return replace(survey(matrix.codes), layout=matrix.layout)
     n_out, n_in = matrix.shape
     counts = matrix.row_counts
     nnz = int(counts.sum())

@@ -13,9 +13,9 @@ import sparsekit as sk
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.packed import planned_of
+from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
 from sparsekit.weights.numerics import Reference
-from sparsekit.weights.quantized import DTYPES
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import INT8_BACKENDS, assert_int8_product, rounded, threads

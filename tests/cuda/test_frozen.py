@@ -11,8 +11,8 @@ from torch import nn
 import sparsekit as sk
 from sparsekit.nn import graphs
 from sparsekit.weights import synthetic
+from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import DenseMatrix
-from sparsekit.weights.quantized import quantized
 
 from ..helpers import converted_names, never_waiting
 from ..nn.test_frozen import fresh_compiler, traced  # noqa: F401
@@ -79,7 +79,9 @@ def test_the_codes_are_the_cpus(cuda, dtype, has_steady_columns):
         weight = torch.randn(3000, 700)
         weight[:, :3] = 2 + torch.randn(3000, 3) / 100
     weight[5] = 0
-    on_host, on_gpu = (quantized(DenseMatrix(weight.to(each, dtype))) for each in ("cpu", cuda))
+    on_host, on_gpu = (
+        quantized(DenseMatrix(weight.to(each, dtype)), "int8") for each in ("cpu", cuda)
+    )
     assert torch.equal(on_gpu.dense_codes.cpu(), on_host.dense_codes)
     assert torch.equal(on_gpu.scales.cpu(), on_host.scales)
 

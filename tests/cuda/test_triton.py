@@ -14,9 +14,9 @@ from sparsekit.backends.cuda import gaps, trial, triton_base
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.packed import planned_of
 from sparsekit.weights import synthetic
+from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import DenseMatrix
 from sparsekit.weights.numerics import relative_bound, underflow_bound
-from sparsekit.weights.quantized import quantized
 
 from ..backends.test_properties import PLACES, around, placed
 from ..helpers import never_waiting, small_integers
@@ -45,7 +45,7 @@ def exact_weight(weight, quantize):
     """In float64, what the kernels multiply by: for int8, the CPU's codes times its scales."""
     if quantize is None:
         return weight.double()
-    matrix = quantized(DenseMatrix(weight.cpu()))
+    matrix = quantized(DenseMatrix(weight.cpu()), "int8")
     return (matrix.dense_codes.double() * matrix.scales.double()[:, None]).to(weight.device)
 
 

@@ -1,6 +1,7 @@
 """A compact file's weights are packed as they are stored, with no dense float copy between."""
 
 import json
+import pickle
 
 import pytest
 import safetensors.torch
@@ -8,9 +9,10 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.files import compact, encodings, scaled
+from sparsekit.files import compact, encodings
+from sparsekit.weights.formats.int8 import Int8
+from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
-from sparsekit.weights.quantized import DTYPES
 
 from ..helpers import pruned_linear
 from .test_int8_checkpoint import manifest, varied
@@ -36,11 +38,12 @@ def edit(path, change):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
-def test_a_bitmask_is_never_made_dense(dtype, path, monkeypatch):
+@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64", "torch_csr"])
+def test_a_bitmask_is_never_made_dense(dtype, backend, path, monkeypatch):
     stock = pruned_linear(203, 77, dtype=dtype)
     sk.save(stock, path)
     forbid(monkeypatch, encodings, "_expanded")
-    loaded = sk.load(nn.Linear(203, 77, device="meta"), path, backend="numba_expand")
+    loaded = sk.load(nn.Linear(203, 77, device="meta"), path, backend=backend)
     assert torch.equal(loaded.weight, stock.weight)
 
 
@@ -50,7 +53,7 @@ def test_codes_are_not_rounded_again(dtype, path, monkeypatch):
     model[0].weight.data[3] = 0
     model, x = sk.convert(model, quantize="int8"), torch.randn(3, 256).to(dtype)
     sk.save(model, path)
-    forbid(monkeypatch, scaled, "decode")
+    forbid(monkeypatch, Int8, "scales")
     assert torch.equal(sk.load(varied().to("meta"), path)(x), model(x))
 
 
@@ -67,11 +70,12 @@ def test_a_zero_among_the_stored_values_is_no_entry(zero, path):
     [lambda parts: parts["values"].clamp_(-90, 90), lambda parts: parts["scales"][2].zero_()],
     ids=["codes short of 127", "codes with no scale"],
 )
-def test_codes_that_rounding_would_not_give_are_rounded(change, path):
-    """Otherwise the layer's answers would change when it is next planned, copied or saved."""
+def test_codes_that_rounding_would_not_give_are_kept(change, path):
     sk.save(sk.convert(pruned_linear(bias=False), quantize="int8"), path)
     edit(path, change)
     loaded = sk.load(nn.Linear(24, 20, False), path)
-    expected = sk.prepare(dict(sk.read_weights(path))["weight"], quantize="int8")
-    assert torch.equal(loaded.weight, expected.to_dense())
-    assert loaded.weight.backing.packed.structure == expected.structure
+    expected = dict(sk.read_weights(path))["weight"]
+    again = sk.convert(pickle.loads(pickle.dumps(loaded)), rows=3)
+    sk.save(again, path)
+    for weight in (loaded.weight, again.weight, dict(sk.read_weights(path))["weight"]):
+        assert torch.equal(weight, expected)

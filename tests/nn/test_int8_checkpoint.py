@@ -11,8 +11,8 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.files import compact
+from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
-from sparsekit.weights.quantized import DTYPES
 
 from ..helpers import mlp, pruned_linear, rounded
 from ..weights.test_quantized import with_steady_columns

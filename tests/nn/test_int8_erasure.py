@@ -11,12 +11,16 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.cli.main import main
-from sparsekit.weights.erasure import erasure
+from sparsekit.weights.formats.quantized import unless_erasing
 from sparsekit.weights.matrix import as_matrix
 
 from ..helpers import converted_names, pruned_like, reasons, rounded
 
 UNITS = torch.tensor([5e4, 10, 1, 0.1] * 4)
+
+
+def erasure(matrix):
+    return unless_erasing(matrix, "int8")[1]
 
 
 def stock(dtype=torch.float32):

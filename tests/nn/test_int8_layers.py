@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
+from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
-from sparsekit.weights.quantized import DTYPES
 
 from ..helpers import (
     assert_int8_product,
@@ -97,7 +97,7 @@ class ConvolutionTwins(Twins):
 @pytest.fixture
 def every_write_is_rounded(monkeypatch):
     """Doubling a row's scale leaves half its values near their codes, as a small change does."""
-    monkeypatch.setattr("sparsekit.weights.erasure.NEAR", 0)
+    monkeypatch.setattr("sparsekit.weights.formats.int8_erasure.NEAR", 0)
 
 
 TestTwins = pytest.mark.usefixtures("every_write_is_rounded")(Twins.TestCase)

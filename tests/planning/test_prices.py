@@ -20,7 +20,7 @@ from sparsekit.planning.cost_model import Model
 from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.profiles import Profile, Section, decode, encode
 from sparsekit.weights.formats import FLOAT_FORMATS, FORMATS, Format
-from sparsekit.weights.quantized import in_format
+from sparsekit.weights.formats.quantized import in_format
 from sparsekit.weights.synthetic import pruned
 
 from ..backends import counted_work
@@ -195,7 +195,7 @@ def test_a_new_format_is_refused_by_every_backend_that_does_not_name_it(monkeypa
 def test_a_new_format_and_its_backend_are_calibrated_and_reported_with_no_other_change(
     copy_of_walk, own_profile, brief, monkeypatch, capsys
 ):
-    monkeypatch.setitem(FORMATS, "new", new := Format("new", "n", 4, "float32"))
+    monkeypatch.setitem(FORMATS, "new", new := Format("new", "n", 32, "float32"))
     monkeypatch.setattr(copy_of_walk, "formats", (new,))
     assert main(["calibrate", "--quick", "--dtype=new", "--verbose"]) == main(["info"]) == 0
     assert re.search(r"\nnew, .*numba_copy +new\n", capsys.readouterr().out, re.S)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsekit as sk
+from sparsekit.weights.formats.quantized import DTYPES, quantized
 from sparsekit.weights.matrix import as_matrix, dtype_name
-from sparsekit.weights.quantized import DTYPES, quantized
 
 from ..helpers import rounded
 
@@ -28,21 +28,21 @@ def test_rounding_is_within_half_a_step_and_a_second_changes_nothing(dtype, plac
     size = (limits.smallest_normal * limits.eps) ** (1 - place) * limits.max**place
     weight = with_steady_columns() if is_steady else torch.randn(300, 64) * (torch.rand(64) < 0.6)
     weight = (weight.double() * size).clamp(limits.min, limits.max).to(dtype)
-    once = quantized(as_matrix(weight))
+    once = quantized(as_matrix(weight), "int8")
     values, steps = once.to_dense(), once.scales.double()[:, None]
     assert ((once.dense_codes * steps - weight).abs() <= steps * 0.5001).all()
     largest = weight.double().abs().amax(1, keepdim=True)
     assert (steps <= (largest / 126.5).clamp(min=2.0**-126)).all()
     assert values.isfinite().all()
     assert not values[weight == 0].any()
-    twice = quantized(as_matrix(values))
+    twice = quantized(as_matrix(values), "int8")
     assert torch.equal(twice.to_dense(), values)
     assert torch.equal(twice.dense_codes, once.dense_codes)
 
 
 def test_an_ordinary_weight_is_scaled_by_its_rows_largest_sizes():
     weight = torch.randn(500, 300) * torch.rand(300) * (torch.rand(300) < 0.9)
-    assert torch.equal(quantized(as_matrix(weight)).to_dense(), rounded(weight))
+    assert torch.equal(quantized(as_matrix(weight), "int8").to_dense(), rounded(weight))
 
 
 def test_steady_columns_are_spared():
@@ -50,7 +50,7 @@ def test_steady_columns_are_spared():
     x[:3] = torch.tensor([120.0, -50.0, 40.0])
     ours, plain = (
         ((each - weight) @ x).norm()
-        for each in (quantized(as_matrix(weight)).to_dense(), rounded(weight))
+        for each in (quantized(as_matrix(weight), "int8").to_dense(), rounded(weight))
     )
     assert ours < 0.7 * plain
 
@@ -90,4 +90,4 @@ def test_another_accelerator_is_refused_with_the_reason():
     matrix = as_matrix(torch.eye(4))
     matrix.device = torch.device("mps")
     with pytest.raises(sk.UnsupportedError, match="on CUDA, and the weight is on mps"):
-        quantized(matrix)
+        quantized(matrix, "int8")

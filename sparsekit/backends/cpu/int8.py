@@ -15,7 +15,8 @@ from ...kernels.quads import product as quad_product
 from ...kernels.windows import layout as windows
 from ...kernels.windows import product as window_product
 from ...weights.formats import INT8
-from ...weights.quantized import dequantized, quantized
+from ...weights.formats.quantized import QuantizedMatrix
+from ...weights.matrix import DenseMatrix
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
 from .numba_base import Arrays, ArraysLayout, NumbaBackend, too_empty
@@ -32,8 +33,11 @@ class Codes(Arrays):
     """A weight in one of the int8 layouts, whose modules unpack without compiled code."""
 
     def to_dense(self) -> torch.Tensor:
-        codes, scales = self.layout.unpack(self.fields), self.fields.scales[: self.fields.n_out]
-        return dequantized(torch.from_numpy(codes), torch.from_numpy(scales), self.dtype)
+        codes, scales = DenseMatrix(self.to_codes(), owned=True), self.fields.scales
+        return QuantizedMatrix(INT8, codes, torch.from_numpy(scales), self.dtype).to_dense()
+
+    def to_codes(self) -> torch.Tensor:
+        return torch.from_numpy(self.layout.unpack(self.fields)).contiguous()
 
     def to_sparse(self) -> torch.Tensor:
         return self.to_dense().to_sparse()
@@ -53,7 +57,7 @@ class QuadLayout(ArraysLayout):
         return codes + table_bytes(*problem.structure.shape)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        matrix, height = quantized(source.matrix), quad_product.shape_for(problem.cpu.target).height
+        matrix, height = source.quantized, quad_product.shape_for(problem.cpu.target).height
         codes, scales = matrix.dense_codes.numpy(), matrix.scales.numpy()
         packed = quad_packing.pack(codes, scales, height, self.is_dense, runtime())
         return self.holding(packed, problem)
@@ -91,7 +95,7 @@ class WindowLayout(ArraysLayout):
         return round(self.count(problem) * each) + starts + table_bytes(n_out, n_in)
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
-        scales = quantized(source.matrix).scales.numpy()
+        scales = source.quantized.scales.numpy()
         packed = windows.pack(source.csr, scales, self.is_wide, runtime())
         return self.holding(packed, problem)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from ...host import devices
 from ...kernels.frame.slabs import round_up
 from ...weights.formats import FORMATS, INT8, Format
+from ...weights.formats.quantized import QuantizedMatrix
 from ...weights.matrix import DenseMatrix
-from ...weights.quantized import QuantizedMatrix
 from ..contract import Backend, Layout, Problem, Run, Stored, Work
 from ..dense import Dense
 from ..source import Source

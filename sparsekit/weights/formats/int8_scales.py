@@ -44,7 +44,11 @@ def steady_columns(weight: Tensor) -> Steady | None:
     """The steadiest columns of a dense weight, or None if it has no steady one."""
     if len(weight) < FEWEST_ROWS or weight.shape[1] == 0:
         return None
-    sample = weight[:: max(len(weight) // SAMPLED_ROWS, 1)].cpu().float()
+    sample = weight[:: max(len(weight) // SAMPLED_ROWS, 1)]
+    # By Chebyshev's inequality, under 16 of a steady column's samples lack the sign of its mean.
+    if sample[:FEWEST_ROWS].sign().sum(0).abs().max() < FEWEST_ROWS - 2 * 16:
+        return None
+    sample = sample.cpu().float()
     means = sample.mean(0)
     spreads = (sample - means).square_().mean(0).sqrt()
     usual = spreads.median()
@@ -56,16 +60,13 @@ def steady_columns(weight: Tensor) -> Steady | None:
     return Steady(columns, means[columns].sign() * steadiness)
 
 
-def scales_for(rows: Tensor, largest: Tensor, steady: Steady | None, dtype: torch.dtype) -> Tensor:
-    """The scales of some float32 rows of a weight of this dtype.
+def scales_for(rows: Tensor, largest: Tensor, steady: Steady) -> Tensor:
+    """The scales of some rows of a weight with steady columns.
 
     Each is the plain scale of a largest size that the dtype can hold, and a row that its plain
     scale rounds exactly keeps that. So rounded values are always rounded to themselves.
     """
-    plain = plain_scales(largest)
-    if steady is None:
-        return plain
-    rows = rows.cpu()
+    plain, dtype, rows = plain_scales(largest), rows.dtype, rows.cpu().float()
     play = torch.linspace(-0.49, 0.49, TRIES, dtype=torch.float32, device="cpu")
     sizes = (largest[:, None] * (1 + play / LARGEST_CODE)).to(dtype).float()
     tries = torch.cat([plain[:, None], plain_scales(sizes)], 1)

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .matrix import DenseMatrix, Matrix, SparseMatrix
-from .quantized import refusal
-from .scales import in_steps, plain_scales
+from ..matrix import DenseMatrix, SparseMatrix
+from .int8_scales import in_steps, plain_scales
 
 COLUMNS = (
     "int8 would erase some of its columns, which are tiny beside the others. Scale its inputs to "
@@ -42,14 +41,10 @@ class _Steps(NamedTuple):
     columns: Tensor | None  # of each, unless they are whole rows
 
 
-def erasure(matrix: Matrix) -> str | None:
+def erasure(matrix: DenseMatrix | SparseMatrix, scales: Tensor) -> str | None:
     """What rounding would erase, with the remedy; None if nothing."""
-    if not isinstance(matrix, DenseMatrix | SparseMatrix) or 0 in matrix.shape:
-        return None
-    if refusal(matrix.dtype, matrix.device):  # which rounding itself will say
-        return None
     if isinstance(matrix, SparseMatrix):
-        sample = _entries_in_steps(matrix)
+        sample = _entries_in_steps(matrix, scales)
     else:
         sample = _rows_in_steps(matrix.tensor[:: max(len(matrix.tensor) // SAMPLED_ROWS, 1)])
     # A sample of rows clears most weights: no column is suspect, and its values are fresh.
@@ -57,31 +52,33 @@ def erasure(matrix: Matrix) -> str | None:
     is_fresh = errors.sum() > NEAR**2 * counts.sum()
     suspects = (errors >= SUSPECT**2 * sizes).nonzero()[:, 0]
     if len(suspects) and isinstance(matrix, DenseMatrix):
-        sums[:, suspects] = _by_column(_bands(matrix.tensor, suspects), len(suspects))
+        sums[:, suspects] = _by_column(_columns(matrix.tensor, suspects, scales), len(suspects))
     if len(suspects) and _has_erased_columns(*sums):
         return COLUMNS
     if is_fresh:
         return None
-    every = _bands(matrix.tensor) if isinstance(matrix, DenseMatrix) else [sample]
+    every: Iterable[_Steps] = [sample]
+    if isinstance(matrix, DenseMatrix):
+        every = map(_rows_in_steps, matrix.tensor.split(max(BAND // matrix.shape[1], 1)))
     return CHANGE if _is_slightly_changed(every) else None
 
 
-def _rows_in_steps(rows: Tensor, chosen: Tensor | None = None) -> _Steps:
-    """Of all their columns, or the `chosen` ones."""
-    largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).float()
-    values = (rows if chosen is None else rows[:, chosen.to(rows.device)]).float()
-    return _Steps(values, in_steps(values, plain_scales(largest)), None)
+def _rows_in_steps(rows: Tensor) -> _Steps:
+    """By plain scales, which are those that any earlier rounding has left the values on."""
+    values = rows.float()
+    return _Steps(values, in_steps(values, plain_scales(values.abs().amax(1, keepdim=True))), None)
 
 
-def _bands(weight: Tensor, chosen: Tensor | None = None) -> Iterator[_Steps]:
-    width = weight.shape[1] if chosen is None else len(chosen)
-    return (_rows_in_steps(each, chosen) for each in weight.split(max(BAND // width, 1)))
+def _columns(weight: Tensor, chosen: Tensor, scales: Tensor) -> Iterator[_Steps]:
+    height = max(BAND // len(chosen), 1)
+    for rows, own in zip(weight.split(height), scales.split(height), strict=True):
+        values = rows[:, chosen.to(rows.device)].float()
+        yield _Steps(values, in_steps(values, own.to(rows.device)[:, None]), None)
 
 
-def _entries_in_steps(matrix: SparseMatrix) -> _Steps:
-    values, rows = matrix.values.float(), torch.from_numpy(matrix.rows)
-    largest = values.new_zeros(matrix.shape[0]).scatter_reduce_(0, rows, values.abs(), "amax")
-    steps = in_steps(values, plain_scales(largest)[rows])
+def _entries_in_steps(matrix: SparseMatrix, scales: Tensor) -> _Steps:
+    values = matrix.values.float()
+    steps = in_steps(values, scales[torch.from_numpy(matrix.rows)])
     return _Steps(values, steps, torch.from_numpy(matrix.columns).long())
 
 

@@ -1,0 +1,27 @@
+"""What a pickle holds of a weight: its values, or its codes and scales."""
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidValueError
+from ..host.modes import unwatched
+from .formats.quantized import QuantizedMatrix
+
+State = Tensor | QuantizedMatrix
+
+
+def checksum(state: State) -> int:
+    values = state.dense_codes if isinstance(state, QuantizedMatrix) else state
+    with unwatched():
+        values = values._values() if values.is_sparse else values
+        bits = values.flatten().contiguous().view(torch.uint8)
+        return 0 if values.is_meta else sum(int(part.sum()) for part in bits.split(1 << 20))
+
+
+def check_loaded(state: State, expected: int | None) -> None:
+    """A weight that is packed as it is unpickled must have been read by then."""
+    if expected is not None and expected != checksum(state):
+        raise InvalidValueError(
+            "a packed weight's values are not there to be packed, as in torch's legacy format; "
+            "save it without `_use_new_zipfile_serialization=False`, and load it to a real device"
+        )
