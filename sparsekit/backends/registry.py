@@ -10,7 +10,7 @@ from ..weights.formats import Format
 from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
-from .cpu.bitmask import Expand, Spread, Walk
+from .cpu.bitmask import Expand, Walk
 from .cpu.csr import NumbaCsr
 from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
@@ -45,7 +45,6 @@ BACKENDS: dict[str, Backend] = {
         Cutlass(),
         Cusparselt(),
         Expand(),
-        Spread(),
         Walk(),
         *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
         Tile(),

@@ -61,7 +61,7 @@ LIBRARIES = [
 KERNELS = [
     Entrant("dense_simd", 0.6, (1, 16, 48)),
     Entrant("numba_expand", 0.6, (1, 4)),
-    Entrant("numba_walk", 0.6, (48, 192), ("numba_spread", "numba_tile")),
+    Entrant("numba_walk", 0.6, (48, 192), ("numba_tile",)),
     Entrant("numba_lookup_128", 0.9, (1, 4), ("numba_lookup",)),
     Entrant("numba_interleave_128", 0.9, (16, 48, 192), ("numba_interleave", "numba_block")),
     Entrant("numba_march", 0.5, (48, 192), ("numba_pick",), "2:4"),

@@ -6,7 +6,6 @@ from numba.core import codegen
 from sparsekit.host.machine import Caches
 from sparsekit.kernels.bitmask import few_rows as expand
 from sparsekit.kernels.bitmask import many_rows as walk
-from sparsekit.kernels.bitmask import some_rows as spread
 from sparsekit.kernels.csr.layout import compress_rows
 from sparsekit.kernels.dense import few_rows as in_place
 from sparsekit.kernels.jit import compiler, lowering
@@ -119,10 +118,9 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
         lambda simd: interleave.tiling(simd, 512, 128, 1, True),
         lambda simd: pick.tiling(simd),
         lambda simd: march.tiling(simd, Caches(), 512),
-        lambda simd: spread.tiling(simd, 64),
         lambda simd: in_place.tiling(simd, Caches(), 512),
     ],
-    ids=["expand", "walk", "lookup", "interleave", "pick", "march", "spread", "in place"],
+    ids=["expand", "walk", "lookup", "interleave", "pick", "march", "in place"],
 )
 @pytest.mark.slow
 def test_the_portable_kernels_compile_to_neon(tiling, name, cross_compiling):

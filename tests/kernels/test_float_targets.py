@@ -30,7 +30,7 @@ TARGETS = {
     "zen 3": Target(X86, "znver3", AVX2),
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
-PAIRED = ["dense_simd", "numba_expand", "numba_spread", "numba_walk"]
+PAIRED = ["dense_simd", "numba_expand", "numba_walk"]
 COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march", "numba_pick"]
 LOOKED_UP = ["numba_lookup_64", "numba_lookup_128"]
 LEFTOVER = 0, 1, 2, 3, 4, 9

@@ -1,6 +1,6 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
-from ...kernels.bitmask import few_rows, many_rows, retiling, some_rows, tiles
+from ...kernels.bitmask import few_rows, many_rows, retiling, tiles
 from ...kernels.bitmask import layout as bitmask
 from ...kernels.frame.product import Tiling
 from ...kernels.frame.slabs import GROUP, ceil_div, round_up
@@ -8,7 +8,6 @@ from ...kernels.jit.simd import Simd
 from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
-from .dense import band_operations
 from .numba_base import (
     Arrays,
     ArraysLayout,
@@ -28,11 +27,6 @@ def _depth(problem: Problem) -> int:
 def _row_steps(problem: Problem) -> int:
     n_out, n_in = problem.structure.shape
     return round_up(n_out, GROUP) * ceil_div(n_in, _depth(problem))
-
-
-def _vectors(problem: Problem) -> float:
-    """How many vectors the weight expands to."""
-    return _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
 
 
 class BitmaskLayout(ArraysLayout):
@@ -73,25 +67,10 @@ class Expand(_OnBitmask):
         return few_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, _depth(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        vectors = _vectors(problem)
+        vectors = _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
         if rows == 1:
             return {"lone_expansions": 3 * vectors}
         return {"expansions": 3 * vectors * batches, "products": vectors * rows}
-
-
-class Spread(_OnBitmask):
-    name = "numba_spread"
-
-    @per_problem
-    def tiling(self, problem: Problem) -> Tiling:
-        return some_rows.tiling(fastest_simd_for(problem), _depth(problem))
-
-    def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        depth = _depth(problem)
-        stretch = some_rows.stretch_steps(fastest_simd_for(problem), depth) * depth
-        stretches, vectors = ceil_div(problem.structure.shape[1], stretch), _vectors(problem)
-        operations = band_operations(problem, rows, batches, vectors, stretches)
-        return operations | {"expansions": 3 * vectors * batches}
 
 
 class Walk(_OnBitmask, PanelBackend):

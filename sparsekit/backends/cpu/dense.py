@@ -46,10 +46,14 @@ class DenseSimd(NumbaBackend):
         simd, (n_out, n_in) = fastest_simd_for(problem), problem.structure.shape
         height, (whole, edge) = round_up(n_out, GROUP), divmod(n_in, simd.columns)
         vectors = height * (whole + bool(edge))
-        stretches = ceil_div(whole, few_rows.STRETCH) + bool(edge)
-        operations = band_operations(problem, rows, batches, vectors, stretches)
+        row_steps = height * (ceil_div(whole, few_rows.STRETCH) + bool(edge))
+        tiles = batches * ceil_div(ceil_div(rows, batches), bands.rows_at_once(simd))
         batch_bytes = rows / batches * whole * simd.target.vector_bytes
-        return operations | {
+        return {
+            "vectors": vectors * tiles,
+            "products": vectors * rows,
+            "row_steps": row_steps * tiles,
+            "sums": row_steps * rows,
             "edges": height * edge * batches,
             "products_from_l3": vectors * rows * beyond(batch_bytes, problem.cpu.caches.l2 * 2 / 3),
         }
@@ -87,18 +91,3 @@ def _as_panels(problem: Problem, rows: int) -> int | None:
         return None
     fewer = math.ceil(round_up(rows, simd.lanes) * BY_PANELS)
     return fewer if fewer < rows else None
-
-
-def band_operations(
-    problem: Problem, rows: int, batches: int, vectors: float, stretches: int
-) -> Work:
-    """Count the dense tile's work, on `vectors` of weights that lie in `stretches` to a row."""
-    at_once = bands.rows_at_once(fastest_simd_for(problem))
-    tiles = batches * ceil_div(ceil_div(rows, batches), at_once)
-    row_steps = round_up(problem.structure.shape[0], GROUP) * stretches
-    return {
-        "vectors": vectors * tiles,
-        "products": vectors * rows,
-        "row_steps": row_steps * tiles,
-        "sums": row_steps * rows,
-    }

@@ -40,9 +40,6 @@ class Stretch(NamedTuple):
     left: Value  # the first column
     columns: Value  # whole vectors
     ahead: Ahead | None  # None if each row goes on a stream, which is fetched just ahead of it
-    # A weight that is read in place may have changed, so it is searched for subnormals each time.
-    # That is done as it is multiplied, since a pass of its own would leave memory idle.
-    is_unsearched: bool = True
 
 
 class Rows(NamedTuple):
@@ -88,17 +85,20 @@ def add_rows(simd: Simd, unit: Unit, stretch: Stretch, subnormals: Value, rows: 
     """`add_stretch` for rows that fit one tile. If it meets a subnormal, it starts again."""
     found = Variable(subnormals)
     for count in cases(choose(found > 0, 0, rows.size), rows.most):
-        found.set(_add_tile(simd, unit, stretch, rows.first, count))
+        found.set(_add_tile(simd, unit, stretch, rows.first, count, searches=True))
     for way in simd.ways(found):
         if way is not simd:  # too rare to be worth more code
             for row in span(rows.first, rows.first + rows.size):
-                _add_tile(way, unit, stretch._replace(is_unsearched=False), row, 1)
+                _add_tile(way, unit, stretch, row, 1, searches=False)
 
 
-def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int) -> Value:
+def _add_tile(
+    simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int, searches: bool
+) -> Value:
     """Add the products with `rows` rows of x, from `first` on.
 
-    If an unsearched stretch turns out to have subnormals, it adds nothing, and returns their count.
+    If it `searches` the weights and finds subnormals, it adds nothing, and returns their count. The
+    weight may change between calls, and a separate search would leave memory idle.
     """
     totals = [[Variable(simd.zero) for _ in stretch.weights] for _ in range(rows)]
     inputs = [simd.held(unit.inputs) + (first + i) * unit.line + stretch.left for i in range(rows)]
@@ -118,7 +118,7 @@ def _add_tile(simd: Simd, unit: Unit, stretch: Stretch, first: Value, rows: int)
             operand = simd.operand(each + column)
             for total, other in zip(own, held, strict=True):
                 total.set(simd.add_products(total, operand, other))
-        if stretch.is_unsearched:
+        if searches:
             for row in stretch.weights:
                 search.see(simd.operand(row + column))
     subnormals = search.count()
