@@ -6,7 +6,8 @@ from typing import Any
 from ...host.machine import Caches
 from ..frame import bands
 from ..frame.bands import Stretch
-from ..frame.operands import Call, Unit, clear, copy, load_rows, store_outputs, widened
+from ..frame.epilogue import store_outputs
+from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
 from ..frame.streams import STREAMS, WIDE_ROW, streams_floats, streams_wide_rows
@@ -20,6 +21,7 @@ from ..jit.tracer import (
     Variable,
     choose,
     each_way,
+    either,
     greatest,
     least,
     repeat,
@@ -88,10 +90,7 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
             clear(simd, edges[0], height * columns)
             for row, edge in zip(rows, edges, strict=True):
                 copy(simd, row, edge, weight.n_in - left)
-        return [
-            Pointer(choose(is_edge, edge, row).llvm, row.element)
-            for row, edge in zip(rows, edges, strict=True)
-        ]
+        return [either(is_edge, edge, row) for row, edge in zip(rows, edges, strict=True)]
 
     def add_stretch(unit: Unit, stretch: Stretch) -> None:
         """Add a stretch that no other band shares."""

@@ -13,7 +13,8 @@ from ..jit.pair_simd import SubnormalSearch
 from ..jit.simd import Simd
 from ..jit.tracer import Pointer, Value, Variable, cases, choose, span, when
 from . import streams
-from .operands import Call, Unit, store_slab
+from .epilogue import store_slab
+from .operands import Call, Unit
 from .prefetching import level_for_dense
 from .slabs import GROUP
 

@@ -1,4 +1,4 @@
-"""The operands of one product, and the pieces of code that read inputs and write outputs."""
+"""The operands of one product, and the pieces of code that read and copy them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from numba.core import types
 from ..jit.job import Buffer, Count, record
 from ..jit.simd import Simd
 from ..jit.target import Precision
-from ..jit.tracer import Pointer, Value, Variable, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, span
 
 
 class Call(NamedTuple):
@@ -105,26 +105,3 @@ def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> Value:
         copy(simd, call.x + (unit.first_row + row) * weight.n_in, target, weight.n_in)
         subnormals += simd.count_subnormals(target, padded)
     return subnormals
-
-
-def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:
-    """Add the bias to one slab's sums for one row of x, and store them in y."""
-    top = weight.first_rows[slab]
-    store_outputs(simd, call, weight, row, top, weight.first_rows[slab + 1], sums, simd.lanes)
-
-
-def store_outputs(
-    simd: Simd, call: Call, weight: Any, row: Value, top: Value, end: Value, sums: Pointer, run: int
-) -> None:
-    """Likewise for the outputs from `top` to `end` that exist, `run` at a time."""
-    count = least(end, weight.n_out) - top
-    y = call.y + row * weight.n_out + top
-    for i, lanes in pieces(count, run):
-        simd.store(y + i, simd.load(sums + i, lanes) + load_bias(simd, call, top + i, lanes))
-
-
-def load_bias(simd: Simd, call: Call, output: Value, lanes: int) -> Value:
-    bias = Variable(simd.zero if lanes == simd.lanes else simd.lane(simd.zero, 0, lanes))
-    with when(call.bias.exists):
-        bias.set(simd.load(call.bias + output, lanes))
-    return bias

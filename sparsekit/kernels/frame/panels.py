@@ -14,7 +14,8 @@ from ...host.machine import Caches
 from ..jit.simd import Simd
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, joined, least, span, when
 from .columns import part_columns
-from .operands import Call, Unit, clear, load_bias, move
+from .epilogue import Epilogue
+from .operands import Call, Unit, clear, move
 from .product import Stage, product_kernel
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
@@ -247,7 +248,7 @@ def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
 
 
 def store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
-    """Add the bias to a block's sums, and transpose them into the rows of y."""
+    """Transpose a block's sums into the rows of y, through the epilogue."""
     lanes, width = simd.lanes, panel_width(simd, unit)
     top = weight.first_rows[unit.first_slab]
     count = least(weight.first_rows[unit.end_slab], weight.n_out) - top
@@ -257,20 +258,20 @@ def store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
         lines = unit.sums + first
         rows = [y + _row(unit, first + i) * weight.n_out for i in range(height)]
         for output in outputs:
-            bias = load_bias(simd, call, top + output, lanes)
+            epilogue = Epilogue(simd, call, top + output, lanes)
             sums = [simd.load(lines + (output + i) * width, height) for i in range(lanes)]
             squares = simd.transpose([joined(sums[i::height]) for i in range(height)])
             # Backwards, so that the last row overwrites what lanes past the end put in its place.
             for row, results in zip(rows[::-1], squares[::-1], strict=True):
                 (row + output).prefetch(CACHE_LINE)  # the hardware follows too few rows at once
-                simd.store(row + output, results + bias)
+                epilogue.store(results, row + output)
 
     run = STORED_RUN if height < lanes else TALLEST_BLOCK
     for left in span(0, whole, run):
         for first in span(0, unit.rows, height):
             store_rows(first, span(left, least(left + run, whole), lanes))
     for output in span(whole, count):
-        bias = load_bias(simd, call, top + output, 1)
+        epilogue = Epilogue(simd, call, top + output, 1)
         for i in span(0, unit.rows):
-            result = simd.load(unit.sums + output * width + i, 1) + bias
-            simd.store(y + (unit.first_row + i) * weight.n_out + output, result)
+            result = simd.load(unit.sums + output * width + i, 1)
+            epilogue.store(result, y + (unit.first_row + i) * weight.n_out + output)

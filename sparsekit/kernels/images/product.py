@@ -6,7 +6,8 @@ from typing import Any
 
 from numba.core import types
 
-from ..frame.operands import Call, Unit, load_bias
+from ..frame.epilogue import Epilogue
+from ..frame.operands import Call, Unit
 from ..frame.panels import (
     TALLEST_BLOCK,
     Step,
@@ -21,7 +22,7 @@ from ..frame.panels import (
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, round_up
 from ..jit.simd import Simd
-from ..jit.tracer import Variable, least, repeat, shuffle, span, when
+from ..jit.tracer import Variable, least, repeat, span, when
 from . import gathering
 from .geometry import Geometry
 
@@ -82,15 +83,17 @@ def _store_planes(simd: Simd, call: Call, image: Geometry, weight: Any, unit: Un
         pixel = unit.first_row + lane - number * image.out_plane
         count = least(image.out_plane - pixel, unit.rows - lane)
         for output in span(0, outputs):
-            bias, sums = load_bias(simd, call, top + output, 1), unit.sums + output * width + lane
+            epilogue, sums = (
+                Epilogue(simd, call, top + output, 1),
+                unit.sums + output * width + lane,
+            )
             y = call.y + (number * weight.n_out + top + output) * image.out_plane + pixel
             with when(count > simd.lanes - 1):
-                biases = shuffle(bias, None, [0] * simd.lanes)
                 for i in span(0, count, simd.lanes):
                     (y + i + width).prefetch(level=2)  # for the next panel
                     i = least(i, count - simd.lanes)  # the last vector overlaps the one before
-                    simd.store(y + i, simd.load(sums + i) + biases)
+                    epilogue.store(simd.load(sums + i), y + i)
             with when(count < simd.lanes):
                 for i in span(0, count):
-                    simd.store(y + i, simd.load(sums + i, 1) + bias)
+                    epilogue.store(simd.load(sums + i, 1), y + i)
         lane.set(lane + count)

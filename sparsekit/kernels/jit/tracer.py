@@ -209,6 +209,10 @@ def choose(condition: Value, yes: Value | int, no: Value | int) -> Value:
     return Value(builder().select(condition.llvm, raw(yes, kind), raw(no, kind)))
 
 
+def either(condition: Value, yes: Pointer, no: Pointer) -> Pointer:
+    return Pointer(choose(condition, yes, no).llvm, yes.element)
+
+
 def least(left: Value, right: Value | int) -> Value:
     return choose(left < right, left, right)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..frame import streams
-from ..frame.operands import Call, Unit, load_rows, store_slab
+from ..frame.epilogue import store_slab
+from ..frame.operands import Call, Unit, load_rows
 from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
