@@ -11,7 +11,6 @@ from typing import Any
 from ...host.machine import Caches
 from ..frame.epilogue import store_slab
 from ..frame.operands import Call, Unit, clear, load_rows
-from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
@@ -49,7 +48,7 @@ def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], 
 
 def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
     """The code that multiplies a batch by a block of slabs. A batch of `most_held` is quicker."""
-    target, precision, fetch = simd.target, simd.precision, prefetching_for(simd.target)
+    target, precision, tuning = simd.target, simd.precision, simd.tuning
     lanes, columns = simd.lanes, simd.columns
     # The expanded weights, `together` rows by `across` vectors, fill about half the registers.
     together = target.registers // 8
@@ -60,7 +59,7 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
         vectors = []
         for v, vector in enumerate(expand_run(simd, mask, left, across, weight.values, done)):
             if (left + v * columns) * precision.itemsize % CACHE_LINE == 0:  # a burst would stall
-                (weight.values + done).prefetch(fetch.ahead, level=fetch.level)
+                (weight.values + done).prefetch(tuning.prefetch_bytes, level=tuning.prefetch_level)
             vectors.append(vector)
         return vectors
 
@@ -115,7 +114,7 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
             mask_row(weight, tile, 0, depth).prefetch(
-                fetch.ahead // 4, GROUP * depth // 8, fetch.level
+                tuning.prefetch_bytes // 4, GROUP * depth // 8, tuning.prefetch_level
             )
             add_tile(weight, unit, tile, simd.held(unit.inputs) + step * depth, done)
 

@@ -20,9 +20,11 @@ def tile_height(simd: Simd, vectors: int) -> int:
 
 
 def spreads_weights(step: Step) -> bool:
-    """Whether a row is spread out first. Counting bits to find each weight is faster on Zen 4."""
+    """Whether a row is expanded first, so that its weights are found without counting bits."""
     simd = step.simd
-    return is_tiled(simd, step.vectors) and (simd.per_lane > 1 or not simd.target.is_zen)
+    return is_tiled(simd, step.vectors) and (
+        simd.per_lane > 1 or not simd.tuning.counts_bits_in_tiles
+    )
 
 
 def read_row(

@@ -10,7 +10,7 @@ from ..frame.epilogue import store_outputs
 from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import GROUP, ceil_div
-from ..frame.streams import STREAMS, WIDE_ROW, streams_floats, streams_wide_rows
+from ..frame.streams import STREAMS, WIDE_ROW, streams_floats
 from ..jit.pair_simd import fastest_simd
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -155,9 +155,9 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
     def orders(weight: RowMajor, unit: Unit) -> Iterator[Callable[..., None]]:
         """Emit the body for each order that has been timed on the target, and run the quickest."""
         is_streamed = unit.rows < MOST_STREAMED + 1
-        if streams_wide_rows(target):
+        if simd.tuning.streams_wide_rows:
             is_streamed = weight.n_in > WIDE_ROW - 1
-        can_stream = streams_floats(target) or streams_wide_rows(target)
+        can_stream = streams_floats(target) or simd.tuning.streams_wide_rows
         for is_shared in each_way(shares_stretches, unit.rows > FEWEST_SHARING - 1):
             if is_shared:
                 yield sum_by_stretches

@@ -10,7 +10,6 @@ from typing import Any
 from ...host.machine import Caches
 from ..frame.operands import copy
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, rows_together
-from ..frame.prefetching import level_for_dense
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
@@ -93,7 +92,7 @@ def broadcast(target: Target, precision: Precision) -> Callable[[Any], None]:
         totals = [Totals(step) for _ in rows]
         for first in span(0, step.columns, simd.columns):
             for row in later:
-                (row + first).prefetch(level=level_for_dense(target))
+                (row + first).prefetch(level=simd.tuning.dense_prefetch_level)
             for column in span(first, least(first + simd.columns, step.columns), simd.per_lane):
                 line = step.line(column * (step.line_bytes // simd.per_lane))
                 line = [simd.in_register(vector) for vector in line]

@@ -15,7 +15,6 @@ from ..jit.tracer import Pointer, Value, Variable, cases, choose, span, when
 from . import streams
 from .epilogue import store_slab
 from .operands import Call, Unit
-from .prefetching import level_for_dense
 from .slabs import GROUP
 
 
@@ -29,7 +28,7 @@ class Ahead(NamedTuple):
     def advance(self, simd: Simd) -> None:
         most = band_height(simd) * simd.columns * simd.precision.itemsize // len(self.starts)
         for start in self.starts:
-            start.moved(self.done).prefetch(size=most, level=level_for_dense(simd.target))
+            start.moved(self.done).prefetch(size=most, level=simd.tuning.dense_prefetch_level)
         self.done.set(self.done + self.pace)
 
 

@@ -26,11 +26,6 @@ def streams_floats(target: Target) -> bool:
     return target.name == "avx2"
 
 
-def streams_wide_rows(target: Target) -> bool:
-    """Whether the dense kernel uses them for wide rows alone. It has been timed only on Zen 5."""
-    return target.cpu == "znver5" and target.name == "avx512"
-
-
 def share(weight: Any, unit: Unit) -> tuple[Value, Value]:
     """The first and the end of a unit's places in every stream."""
     length = _length(weight)

@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from ..jit.simd import Simd
-from ..jit.target import Target
-from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, hidden, lowest_one, repeat, span
+from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat, span
 from .panels import Step, Totals
-from .prefetching import loads_indices_early
 from .slabs import GROUP
 
 
@@ -41,12 +39,8 @@ class Row(NamedTuple):
 
 
 def fitting_height(simd: Simd, vectors: int) -> int:
-    """How many weight rows share each load.
-
-    AMD's cores can load as fast as they multiply, and two rows are best on Zen 4 and 5. Intel's
-    cannot, and three were best on Ice Lake. A row takes a register for each vector, and one more.
-    """
-    return min(2 if simd.target.is_zen else 3, (simd.target.registers - 1) // (vectors + 1))
+    """How many weight rows share each load. Each takes a register per vector, and one more."""
+    return min(simd.tuning.tile_height, (simd.target.registers - 1) // (vectors + 1))
 
 
 def tiles_of_group(height: int) -> Iterator[tuple[Value, int]]:
@@ -55,26 +49,6 @@ def tiles_of_group(height: int) -> Iterator[tuple[Value, int]]:
     yield from ((top, height) for top in span(0, whole, height))
     if whole < GROUP:
         yield Value(I64(whole)), GROUP - whole
-
-
-class Masks:
-    """A word for each weight row of a group, taken a tile at a time and in order.
-
-    Where it pays, each tile's are loaded during the tile before. That reads `height` words past
-    the last.
-    """
-
-    def __init__(self, target: Target, words: Pointer, height: int) -> None:
-        self._words = words
-        self._early = [Variable(words[r]) for r in range(height) if loads_indices_early(target)]
-
-    def take(self, top: Value, count: int) -> list[Value]:
-        if not self._early:
-            return [self._words[top + r] for r in range(count)]
-        taken = [Value(word.llvm) for word in self._early[:count]]
-        for r, word in enumerate(self._early, start=count):
-            word.set(hidden(self._words[top + r], "r"))
-        return taken
 
 
 def add_tile(step: Step, rows: Sequence[AnyRow], totals: list[Totals]) -> None:

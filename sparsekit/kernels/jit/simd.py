@@ -28,6 +28,7 @@ from .tracer import (
     span,
     when,
 )
+from .tuning import tuning_for
 
 ZERO_BYTE = 0x80  # as the index in a byte shuffle, it gives zero on x86 and Arm alike
 
@@ -39,7 +40,7 @@ class Simd:
     couples_any_columns = False  # or only neighbours
 
     def __init__(self, target: Target, precision: Precision) -> None:
-        self.target, self.precision = target, precision
+        self.target, self.precision, self.tuning = target, precision, tuning_for(target)
         self.lanes = lanes_of(target, precision)
         self.columns = self.lanes * self.per_lane
         self.scalar = ir.DoubleType() if precision.itemsize == 8 else ir.FloatType()
@@ -113,12 +114,8 @@ class Simd:
         return hidden(vector, "v" if self.target.name == "avx512" else "x")
 
     def for_loads(self, address: Pointer) -> Pointer:
-        """The same address, ready for several loads.
-
-        AMD's cores add an index for nothing. That makes lists 5% faster on Zen 5 than working the
-        sum out does, and up to 18% on Zen 3.
-        """
-        return address if self.target.is_zen else opaque(address)
+        """The same address, ready for several loads."""
+        return address if self.tuning.indexes_loads else opaque(address)
 
     def lane(self, vector: Value, index: int, count: int = 1) -> Value:
         """`count` lanes from `index` on, as a shorter vector."""

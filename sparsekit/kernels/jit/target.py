@@ -28,10 +28,6 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @cached_property
-    def is_zen(self) -> bool:
-        return self.cpu.startswith("znver")
-
-    @cached_property
     def name(self) -> str:
         """Which of the vector layer's three paths this machine takes."""
         if self.has("avx512f", "avx512bw", "avx512dq", "avx512vl"):

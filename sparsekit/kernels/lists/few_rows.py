@@ -8,7 +8,6 @@ import numpy as np
 
 from ..frame.epilogue import store_slab
 from ..frame.operands import Call, Unit, clear, load_rows
-from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import coupling_simd
@@ -59,14 +58,14 @@ def lookup(
 
 def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
     """The code that multiplies a batch by a block of slabs. `counts` are as from `row_counts`."""
-    lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
-    ahead = fetch.slots
+    lanes, precision, tuning = simd.lanes, simd.precision, simd.tuning
+    ahead = tuning.prefetch_entries
 
     def entries_at(weight: Lists, slot: Value, count: int) -> tuple[Pointer, Pointer]:
         """The values and columns from a slot on. As many are fetched from further ahead."""
         values, columns = weight.values + slot, weight.columns + slot
-        (values + ahead).prefetch(size=count * precision.itemsize, level=fetch.level)
-        (columns + ahead).prefetch(level=fetch.level)
+        (values + ahead).prefetch(size=count * precision.itemsize, level=tuning.prefetch_level)
+        (columns + ahead).prefetch(level=tuning.prefetch_level)
         return values, columns
 
     def group_summer(weight: Lists, xs: list[Pointer]) -> words.GroupSummer:
@@ -102,8 +101,8 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
         slot = Variable(weight.starts[tile])
         for group in span(weight.groups[tile], weight.groups[tile + 1]):
             rows, lengths = weight.rows + group * GROUP, weight.counts + group * GROUP
-            rows.prefetch(ahead // 2, level=fetch.level)
-            lengths.prefetch(ahead // 2, level=fetch.level)
+            rows.prefetch(ahead // 2, level=tuning.prefetch_level)
+            lengths.prefetch(ahead // 2, level=tuning.prefetch_level)
             length = lengths[0]
             add_by_row(sum_group(slot, length), rows, sums)
             slot += length * GROUP

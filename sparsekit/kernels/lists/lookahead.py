@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from ..frame.panels import Step
-from ..frame.prefetching import loads_indices_early
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.tracer import (
@@ -109,7 +108,7 @@ class EarlyIndices(Indices):
 
 
 def indices_for(simd: Simd, columns: Pointer, rows: int, entries: int = 1) -> Indices:
-    if loads_indices_early(simd.target) and columns.element == I8 and rows >= FEWEST_ROWS:
+    if simd.tuning.loads_indices_early and columns.element == I8 and rows >= FEWEST_ROWS:
         return EarlyIndices(simd, columns, rows, entries)
     return Indices(columns, rows, entries)
 

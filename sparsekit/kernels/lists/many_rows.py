@@ -7,7 +7,6 @@ import numpy as np
 
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, rows_together
-from ..frame.prefetching import fetches_early_for_panels, prefetching_for
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -95,7 +94,7 @@ def interleave(
 ) -> Callable[[Any], None]:
     """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
-    for_panels, ahead = panel_simd(simd, in_registers), prefetching_for(target).slots
+    for_panels, ahead = panel_simd(simd, in_registers), simd.tuning.prefetch_entries
 
     def sweep(weight: Lists, step: Step) -> None:
         if step.simd.couples_any_columns:
@@ -108,7 +107,7 @@ def interleave(
             indices = indices_for(simd, columns, together)
             for lane in span(0, GROUP, together):
                 sums = indices.start_run(step, group, lane)
-                if step.vectors > NARROW and fetches_early_for_panels(target):
+                if step.vectors > NARROW and simd.tuning.prefetches_for_panels:
                     fetch_share(stored, columns, counts[0], lane, together)
                 totals = [Totals(step) for _ in range(together)]
                 for i in span(lane, counts[lane] * GROUP, GROUP):

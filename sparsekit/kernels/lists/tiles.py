@@ -12,10 +12,9 @@ from llvmlite import ir
 from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, vectors_in_l1
-from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
-from ..frame.tiles import Masks, Row, add_tile, fitting_height, tiles_of_group
+from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
 from ..images.product import image_kernel
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
@@ -58,16 +57,12 @@ def walk_lists(
         for group in each_group(weight, step):
             words.write(_masks(weight, group.slot, group.slots))
             values = widened(simd, weight.values + group.slot, group.slots, step.spare + 2 * GROUP)
-            masks = Masks(target, words, height)
             for top, count in tiles_of_group(height):
-                taken = enumerate(masks.take(top, count))
-                rows = [Row(lines, values + top + r, stride=GROUP) for r, lines in taken]
+                masks = [words[top + r] for r in range(count)]
+                rows = [Row(mask, values + top + r, stride=GROUP) for r, mask in enumerate(masks)]
                 add_rows(step, rows, [group.sums(step, top + r) for r in range(count)])
 
     def add_rows(step: Step, rows: list[Row], sums: list[Pointer]) -> None:
-        if fetches_sums_for_tiles(target):
-            for line in sums:
-                line.prefetch(size=step.line_bytes)
         totals = [Totals(step) for _ in rows]
         add_tile(step, rows, totals)
         for own, line in zip(totals, sums, strict=True):

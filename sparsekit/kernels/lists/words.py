@@ -29,8 +29,8 @@ GroupSummer = Callable[[Value, Value], list[list[Variable]]]
 
 
 def words_pay(simd: Simd) -> bool:
-    """Whether words are looked up. Intel's cores permute them more slowly than whole numbers."""
-    return simd.couples_any_columns or (simd.lanes == GROUP and simd.target.is_zen)
+    """Whether inputs are looked up as words, and not as whole numbers."""
+    return simd.couples_any_columns or (simd.lanes == GROUP and simd.tuning.permutes_words)
 
 
 def group_summer(simd: Simd, xs: list[Pointer], window: int, entries_at: Entries) -> GroupSummer:

@@ -8,7 +8,6 @@ from llvmlite import ir
 
 from ..frame.columns import zipped
 from ..frame.operands import Unit
-from ..frame.prefetching import prefetching_for
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import pick_couples, picking_order
 from ..jit.simd import Simd
@@ -27,18 +26,20 @@ def couple_up(values: Pointer) -> Value:
 
 def sum_slab(simd: Simd, weight: Pairs, unit: Unit, slab: Value, rows: int) -> None:
     """Leave a slab's sums for each of the unit's `rows` in `unit.sums`."""
-    fetch, chains = prefetching_for(simd.target), 2 if rows <= FEW else 1
+    tuning, chains = simd.tuning, 2 if rows <= FEW else 1
     totals = [[Variable(simd.zero) for _ in range(rows)] for _ in range(chains)]
     for step in span(0, weight.steps):
         tile = slab * weight.steps + step
         words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
-        words.prefetch(fetch.ahead // 4, level=fetch.level)
+        words.prefetch(tuning.prefetch_bytes // 4, level=tuning.prefetch_level)
         selectors = Variable(simd.load_words(words))
         for way in simd.ways(unit.subnormals + weight.subnormals):
             for first in span(0, DEPTH // 4, chains):
                 for chain, own in enumerate(totals):
                     four = first + chain
-                    (values + four * (2 * GROUP)).prefetch(fetch.ahead, level=fetch.level)
+                    (values + four * (2 * GROUP)).prefetch(
+                        tuning.prefetch_bytes, level=tuning.prefetch_level
+                    )
                     weights = couple_up(values + four * (2 * GROUP)).view(simd.vector)
                     order = picking_order(simd.target, selectors)
                     x = simd.held(unit.inputs) + step * DEPTH + four * 4

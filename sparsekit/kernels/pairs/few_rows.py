@@ -6,7 +6,6 @@ from typing import Any
 from ..frame import streams
 from ..frame.epilogue import store_slab
 from ..frame.operands import Call, Unit, load_rows
-from ..frame.prefetching import prefetching_for
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
 from ..jit.pair_simd import fastest_simd
@@ -38,7 +37,7 @@ def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
 
 def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
     """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
-    lanes, precision, fetch = simd.lanes, simd.precision, prefetching_for(simd.target)
+    lanes, precision, tuning = simd.lanes, simd.precision, simd.tuning
 
     def sum_rows(
         weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int, vectors: int
@@ -50,11 +49,13 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
         for step in span(0, weight.steps):
             tile = slab * weight.steps + step
             words = weight.selectors + tile * GROUP
-            words.prefetch(fetch.ahead // 4, level=fetch.level)
+            words.prefetch(tuning.prefetch_bytes // 4, level=tuning.prefetch_level)
             selectors = [Variable(simd.load_words(words + each)) for each in tops]
             for four in span(0, DEPTH // 4):
                 values = weight.values + tile * TILE + four * (2 * GROUP)
-                (values + top).prefetch(fetch.ahead, 2 * GROUP * precision.itemsize, fetch.level)
+                (values + top).prefetch(
+                    tuning.prefetch_bytes, 2 * GROUP * precision.itemsize, tuning.prefetch_level
+                )
                 x = unit.inputs + step * DEPTH + four * 4
                 for v, choices in enumerate(selectors):
                     sums = [own[v] for own in totals]

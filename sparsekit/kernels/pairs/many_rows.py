@@ -15,7 +15,6 @@ from ..frame.panels import (
     panel_kernel,
     rows_together,
 )
-from ..frame.prefetching import fetches_early_for_panels
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -109,7 +108,7 @@ def _tile_to_fetch(weight: Pairs, step: Step) -> Value:
 
     The very next is in the slab below, and this slab's next one is a whole block away.
     """
-    return step.tile + (1 if fetches_early_for_panels(step.simd.target) else weight.steps)
+    return step.tile + (1 if step.simd.tuning.prefetches_for_panels else weight.steps)
 
 
 def _add_entries(

@@ -11,10 +11,9 @@ from llvmlite import ir
 from ...host.machine import Caches
 from ..frame.operands import widened
 from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
-from ..frame.prefetching import fetches_sums_for_tiles
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
-from ..frame.tiles import AnyRow, Masks, add_next_line, add_tile, fitting_height, tiles_of_group
+from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
 from ..jit.simd import Simd
 from ..jit.target import Precision, Target
 from ..jit.tracer import (
@@ -78,7 +77,6 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
         tallest = fitting_height(simd, step.vectors)
         for place, masks in zip(places, _masks(weight, step.tile, last), strict=True):
             place.write(masks)
-        lines, seconds = (Masks(target, place, tallest) for place in places)
         inside = Value(I64(-1)) >> (Value(I64(DEPTH)) - step.columns)
         count = (last - step.tile + 1) * TILE
         values = widened(simd, weight.values + step.tile * TILE, count, step.spare + _MASK_ROOM)
@@ -88,11 +86,9 @@ def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
         for top, height in tiles_of_group(tallest):
             ahead = weight.values + later * TILE + top * share
             ahead.prefetch(size=height * share * precision.itemsize)
-            if fetches_sums_for_tiles(target):
-                (step.sums + top * step.width).prefetch(size=height * step.line_bytes)
             totals = [Totals(step) for _ in range(height)]
-            both = enumerate(zip(lines.take(top, height), seconds.take(top, height), strict=True))
-            rows = [_Row(own & inside, second, values + top + r) for r, (own, second) in both]
+            lines, seconds = ([place[top + r] for r in range(height)] for place in places)
+            rows = [_Row(lines[r] & inside, seconds[r], values + top + r) for r in range(height)]
             (_add_two if height == 2 else add_tile)(step, rows, totals)
             for r, own in enumerate(totals):
                 own.add_to(step.sums + (top + r) * step.width)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit
-from ..frame.prefetching import prefetching_for
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
 from ..frame.streams import share
@@ -81,7 +80,7 @@ def multiply_quads(
     shape, form = shape_for(target), lines_for(target)
     quad_bytes = shape.height * QUAD  # one quad of each row of a slab
     places = range(0, quad_bytes, octets.size)
-    distance, level, _ = prefetching_for(target)
+    distance, level = simd.tuning.prefetch_bytes, simd.tuning.prefetch_level
 
     def add_dots(sums: Value, x: Value, weights: Value, lines: int) -> Value:
         if form.are_unsigned:

@@ -10,7 +10,6 @@ from typing import Any
 
 from ...host.machine import Caches
 from ..frame.operands import Call, Unit
-from ..frame.prefetching import prefetching_for
 from ..frame.product import Tiling, product_kernel
 from ..frame.slabs import ceil_div
 from ..frame.streams import share
@@ -57,7 +56,7 @@ def multiply_windows(target: Target, precision: Precision, is_wide: bool) -> Cal
     simd, octets, form = Simd(target, precision), byte_simd(target), lines_for(target)
     most, codes_at = most_lines(target, is_wide), position_bytes(target, is_wide)
     window_bytes = codes_at + octets.size
-    distance, level, _ = prefetching_for(target)
+    distance, level = simd.tuning.prefetch_bytes, simd.tuning.prefetch_level
     add_dots = octets.add_unsigned_dots if form.are_unsigned else octets.add_signed_dots
     load_positions: Any = octets.load_wide_positions if is_wide else octets.load_positions
     fetch: Any = octets.fetch_wide if is_wide else octets.fetch
