@@ -15,9 +15,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, SLACK, ceil_div
-from ..jit.job import Buffer, Count, at, reader, record
+from ..frame.traversal import tile_kernel, unit_kernel
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 from .sifting import sifter
 
@@ -114,87 +114,68 @@ def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(csr_record(bits), CURSORS, bitmask_record(bits))
 
-    def kernel(job: Any) -> None:
-        team, csr, cursors, packed = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            top = slab * GROUP
-            slot = LEAD + csr.offsets[top]
-            for step in range(packed.steps):
-                tile, left = slab * packed.steps + step, step * packed.depth
-                packed.starts[tile] = slot
-                for row in range(top, min(top + GROUP, csr.n_out)):
-                    entry, end = cursors.entries[row], csr.offsets[row + 1]
-                    masks = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
-                    for first in range(0, packed.depth, 64):
-                        mask, stop = 0, min(first + 64, packed.depth)
-                        while entry < end and csr.columns[entry] < left + stop:
-                            mask |= 1 << (csr.columns[entry] - left & 63)
-                            packed.values[slot] = csr.values[entry]
-                            slot, entry = slot + 1, entry + 1
-                        for column in range(first, stop, 8):
-                            masks[column >> 3] = mask >> (column & 63)
-                    cursors.entries[row] = entry
+    def visit(given: tuple, slab: int) -> None:
+        csr, cursors, packed = given
+        top = slab * GROUP
+        slot = LEAD + csr.offsets[top]
+        for step in range(packed.steps):
+            tile, left = slab * packed.steps + step, step * packed.depth
+            packed.starts[tile] = slot
+            for row in range(top, min(top + GROUP, csr.n_out)):
+                entry, end = cursors.entries[row], csr.offsets[row + 1]
+                masks = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
+                for first in range(0, packed.depth, 64):
+                    mask, stop = 0, min(first + 64, packed.depth)
+                    while entry < end and csr.columns[entry] < left + stop:
+                        mask |= 1 << (csr.columns[entry] - left & 63)
+                        packed.values[slot] = csr.values[entry]
+                        slot, entry = slot + 1, entry + 1
+                    for column in range(first, stop, 8):
+                        masks[column >> 3] = mask >> (column & 63)
+                cursors.entries[row] = entry
 
-    return kernel
+    return unit_kernel(
+        visit, lambda given: given[2].slabs, csr_record(bits), CURSORS, bitmask_record(bits)
+    )
 
 
 def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(bitmask_record(bits), record(Dense, values=bits))
+    def unpack_tile(packed: Bitmask, others: tuple[Dense], slab: int, step: int) -> None:
+        tile, top, left = slab * packed.steps + step, slab * GROUP, step * packed.depth
+        dense, slot = others[0], packed.starts[tile]
+        for row in range(top, min(top + GROUP, packed.n_out)):
+            mask = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
+            target = at(dense.values, row * packed.n_in + left)
+            for column in range(min(packed.depth, packed.n_in - left)):
+                present = mask[column >> 3] >> (column & 7) & 1
+                target[column] = packed.values[slot] * bits.type(present)
+                slot += present
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            top = slab * GROUP
-            for step in range(packed.steps):
-                tile, left = slab * packed.steps + step, step * packed.depth
-                slot = packed.starts[tile]
-                for row in range(top, min(top + GROUP, packed.n_out)):
-                    mask = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
-                    target = at(dense.values, row * packed.n_in + left)
-                    for column in range(min(packed.depth, packed.n_in - left)):
-                        present = mask[column >> 3] >> (column & 7) & 1
-                        target[column] = packed.values[slot] * bits.type(present)
-                        slot += present
-
-    return kernel
+    return tile_kernel(unpack_tile, bitmask_record(bits), record(Dense, values=bits))
 
 
 def refill_bitmask(target: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(bitmask_record(bits), record(Strided, values=bits))
     sift = sifter(target, bits)
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            top, end = slab * GROUP, packed.starts[(slab + 1) * packed.steps]
-            for step in range(packed.steps):
-                tile, left = slab * packed.steps + step, step * packed.depth
-                slot, columns = packed.starts[tile], min(packed.depth, packed.n_in - left)
-                can_sift = dense.column_stride == 1 and columns % 8 == 0
-                for row in range(top, min(top + GROUP, packed.n_out)):
-                    mask_at = (tile * GROUP + row - top) * packed.depth // 8
-                    start = row * dense.row_stride + left * dense.column_stride
-                    if can_sift and slot + columns <= end:  # the next slab may be another thread's
-                        slot = sift(packed, mask_at, dense, start, columns, slot)
-                        continue
-                    for first in range(0, packed.depth, 64):
-                        mask = 0
-                        for column in range(first, min(first + 64, packed.depth), 8):
-                            mask |= packed.masks[mask_at + (column >> 3)] << (column & 63)
-                        while mask != 0:
-                            place = start + (first + trailing_zeros(mask)) * dense.column_stride
-                            packed.values[slot] = dense.values[place]
-                            slot, mask = slot + 1, mask & mask - 1
+    def refill_tile(packed: Bitmask, others: tuple[Strided], slab: int, step: int) -> None:
+        tile, top, left = slab * packed.steps + step, slab * GROUP, step * packed.depth
+        dense, end = others[0], packed.starts[(slab + 1) * packed.steps]
+        slot, columns = packed.starts[tile], min(packed.depth, packed.n_in - left)
+        can_sift = dense.column_stride == 1 and columns % 8 == 0
+        for row in range(top, min(top + GROUP, packed.n_out)):
+            mask_at = (tile * GROUP + row - top) * packed.depth // 8
+            start = row * dense.row_stride + left * dense.column_stride
+            if can_sift and slot + columns <= end:  # the next slab may be another thread's
+                slot = sift(packed, mask_at, dense, start, columns, slot)
+                continue
+            for first in range(0, packed.depth, 64):
+                mask = 0
+                for column in range(first, min(first + 64, packed.depth), 8):
+                    mask |= packed.masks[mask_at + (column >> 3)] << (column & 63)
+                while mask != 0:
+                    place = start + (first + trailing_zeros(mask)) * dense.column_stride
+                    packed.values[slot] = dense.values[place]
+                    slot, mask = slot + 1, mask & mask - 1
 
-    return kernel
+    return tile_kernel(refill_tile, bitmask_record(bits), record(Strided, values=bits))

@@ -7,9 +7,9 @@ import numpy as np
 from llvmlite import ir
 
 from ..frame.slabs import GROUP
-from ..jit.job import Buffer, reader, record
+from ..frame.traversal import tile_kernel
+from ..jit.job import Buffer, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 from ..jit.tracer import I8, Value, Variable, choose, count_ones, least, span, tile
 from .layout import LEAD, Bitmask, bitmask_record
@@ -28,7 +28,6 @@ def fill(packed: Bitmask, offsets: np.ndarray, values: np.ndarray, runtime: Runt
 
 
 def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], None]:
-    arguments = reader(bitmask_record(bits), record(Rows, cursors=np.int64, values=bits))
     run, octets = RUN_BYTES // bits.itemsize, ir.VectorType(I8, RUN_BYTES)
 
     @tile
@@ -52,13 +51,7 @@ def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], Non
             (rows.cursors + top + row).write(entry + count)
             slot += count
 
-    def kernel(job: Any) -> None:
-        team, packed, rows = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                move_tile(packed, rows, slab, step)
+    def visit(packed: Bitmask, others: tuple[Rows], slab: int, step: int) -> None:
+        move_tile(packed, others[0], slab, step)
 
-    return kernel
+    return tile_kernel(visit, bitmask_record(bits), record(Rows, cursors=np.int64, values=bits))

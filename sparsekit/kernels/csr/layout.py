@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
-from ..jit.job import Buffer, Count, at, reader, record
+from ..frame.traversal import unit_kernel
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 
@@ -64,28 +64,22 @@ def compress(dense: np.ndarray, row_counts: np.ndarray, runtime: Runtime) -> Csr
 
 
 def compress_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(record(Dense, values=bits), csr_record(bits))
     all_but_sign = bits.type(np.iinfo(bits).max >> 1)
 
-    def kernel(job: Any) -> None:
-        team, dense, csr = arguments(job)
-        while True:
-            row = next_unit(team, csr.n_out)
-            if row < 0:
-                return
-            source, entry, end = (
-                at(dense.values, row * csr.n_in),
-                csr.offsets[row],
-                csr.offsets[row + 1],
-            )
-            for column in range(csr.n_in):
-                if entry == end:
-                    break
-                value = source[column]
-                csr.values[entry], csr.columns[entry] = value, column
-                entry += (value & all_but_sign) != 0  # a zero is overwritten: nothing to mispredict
+    def visit(given: tuple, row: int) -> None:
+        dense, csr = given
+        source = at(dense.values, row * csr.n_in)
+        entry, end = csr.offsets[row], csr.offsets[row + 1]
+        for column in range(csr.n_in):
+            if entry == end:
+                break
+            value = source[column]
+            csr.values[entry], csr.columns[entry] = value, column
+            entry += (value & all_but_sign) != 0  # a zero is overwritten: nothing to mispredict
 
-    return kernel
+    return unit_kernel(
+        visit, lambda given: given[1].n_out, record(Dense, values=bits), csr_record(bits)
+    )
 
 
 def unpack(csr: Csr, dense: np.ndarray, runtime: Runtime) -> None:
@@ -94,16 +88,12 @@ def unpack(csr: Csr, dense: np.ndarray, runtime: Runtime) -> None:
 
 
 def unpack_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(csr_record(bits), record(Dense, values=bits))
+    def visit(given: tuple, row: int) -> None:
+        csr, dense = given
+        target = at(dense.values, row * csr.n_in)
+        for entry in range(csr.offsets[row], csr.offsets[row + 1]):
+            target[csr.columns[entry]] = csr.values[entry]
 
-    def kernel(job: Any) -> None:
-        team, csr, dense = arguments(job)
-        while True:
-            row = next_unit(team, csr.n_out)
-            if row < 0:
-                return
-            target = at(dense.values, row * csr.n_in)
-            for entry in range(csr.offsets[row], csr.offsets[row + 1]):
-                target[csr.columns[entry]] = csr.values[entry]
-
-    return kernel
+    return unit_kernel(
+        visit, lambda given: given[0].n_out, csr_record(bits), record(Dense, values=bits)
+    )

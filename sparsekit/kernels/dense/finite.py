@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..frame import memory
+from ..frame.traversal import flat_kernel
 from ..jit import compiler
-from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 from .zeros import all_but_sign
 
@@ -48,19 +48,13 @@ def bind(runtime: Runtime, dtype: str, size: int) -> Callable[[int], bool]:
 
 
 def find_nonfinite(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(record(Floats, values=bits, found=np.uint8))
     narrow, kept = bits.type, all_but_sign(bits)
 
-    def kernel(job: Any) -> None:
-        team, floats = arguments(job)
-        while True:
-            run = next_unit(team, (floats.size + RUN - 1) // RUN)
-            if run < 0:
-                return
-            values, largest = at(floats.values, run * RUN), narrow(0)
-            for i in range(min(RUN, floats.size - run * RUN)):
-                largest = max(largest, narrow(values[i] & kept))
-            if largest >= narrow(floats.infinity):
-                floats.found[0] = 1
+    def search_run(floats: Floats, first: int, size: int) -> None:
+        values, largest = at(floats.values, first), narrow(0)
+        for i in range(size):
+            largest = max(largest, narrow(values[i] & kept))
+        if largest >= narrow(floats.infinity):
+            floats.found[0] = 1
 
-    return kernel
+    return flat_kernel(search_run, RUN, record(Floats, values=bits, found=np.uint8))

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..jit.job import Buffer, Count, at, reader, record
+from ..frame.traversal import flat_kernel
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 RUN = 1 << 15  # elements that one thread takes at a time
@@ -42,49 +42,34 @@ def all_but_sign(bits: np.dtype) -> Any:
 
 
 def count_runs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=np.int64)), all_but_sign(bits)
+    kept = all_but_sign(bits)
 
-    def kernel(job: Any) -> None:
-        team, flat = arguments(job)
-        while True:
-            run = next_unit(team, (flat.size + RUN - 1) // RUN)
-            if run < 0:
-                return
-            values, count = at(flat.values, run * RUN), 0
-            for i in range(min(RUN, flat.size - run * RUN)):
-                count += (values[i] & kept) != 0
-            flat.other[run] = count
+    def count_run(flat: Flat, first: int, size: int) -> None:
+        values, count = at(flat.values, first), 0
+        for i in range(size):
+            count += (values[i] & kept) != 0
+        flat.other[first // RUN] = count
 
-    return kernel
+    return flat_kernel(count_run, RUN, record(Flat, values=bits, other=np.int64))
 
 
 def mark_nonzeros(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=np.uint8)), all_but_sign(bits)
+    kept = all_but_sign(bits)
 
-    def kernel(job: Any) -> None:
-        team, flat = arguments(job)
-        while True:
-            run = next_unit(team, (flat.size + RUN - 1) // RUN)
-            if run < 0:
-                return
-            values, mask = at(flat.values, run * RUN), at(flat.other, run * RUN)
-            for i in range(min(RUN, flat.size - run * RUN)):
-                mask[i] = (values[i] & kept) != 0
+    def mark_run(flat: Flat, first: int, size: int) -> None:
+        values, mask = at(flat.values, first), at(flat.other, first)
+        for i in range(size):
+            mask[i] = (values[i] & kept) != 0
 
-    return kernel
+    return flat_kernel(mark_run, RUN, record(Flat, values=bits, other=np.uint8))
 
 
 def clear_zeros(_: Target, bits: np.dtype, marks: np.dtype) -> Callable[[Any], None]:
-    arguments, kept = reader(record(Flat, values=bits, other=marks)), all_but_sign(marks)
+    kept = all_but_sign(marks)
 
-    def kernel(job: Any) -> None:
-        team, flat = arguments(job)
-        while True:
-            run = next_unit(team, (flat.size + RUN - 1) // RUN)
-            if run < 0:
-                return
-            values, pattern = at(flat.values, run * RUN), at(flat.other, run * RUN)
-            for i in range(min(RUN, flat.size - run * RUN)):
-                values[i] *= bits.type((pattern[i] & kept) != 0)
+    def clear_run(flat: Flat, first: int, size: int) -> None:
+        values, pattern = at(flat.values, first), at(flat.other, first)
+        for i in range(size):
+            values[i] *= bits.type((pattern[i] & kept) != 0)
 
-    return kernel
+    return flat_kernel(clear_run, RUN, record(Flat, values=bits, other=marks))

@@ -15,9 +15,9 @@ from numba.core import types
 from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, SLACK, ceil_div, round_up
-from ..jit.job import Buffer, Count, at, reader, record
+from ..frame.traversal import inlined, tile_kernel, unit_kernel
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 TALLEST = 256  # a row within its slab fits a byte
@@ -94,7 +94,7 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
         columns=memory.zeros(starts[-1] + ENTRIES_AHEAD * GROUP, index),
         values=memory.zeros(starts[-1] + SLACK, bits),
     )
-    runtime.run(pack_lists, [bits, index], csr, Cursors(csr.offsets.copy()), packed)
+    runtime.run(pack_lists, [bits, index], packed, csr, Cursors(csr.offsets.copy()))
     return packed
 
 
@@ -139,99 +139,70 @@ def _slab_bounds(offsets: np.ndarray, threads: int) -> np.ndarray:
 
 
 def count_entries(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(csr_record(bits), record(Table, cells=index))
+    def visit(given: tuple, row: int) -> None:
+        csr, table = given
+        entry, end = csr.offsets[row], csr.offsets[row + 1]
+        for step in range(table.steps):
+            first = entry
+            while entry < end and csr.columns[entry] < (step + 1) * table.depth:
+                entry += 1
+            table.cells[row * table.steps + step] = entry - first
 
-    def kernel(job: Any) -> None:
-        team, csr, table = arguments(job)
-        while True:
-            row = next_unit(team, csr.n_out)
-            if row < 0:
-                return
-            entry, end = csr.offsets[row], csr.offsets[row + 1]
-            for step in range(table.steps):
-                first = entry
-                while entry < end and csr.columns[entry] < (step + 1) * table.depth:
-                    entry += 1
-                table.cells[row * table.steps + step] = entry - first
+    return unit_kernel(
+        visit, lambda given: given[0].n_out, csr_record(bits), record(Table, cells=index)
+    )
 
-    return kernel
+
+def _row_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:
+    """A `tile_kernel` that calls `visit(packed, others, row, left, slot, count)` for each row.
+
+    The row has `count` entries, GROUP apart from `slot` on, with columns counted from `left`.
+    """
+    visit = inlined(visit)
+
+    def visit_tile(packed: Lists, others: tuple, slab: int, step: int) -> None:
+        tile = slab * packed.steps + step
+        slot = packed.starts[tile]
+        for group in range(packed.groups[tile], packed.groups[tile + 1]):
+            for lane in range(GROUP):
+                count = packed.counts[group * GROUP + lane]
+                if count == 0:
+                    break
+                row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
+                visit(packed, others, row, step * packed.depth, slot + lane, count)
+            slot += packed.counts[group * GROUP] * GROUP
+
+    return tile_kernel(visit_tile, *records)
 
 
 def pack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(csr_record(bits), CURSORS, lists_record(bits, index))
+    def pack_row(packed: Lists, others: tuple, row: int, left: int, slot: int, count: int) -> None:
+        csr, cursors = others
+        entry = cursors.entries[row]
+        for i in range(count):
+            column = csr.columns[entry + i] - left
+            packed.columns[slot + i * GROUP] = min(max(column, 0), packed.depth - 1)
+            packed.values[slot + i * GROUP] = csr.values[entry + i]
+        cursors.entries[row] = entry + count
 
-    def kernel(job: Any) -> None:
-        team, csr, cursors, packed = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                tile = slab * packed.steps + step
-                slot = packed.starts[tile]
-                for group in range(packed.groups[tile], packed.groups[tile + 1]):
-                    for lane in range(GROUP):
-                        count = packed.counts[group * GROUP + lane]
-                        if count == 0:
-                            break
-                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
-                        entry = cursors.entries[row]
-                        for i in range(count):
-                            column = csr.columns[entry + i] - step * packed.depth
-                            packed.columns[slot + i * GROUP + lane] = min(
-                                max(column, 0), packed.depth - 1
-                            )
-                            packed.values[slot + i * GROUP + lane] = csr.values[entry + i]
-                        cursors.entries[row] = entry + count
-                    slot += packed.counts[group * GROUP] * GROUP
-
-    return kernel
+    return _row_kernel(pack_row, lists_record(bits, index), csr_record(bits), CURSORS)
 
 
 def unpack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(lists_record(bits, index), record(Dense, values=bits))
+    def write_row(packed: Lists, others: tuple, row: int, left: int, slot: int, count: int) -> None:
+        target = at(others[0].values, row * packed.n_in + left)
+        for i in range(count):
+            target[packed.columns[slot + i * GROUP]] = packed.values[slot + i * GROUP]
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                tile = slab * packed.steps + step
-                slot = packed.starts[tile]
-                for group in range(packed.groups[tile], packed.groups[tile + 1]):
-                    for lane in range(GROUP):
-                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
-                        target = at(dense.values, row * packed.n_in + step * packed.depth)
-                        for i in range(packed.counts[group * GROUP + lane]):
-                            entry = slot + i * GROUP + lane
-                            target[packed.columns[entry]] = packed.values[entry]
-                    slot += packed.counts[group * GROUP] * GROUP
-
-    return kernel
+    return _row_kernel(write_row, lists_record(bits, index), record(Dense, values=bits))
 
 
 def refill_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(lists_record(bits, index), record(Strided, values=bits))
+    def read_row(packed: Lists, others: tuple, row: int, left: int, slot: int, count: int) -> None:
+        (dense,) = others
+        source = at(dense.values, row * dense.row_stride + left * dense.column_stride)
+        for i in range(count):
+            column = np.int64(packed.columns[slot + i * GROUP])
+            packed.values[slot + i * GROUP] = source[column * dense.column_stride]
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                tile = slab * packed.steps + step
-                slot, left = packed.starts[tile], step * packed.depth * dense.column_stride
-                for group in range(packed.groups[tile], packed.groups[tile + 1]):
-                    for lane in range(GROUP):
-                        row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
-                        source = at(dense.values, row * dense.row_stride + left)
-                        for i in range(packed.counts[group * GROUP + lane]):
-                            entry = slot + i * GROUP + lane
-                            column = np.int64(packed.columns[entry])
-                            packed.values[entry] = source[column * dense.column_stride]
-                    slot += packed.counts[group * GROUP] * GROUP
-
-    return kernel
+    return _row_kernel(read_row, lists_record(bits, index), record(Strided, values=bits))

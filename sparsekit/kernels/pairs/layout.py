@@ -15,9 +15,9 @@ from numba.core import types
 from ..csr.layout import Csr, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.slabs import GROUP, ceil_div
-from ..jit.job import Buffer, Count, at, reader, record
+from ..frame.traversal import inlined, tile_kernel, unit_kernel
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 DEPTH = 32
@@ -80,67 +80,48 @@ def entries(packed: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(csr_record(bits), pairs_record(bits))
+    def visit(given: tuple, slab: int) -> None:
+        csr, packed = given
+        for lane in range(min(GROUP, csr.n_out - slab * GROUP)):
+            row, previous = slab * GROUP + lane, -1
+            for entry in range(csr.offsets[row], csr.offsets[row + 1]):
+                column = csr.columns[entry]
+                tile, four = slab * packed.steps + column // DEPTH, column >> 2
+                i = four % (DEPTH // 4) * 2 + (four == previous)
+                packed.values[tile * TILE + i * GROUP + lane] = csr.values[entry]
+                packed.selectors[tile * GROUP + lane] |= (column & 3) << 2 * i
+                previous = four
 
-    def kernel(job: Any) -> None:
-        team, csr, packed = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for lane in range(min(GROUP, csr.n_out - slab * GROUP)):
-                row, previous = slab * GROUP + lane, -1
-                for entry in range(csr.offsets[row], csr.offsets[row + 1]):
-                    column = csr.columns[entry]
-                    tile, four = slab * packed.steps + column // DEPTH, column >> 2
-                    i = four % (DEPTH // 4) * 2 + (four == previous)
-                    packed.values[tile * TILE + i * GROUP + lane] = csr.values[entry]
-                    packed.selectors[tile * GROUP + lane] |= (column & 3) << 2 * i
-                    previous = four
+    return unit_kernel(visit, lambda given: given[1].slabs, csr_record(bits), pairs_record(bits))
 
-    return kernel
+
+def _entry_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:
+    """A `tile_kernel` that calls `visit(packed, others, slot, row, column)` for each non-zero."""
+    visit = inlined(visit)
+
+    def visit_tile(packed: Pairs, others: tuple, slab: int, step: int) -> None:
+        tile = slab * packed.steps + step
+        for lane in range(GROUP):
+            for i in range(DEPTH // 2):
+                slot = tile * TILE + i * GROUP + lane
+                if packed.values[slot] != 0:
+                    choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
+                    column = step * DEPTH + i // 2 * 4 + choice
+                    visit(packed, others, slot, slab * GROUP + lane, column)
+
+    return tile_kernel(visit_tile, *records)
 
 
 def unpack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(pairs_record(bits), record(Dense, values=bits))
+    def write(packed: Pairs, others: tuple[Dense], slot: int, row: int, column: int) -> None:
+        others[0].values[row * packed.n_in + column] = packed.values[slot]
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                tile = slab * packed.steps + step
-                for lane in range(GROUP):
-                    left = (slab * GROUP + lane) * packed.n_in + step * DEPTH
-                    for i in range(DEPTH // 2):
-                        value = packed.values[tile * TILE + i * GROUP + lane]
-                        if value != 0:
-                            choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
-                            dense.values[left + i // 2 * 4 + choice] = value
-
-    return kernel
+    return _entry_kernel(write, pairs_record(bits), record(Dense, values=bits))
 
 
 def refill_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(pairs_record(bits), pairs_record(bits), record(Strided, values=bits))
+    def read(_: Pairs, others: tuple[Pairs, Strided], slot: int, row: int, column: int) -> None:
+        fresh, dense = others
+        fresh.values[slot] = at(dense.values, row * dense.row_stride)[column * dense.column_stride]
 
-    def kernel(job: Any) -> None:
-        team, packed, fresh, dense = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            for step in range(packed.steps):
-                tile = slab * packed.steps + step
-                for lane in range(GROUP):
-                    row = at(dense.values, (slab * GROUP + lane) * dense.row_stride)
-                    for i in range(DEPTH // 2):
-                        slot = tile * TILE + i * GROUP + lane
-                        if packed.values[slot] != 0:
-                            choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
-                            column = step * DEPTH + i // 2 * 4 + choice
-                            fresh.values[slot] = row[column * dense.column_stride]
-
-    return kernel
+    return _entry_kernel(read, pairs_record(bits), pairs_record(bits), record(Strided, values=bits))

@@ -9,11 +9,11 @@ from ..bitmask.sifting import sifter
 from ..csr.layout import Dense, Strided
 from ..frame import memory
 from ..frame.slabs import ceil_div
+from ..frame.traversal import unit_kernel
 from ..int8.steps import depth_for, padded, steps_for
 from ..jit.byte_simd import QUAD
-from ..jit.job import at, reader, record
+from ..jit.job import at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 from ..jit.tracer import I32, Pointer, Value, span, tile
 from .layout import QUADS, SLACK, Quads
@@ -52,51 +52,40 @@ def _without_zeros(whole: Quads, runtime: Runtime) -> Quads:
 
 
 def interleave_quads(_: Target) -> Callable[[Any], None]:
-    arguments = reader(QUADS, record(Dense, values=np.int8))
-
     @tile
     def place_row(source: Pointer, target: Pointer, quads: Value, height: Value) -> None:
         for quad in span(0, quads):
             (target + quad * height * QUAD).write((source + quad * QUAD).read(I32))
 
-    def kernel(job: Any) -> None:
-        team, packed, dense = arguments(job)
+    def visit(given: tuple, slab: int) -> None:
+        packed, dense = given
         width, height = packed.quads * QUAD, packed.height
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            top = slab * height
-            for row in range(top, min(top + height, packed.n_out)):
-                target = at(packed.values, top * width + (row - top) * QUAD)
-                place_row(at(dense.values, row * width), target, packed.quads, height)
-                for step in range(packed.steps):
-                    codes, total = at(dense.values, row * width + step * packed.depth), 0
-                    for column in range(min(packed.depth, width - step * packed.depth)):
-                        total += codes[column]
-                    packed.code_sums[step * packed.slabs * height + row] = total
+        top = slab * height
+        for row in range(top, min(top + height, packed.n_out)):
+            target = at(packed.values, top * width + (row - top) * QUAD)
+            place_row(at(dense.values, row * width), target, packed.quads, height)
+            for step in range(packed.steps):
+                codes, total = at(dense.values, row * width + step * packed.depth), 0
+                for column in range(min(packed.depth, width - step * packed.depth)):
+                    total += codes[column]
+                packed.code_sums[step * packed.slabs * height + row] = total
 
-    return kernel
+    return unit_kernel(visit, lambda given: given[0].slabs, QUADS, record(Dense, values=np.int8))
 
 
 def sift_quads(target: Target) -> Callable[[Any], None]:
-    arguments = reader(QUADS, record(Strided, values=np.int8))
     sift = sifter(target, np.dtype(np.int8))
 
-    def kernel(job: Any) -> None:
-        team, packed, whole = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            slot, end = packed.starts[slab * packed.steps], packed.starts[(slab + 1) * packed.steps]
-            code, last = slab * whole.row_stride, (slab + 1) * whole.row_stride
-            # Sifting may write a slot for each code read, and the next slab is not ours.
-            while min(last - code, end - slot) >= 8:
-                count = min(last - code, end - slot) // 8 * 8
-                slot, code = sift(packed, code // 8, whole, code, count, slot), code + count
-            while slot < end:
-                packed.values[slot] = whole.values[code]
-                slot, code = slot + (whole.values[code] != 0), code + 1
+    def visit(given: tuple, slab: int) -> None:
+        packed, whole = given
+        slot, end = packed.starts[slab * packed.steps], packed.starts[(slab + 1) * packed.steps]
+        code, last = slab * whole.row_stride, (slab + 1) * whole.row_stride
+        # Sifting may write a slot for each code read, and the next slab is not ours.
+        while min(last - code, end - slot) >= 8:
+            count = min(last - code, end - slot) // 8 * 8
+            slot, code = sift(packed, code // 8, whole, code, count, slot), code + count
+        while slot < end:
+            packed.values[slot] = whole.values[code]
+            slot, code = slot + (whole.values[code] != 0), code + 1
 
-    return kernel
+    return unit_kernel(visit, lambda given: given[0].slabs, QUADS, record(Strided, values=np.int8))

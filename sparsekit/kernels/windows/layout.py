@@ -12,18 +12,17 @@ window takes two permutes to reach twice as far.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from ..csr.layout import Csr, csr_record
 from ..frame import memory
 from ..frame.slabs import ceil_div
+from ..frame.traversal import inlined, unit_kernel
 from ..int8.lines import Lines
 from ..int8.steps import SCALES, depth_for, padded, steps_for
 from ..jit.byte_simd import PAIR_LIMIT, QUAD, byte_simd
-from ..jit.job import Buffer, Count, at, reader, record
+from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 
 CHUNK = 1 << 12  # windows that are unpacked at a time
@@ -139,14 +138,13 @@ def _as_bytes(positions: np.ndarray, size: int) -> np.ndarray:
 
 
 def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
-    arguments = reader(csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS)
     simd, form = byte_simd(target), lines_for(target)
     height, width, multiple = simd.lanes, width_of(target, is_wide), grain(target)
     fifth_bits_at, codes_at = position_bytes(target, False), position_bytes(target, is_wide)
     planes, window_bytes, low_bits = form.planes, codes_at + simd.size, simd.window - 1
     pair_limit = PAIR_LIMIT if simd.adds_pairs else 2 * 127
 
-    @numba.njit(inline="always")
+    @inlined
     def fill_quad(csr: Any, entry: int, end: int, left: int, right: int) -> tuple[int, int, int]:
         """Take a row's next entries before column `right`, for as long as they find a slot.
 
@@ -168,7 +166,7 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
             entry += 1
         return entry, positions, codes
 
-    @numba.njit(inline="always")
+    @inlined
     def write_quad(content: Any, lane: int, positions: int, codes: int) -> Any:
         """Write what `fill_quad` found into a window, and return the sum of its codes."""
         total = np.int64(0)
@@ -182,43 +180,37 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
             total += code
         return total
 
-    def kernel(job: Any) -> None:
-        team, csr, progress, packed = arguments(job)
-        while True:
-            slab = next_unit(team, packed.slabs)
-            if slab < 0:
-                return
-            top = slab * height
-            bottom = min(top + height, csr.n_out)
-            for step in range(packed.steps):
-                tile, start = step * packed.slabs + slab, step * packed.depth
-                window, stop = (
-                    0 if progress.is_counting else packed.starts[tile],
-                    start + packed.depth,
-                )
-                while True:
-                    left = stop
-                    for row in range(top, bottom):
-                        if progress.entries[row] < csr.offsets[row + 1]:
-                            left = min(left, csr.columns[progress.entries[row]])
-                    if left == stop:
-                        break
-                    left -= left % multiple
-                    content = at(packed.contents, window * window_bytes)
-                    for row in range(top, bottom):
-                        entry, end = progress.entries[row], csr.offsets[row + 1]
-                        progress.entries[row], positions, codes = fill_quad(
-                            csr, entry, end, left, min(left + width, stop)
-                        )
-                        if progress.is_counting:
-                            continue
-                        total = write_quad(content, row - top, positions, codes)
-                        packed.code_sums[step * packed.slabs * height + row] += total
-                    if not progress.is_counting:
-                        plane = left // multiple % planes
-                        packed.places[window] = left - start + plane * packed.plane_stride
-                    window += 1
-                if progress.is_counting:
-                    packed.starts[tile + 1] = window
+    def visit(given: tuple, slab: int) -> None:
+        csr, progress, packed = given
+        top = slab * height
+        bottom = min(top + height, csr.n_out)
+        for step in range(packed.steps):
+            tile, start = step * packed.slabs + slab, step * packed.depth
+            window, stop = 0 if progress.is_counting else packed.starts[tile], start + packed.depth
+            while True:
+                left = stop
+                for row in range(top, bottom):
+                    if progress.entries[row] < csr.offsets[row + 1]:
+                        left = min(left, csr.columns[progress.entries[row]])
+                if left == stop:
+                    break
+                left -= left % multiple
+                content = at(packed.contents, window * window_bytes)
+                for row in range(top, bottom):
+                    entry, end = progress.entries[row], csr.offsets[row + 1]
+                    progress.entries[row], positions, codes = fill_quad(
+                        csr, entry, end, left, min(left + width, stop)
+                    )
+                    if progress.is_counting:
+                        continue
+                    total = write_quad(content, row - top, positions, codes)
+                    packed.code_sums[step * packed.slabs * height + row] += total
+                if not progress.is_counting:
+                    plane = left // multiple % planes
+                    packed.places[window] = left - start + plane * packed.plane_stride
+                window += 1
+            if progress.is_counting:
+                packed.starts[tile + 1] = window
 
-    return kernel
+    records = csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS
+    return unit_kernel(visit, lambda given: given[2].slabs, *records)
