@@ -155,7 +155,7 @@ def check_int8():
             packed = sk.prepare(weight, backend=backend, quantize="int8")
             for rows, outlier in itertools.product((1, 7, 21, 161), (1, 1000)):
                 x = torch.randn(rows, shape[1])
-                x[:, ::300] *= outlier  # every step then has a fine line, which fills the scratch
+                x[:, ::300] *= outlier  # every column block gets a fine line, filling the scratch
                 x, bias = (guarded_tensor(each.to(dtype)) for each in (x, torch.randn(shape[0])))
                 assert_int8_product(sk.linear(x, packed, bias), x, packed.to_dense(), bias)
                 checked += 1

@@ -4,17 +4,17 @@ import pytest
 from numba.core import codegen
 
 from sparsekit.host.machine import Caches
-from sparsekit.kernels.bitmask import few_rows as expand
-from sparsekit.kernels.bitmask import many_rows as walk
+from sparsekit.kernels.bitmask import few_rows as bitmask_gemv
+from sparsekit.kernels.bitmask import many_rows as bitmask_gemm
 from sparsekit.kernels.csr.layout import compress_rows
-from sparsekit.kernels.dense import few_rows as in_place
+from sparsekit.kernels.dense import few_rows as dense_gemv
 from sparsekit.kernels.jit import compiler, lowering
 from sparsekit.kernels.jit.simd import Simd
 from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
-from sparsekit.kernels.lists import few_rows as lookup
-from sparsekit.kernels.lists import many_rows as interleave
-from sparsekit.kernels.pairs import few_rows as pick
-from sparsekit.kernels.pairs import many_rows as march
+from sparsekit.kernels.lists import few_rows as lists_gemv
+from sparsekit.kernels.lists import many_rows as lists_gemm
+from sparsekit.kernels.pairs import few_rows as pairs_gemv
+from sparsekit.kernels.pairs import many_rows as pairs_gemm
 
 from ..helpers import run_python
 
@@ -83,7 +83,7 @@ def test_the_cache_can_be_turned_off(compilations, monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_numba_neither_optimises_a_kernel_nor_makes_machine_code_of_it(monkeypatch):
     """That rests on numba's private methods. If they are renamed, compiling takes twice as long."""
-    kernel = in_place.in_place(host_target(), PRECISIONS["float32"])
+    kernel = dense_gemv.dense_gemv(host_target(), PRECISIONS["float32"])
     lowering.lowered(kernel)  # numba compiles its own helpers as usual, and only once
     loaded = []
     monkeypatch.setattr(codegen.JITCPUCodegen, "_add_module", lambda _, one: loaded.append(one))
@@ -112,15 +112,23 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
 @pytest.mark.parametrize(
     "tiling",
     [
-        lambda simd: expand.tiling(simd, Caches(), 64),
-        lambda simd: walk.tiling(simd, Caches(), 512, 64),
-        lambda simd: lookup.tiling(simd, 128, True),
-        lambda simd: interleave.tiling(simd, 512, 128, 1, True),
-        lambda simd: pick.tiling(simd),
-        lambda simd: march.tiling(simd, Caches(), 512),
-        lambda simd: in_place.tiling(simd, Caches(), 512),
+        lambda simd: bitmask_gemv.tiling(simd, Caches(), 64),
+        lambda simd: bitmask_gemm.tiling(simd, Caches(), 512, 64),
+        lambda simd: lists_gemv.tiling(simd, 128, True),
+        lambda simd: lists_gemm.tiling(simd, 512, 128, 1, True),
+        lambda simd: pairs_gemv.tiling(simd),
+        lambda simd: pairs_gemm.tiling(simd, Caches(), 512),
+        lambda simd: dense_gemv.tiling(simd, Caches(), 512),
     ],
-    ids=["expand", "walk", "lookup", "interleave", "pick", "march", "in place"],
+    ids=[
+        "bitmask_gemv",
+        "bitmask_gemm",
+        "lists_gemv",
+        "lists_gemm",
+        "pairs_gemv",
+        "pairs_gemm",
+        "dense_gemv",
+    ],
 )
 @pytest.mark.slow
 def test_the_portable_kernels_compile_to_neon(tiling, name, cross_compiling):
@@ -128,7 +136,10 @@ def test_the_portable_kernels_compile_to_neon(tiling, name, cross_compiling):
     chosen = tiling(Simd(arm, PRECISIONS[name]))
     assembly = compiler.assembly(chosen.recipe, arm, PRECISIONS[name], *chosen.settings)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
-    assert "tbl" in assembly or chosen.recipe not in (expand.expand, pick.pick)
+    assert "tbl" in assembly or chosen.recipe not in (
+        bitmask_gemv.bitmask_gemv,
+        pairs_gemv.pairs_gemv,
+    )
     called, defined = (
         set(re.findall(pattern, assembly)) for pattern in (r"\bbl\s+(\S+)", r"(\S+):\n")
     )

@@ -196,15 +196,15 @@ def test_words_carry_every_bit_and_an_odd_entry_takes_no_partner(dtype, backend,
         ("float32", "numba_tile_64"),
     ],
 )
-@pytest.mark.parametrize("rows_in_first_step", [0, 1, 32, 33, 48])
-def test_a_row_that_a_first_step_leaves_out_keeps_no_earlier_sums(
-    dtype, backend, rows_in_first_step, monkeypatch
+@pytest.mark.parametrize("rows_in_first_column_block", [0, 1, 32, 33, 48])
+def test_a_row_that_a_first_column_block_leaves_out_keeps_no_earlier_sums(
+    dtype, backend, rows_in_first_column_block, monkeypatch
 ):
     pose_as(TARGETS["zen 5"], monkeypatch)
     dtype = getattr(torch, dtype)
     full, x = small_integers((48, 200), dtype).abs() + 1, small_integers((64, 200), dtype)
     weight = full.clone()
-    weight[rows_in_first_step:, :128] = 0
+    weight[rows_in_first_column_block:, :128] = 0
     packed = sk.prepare(weight, backend=backend)
     sk.linear(x, sk.prepare(full, backend=backend))  # which leaves its sums in the scratch
     assert torch.equal(sk.linear(x, packed), F.linear(x.double(), weight.double()).to(dtype))
@@ -221,7 +221,7 @@ def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
 
 @pytest.mark.parametrize("target", ["zen 5", "ice lake"])
 def test_tiles_on_pairs_take_every_way_to_fill_four_columns(target, monkeypatch):
-    """Each way lies above each, in widths that end anywhere in the first or second of two steps."""
+    """Each way lies above each, in widths that end anywhere in the first two column blocks."""
     pose_as(TARGETS[target], monkeypatch)
     ways = torch.tensor([way for way in itertools.product([0, 1], repeat=4) if sum(way) <= 2])
     kept = ways[torch.cartesian_prod(*[torch.arange(len(ways))] * 2).flatten()]

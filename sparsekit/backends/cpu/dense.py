@@ -76,7 +76,7 @@ class DenseSimd(NumbaBackend):
     def load(self, problem: Problem) -> None:
         super().load(problem)
         if many_rows.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
-            compiler.load(many_rows.broadcast, runtime().target, simd.precision)
+            compiler.load(many_rows.dense_gemm, runtime().target, simd.precision)
 
 
 def _panel_tiling(problem: Problem) -> Tiling:

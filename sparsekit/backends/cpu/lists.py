@@ -1,7 +1,7 @@
 """The numba kernels on the lists layout, at three depths.
 
-Shallow steps keep x in L1 or in registers, and deep ones spend less on each step's bookkeeping.
-Each depth is a backend of its own, so the calibrated prices choose between them.
+Shallow column blocks keep x in L1 or in registers, and deep ones spend less on each column block's
+bookkeeping. Each depth is a backend of its own, so the calibrated prices choose between them.
 """
 
 import math
@@ -29,7 +29,7 @@ from .numba_base import (
 )
 from .panels import PanelBackend
 
-ENTRIES_PER_DEEP_STEP = 12  # in a row, on average: enough to pay for entering its loop
+ENTRIES_PER_DEEP_COLUMN_BLOCK = 12  # in a row, on average: enough to pay for entering its loop
 
 
 class _Lists(Arrays):
@@ -42,7 +42,7 @@ class Extent(NamedTuple):
 
     depth: int
     slots: float  # entries and padding
-    row_steps: float  # pairs of a row and a step that have entries
+    row_steps: float  # pairs of a row and a column block that have entries
     tiles: int
 
 
@@ -50,9 +50,9 @@ class ListsLayout(ArraysLayout):
     stored_type, fields_type, module = _Lists, lists.Lists, lists
 
     def __init__(self, depth: int | None) -> None:
-        """Make the layout whose steps have `depth` columns.
+        """Make the layout whose column blocks have `depth` columns.
 
-        With no `depth`, steps grow with the sparsity, so that the size follows the entries alone.
+        With no `depth`, they grow with the sparsity, so that the size follows the entries alone.
         """
         self._depth = depth
         self.label = str(depth or "deep")
@@ -62,19 +62,17 @@ class ListsLayout(ArraysLayout):
         if self._depth is not None:
             return self._depth
         n_out, n_in = structure.shape
-        wanted = ENTRIES_PER_DEEP_STEP * n_out * n_in // max(structure.nnz, 1)
-        steps = max(1, round(n_in / max(wanted, 240)))
-        return max(ceil_div(n_in, steps), 1)
+        wanted = ENTRIES_PER_DEEP_COLUMN_BLOCK * n_out * n_in // max(structure.nnz, 1)
+        column_blocks = max(1, round(n_in / max(wanted, 240)))
+        return max(ceil_div(n_in, column_blocks), 1)
 
     @per_problem
     def extent(self, problem: Problem) -> Extent:
         structure = problem.structure
         (n_out, n_in), nnz, depth = structure.shape, structure.nnz, self.depth(structure)
-        steps = ceil_div(n_in, depth)
-        tiles, cells = (
-            ceil_div(n_out, lists.TALLEST) * steps,
-            (n_out - structure.empty_rows) * steps,
-        )
+        column_blocks = ceil_div(n_in, depth)
+        tiles = ceil_div(n_out, lists.TALLEST) * column_blocks
+        cells = (n_out - structure.empty_rows) * column_blocks
         if nnz == 0:
             return Extent(depth, 0.0, 0.0, tiles)
         row_steps = cells * -math.expm1(-nnz / cells)

@@ -98,7 +98,7 @@ class TilePairs(_OnPairs):
         return tiles.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        row_steps = _row_steps(problem) / tiles.STEPS
+        row_steps = _row_steps(problem) / tiles.COLUMN_BLOCKS
         entries = row_steps * (tiles.DEPTH // 2)
         operations = panel_operations(problem, rows, batches, tiles.DEPTH, entries, row_steps)
         if ceil_div(rows, simd_for(problem).lanes) <= tiles.NARROW * batches:

@@ -1,7 +1,7 @@
 """A few rows on the bitmask layout: expand the weights in registers and multiply densely.
 
 The weights stream through once for each batch of input rows. Each pair of a weight row and an
-input row has a vector of partial sums in L1, whose lanes are added up at the end of the slab.
+input row has a vector of partial sums in L1, whose lanes are added up at the end of the row block.
 """
 
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...host.machine import Caches
-from ..frame.epilogue import store_slab
+from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, clear, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
@@ -24,7 +24,7 @@ MOST_HELD = 4  # rows of x that stay in registers; more gain too little for thei
 
 
 def held_rows(simd: Simd, depth: int) -> int:
-    """How many rows of x have a step that fits half the registers. One is always held."""
+    """How many rows of x have a column block that fits half the registers. One is always held."""
     return max(1, min(MOST_HELD, simd.target.registers // 2 * simd.columns // depth))
 
 
@@ -32,7 +32,7 @@ def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
     """How to cut a product: in batches whose partial sums stay within half of L1."""
     batch = min(32, caches.l1 // 2 // (GROUP * simd.target.vector_bytes))
     return Tiling(
-        recipe=expand,
+        recipe=bitmask_gemv,
         settings=(depth,),
         batch=max(batch, 1),
         overflow=batch // 4,
@@ -40,14 +40,14 @@ def tiling(simd: Simd, caches: Caches, depth: int) -> Tiling:
     )
 
 
-def expand(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:
+def bitmask_gemv(target: Target, precision: Precision, depth: int) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     multiply = stage(simd, depth, held_rows(simd, depth))
     return product_kernel(simd, bitmask_record(precision.stored), 1, load_rows, multiply)
 
 
 def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
-    """The code that multiplies a batch by a block of slabs. A batch of `most_held` is quicker."""
+    """The code that multiplies a batch by a chunk. Up to `most_held` rows stay in registers."""
     target, precision, tuning = simd.target, simd.precision, simd.tuning
     lanes, columns = simd.lanes, simd.columns
     # The expanded weights, `together` rows by `across` vectors, fill about half the registers.
@@ -55,7 +55,7 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
     across = 3 if depth // columns % 3 == 0 else min(4, depth // columns)
 
     def expanded(weight: Bitmask, mask: Pointer, left: int, done: Variable) -> list[Value]:
-        """`across` vectors of one row's weights, from column `left` of its step."""
+        """`across` vectors of one row's weights, from column `left` of its column block."""
         vectors = []
         for v, vector in enumerate(expand_run(simd, mask, left, across, weight.values, done)):
             if (left + v * columns) * precision.itemsize % CACHE_LINE == 0:  # a burst would stall
@@ -94,9 +94,8 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
         for top in span(0, GROUP, together):
             masks = [mask_row(weight, tile, top + r, depth) for r in range(together)]
             cursors = [done] * together
-            if (
-                across * columns < depth
-            ):  # rows take turns, so each needs its own place in the values
+            # Rows take turns, so each needs its own place in the values.
+            if across * columns < depth:
                 for r in range(together - 1):
                     cursors[r] = Variable(done)
                     done += count_ones(masks[r].bits(depth))
@@ -109,31 +108,37 @@ def stage(simd: Simd, depth: int, most_held: int = 1) -> Stage:
                             simd, unit.sums + (row * GROUP + top + r) * lanes, weights[r], inputs
                         )
 
-    def sum_slab(weight: Bitmask, unit: Unit, slab: Value, add_tile: Callable[..., None]) -> None:
-        done = Variable(weight.starts[slab * weight.steps])
-        for step in span(0, weight.steps):
-            tile = slab * weight.steps + step
+    def sum_row_block(
+        weight: Bitmask, unit: Unit, row_block: Value, add_tile: Callable[..., None]
+    ) -> None:
+        done = Variable(weight.starts[row_block * weight.column_blocks])
+        for column_block in span(0, weight.column_blocks):
+            tile = row_block * weight.column_blocks + column_block
             mask_row(weight, tile, 0, depth).prefetch(
                 tuning.prefetch_bytes // 4, GROUP * depth // 8, tuning.prefetch_level
             )
-            add_tile(weight, unit, tile, simd.held(unit.inputs) + step * depth, done)
+            add_tile(weight, unit, tile, simd.held(unit.inputs) + column_block * depth, done)
 
     def multiply(simd: Simd, call: Call, weight: Bitmask, unit: Unit) -> None:
-        for slab in span(unit.first_slab, unit.end_slab):
+        for row_block in span(unit.first_row_block, unit.end_row_block):
             clear(simd, unit.sums, unit.rows * (GROUP * lanes))
             for used in simd.ways(unit.subnormals + weight.subnormals):
                 if used is not simd:
-                    sum_slab(weight, unit, slab, functools.partial(several_rows, simd=used))
+                    sum_row_block(
+                        weight, unit, row_block, functools.partial(several_rows, simd=used)
+                    )
                     continue
                 for rows in cases(unit.rows, most_held):
-                    sum_slab(weight, unit, slab, functools.partial(hold_inputs, rows=rows))
+                    sum_row_block(
+                        weight, unit, row_block, functools.partial(hold_inputs, rows=rows)
+                    )
                 with when(unit.rows > most_held):
-                    sum_slab(weight, unit, slab, several_rows)
+                    sum_row_block(weight, unit, row_block, several_rows)
             for row in span(0, unit.rows):
                 sums = unit.sums + row * (GROUP * lanes)
                 for top in range(0, GROUP, lanes):
                     square = [simd.load(sums + (top + r) * lanes) for r in range(lanes)]
                     simd.store(sums + top, simd.folded(square))
-                store_slab(simd, call, weight, slab, unit.first_row + row, sums)
+                store_row_block(simd, call, weight, row_block, unit.first_row + row, sums)
 
     return multiply

@@ -1,8 +1,8 @@
 """The bitmask layout: one bit for each weight, and the non-zero values.
 
-A slab is GROUP rows. A tile holds `depth` bits for each of its rows in turn, and their values in
-the same order. So a few input rows stream through the layout once, and many find each tile in one
-piece. The values have `LEAD` zeros before them.
+A row block is GROUP rows. A tile holds `depth` bits for each of its rows in turn, and their values
+in the same order. So a few input rows stream through the layout once, and many find each tile in
+one piece. The values have `LEAD` zeros before them.
 """
 
 from collections.abc import Callable
@@ -29,13 +29,13 @@ class Bitmask(NamedTuple):
     n_out: Count
     n_in: Count
     depth: Count  # 32, 48 or 64, or twice that for bfloat16 dot products
-    slabs: Count
-    steps: Count
+    row_blocks: Count
+    column_blocks: Count
     first_rows: Buffer
     starts: Buffer
     masks: Buffer  # uint8, little bit order
     values: Buffer
-    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
+    subnormals: Count = 0  # non-zero if bfloat16 dot products would flush any value to zero
 
 
 def mask_row(weight: Bitmask, tile: Count, row: Count, depth: int) -> Buffer:
@@ -49,16 +49,16 @@ def bitmask_record(values: np.dtype) -> types.Type:
 
 
 def _blank(n_out: int, n_in: int, depth: int, nnz: int, bits: np.dtype) -> Bitmask:
-    slabs, steps = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
+    row_blocks, column_blocks = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
     return Bitmask(
         n_out,
         n_in,
         depth,
-        slabs,
-        steps,
-        first_rows=np.arange(slabs + 1, dtype=np.int64) * GROUP,
-        starts=np.full(slabs * steps + 1, LEAD + nnz, np.int64),
-        masks=memory.zeros(slabs * steps * GROUP * depth // 8 + MASK_SLACK, np.uint8),
+        row_blocks,
+        column_blocks,
+        first_rows=np.arange(row_blocks + 1, dtype=np.int64) * GROUP,
+        starts=np.full(row_blocks * column_blocks + 1, LEAD + nnz, np.int64),
+        masks=memory.zeros(row_blocks * column_blocks * GROUP * depth // 8 + MASK_SLACK, np.uint8),
         values=memory.zeros(LEAD + nnz + 2 * SLACK, bits),
     )
 
@@ -79,12 +79,12 @@ def pack_dense(dense: np.ndarray, mask: np.ndarray, depth: int, runtime: Runtime
 def with_mask(mask: np.ndarray, n_in: int, depth: int, bits: np.dtype) -> Bitmask:
     """The layout of a row-major mask, with its values still to be filled in."""
     n_out = len(mask)
-    slabs, steps = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
-    whole = np.zeros((slabs * GROUP, steps * depth // 8), np.uint8)
+    row_blocks, column_blocks = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
+    whole = np.zeros((row_blocks * GROUP, column_blocks * depth // 8), np.uint8)
     whole[:n_out, : mask.shape[1]] = mask
-    by_tile = whole.view(f"V{depth // 8}").reshape(slabs, GROUP, steps).swapaxes(1, 2)
+    by_tile = whole.view(f"V{depth // 8}").reshape(row_blocks, GROUP, column_blocks).swapaxes(1, 2)
     masks = by_tile.flatten().view(np.uint8)
-    words = masks.view(np.uint64).reshape(slabs * steps, GROUP * depth // 64)
+    words = masks.view(np.uint64).reshape(row_blocks * column_blocks, GROUP * depth // 64)
     counts = np.bitwise_count(words).sum(1, dtype=np.int64)
     packed = _blank(n_out, n_in, depth, counts.sum(), bits)
     packed.starts[:-1], packed.masks[:-MASK_SLACK] = LEAD + counts.cumsum() - counts, masks
@@ -106,21 +106,22 @@ def refilled(packed: Bitmask, dense: np.ndarray, runtime: Runtime) -> Bitmask:
 def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, column and value of each non-zero. Unlike `unpack`, it needs no compiled code."""
     bits = np.flatnonzero(np.unpackbits(packed.masks, bitorder="little"))
-    slabs, steps, rows, columns = np.unravel_index(
-        bits, (max(packed.slabs, 1), max(packed.steps, 1), GROUP, packed.depth)
+    row_blocks, column_blocks, rows, columns = np.unravel_index(
+        bits, (max(packed.row_blocks, 1), max(packed.column_blocks, 1), GROUP, packed.depth)
     )
     values = packed.values[LEAD : LEAD + len(bits)]
-    return slabs * GROUP + rows, steps * packed.depth + columns, values
+    return row_blocks * GROUP + rows, column_blocks * packed.depth + columns, values
 
 
 def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
-    def visit(given: tuple, slab: int) -> None:
+    def visit(given: tuple, row_block: int) -> None:
         csr, cursors, packed = given
-        top = slab * GROUP
+        top = row_block * GROUP
         slot = LEAD + csr.offsets[top]
-        for step in range(packed.steps):
-            tile, left = slab * packed.steps + step, step * packed.depth
+        for column_block in range(packed.column_blocks):
+            tile = row_block * packed.column_blocks + column_block
+            left = column_block * packed.depth
             packed.starts[tile] = slot
             for row in range(top, min(top + GROUP, csr.n_out)):
                 entry, end = cursors.entries[row], csr.offsets[row + 1]
@@ -136,13 +137,16 @@ def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                 cursors.entries[row] = entry
 
     return unit_kernel(
-        visit, lambda given: given[2].slabs, csr_record(bits), CURSORS, bitmask_record(bits)
+        visit, lambda given: given[2].row_blocks, csr_record(bits), CURSORS, bitmask_record(bits)
     )
 
 
 def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    def unpack_tile(packed: Bitmask, others: tuple[Dense], slab: int, step: int) -> None:
-        tile, top, left = slab * packed.steps + step, slab * GROUP, step * packed.depth
+    def unpack_tile(
+        packed: Bitmask, others: tuple[Dense], row_block: int, column_block: int
+    ) -> None:
+        tile, top = row_block * packed.column_blocks + column_block, row_block * GROUP
+        left = column_block * packed.depth
         dense, slot = others[0], packed.starts[tile]
         for row in range(top, min(top + GROUP, packed.n_out)):
             mask = at(packed.masks, (tile * GROUP + row - top) * packed.depth // 8)
@@ -158,15 +162,18 @@ def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 def refill_bitmask(target: Target, bits: np.dtype) -> Callable[[Any], None]:
     sift = sifter(target, bits)
 
-    def refill_tile(packed: Bitmask, others: tuple[Strided], slab: int, step: int) -> None:
-        tile, top, left = slab * packed.steps + step, slab * GROUP, step * packed.depth
-        dense, end = others[0], packed.starts[(slab + 1) * packed.steps]
+    def refill_tile(
+        packed: Bitmask, others: tuple[Strided], row_block: int, column_block: int
+    ) -> None:
+        tile, top = row_block * packed.column_blocks + column_block, row_block * GROUP
+        left = column_block * packed.depth
+        dense, end = others[0], packed.starts[(row_block + 1) * packed.column_blocks]
         slot, columns = packed.starts[tile], min(packed.depth, packed.n_in - left)
         can_sift = dense.column_stride == 1 and columns % 8 == 0
         for row in range(top, min(top + GROUP, packed.n_out)):
             mask_at = (tile * GROUP + row - top) * packed.depth // 8
             start = row * dense.row_stride + left * dense.column_stride
-            if can_sift and slot + columns <= end:  # the next slab may be another thread's
+            if can_sift and slot + columns <= end:  # the next row block may be another thread's
                 slot = sift(packed, mask_at, dense, start, columns, slot)
                 continue
             for first in range(0, packed.depth, 64):

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from ...host.machine import Caches
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import (
+    TileWork,
+    Totals,
+    chunk_size,
+    fitting_vectors,
+    panel_kernel,
+    vectors_in_l1,
+)
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..frame.tiles import tiles_of_group
@@ -34,56 +41,56 @@ class _Cursor(NamedTuple):
 
 
 def fitting_depth(simd: Simd, caches: Caches) -> int:
-    """The deepest step whose lines fit L1."""
+    """The deepest column block whose lines fit L1."""
     lines = vectors_in_l1(simd, caches) // VECTORS
     return max(32, min(64, lines // 16 * 16)) * simd.per_lane
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int, depth: int) -> Tiling:
-    slabs = block_slabs(simd, caches, VECTORS, GROUP)
+    row_blocks = chunk_size(simd, caches, VECTORS, GROUP)
     batch = fitting_vectors(simd, n_in, VECTORS)
     overflow = OVERFLOW if batch == VECTORS else 0
     return Tiling(
-        recipe=walk,
+        recipe=bitmask_gemm,
         settings=(depth,),
         grain=simd.lanes,
         batch=batch,
         overflow=overflow,
-        slabs=slabs,
-        sums=slabs * GROUP,
+        row_blocks=row_blocks,
+        sums=row_blocks * GROUP,
         spare=GROUP * depth,
         last_rows=few_rows.tiling(simd, caches, depth),
     )
 
 
-def walk(
+def bitmask_gemm(
     target: Target, precision: Precision, depth: int, takes_images: bool = False
 ) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
 
-    def add_rows(weight: Bitmask, step: Step, cursor: _Cursor, top: Value, height: int) -> None:
-        """Add the products of `height` of the slab's rows, from `top` on."""
+    def add_rows(weight: Bitmask, work: TileWork, cursor: _Cursor, top: Value, height: int) -> None:
+        """Add the products of `height` of the row block's rows, from `top` on."""
         values, done, ahead = cursor
-        rows, sums = [], step.sums + top * step.width
+        rows, sums = [], work.sums + top * work.width
         for r in range(height):
             (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
-            mask = mask_row(weight, step.tile, top + r, depth)
-            rows.append(tiles.read_row(step, mask, depth, values, done, step.spare + r * depth))
-        if tiles.is_tiled(simd, step.vectors):
-            tiles.add_rows(step, rows, sums)
+            mask = mask_row(weight, work.tile, top + r, depth)
+            rows.append(tiles.read_row(work, mask, depth, values, done, work.spare + r * depth))
+        if tiles.is_tiled(simd, work.vectors):
+            tiles.add_rows(work, rows, sums)
         else:
-            _walk_row(simd, step, rows[0].lines, rows[0].weights, sums)
+            _walk_row(simd, work, rows[0].lines, rows[0].weights, sums)
 
-    def sweep(weight: Bitmask, step: Step) -> None:
-        start = weight.starts[step.tile]
+    def sweep(weight: Bitmask, work: TileWork) -> None:
+        start = weight.starts[work.tile]
         values = weight.values + start
-        if not tiles.spreads_weights(step):
-            values = widened(simd, values, weight.starts[step.tile + 1] - start, step.spare)
-        cursor = _Cursor(values, Variable(0), _prefetch_below(weight, step.tile, depth))
-        for way in simd.ways(step.subnormals + weight.subnormals):
-            height = tiles.tile_height(simd, step.vectors) if way is simd else 1
+        if not tiles.spreads_weights(work):
+            values = widened(simd, values, weight.starts[work.tile + 1] - start, work.spare)
+        cursor = _Cursor(values, Variable(0), _prefetch_below(weight, work.tile, depth))
+        for way in simd.ways(work.subnormals + weight.subnormals):
+            height = tiles.tile_height(simd, work.vectors) if way is simd else 1
             for top, count in tiles_of_group(height):
-                add_rows(weight, step._replace(simd=way), cursor, top, count)
+                add_rows(weight, work._replace(simd=way), cursor, top, count)
 
     layout, widest = bitmask_record(precision.stored), VECTORS + OVERFLOW
     if takes_images:
@@ -94,28 +101,28 @@ def walk(
 def _prefetch_below(weight: Bitmask, tile: Value, depth: int) -> Pointer:
     """Fetch the next tile's masks, and return where its values are.
 
-    It is in the slab below, too far away for the hardware to foresee.
+    It is in the row block below, too far away for the hardware to foresee.
     """
-    below = tile + weight.steps
-    below = choose(below < weight.slabs * weight.steps, below, tile)
+    below = tile + weight.column_blocks
+    below = choose(below < weight.row_blocks * weight.column_blocks, below, tile)
     mask_row(weight, below, 0, depth).prefetch(size=GROUP * depth // 8 + 1)
-    (weight.starts + below + weight.steps).prefetch()
+    (weight.starts + below + weight.column_blocks).prefetch()
     return weight.values + weight.starts[below]
 
 
-def _walk_row(simd: Simd, step: Step, bits: Value, values: Pointer, sums: Pointer) -> None:
+def _walk_row(simd: Simd, work: TileWork, bits: Value, values: Pointer, sums: Pointer) -> None:
     mask, count = Variable(bits), count_ones(bits)
-    chains, first = [Totals(step).load(sums)], count & 0
-    if step.vectors <= NARROW:
+    chains, first = [Totals(work).load(sums)], count & 0
+    if work.vectors <= NARROW:
         # Too few sums to hide the latency: take two non-zeros a trip, and an odd one beforehand.
-        chains, first = [*chains, Totals(step)], count & 1
-        line = step.line(choose(first > 0, lowest_one(mask), 0) * step.line_bytes)
+        chains, first = [*chains, Totals(work)], count & 1
+        line = work.line(choose(first > 0, lowest_one(mask), 0) * work.line_bytes)
         chains[1].add(choose(first > 0, simd.splat(values), 0), line)
         mask.set(mask & mask - first)
     for i in span(first, count, len(chains)):
         for offset, totals in enumerate(chains):
             totals.add(
-                simd.splat(values + i + offset), step.line(lowest_one(mask) * step.line_bytes)
+                simd.splat(values + i + offset), work.line(lowest_one(mask) * work.line_bytes)
             )
             mask.set(mask & mask - 1)
     for other in chains[1:]:

@@ -31,11 +31,12 @@ def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], Non
     run, octets = RUN_BYTES // bits.itemsize, ir.VectorType(I8, RUN_BYTES)
 
     @tile
-    def move_tile(packed: Bitmask, rows: Rows, slab: Value, step: Value) -> None:
-        number, top = slab * packed.steps + step, slab * GROUP
-        # A slab's values take the same range in both orders, but for the lead. The next slab may
-        # be another thread's.
-        slot, end = Variable(packed.starts[number]), packed.starts[(slab + 1) * packed.steps]
+    def move_tile(packed: Bitmask, rows: Rows, row_block: Value, column_block: Value) -> None:
+        number, top = row_block * packed.column_blocks + column_block, row_block * GROUP
+        # A row block's values take the same range in both orders, but for the lead. The next
+        # row block may be another thread's.
+        slot = Variable(packed.starts[number])
+        end = packed.starts[(row_block + 1) * packed.column_blocks]
         for row in span(0, least(packed.n_out - top, GROUP)):
             masks, count = packed.masks + (number * GROUP + row) * (depth // 8), Variable(0)
             for first in range(0, depth, 64):
@@ -51,7 +52,7 @@ def retile_bitmask(_: Target, bits: np.dtype, depth: int) -> Callable[[Any], Non
             (rows.cursors + top + row).write(entry + count)
             slot += count
 
-    def visit(packed: Bitmask, others: tuple[Rows], slab: int, step: int) -> None:
-        move_tile(packed, others[0], slab, step)
+    def visit(packed: Bitmask, others: tuple[Rows], row_block: int, column_block: int) -> None:
+        move_tile(packed, others[0], row_block, column_block)
 
     return tile_kernel(visit, bitmask_record(bits), record(Rows, cursors=np.int64, values=bits))

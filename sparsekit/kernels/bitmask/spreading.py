@@ -11,7 +11,7 @@ from ..jit.tracer import I16, Pointer, Value, Variable, count_ones
 def expand_run(
     simd: Simd, mask: Pointer, left: int, count: int, values: Pointer, done: Variable
 ) -> Iterator[Value]:
-    """`count` vectors of a row's weights, from column `left` of its step on. It advances `done`."""
+    """Expand `count` vectors of a row of a tile, from column `left` on, and advance `done`."""
     column, end = left, left + count * simd.columns
     while column < end:
         is_double = _expands_two(simd) and column + 2 * simd.columns <= end

@@ -1,6 +1,6 @@
 """When the bitmask layout is multiplied in register tiles, and how its rows are read for them."""
 
-from ..frame.panels import Step, Totals
+from ..frame.panels import TileWork, Totals
 from ..frame.tiles import Row, add_tile, fitting_height
 from ..jit.simd import Simd
 from ..jit.tracer import Pointer, Value, Variable, count_ones
@@ -19,24 +19,24 @@ def tile_height(simd: Simd, vectors: int) -> int:
     return fitting_height(simd, vectors) if is_tiled(simd, vectors) else 1
 
 
-def spreads_weights(step: Step) -> bool:
+def spreads_weights(work: TileWork) -> bool:
     """Whether a row is expanded first, so that its weights are found without counting bits."""
-    simd = step.simd
-    return is_tiled(simd, step.vectors) and (
+    simd = work.simd
+    return is_tiled(simd, work.vectors) and (
         simd.per_lane > 1 or not simd.tuning.counts_bits_in_tiles
     )
 
 
 def read_row(
-    step: Step, mask: Pointer, depth: int, values: Pointer, done: Variable, spare: Pointer
+    work: TileWork, mask: Pointer, depth: int, values: Pointer, done: Variable, spare: Pointer
 ) -> Row:
     """The next row of a tile, whose values start at `done`. It advances `done`."""
-    if not spreads_weights(step):
+    if not spreads_weights(work):
         row = Row(mask.bits(depth), values + done)
         done += count_ones(row.lines)
         return row
-    spread_row(step.simd, mask, depth, values, done, spare)
-    if step.simd.per_lane == 1:
+    spread_row(work.simd, mask, depth, values, done, spare)
+    if work.simd.per_lane == 1:
         return Row(mask.bits(depth), spare, is_spread=True)
     lines = _by_pairs(mask.bits(64))
     if depth > 64:
@@ -54,9 +54,9 @@ def _by_pairs(bits: Value) -> Value:
     return word & 0xFFFFFFFF
 
 
-def add_rows(step: Step, rows: list[Row], sums: Pointer) -> None:
+def add_rows(work: TileWork, rows: list[Row], sums: Pointer) -> None:
     """Add the products of some consecutive weight rows to their sums."""
-    totals = [Totals(step).load(sums + r * step.width) for r in range(len(rows))]
-    add_tile(step, rows, totals)
+    totals = [Totals(work).load(sums + r * work.width) for r in range(len(rows))]
+    add_tile(work, rows, totals)
     for r, own in enumerate(totals):
-        own.store(sums + r * step.width)
+        own.store(sums + r * work.width)

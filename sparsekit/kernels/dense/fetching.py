@@ -13,7 +13,7 @@ from .layout import RowMajor
 class Place(NamedTuple):
     """One band's part of a stretch."""
 
-    slab: Value
+    row_block: Value
     band: Value
     left: Value
     columns: Value
@@ -27,14 +27,14 @@ def next_band(simd: Simd, call: Call, weight: RowMajor, unit: Unit, top: Value) 
 
 
 def later_weights(simd: Simd, call: Call, weight: RowMajor, unit: Unit, place: Place) -> Ahead:
-    """The place that comes next, in a slab that is summed a stretch at a time.
+    """The place that comes next, in a row block that is summed a stretch at a time.
 
-    In 16 bits, it is quicker on Zen 5 to fetch as much of the next slab, from end to end.
+    In 16 bits, it is quicker on Zen 5 to fetch as much of the next row block, from end to end.
     """
     height = band_height(simd)
     if simd.precision.itemsize == 2:
         done = place.left * GROUP + place.band * height * place.columns
-        share = call.weight + (place.slab + 1) * GROUP * weight.n_in + done
+        share = call.weight + (place.row_block + 1) * GROUP * weight.n_in + done
         return Ahead([share], Variable(0), _pace(simd, unit, height))
     first = _next_place(simd, call, weight, place)
     rows = [first + r * weight.n_in for r in range(height)]
@@ -42,11 +42,11 @@ def later_weights(simd: Simd, call: Call, weight: RowMajor, unit: Unit, place: P
 
 
 def _next_place(simd: Simd, call: Call, weight: RowMajor, place: Place) -> Pointer:
-    """The first weight of the next band, or else of the next stretch, or else of the next slab."""
+    """The first weight of the next band, or else of the next stretch or row block."""
     top, right = (place.band + 1) * band_height(simd), place.left + place.columns
     past_bands = choose(right < weight.n_in, right, GROUP * weight.n_in)
     within = choose(top < GROUP, top * weight.n_in + place.left, past_bands)
-    return call.weight + place.slab * GROUP * weight.n_in + within
+    return call.weight + place.row_block * GROUP * weight.n_in + within
 
 
 def _pace(simd: Simd, unit: Unit, vectors: int) -> Value:

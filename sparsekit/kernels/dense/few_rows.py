@@ -33,7 +33,7 @@ from . import fetching
 from .layout import RowMajor, row_major_record
 
 STRETCH = 64  # vectors
-SHARED_STRETCH = 32  # roughly, where a slab's bands share it
+SHARED_STRETCH = 32  # roughly, where a row block's bands share it
 FEWEST_SHARING = 6  # rows: fewer are bound by memory, which is read fastest from end to end
 SMALLEST_BATCH, LARGEST_BATCH = 24, 96
 FEWEST_WIDENED = 18  # rows
@@ -45,10 +45,10 @@ def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
     row_bytes = ceil_div(max(n_in, 1), simd.columns) * simd.target.vector_bytes
     batch = min(max(caches.l2 // 3 // row_bytes, SMALLEST_BATCH), LARGEST_BATCH)
     return Tiling(
-        recipe=in_place,
+        recipe=dense_gemv,
         batch=batch,
         overflow=batch // 4,
-        sums=bands.slab_sums(simd),
+        sums=bands.row_block_sums(simd),
         spare=bands.band_height(simd) * simd.columns * (1 + STRETCH if _widens_first(simd) else 1),
     )
 
@@ -61,7 +61,7 @@ def _widens_first(simd: Simd) -> bool:
     return simd.precision.name == "bfloat16" and simd.target.name == "avx2"
 
 
-def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
+def dense_gemv(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     height, columns = bands.band_height(simd), simd.columns
     shares_stretches = target.name == "avx512"
@@ -110,33 +110,33 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
             ]
             bands.add_stretch(simd, unit, stretch._replace(weights=rows), unit.subnormals)
 
-    def sum_by_bands(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
-        """Sum a slab a band at a time."""
+    def sum_by_bands(call: Call, weight: RowMajor, unit: Unit, row_block: Value) -> None:
+        """Sum a row block a band at a time."""
         for band in span(0, GROUP // height):
-            top = slab * GROUP + band * height
+            top = row_block * GROUP + band * height
             ahead = fetching.next_band(simd, call, weight, unit, top)
             for left, count in stretches(weight, STRETCH * columns):
                 rows = band_at(call, weight, unit, top, 1, left)
                 add_stretch(unit, Stretch(band, rows, left, count, ahead))
-        bands.store_bands(simd, call, weight, unit, slab)
+        bands.store_bands(simd, call, weight, unit, row_block)
 
-    def sum_by_stretches(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
-        """Sum a slab a stretch at a time, so that its later bands find that part of x in L1."""
+    def sum_by_stretches(call: Call, weight: RowMajor, unit: Unit, row_block: Value) -> None:
+        """Sum a row block a stretch at a time, so that later bands find that part of x in L1."""
         vectors = greatest(weight.n_in // columns, 1)
         parts = greatest((vectors + SHARED_STRETCH // 2) // SHARED_STRETCH, 1)
         for left, count in stretches(weight, (vectors + parts - 1) // parts * columns):
             for band in span(0, GROUP // height):
-                place = fetching.Place(slab, band, left, count)
+                place = fetching.Place(row_block, band, left, count)
                 ahead = fetching.later_weights(simd, call, weight, unit, place)
-                rows = band_at(call, weight, unit, slab * GROUP + band * height, 1, left)
+                rows = band_at(call, weight, unit, row_block * GROUP + band * height, 1, left)
                 stretch = Stretch(band, rows, left, count, ahead)
                 bands.add_stretch(simd, unit, stretch, unit.subnormals)
-        bands.store_bands(simd, call, weight, unit, slab)
+        bands.store_bands(simd, call, weight, unit, row_block)
 
-    def sum_streams(call: Call, weight: RowMajor, unit: Unit, slab: Value) -> None:
-        """Sum a slab's worth of rows, a run from each stream. A band has one row of each run."""
+    def sum_streams(call: Call, weight: RowMajor, unit: Unit, row_block: Value) -> None:
+        """Sum GROUP weight rows, a run from each stream. A band has one row of each run."""
         run = GROUP // STREAMS
-        first, gap = slab * run, weight.slabs * run
+        first, gap = row_block * run, weight.row_blocks * run
         for band in span(0, run):
             for left, count in stretches(weight, STRETCH * columns):
                 rows = band_at(call, weight, unit, first + band, gap, left)
@@ -166,9 +166,9 @@ def in_place(target: Target, precision: Precision) -> Callable[[Any], None]:
                 yield sum_streams if takes_streams else sum_by_bands
 
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
-        for slab in span(unit.first_slab, unit.end_slab):
-            clear(simd, unit.sums, unit.rows * bands.slab_sums(simd))
-            for sum_slab in orders(weight, unit):
-                sum_slab(call, weight, unit, slab)
+        for row_block in span(unit.first_row_block, unit.end_row_block):
+            clear(simd, unit.sums, unit.rows * bands.row_block_sums(simd))
+            for sum_row_block in orders(weight, unit):
+                sum_row_block(call, weight, unit, row_block)
 
     return product_kernel(simd, row_major_record(), 1, load_rows, multiply)

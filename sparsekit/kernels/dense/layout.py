@@ -15,9 +15,9 @@ from ..jit.job import Buffer, Count, record
 class RowMajor(NamedTuple):
     n_out: Count
     n_in: Count
-    depth: Count  # the columns in one step, which for few rows is a vector
-    slabs: Count
-    steps: Count
+    depth: Count  # the columns in one column block, which for few rows is a vector
+    row_blocks: Count
+    column_blocks: Count
     first_rows: Buffer
 
 
@@ -26,6 +26,6 @@ def row_major_record() -> types.Type:
 
 
 def describe(n_out: int, n_in: int, depth: int) -> RowMajor:
-    slabs = ceil_div(n_out, GROUP)
-    first_rows = np.arange(slabs + 1, dtype=np.int64) * GROUP
-    return RowMajor(n_out, n_in, depth, slabs, ceil_div(n_in, depth), first_rows)
+    row_blocks = ceil_div(n_out, GROUP)
+    first_rows = np.arange(row_blocks + 1, dtype=np.int64) * GROUP
+    return RowMajor(n_out, n_in, depth, row_blocks, ceil_div(n_in, depth), first_rows)

@@ -4,7 +4,7 @@ Vectors run along the rows of both operands, so nothing is transposed, and each 
 costs the same. A *band* is four weight rows. It is taken a *stretch* of columns at a time, which
 stays in L1 while the rows of x go past it, as many at once as the registers have sums for.
 
-Each row of x has a vector of partial sums for each band of the slab.
+Each row of x has a vector of partial sums for each band of the row block.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ..jit.pair_simd import SubnormalSearch
 from ..jit.simd import Simd
 from ..jit.tracer import Pointer, Value, Variable, cases, choose, span, when
 from . import streams
-from .epilogue import store_slab
+from .epilogue import store_row_block
 from .operands import Call, Unit
 from .slabs import GROUP
 
@@ -35,7 +35,7 @@ class Ahead(NamedTuple):
 class Stretch(NamedTuple):
     """Part of a band, and the same columns of x."""
 
-    band: Value  # within its slab
+    band: Value  # within its row block
     weights: list[Pointer]  # one for each of its rows
     left: Value  # the first column
     columns: Value  # whole vectors
@@ -54,7 +54,7 @@ def band_height(simd: Simd) -> int:
     return min(4, simd.lanes)
 
 
-def slab_sums(simd: Simd) -> int:
+def row_block_sums(simd: Simd) -> int:
     """How many partial sums a row of x has."""
     return GROUP // band_height(simd) * simd.lanes
 
@@ -87,7 +87,7 @@ def add_rows(simd: Simd, unit: Unit, stretch: Stretch, subnormals: Value, rows: 
     for count in cases(choose(found > 0, 0, rows.size), rows.most):
         found.set(_add_tile(simd, unit, stretch, rows.first, count, searches=True))
     for way in simd.ways(found):
-        if way is not simd:  # too rare to be worth more code
+        if way is not simd:  # the fallback for subnormals, one row at a time
             for row in span(rows.first, rows.first + rows.size):
                 _add_tile(way, unit, stretch, row, 1, searches=False)
 
@@ -124,21 +124,23 @@ def _add_tile(
     subnormals = search.count()
     with when(subnormals.equals(0)):
         for i, own in enumerate(totals):
-            sums = unit.sums + (first + i) * slab_sums(simd) + stretch.band * simd.lanes
+            sums = unit.sums + (first + i) * row_block_sums(simd) + stretch.band * simd.lanes
             simd.store(sums, simd.load(sums) + simd.folded(own))
     return subnormals
 
 
-def store_bands(simd: Simd, call: Call, weight: Any, unit: Unit, slab: Value) -> None:
-    """Add up a slab's partial sums, and store them in y."""
+def store_bands(simd: Simd, call: Call, weight: Any, unit: Unit, row_block: Value) -> None:
+    """Add up a row block's partial sums, and store them in y."""
     for row in span(0, unit.rows):
-        store_slab(simd, call, weight, slab, unit.first_row + row, added_up(simd, unit, row))
+        store_row_block(
+            simd, call, weight, row_block, unit.first_row + row, added_up(simd, unit, row)
+        )
 
 
 def added_up(simd: Simd, unit: Unit, row: Value) -> Pointer:
     """Add up the partial sums of one row of x, and return where its totals lie, band by band."""
     height, lanes = band_height(simd), simd.lanes
-    sums = unit.sums + row * slab_sums(simd)
+    sums = unit.sums + row * row_block_sums(simd)
     for top in range(0, GROUP, lanes):
         bands = range(top // height, (top + lanes) // height)
         simd.store(sums + top, simd.folded([simd.load(sums + b * lanes) for b in bands], height))

@@ -32,10 +32,12 @@ class Epilogue:
         self._simd.store(y, sums)
 
 
-def store_slab(simd: Simd, call: Call, weight: Any, slab: Value, row: Value, sums: Pointer) -> None:
-    """Finish one slab's sums for one row of x."""
-    top = weight.first_rows[slab]
-    store_outputs(simd, call, weight, row, top, weight.first_rows[slab + 1], sums, simd.lanes)
+def store_row_block(
+    simd: Simd, call: Call, weight: Any, row_block: Value, row: Value, sums: Pointer
+) -> None:
+    """Finish one row block's sums for one row of x."""
+    top = weight.first_rows[row_block]
+    store_outputs(simd, call, weight, row, top, weight.first_rows[row_block + 1], sums, simd.lanes)
 
 
 def store_outputs(

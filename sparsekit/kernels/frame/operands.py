@@ -25,13 +25,13 @@ class Call(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How a product is cut into units: a batch of input rows times a block of slabs."""
+    """How a product is cut into units: a batch of input rows times a chunk of row blocks."""
 
     rows: Count  # in all the batches
     leftover: Count  # further rows, which go with the last batch, by another method
     batches: Count
-    blocks: Count
-    line: Count  # scratch for one row of x: its columns, padded to whole steps and a little more
+    chunks: Count
+    line: Count  # scratch for one row of x, padded to whole column blocks and a little more
     leftover_at: Count  # a thread's scratch holds a batch, the leftover rows, sums and spare room
     sums_at: Count
     spare_at: Count
@@ -43,13 +43,13 @@ class Unit(NamedTuple):
 
     first_row: Count
     rows: Count
-    first_slab: Count
-    end_slab: Count
+    first_row_block: Count
+    end_row_block: Count
     line: Count
     inputs: Buffer
     sums: Buffer
     spare: Buffer
-    subnormals: Count  # zero unless the batch has any that its kernel must beware of
+    subnormals: Count  # non-zero if bfloat16 dot products would flush any input to zero
 
 
 def call_record(precision: Precision) -> types.Type:
@@ -94,11 +94,12 @@ def widened(simd: Simd, values: Pointer, count: Value | int, spare: Pointer) -> 
 
 
 def load_rows(simd: Simd, call: Call, weight: Any, unit: Unit) -> Value:
-    """Copy a batch of x, one row to each `unit.line`, with zeros to the end of the last step.
+    """Copy a batch of x, one row to each `unit.line`, padded with zeros to whole column blocks.
 
     It returns the value for `unit.subnormals`.
     """
-    whole, padded, subnormals = weight.n_in & -simd.lanes, weight.steps * weight.depth, Variable(0)
+    whole, padded = weight.n_in & -simd.lanes, weight.column_blocks * weight.depth
+    subnormals = Variable(0)
     for row in span(0, unit.rows):
         target = simd.held(unit.inputs) + row * unit.line
         clear(simd, target + whole, padded - whole)

@@ -1,8 +1,8 @@
 """The blocking loops for many rows.
 
 A *panel* is a few vectors' worth of input rows, transposed, so that each column of x is one line.
-A non-zero weight is broadcast and multiplied by the line of its column. One step's lines stay in
-L1 while every slab of a block uses them, and the block's sums stay in L2.
+A non-zero weight is broadcast and multiplied by the line of its column. One column block's lines
+stay in L1 while every row block of a chunk uses them, and the chunk's sums stay in L2.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,17 +25,17 @@ STORED_ROWS = 8  # at once
 STORED_RUN = 128  # outputs: their sums stay in L1, if it takes two passes to read each vector
 
 
-class Step(NamedTuple):
-    """One tile's worth of work."""
+class TileWork(NamedTuple):
+    """What a kernel needs to multiply one tile by a panel."""
 
     simd: Simd
     tile: Value
-    is_first: Value  # of its slab's
-    height: Value  # of the slab
+    is_first: Value  # whether it is its row block's first tile
+    height: Value  # of the row block
     columns: Value  # fewer than the layout's depth at the right edge
     vectors: int  # in a line
-    lines: Pointer  # this step's part of the panel
-    sums: Pointer  # one line for each row of the slab
+    lines: Pointer  # this column block's part of the panel
+    sums: Pointer  # one line for each row of the row block
     spare: Pointer
     subnormals: Value  # as in a `Unit`
     in_place: Pointer  # the weight, if it is read where it lies
@@ -49,7 +49,7 @@ class Step(NamedTuple):
         return self.vectors * self.simd.target.vector_bytes
 
     def line(self, offset: Value) -> list[Value]:
-        """The line that starts `offset` bytes into this step: its column times `line_bytes`."""
+        """Load the line at byte `offset` of this column block: its column times `line_bytes`."""
         start = self.lines.moved(offset)
         start = self.simd.for_loads(start) if self.vectors > 1 else start
         return [self.simd.load(start + v * self.simd.lanes) for v in range(self.vectors)]
@@ -58,9 +58,9 @@ class Step(NamedTuple):
 class Totals:
     """One weight row's sums over a panel, in registers."""
 
-    def __init__(self, step: Step) -> None:
-        self._simd, self._has_sums = step.simd, step.is_first ^ 1
-        self.vectors = [Variable(step.simd.zero) for _ in range(step.vectors)]
+    def __init__(self, work: TileWork) -> None:
+        self._simd, self._has_sums = work.simd, work.is_first ^ 1
+        self.vectors = [Variable(work.simd.zero) for _ in range(work.vectors)]
 
     def add(self, weight: Value, line: Sequence[Value]) -> None:
         for total, inputs in zip(self.vectors, line, strict=True):
@@ -76,16 +76,16 @@ class Totals:
             self._simd.store(sums + v * self._simd.lanes, total)
 
     def add_to(self, sums: Pointer) -> None:
-        """Add to sums, or in a first step, store them."""
+        """Add to sums, or in a first column block, store them."""
         with when(self._has_sums):
             for v, total in enumerate(self.vectors):
                 total += self._simd.load(sums + v * self._simd.lanes)
         self.store(sums)
 
 
-def rows_together(step: Step) -> int:
+def rows_together(work: TileWork) -> int:
     """How many weight rows to sum at once: a power of two that leaves registers for operands."""
-    most = min(16, step.simd.target.registers * 3 // 4 // step.vectors)
+    most = min(16, work.simd.target.registers * 3 // 4 // work.vectors)
     return 1 << max(most, 1).bit_length() - 1
 
 
@@ -94,12 +94,12 @@ def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
 
 
 def vectors_in_l1(simd: Simd, caches: Caches) -> int:
-    """How many vectors a step's lines may take, to leave a quarter of L1 to weights and sums."""
+    """How many vectors of x may be in L1, leaving a quarter of it to weights and sums."""
     return caches.l1 * 3 // 4 // simd.target.vector_bytes
 
 
-def block_slabs(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
-    """How many slabs of `height` rows have sums that fill an eighth of L2, from 128 to 512 rows."""
+def chunk_size(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
+    """The row blocks in a chunk: 128 to 512 rows, whose sums fill about an eighth of L2."""
     rows = caches.l2 // 8 // (vectors * simd.target.vector_bytes)
     return min(max(rows, 128), TALLEST_BLOCK) // height
 
@@ -108,19 +108,19 @@ def panel_kernel(
     simd: Simd,
     layout: types.Type,
     widest: int,
-    sweep: Callable[[Any, Step], None],
+    sweep: Callable[[Any, TileWork], None],
     last_rows: Stage | None,
     thin: bool = False,
-    steps_at_once: int = 1,
+    column_blocks_at_once: int = 1,
     stores_first: bool = False,
 ) -> Callable[[Any], None]:
-    """`sweep` adds one tile's products to its slab's sums. It is emitted for each panel width.
+    """`sweep` adds one tile's products to its row block's sums. It is emitted for each panel width.
 
     `last_rows` multiplies those that are left over after whole vectors.
     If `thin`, a batch that fits half a vector uses half vectors, which load faster.
     Couples are no use to leftover rows, or to a batch that fits one vector.
-    With several `steps_at_once`, `sweep` is given the first one's tile, and the columns of all.
-    Sums start at zero, unless `stores_first` says that a first step stores every one of them.
+    With several `column_blocks_at_once`, `sweep` gets the first one's tile and all their columns.
+    Sums start at zero, unless `stores_first` says that the first column block stores them all.
     """
     plain = Simd(simd.target, simd.precision) if simd.couples_any_columns else simd
     narrower = [plain.at_half_width()] if thin else []
@@ -146,9 +146,9 @@ def panel_kernel(
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
-            clear_block(used, weight, unit, stores_first)
-            _sum_block(used, call, weight, unit, most, sweep, steps_at_once)
-            store_block(used, call, weight, unit)
+            clear_chunk(used, weight, unit, stores_first)
+            _sum_chunk(used, call, weight, unit, most, sweep, column_blocks_at_once)
+            store_chunk(used, call, weight, unit)
 
     return product_kernel(plain, layout, grain(simd), load, multiply, last_rows)
 
@@ -170,47 +170,52 @@ def line_widths(simd: Simd, unit: Unit, widest: int) -> Iterator[int]:
         yield grains * together
 
 
-def clear_block(simd: Simd, weight: Any, unit: Unit, stores_first: bool) -> None:
-    """Zero a block's sums, unless it has a first step that will store them all."""
-    with when(weight.steps.equals(0) | int(not stores_first)):
-        height = weight.first_rows[unit.end_slab] - weight.first_rows[unit.first_slab]
+def clear_chunk(simd: Simd, weight: Any, unit: Unit, stores_first: bool) -> None:
+    """Zero a chunk's sums, unless it has a first column block that will store them all."""
+    with when(weight.column_blocks.equals(0) | int(not stores_first)):
+        height = weight.first_rows[unit.end_row_block] - weight.first_rows[unit.first_row_block]
         clear(simd, unit.sums, height * panel_width(simd, unit))
 
 
-def _sum_block(
+def _sum_chunk(
     simd: Simd,
     call: Call,
     weight: Any,
     unit: Unit,
     widest: int,
-    sweep: Callable[[Any, Step], None],
-    steps: int,
+    sweep: Callable[[Any, TileWork], None],
+    column_blocks: int,
 ) -> None:
     for vectors in line_widths(simd, unit, widest):
-        for step in span(0, weight.steps, steps):
-            lines = unit.inputs + step * weight.depth * (vectors * simd.lanes // simd.per_lane)
-            sweep_step(simd, call, weight, unit, step, vectors, lines, sweep, steps)
+        for column_block in span(0, weight.column_blocks, column_blocks):
+            lines = unit.inputs + column_block * weight.depth * (
+                vectors * simd.lanes // simd.per_lane
+            )
+            sweep_column_block(
+                simd, call, weight, unit, column_block, vectors, lines, sweep, column_blocks
+            )
 
 
-def sweep_step(
+def sweep_column_block(
     simd: Simd,
     call: Call,
     weight: Any,
     unit: Unit,
-    step: Value,
+    column_block: Value,
     vectors: int,
     lines: Pointer,
-    sweep: Callable[[Any, Step], None],
-    steps: int = 1,
+    sweep: Callable[[Any, TileWork], None],
+    column_blocks: int = 1,
 ) -> None:
-    """Multiply the lines of some `steps`, from `step` on, by each slab of the block."""
-    top = weight.first_rows[unit.first_slab]
-    columns = least(weight.n_in - step * weight.depth, weight.depth * steps)
-    for slab in span(unit.first_slab, unit.end_slab):
-        sums = unit.sums + (weight.first_rows[slab] - top) * (vectors * simd.lanes)
-        height = weight.first_rows[slab + 1] - weight.first_rows[slab]
-        place = slab * weight.steps + step, step.equals(0), height, columns, vectors, lines, sums
-        sweep(weight, Step(simd, *place, unit.spare, unit.subnormals, call.weight))
+    """Multiply the lines of `column_blocks`, from `column_block` on, by the unit's row blocks."""
+    top = weight.first_rows[unit.first_row_block]
+    columns = least(weight.n_in - column_block * weight.depth, weight.depth * column_blocks)
+    for row_block in span(unit.first_row_block, unit.end_row_block):
+        sums = unit.sums + (weight.first_rows[row_block] - top) * (vectors * simd.lanes)
+        height = weight.first_rows[row_block + 1] - weight.first_rows[row_block]
+        tile, is_first = row_block * weight.column_blocks + column_block, column_block.equals(0)
+        place = tile, is_first, height, columns, vectors, lines, sums
+        sweep(weight, TileWork(simd, *place, unit.spare, unit.subnormals, call.weight))
 
 
 def grain(simd: Simd) -> int:
@@ -247,11 +252,11 @@ def _load_panel(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
                 move(simd, source, target + (column & per_lane - 1), 1)
 
 
-def store_block(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
-    """Transpose a block's sums into the rows of y, through the epilogue."""
+def store_chunk(simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
+    """Transpose a chunk's sums into the rows of y, through the epilogue."""
     lanes, width = simd.lanes, panel_width(simd, unit)
-    top = weight.first_rows[unit.first_slab]
-    count = least(weight.first_rows[unit.end_slab], weight.n_out) - top
+    top = weight.first_rows[unit.first_row_block]
+    count = least(weight.first_rows[unit.end_row_block], weight.n_out) - top
     whole, y, height = count & -lanes, call.y + top, min(lanes, STORED_ROWS)
 
     def store_rows(first: Value, outputs: Iterator[Value]) -> None:

@@ -43,8 +43,8 @@ def product_kernel(
     """Make the kernel that takes units of work until none is left.
 
     Batches are cut at multiples of `grain` rows. `load` may return `unit.subnormals`.
-    `last_rows` multiplies the leftover rows by each block straight after the last batch, while the
-    block's weights are still in cache.
+    `last_rows` multiplies the leftover rows by each chunk straight after the last batch, while the
+    chunk's weights are still in cache.
     """
     arguments = reader(call_record(simd.precision), record(Split), layout)
 
@@ -62,15 +62,15 @@ def product_kernel(
                 unit.subnormals.set(0 if found is None else found)
             multiply(simd, call, weight, unit)
 
-        for number in each_unit(team, split.batches * split.blocks):
-            batch = number // split.blocks
-            block = number - batch * split.blocks
+        for number in each_unit(team, split.batches * split.chunks):
+            batch = number // split.chunks
+            chunk = number - batch * split.chunks
             first_row = grains * batch // split.batches * grain
             unit = Unit(
                 first_row=first_row,
                 rows=least(grains * (batch + 1) // split.batches * grain, split.rows) - first_row,
-                first_slab=weight.slabs * block // split.blocks,
-                end_slab=weight.slabs * (block + 1) // split.blocks,
+                first_row_block=weight.row_blocks * chunk // split.chunks,
+                end_row_block=weight.row_blocks * (chunk + 1) // split.chunks,
                 line=split.line,
                 inputs=inputs,
                 sums=sums,
@@ -105,18 +105,18 @@ class Tiling:
     grain: int = 1  # rows are taken in multiples of this
     batch: int  # grains in a batch, ideally
     overflow: int = 0  # how many more it may have, to save a thin last batch
-    slabs: int | None = None  # in a block at most; None for any number
+    row_blocks: int | None = None  # in a chunk at most; None for any number
     line: int | None = None  # scratch for a row of x, unless that is held as it is summed
     sums: int  # scratch for each row of a batch
     spare: int = 0  # further scratch
     last_rows: "Tiling | None" = None  # that of the method for leftover rows, if the kernel has one
-    loads_for_each_block: bool = False  # so blocks are to be as few as keep the threads even
+    loads_for_each_chunk: bool = False  # so chunks are to be as few as keep the threads even
 
-    def blocks(self, batches: int, parts: int) -> int:
-        """How many blocks the slabs are best cut into, for this many threads."""
+    def chunks(self, batches: int, parts: int) -> int:
+        """How many chunks the row blocks are best cut into, for this many threads."""
         if parts == 1:
             return 1
-        if not self.loads_for_each_block:
+        if not self.loads_for_each_chunk:
             return ceil_div(parts * UNITS_PER_THREAD, batches)
         return even_blocks(batches, parts)
 
@@ -125,7 +125,7 @@ class Tiling:
 
 
 def even_blocks(batches: int, parts: int) -> int:
-    """The fewest blocks with which no thread has much more than its share of the units."""
+    """The fewest chunks with which no thread has much more than its share of the units."""
     counts = range(1, parts + 1)
     return next(n for n in counts if round_up(batches * n, parts) <= UNEVEN * batches * n)
 
@@ -146,18 +146,21 @@ def bind(
     their shapes, and keeps them alive.
     """
     batches = tiling.batches(rows)
-    wanted = tiling.blocks(batches, parts)
-    blocks = max(ceil_div(weight.slabs, tiling.slabs or weight.slabs), min(wanted, weight.slabs))
+    wanted = tiling.chunks(batches, parts)
+    chunks = max(
+        ceil_div(weight.row_blocks, tiling.row_blocks or weight.row_blocks),
+        min(wanted, weight.row_blocks),
+    )
     widest = ceil_div(ceil_div(rows, tiling.grain), batches) * tiling.grain
-    line = tiling.line or round_up(weight.steps * weight.depth, LINE_PADDING) + LINE_PADDING
+    line = tiling.line or round_up(weight.column_blocks * weight.depth, LINE_PADDING) + LINE_PADDING
     last_rows = tiling.last_rows or tiling
     leftover_at = widest * line
     sums_at = leftover_at + leftover * line
     spare_at = sums_at + max(widest * tiling.sums, leftover * last_rows.sums)
     stride = spare_at + round_up(max(tiling.spare, last_rows.spare), GROUP)
-    split = Split(rows, leftover, batches, blocks, line, leftover_at, sums_at, spare_at, stride)
+    split = Split(rows, leftover, batches, chunks, line, leftover_at, sums_at, spare_at, stride)
 
-    parts = min(parts, batches * blocks)
+    parts = min(parts, batches * chunks)
     size = parts * stride * precision.summed.itemsize
     kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
     launch = runtime.threads.launcher(kernel, words(*split, *weight), parts, runtime.thread_count())

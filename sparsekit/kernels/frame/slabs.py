@@ -1,11 +1,12 @@
-"""What all layouts share: slabs of weight rows, cut into steps of columns.
+"""What all layouts share: the weight is cut into row blocks, and those into column blocks.
 
-A *tile* is one step of one slab; tiles are stored slab by slab. Every layout has these fields:
+A *tile* is one column block of one row block. A row block's tiles are stored together. A *chunk* is
+the run of row blocks that a thread takes at a time. Every layout has these fields:
 
-    n_out, n_in, depth   the weight's shape, and the columns in a step
-    slabs, steps         how many there are
-    first_rows           int64, slabs + 1: where each slab starts, a multiple of GROUP
-    values               the values, tile by tile
+    n_out, n_in, depth          the weight's shape, and the columns in a column block
+    row_blocks, column_blocks   how many there are
+    first_rows                  int64, row_blocks + 1: where each starts, a multiple of GROUP
+    values                      the values, tile by tile
 """
 
 GROUP = 16  # weight rows that are stored together: whole vectors on every target

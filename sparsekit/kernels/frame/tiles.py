@@ -10,12 +10,12 @@ from typing import NamedTuple, Protocol
 
 from ..jit.simd import Simd
 from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat, span
-from .panels import Step, Totals
+from .panels import TileWork, Totals
 from .slabs import GROUP
 
 
 class AnyRow(Protocol):
-    """One weight row's part of a step."""
+    """One weight row's part of a column block."""
 
     @property
     def lines(self) -> Value:
@@ -51,28 +51,28 @@ def tiles_of_group(height: int) -> Iterator[tuple[Value, int]]:
         yield Value(I64(whole)), GROUP - whole
 
 
-def add_tile(step: Step, rows: Sequence[AnyRow], totals: list[Totals]) -> None:
+def add_tile(work: TileWork, rows: Sequence[AnyRow], totals: list[Totals]) -> None:
     """Add the products of some weight rows to their totals."""
     for pattern in range((1 << len(rows)) - 1, 0, -1):
         lines = Value(I64(-1))
         for r, row in enumerate(rows):
             lines = lines & (row.lines if pattern >> r & 1 else row.lines ^ -1)
         members = [(rows[r], totals[r]) for r in range(len(rows)) if pattern >> r & 1]
-        _add_pattern(step, lines, members)
+        _add_pattern(work, lines, members)
 
 
-def _add_pattern(step: Step, lines: Value, members: list[tuple[AnyRow, Totals]]) -> None:
+def _add_pattern(work: TileWork, lines: Value, members: list[tuple[AnyRow, Totals]]) -> None:
     left = Variable(lines)
     for _ in repeat(lambda: left.equals(0) ^ 1):
-        add_next_line(step, left, members)
+        add_next_line(work, left, members)
 
 
-def add_next_line(step: Step, lines: Variable, members: list[tuple[AnyRow, Totals]]) -> None:
+def add_next_line(work: TileWork, lines: Variable, members: list[tuple[AnyRow, Totals]]) -> None:
     """Multiply by the lowest of `lines`, and take it out of them."""
-    simd, line = step.simd, lowest_one(lines)
+    simd, line = work.simd, lowest_one(lines)
     weights = [row.weight(simd, line) for row, _totals in members]
-    start = simd.for_loads(step.lines.moved(line * step.line_bytes))
-    for v in range(step.vectors):
+    start = simd.for_loads(work.lines.moved(line * work.line_bytes))
+    for v in range(work.vectors):
         inputs = simd.load(start + v * simd.lanes)
         if len(members) > 1:  # or LLVM would load it again for each use
             inputs = simd.in_register(inputs)

@@ -37,17 +37,17 @@ def unit_kernel(visit: Visit, count: Callable[[Any], int], *records: types.Type)
 
 
 def tile_kernel(visit: Visit, *records: types.Type) -> Visit:
-    """Make a kernel that calls `visit(packed, others, slab, step)` for each tile of a layout.
+    """Make a kernel that calls `visit(packed, others, row_block, column_block)` for each tile.
 
-    The layout is the first argument. One thread visits a slab's tiles, in order.
+    The layout is the first argument. One thread visits a row block's tiles, in order.
     """
     visit = inlined(visit)
 
-    def visit_slab(given: tuple, slab: int) -> None:
-        for step in range(given[0].steps):
-            visit(given[0], given[1:], slab, step)
+    def visit_row_block(given: tuple, row_block: int) -> None:
+        for column_block in range(given[0].column_blocks):
+            visit(given[0], given[1:], row_block, column_block)
 
-    return unit_kernel(visit_slab, lambda given: given[0].slabs, *records)
+    return unit_kernel(visit_row_block, lambda given: given[0].row_blocks, *records)
 
 
 def flat_kernel(visit: Visit, run: int, kind: types.Type) -> Visit:

@@ -1,7 +1,7 @@
-"""Fill one step of a panel from a channels-first image.
+"""Fill one column block of a panel from a channels-first image.
 
 A line is one channel as one tap sees it, which is a stretch of the image as it stands. So nothing
-is transposed, and no more of the unfolded image ever exists than the step that is in L1.
+is transposed, and no more of the unfolded image ever exists than the column block that is in L1.
 
 A *piece* is those lanes of one vector whose pixels are evenly spaced in memory, so that one masked
 load fetches them. With a stride of 1 and padding that keeps the size, a piece is a whole vector.
@@ -56,7 +56,7 @@ def _piece_words(simd: Simd) -> int:
 
 
 def scratch_for_a_row(simd: Simd, depth: int) -> int:
-    """Room for a piece for each lane, and for one step's lines."""
+    """Room for a piece for each lane, and for one column block's lines."""
     return _table_size(simd) + depth // simd.per_lane
 
 

@@ -1,11 +1,11 @@
 """Round a batch of x to bytes.
 
-A *line* is one step of one row of x: a header, and a byte for each column, which stands for
-`(byte + offset) * scale`. The bytes span the step's own range, from its least value to its
+A *line* is one column block of one row of x: a header, and a byte for each column, which stands for
+`(byte + offset) * scale`. The bytes span the column block's own range, from its least value to its
 greatest. Where a few outliers make that range coarse for the other values, a second, *fine* line
 holds what the first left over. Kernels multiply lines and need not know which is which.
 
-A step's lines lie together, after a count of them: one for each row, and then the fine ones.
+A column block's lines lie together, after their count: one for each row, then the fine ones.
 """
 
 from collections.abc import Callable, Iterator
@@ -49,7 +49,7 @@ SMALLEST_NORMAL = 2.0**-126
 
 HEADER = CACHE_LINE
 SCALE_AT, OFFSET_AT, ROW_AT = 0, 4, 8
-PLANE = DEEPEST + CACHE_LINE  # a window may start at a step's last column
+PLANE = DEEPEST + CACHE_LINE  # a window may start at a column block's last column
 SPARE = QUAD * 16  # floats at the start of `unit.spare`, for the columns after whole vectors
 
 
@@ -69,25 +69,25 @@ class Lines:
     def plane_stride(self) -> int:
         return PLANE - CACHE_LINE // self.planes
 
-    def scratch_for_a_row(self, steps: int) -> int:
+    def scratch_for_a_row(self, column_blocks: int) -> int:
         """In floats."""
-        return steps * (HEADER + 2 * self.stride) // 4
+        return column_blocks * (HEADER + 2 * self.stride) // 4
 
-    def of_step(self, unit: Unit, step: Value) -> tuple[Pointer, Pointer]:
-        """Where a step's count of lines is, and its first line."""
-        start = unit.inputs.to(I8) + step * (unit.rows * (2 * self.stride) + HEADER)
+    def of_column_block(self, unit: Unit, column_block: Value) -> tuple[Pointer, Pointer]:
+        """Where a column block's count of lines is, and its first line."""
+        start = unit.inputs.to(I8) + column_block * (unit.rows * (2 * self.stride) + HEADER)
         return start.to(I64), start + HEADER
 
     def load(self, simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
         """Make the lines of a batch."""
-        for step in span(0, weight.steps):
-            self.of_step(unit, step)[0].write(unit.rows)
+        for column_block in span(0, weight.column_blocks):
+            self.of_column_block(unit, column_block)[0].write(unit.rows)
         for row in span(0, unit.rows):
-            for step in span(0, weight.steps):
-                left = step * weight.depth
+            for column_block in span(0, weight.column_blocks):
+                left = column_block * weight.depth
                 x = call.x + (unit.first_row + row) * weight.n_in + left
                 columns = _Columns(simd, x, least(weight.n_in - left, weight.depth), unit.spare)
-                self._round(simd, columns, row, *self.of_step(unit, step))
+                self._round(simd, columns, row, *self.of_column_block(unit, column_block))
 
     def _round(
         self, simd: Simd, columns: "_Columns", row: Value, count: Pointer, first: Pointer
@@ -126,7 +126,7 @@ class Lines:
 
 
 class _Columns:
-    """One step of one row of x, in runs of four vectors. The last run is padded with zeros."""
+    """One column block of a row of x, in runs of four vectors. The last is padded with zeros."""
 
     def __init__(self, simd: Simd, x: Pointer, count: Value, spare: Pointer) -> None:
         self.simd, self.x, self.count, self.spare = simd, x, count, spare

@@ -1,10 +1,11 @@
-"""What all int8 layouts share. Besides the shape, `depth`, `slabs` and `steps`, they have:
+"""What all int8 layouts share. Besides their shape and that of their blocks, they have:
 
     scales      float32, for each weight row
-    code_sums   float32, steps by weight rows: the sum of a row's codes in a step
+    code_sums   float32, column blocks by weight rows: the sum of a row's codes in a column block
 
-Both are padded with zeros to whole slabs. A step's columns share a scale of x. Its products are
-summed exactly in 32 bits, and the steps are summed in float32, so no width can overflow.
+Both are padded with zeros to whole row blocks. A column block's columns share a scale of x. Its
+products are summed exactly in 32 bits, and the column blocks are summed in float32, so no width can
+overflow.
 """
 
 import numpy as np
@@ -14,15 +15,15 @@ from ..frame import memory
 from ..frame.slabs import ceil_div, round_up
 
 DEEPEST = INT8_STEP
-ALIGNED = 64  # steps start at multiples of this on every target, so all round x alike
+ALIGNED = 64  # column blocks start at multiples of this on every target, so all round x alike
 
 SCALES = {"scales": np.float32, "code_sums": np.float32}  # for a layout's record
 
 
 def depth_for(n_in: int) -> int:
-    """The columns in a step. Steps are as few and as even as they can be."""
-    steps = max(ceil_div(n_in, DEEPEST), 1)
-    return max(round_up(ceil_div(n_in, steps), ALIGNED), ALIGNED)
+    """The columns in a column block. Column blocks are as few and as even as they can be."""
+    column_blocks = max(ceil_div(n_in, DEEPEST), 1)
+    return max(round_up(ceil_div(n_in, column_blocks), ALIGNED), ALIGNED)
 
 
 def steps_for(n_in: int) -> int:

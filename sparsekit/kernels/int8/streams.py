@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..frame.operands import Call, Unit
-from ..frame.streams import STREAMS, slab_at
+from ..frame.streams import STREAMS, row_block_at
 from ..jit.byte_simd import byte_simd
 from ..jit.simd import Simd
 from ..jit.target import Target
@@ -12,11 +12,11 @@ from ..jit.tracer import Value, each_way, least
 from .lines import SPARE
 from .totals import Totals
 
-MOST_LINES = 2  # that a step of one row can have
+MOST_LINES = 2  # that a column block of one row can have
 
 
 class Stream(NamedTuple):
-    """A run of slabs. Those from `end` on do not exist, and their sums must be dropped."""
+    """A run of row blocks. Those from `end` on do not exist, and their sums must be dropped."""
 
     first: Value
     end: Value
@@ -24,7 +24,7 @@ class Stream(NamedTuple):
 
 
 def uses_streams(target: Target) -> bool:
-    """Not with VBMI: on Zen 4 and Zen 5, streams gain nothing, and cost up to 15%."""
+    """Whether one row uses streams. With VBMI it does not: they cost up to 15% on Zen 4 and 5."""
     return byte_simd(target).window == 16
 
 
@@ -36,14 +36,14 @@ def by_row_count(target: Target, unit: Unit) -> Iterator[bool]:
 def open_streams(
     simd: Simd, call: Call, weight: Any, unit: Unit, place: Value, count: Value, height: int
 ) -> Sequence[Stream]:
-    """`count` slabs of each stream, from `place` on.
+    """`count` row blocks of each stream, from `place` on.
 
     Their totals take `STREAMS * count * height` floats of the unit's sums, and of its spare room.
     """
     streams = []
     for number in range(STREAMS):
-        first = least(slab_at(weight, number, place), weight.slabs)
-        end, offset = least(first + count, weight.slabs), count * (number * height)
+        first = least(row_block_at(weight, number, place), weight.row_blocks)
+        end, offset = least(first + count, weight.row_blocks), count * (number * height)
         own = unit._replace(sums=unit.sums + offset)
         left, width = least(first * height, weight.n_out), (end - first) * height
         totals = Totals(simd, call, weight, own, left, width, unit.spare + SPARE + offset)

@@ -8,7 +8,7 @@ from .lines import Lines, header
 
 
 class Totals(SumsFromBias):
-    """A batch's results. Each step of x has its own scale, so sums are scaled as they are added."""
+    """A batch's results. Each column block of x has its own scale, which `add` applies."""
 
     def add(
         self,
@@ -16,19 +16,20 @@ class Totals(SumsFromBias):
         lines: Pointer,
         first: Value,
         sums: Sequence[Sequence[Value]],
-        step: Value,
+        column_block: Value,
         top: Value,
         height: int,
     ) -> None:
-        """Add the sums of some lines of a step, which start at number `first` and at `lines`.
+        """Add the sums of a column block's lines, from number `first`, which lies at `lines`.
 
-        Each line has vectors for the weight rows from `top` on. A slab is `height` rows.
+        Each line has vectors for the weight rows from `top` on. A row block is `height` rows.
         """
         simd, weight = self.simd, self.weight
         places = range(0, len(sums[0]) * simd.lanes, simd.lanes)
-        code_sums = weight.code_sums + step * weight.slabs * height + top
+        code_sums = weight.code_sums + column_block * weight.row_blocks * height + top
         factors = [(simd.load(weight.scales + top + i), simd.load(code_sums + i)) for i in places]
-        opening = choose(step > 0, 0, self.unit.rows - first)  # the lines that start a row's total
+        # The lines that start a row's total.
+        opening = choose(column_block > 0, 0, self.unit.rows - first)
         bias, start = self.bias + (top - self.left), self.start + (top - self.left)
         for number, vectors in enumerate(sums):
             scale, offset, row = header(simd, lines + number * form.stride)

@@ -131,7 +131,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    # LLVM would clear a register before each popcnt; the expand kernel is 5% faster without.
+    # LLVM would clear a register before each popcnt; `bitmask_gemv` is 5% faster without.
     tuning = "-false-deps-popcnt" if target.name != "portable" else ""
     features = ",".join(filter(None, [target.features, tuning]))
     return llvm.Target.from_triple(target.triple).create_target_machine(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from ..frame.columns import operands, zipped
-from ..frame.panels import Step, Totals, rows_together
+from ..frame.panels import TileWork, Totals, rows_together
 from ..frame.slabs import GROUP
 from ..jit.tracer import I16, Pointer, Value, choose, least, span
 from .groups import each_group
@@ -19,22 +19,22 @@ from .lookahead import indices_for
 AHEAD = 1024  # slots to prefetch ahead
 
 
-def sweep(weight: Lists, step: Step, bundle: int) -> None:
-    """Add one tile's products to its slab's sums. Each `bundle` of rows has the same columns."""
-    values = step.spare.to(I16)
+def sweep(weight: Lists, work: TileWork, bundle: int) -> None:
+    """Add one tile's products to its sums. Each `bundle` of rows has the same columns."""
+    values = work.spare.to(I16)
     columns = (values + GROUP * weight.depth).to(weight.columns.element)
-    for group in each_group(weight, step):
+    for group in each_group(weight, work):
         _couple_up(weight, group.slot, group.counts[0], values, columns)
-        for way in step.simd.ways(step.subnormals + weight.subnormals):
-            # The other way is too rare to be worth more code.
-            together = rows_together(step) if way is step.simd else 1
+        for way in work.simd.ways(work.subnormals + weight.subnormals):
+            # Subnormals are rare, so their fallback takes one row at a time.
+            together = rows_together(work) if way is work.simd else 1
             indices = indices_for(way, columns, together, entries=2)
             for lane in span(0, GROUP, together):
-                sums = indices.start_run(step, group, lane)
-                totals = [Totals(step._replace(simd=way)) for _ in range(together)]
+                sums = indices.start_run(work, group, lane)
+                totals = [Totals(work._replace(simd=way)) for _ in range(together)]
                 for i in span(2 * lane, 2 * lane + group.counts[lane] * GROUP, 2 * GROUP):
                     _add_couples(
-                        step, totals, values + i, indices.offsets(i, step.line_bytes // 2), bundle
+                        work, totals, values + i, indices.offsets(i, work.line_bytes // 2), bundle
                     )
                 for own, line in zip(totals, sums, strict=True):
                     own.add_to(line)
@@ -56,13 +56,13 @@ def _couple_up(weight: Lists, slot: Value, count: Value, values: Pointer, column
 
 
 def _add_couples(
-    step: Step, totals: list[Totals], values: Pointer, offsets: Iterator[Value], bundle: int
+    work: TileWork, totals: list[Totals], values: Pointer, offsets: Iterator[Value], bundle: int
 ) -> None:
     """Add the products of each row's next couple."""
-    named = (step.lines.moved(offset) for offset in offsets)
+    named = (work.lines.moved(offset) for offset in offsets)
     line: list[Value] = []
     for r, own in enumerate(totals):
         first, second = next(named), next(named)
         if r % bundle == 0:
-            line = list(operands(step.simd, first, second, step.vectors))
-        own.add(step.simd.splat_operand(values + 2 * r), line)
+            line = list(operands(work.simd, first, second, work.vectors))
+        own.add(work.simd.splat_operand(values + 2 * r), line)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frame.epilogue import store_slab
+from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, clear, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
@@ -23,7 +23,7 @@ COUPLED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # of rows; any other takes as long 
 
 
 def lookup_simd(simd: Simd, in_registers: bool) -> Simd:
-    """The vector layer for the kernel. Only a step of x that fits `in_registers` takes couples."""
+    """The kernel's vector layer. Couples need a column block of x to fit `in_registers`."""
     return coupling_simd(simd.target, simd.precision) if in_registers else simd
 
 
@@ -33,9 +33,9 @@ def row_counts(simd: Simd) -> Sequence[int]:
 
 
 def tiling(simd: Simd, depth: int, in_registers: bool) -> Tiling:
-    """How to cut a product. A step of x fits `in_registers` at a depth of 64 or 128."""
+    """How to cut a product. A column block of x fits `in_registers` at a depth of 64 or 128."""
     return Tiling(
-        recipe=lookup,
+        recipe=lists_gemv,
         settings=(index_type(depth), depth if in_registers else None),
         batch=row_counts(simd)[-1],
         sums=2 * TALLEST,  # a batch's sums are padded to a power of two
@@ -44,11 +44,11 @@ def tiling(simd: Simd, depth: int, in_registers: bool) -> Tiling:
 
 
 def shares_decoding(simd: Simd, in_registers: bool) -> bool:
-    """Whether a batch of rows takes one pass. Otherwise later rows find the slab in cache."""
+    """Whether a batch of rows takes one pass. Otherwise later rows find the row block in cache."""
     return in_registers and simd.lanes == GROUP
 
 
-def lookup(
+def lists_gemv(
     target: Target, precision: Precision, index: np.dtype, window: int | None
 ) -> Callable[[Any], None]:
     simd = lookup_simd(Simd(target, precision), window is not None)
@@ -57,7 +57,7 @@ def lookup(
 
 
 def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
-    """The code that multiplies a batch by a block of slabs. `counts` are as from `row_counts`."""
+    """The code that multiplies a batch by a chunk. `counts` are as from `row_counts`."""
     lanes, precision, tuning = simd.lanes, simd.precision, simd.tuning
     ahead = tuning.prefetch_entries
 
@@ -121,25 +121,32 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
                 new = simd.lane(squares[r % width], r // width * width, width)
                 simd.store(target, simd.load(target, width) + new)
 
-    def sum_slab(
-        way: Simd, call: Call, weight: Lists, unit: Unit, slab: Value, row: Value | int, count: int
+    def sum_row_block(
+        way: Simd,
+        call: Call,
+        weight: Lists,
+        unit: Unit,
+        row_block: Value,
+        row: Value | int,
+        count: int,
     ) -> None:
-        """Sum one slab for `count` rows of the batch, from `row` on. The last may be repeated."""
-        height, width = weight.first_rows[slab + 1] - weight.first_rows[slab], _width(count)
+        """Sum one row block for `count` rows of x, from `row` on. The last may be repeated."""
+        height = weight.first_rows[row_block + 1] - weight.first_rows[row_block]
+        width = _width(count)
         clear(simd, unit.sums, height * width)
         last = unit.rows - 1
         starts = [simd.held(unit.inputs) + unit.line * least(last, row + i) for i in range(count)]
-        for step in span(0, weight.steps):
-            xs = [start + step * weight.depth for start in starts]
-            sum_tile(way, weight, slab * weight.steps + step, xs, unit.sums)
+        for column_block in span(0, weight.column_blocks):
+            xs = [start + column_block * weight.depth for start in starts]
+            sum_tile(way, weight, row_block * weight.column_blocks + column_block, xs, unit.sums)
         if count > 1:
             part_sums(unit, height, count)
         for i in span(0, least(unit.rows - row, count)):
             sums = unit.spare + i * TALLEST if count > 1 else unit.sums
-            store_slab(simd, call, weight, slab, unit.first_row + row + i, sums)
+            store_row_block(simd, call, weight, row_block, unit.first_row + row + i, sums)
 
     def part_sums(unit: Unit, height: Value, count: int) -> None:
-        """Copy a slab's interleaved sums into the spare room, `TALLEST` for each row of x."""
+        """Copy a row block's interleaved sums into the spare room, `TALLEST` for each row of x."""
         width = _width(count)
         for top in span(0, height, lanes):
             vectors = [simd.load(unit.sums + top * width + v * lanes) for v in range(width)]
@@ -154,17 +161,17 @@ def stage(simd: Simd, window: int | None, counts: Sequence[int]) -> Stage:
     def multiply(simd: Simd, call: Call, weight: Lists, unit: Unit) -> None:
         holds_batch = counts[-1] >= BATCH and shares_decoding(simd, window is not None)
         if holds_batch or (window and planes_pay(simd, window)):
-            align_stack()  # a step's planes, or several rows', are more than the registers hold
-        for slab in span(unit.first_slab, unit.end_slab):
+            align_stack()  # the lookup tables do not all fit in registers, so some spill
+        for row_block in span(unit.first_row_block, unit.end_row_block):
             for way in simd.ways(unit.subnormals + weight.subnormals):
-                # The other way is too rare to be worth more code.
+                # Subnormals are rare, so their fallback takes one row at a time.
                 if way is simd and shares_decoding(simd, window is not None):
                     for fewer, count in zip([0, *counts], counts, strict=False):
                         with when((unit.rows > fewer) & (unit.rows < count + 1)):
-                            sum_slab(way, call, weight, unit, slab, 0, count)
+                            sum_row_block(way, call, weight, unit, row_block, 0, count)
                 else:
                     for row in span(0, unit.rows):
-                        sum_slab(way, call, weight, unit, slab, row, 1)
+                        sum_row_block(way, call, weight, unit, row_block, row, 1)
 
     return multiply
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..frame.operands import clear
-from ..frame.panels import Step
+from ..frame.panels import TileWork
 from ..frame.slabs import GROUP
 from ..jit.tracer import Pointer, Value, Variable, span, when
 from .layout import Lists
@@ -21,20 +21,20 @@ class Group(NamedTuple):
     def slots(self) -> Value:
         return self.counts[0] * GROUP
 
-    def sums(self, step: Step, lane: Value | int) -> Pointer:
+    def sums(self, work: TileWork, lane: Value | int) -> Pointer:
         """The line of sums for one of its rows."""
-        return step.sums + self.rows[lane] * step.width
+        return work.sums + self.rows[lane] * work.width
 
 
-def each_group(weight: Lists, step: Step) -> Iterator[Group]:
-    """Emit the body for each group of a step's tile.
+def each_group(weight: Lists, work: TileWork) -> Iterator[Group]:
+    """Emit the body for each group of a column block's tile.
 
-    A tile leaves out empty groups, so a first step that has any starts by zeroing all the sums.
+    Empty groups are not stored, so the first column block zeroes the sums if it lacks any.
     """
-    first, end = weight.groups[step.tile], weight.groups[step.tile + 1]
-    with when(step.is_first & ((end - first) * GROUP < step.height)):
-        clear(step.simd, step.sums, step.height * step.width)
-    slot = Variable(weight.starts[step.tile])
+    first, end = weight.groups[work.tile], weight.groups[work.tile + 1]
+    with when(work.is_first & ((end - first) * GROUP < work.height)):
+        clear(work.simd, work.sums, work.height * work.width)
+    slot = Variable(weight.starts[work.tile])
     for number in span(first, end):
         place = number * GROUP
         group = Group(weight.rows + place, weight.counts + place, Value(slot.llvm))

@@ -3,7 +3,7 @@
 In each tile the rows are sorted by their number of entries and taken GROUP at a time. A group's
 rows are interleaved (entry i of row r is in slot `i * GROUP + r`) and padded with zeros to the
 longest, so that they share one loop; sorting keeps that padding to a few percent. Groups with no
-entries are left out, and columns are counted from the start of their step.
+entries are left out, and columns are counted from the start of their column block.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
 
-TALLEST = 256  # a row within its slab fits a byte
+TALLEST = 256  # a row within its row block fits a byte
 ENTRIES_AHEAD = 3  # a kernel may load columns this far past a row's last entry
 ROW_LOAD = 8  # writing a row's output costs about as much as this many entries
 
@@ -29,23 +29,23 @@ class Lists(NamedTuple):
     n_out: Count
     n_in: Count
     depth: Count
-    slabs: Count
-    steps: Count
+    row_blocks: Count
+    column_blocks: Count
     first_rows: Buffer
     starts: Buffer
     groups: Buffer  # int64, tiles + 1: where each tile's groups start
-    rows: Buffer  # uint8, GROUP for each group: which rows of the slab
+    rows: Buffer  # uint8, GROUP for each group: which rows of the row block
     counts: Buffer  # beside `rows`, in descending order: how many entries each has
     columns: Buffer  # beside `values`
     values: Buffer
-    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
+    subnormals: Count = 0  # non-zero if bfloat16 dot products would flush any value to zero
 
 
 class Table(NamedTuple):
-    """One number for each row of the weight and each step."""
+    """One number for each row of the weight and each column block."""
 
     depth: Count
-    steps: Count
+    column_blocks: Count
     cells: Buffer
 
 
@@ -64,18 +64,20 @@ def lists_record(values: np.dtype, index: np.dtype) -> types.Type:
 
 
 def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
-    steps, bits, index = ceil_div(max(csr.n_in, 1), depth), csr.values.dtype, index_type(depth)
-    first_rows = _slab_bounds(csr.offsets, runtime.thread_count())
+    column_blocks, bits = ceil_div(max(csr.n_in, 1), depth), csr.values.dtype
+    index = index_type(depth)
+    first_rows = _row_block_bounds(csr.offsets, runtime.thread_count())
     heights = np.diff(first_rows)
-    slabs, tallest = len(heights), int(heights.max())
+    row_blocks, tallest = len(heights), int(heights.max())
 
-    counts = np.zeros((first_rows[-1] + 1, steps), index)  # the last row stands for "no row"
-    runtime.run(count_entries, [bits, index], csr, Table(depth, steps, counts))
+    # The last row stands for "no row".
+    counts = np.zeros((first_rows[-1] + 1, column_blocks), index)
+    runtime.run(count_entries, [bits, index], csr, Table(depth, column_blocks, counts))
     within = np.arange(tallest)
     members = np.where(within < heights[:, None], first_rows[:-1, None] + within, first_rows[-1])
     by_tile = counts[members].transpose(0, 2, 1).reshape(-1, tallest)
     order = np.argsort(~by_tile, axis=1, kind="stable")
-    ranked = np.take_along_axis(by_tile, order, 1).reshape(slabs * steps, -1, GROUP)
+    ranked = np.take_along_axis(by_tile, order, 1).reshape(row_blocks * column_blocks, -1, GROUP)
     lengths = ranked[:, :, 0].astype(np.int64)
     used = lengths > 0
 
@@ -84,8 +86,8 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Lists:
         csr.n_out,
         csr.n_in,
         depth,
-        slabs,
-        steps,
+        row_blocks,
+        column_blocks,
         first_rows,
         starts=starts,
         groups=_running_total(used.sum(1)),
@@ -115,17 +117,19 @@ def entries(packed: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     slots = np.flatnonzero(packed.values)
     ends = packed.counts[::GROUP].cumsum(dtype=np.int64) * GROUP
     groups = np.searchsorted(ends, slots, "right")
-    slabs, steps = np.divmod(np.searchsorted(packed.starts, slots, "right") - 1, packed.steps)
-    rows = packed.first_rows[slabs] + packed.rows[groups * GROUP + slots % GROUP]
-    return rows, steps * packed.depth + packed.columns[slots], packed.values[slots]
+    row_blocks, column_blocks = np.divmod(
+        np.searchsorted(packed.starts, slots, "right") - 1, packed.column_blocks
+    )
+    rows = packed.first_rows[row_blocks] + packed.rows[groups * GROUP + slots % GROUP]
+    return rows, column_blocks * packed.depth + packed.columns[slots], packed.values[slots]
 
 
 def _running_total(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], sizes.cumsum(dtype=np.int64)])
 
 
-def _slab_bounds(offsets: np.ndarray, threads: int) -> np.ndarray:
-    """Give each thread an equal share of the entries, in slabs as tall as they may be."""
+def _row_block_bounds(offsets: np.ndarray, threads: int) -> np.ndarray:
+    """Give each thread an equal share of the entries, in row blocks as tall as they may be."""
     n_out = len(offsets) - 1
     edges = np.arange(0, round_up(max(n_out, 1), GROUP) + 1, GROUP, dtype=np.int64)
     loads = offsets[np.minimum(edges, n_out)] + edges * ROW_LOAD
@@ -133,8 +137,10 @@ def _slab_bounds(offsets: np.ndarray, threads: int) -> np.ndarray:
     shares = np.unique(np.searchsorted(middles, np.linspace(0, loads[-1], threads + 1)))
     bounds = [0]
     for first, groups in zip(shares, np.diff(shares), strict=False):
-        slabs = ceil_div(groups, TALLEST // GROUP)
-        bounds += [first + groups * (slab + 1) // slabs for slab in range(slabs)]
+        row_blocks = ceil_div(groups, TALLEST // GROUP)
+        bounds += [
+            first + groups * (row_block + 1) // row_blocks for row_block in range(row_blocks)
+        ]
     return edges[bounds]
 
 
@@ -142,11 +148,11 @@ def count_entries(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any],
     def visit(given: tuple, row: int) -> None:
         csr, table = given
         entry, end = csr.offsets[row], csr.offsets[row + 1]
-        for step in range(table.steps):
+        for column_block in range(table.column_blocks):
             first = entry
-            while entry < end and csr.columns[entry] < (step + 1) * table.depth:
+            while entry < end and csr.columns[entry] < (column_block + 1) * table.depth:
                 entry += 1
-            table.cells[row * table.steps + step] = entry - first
+            table.cells[row * table.column_blocks + column_block] = entry - first
 
     return unit_kernel(
         visit, lambda given: given[0].n_out, csr_record(bits), record(Table, cells=index)
@@ -160,16 +166,16 @@ def _row_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[A
     """
     visit = inlined(visit)
 
-    def visit_tile(packed: Lists, others: tuple, slab: int, step: int) -> None:
-        tile = slab * packed.steps + step
+    def visit_tile(packed: Lists, others: tuple, row_block: int, column_block: int) -> None:
+        tile = row_block * packed.column_blocks + column_block
         slot = packed.starts[tile]
         for group in range(packed.groups[tile], packed.groups[tile + 1]):
             for lane in range(GROUP):
                 count = packed.counts[group * GROUP + lane]
                 if count == 0:
                     break
-                row = packed.first_rows[slab] + packed.rows[group * GROUP + lane]
-                visit(packed, others, row, step * packed.depth, slot + lane, count)
+                row = packed.first_rows[row_block] + packed.rows[group * GROUP + lane]
+                visit(packed, others, row, column_block * packed.depth, slot + lane, count)
             slot += packed.counts[group * GROUP] * GROUP
 
     return tile_kernel(visit_tile, *records)

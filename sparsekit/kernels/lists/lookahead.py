@@ -1,14 +1,13 @@
 """How the many-row kernels on lists get a group's columns and rows, as offsets of lines.
 
-While vector loads fill every slot, a Zen 5 core is late with a load of indices, and then so are
-all the loads that those address. So there, indices are loaded some trips before they are used.
+On Zen 5, index loads stall the loop, so we issue them three iterations early.
 """
 
 from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
-from ..frame.panels import Step
+from ..frame.panels import TileWork
 from ..frame.slabs import GROUP
 from ..jit.simd import Simd
 from ..jit.tracer import (
@@ -40,9 +39,9 @@ class Indices:
     def __init__(self, columns: Pointer, rows: int, entries: int) -> None:
         self.columns, self.rows, self.count = columns, rows, rows * entries
 
-    def start_run(self, step: Step, group: Group, lane: Value) -> Iterator[Pointer]:
+    def start_run(self, work: TileWork, group: Group, lane: Value) -> Iterator[Pointer]:
         """Begin the next run, which starts at `lane`, and give the lines of sums for its rows."""
-        return (group.sums(step, lane + r) for r in range(self.rows))
+        return (group.sums(work, lane + r) for r in range(self.rows))
 
     def offsets(self, place: Value, scale: int) -> Iterator[Value]:
         """The columns of the next trip, which start at `place`, times `scale`."""
@@ -68,11 +67,11 @@ class EarlyIndices(Indices):
         ]
         self._queue: list[list[Variable]] = []
 
-    def start_run(self, step: Step, group: Group, lane: Value) -> Iterator[Pointer]:
+    def start_run(self, work: TileWork, group: Group, lane: Value) -> Iterator[Pointer]:
         self._queue = [[Variable(word) for word in self._take_words(head)] for head in self._heads]
         starts = [group.rows + lane + r for r in range(0, self.rows, WORD)]
         words = [hidden(start.bits(8 * min(self.rows, WORD)), "r") for start in starts]
-        return (step.sums.moved(offset) for offset in _bytes(words, self.rows, step.line_bytes))
+        return (work.sums.moved(offset) for offset in _bytes(words, self.rows, work.line_bytes))
 
     def offsets(self, place: Value, scale: int) -> Iterator[Value]:
         words = [self._in_general_register(word) for word in self._queue[0]]

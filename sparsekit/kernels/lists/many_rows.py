@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, fitting_vectors, grain, panel_kernel, rows_together
+from ..frame.panels import TileWork, Totals, fitting_vectors, grain, panel_kernel, rows_together
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..images.product import image_kernel
@@ -23,11 +23,12 @@ from .lookahead import indices_for
 BUNDLE = 4  # rows that share their columns in a block pattern, and so each load of a line
 OVERFLOW = 1
 NARROW = 2  # vectors: up to this many, each trip prefetches. A wider panel has no load to spare.
-LONG_ROW, FETCHED = 10, 24  # entries in a step: from which a row is fetched early, and how many
+LONG_ROW = 10  # entries in a tile's row, from which it prefetches
+FETCHED = 24  # entries that it then prefetches
 
 
 def panel_simd(simd: Simd, in_registers: bool) -> Simd:
-    """The vector layer for panels. Deep steps take no couples, since their depth may be odd."""
+    """The vector layer for panels. Deep lists take no couples, since their depth may be odd."""
     return coupling_simd(simd.target, simd.precision) if in_registers else simd
 
 
@@ -35,7 +36,8 @@ def _grains(simd: Simd, bundle: int) -> int:
     """How many grains wide a panel is.
 
     Lines of 256 bytes are best. Narrower ones spend more on indices, and wider ones force shallow
-    steps. With couples, three are the most that leave registers for four weight rows at once.
+    column blocks. With couples, three are the most that leave registers for four weight rows at
+    once.
     """
     if simd.couples_any_columns:
         return 3 if bundle == 1 else 2
@@ -62,7 +64,7 @@ def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
 
 
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:
-    """How to cut a product. Where a step of x fits `in_registers`, leftover rows look it up."""
+    """How to cut a product. If a column block fits `in_registers`, leftover rows use the gemv."""
     for_panels = panel_simd(simd, in_registers)
     grains = _grains(for_panels, bundle)
     batch = fitting_vectors(simd, n_in, grains)
@@ -71,19 +73,19 @@ def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -
     looks_up = most_leftover(simd, depth if in_registers else None, bundle) > 0
     settings = (index_type(depth), bundle, depth if looks_up else None, in_registers)
     return Tiling(
-        recipe=interleave,
+        recipe=lists_gemm,
         settings=settings,
         grain=grain(for_panels),
         batch=batch,
         overflow=overflow,
-        slabs=1,
+        row_blocks=1,
         sums=TALLEST,
         spare=spare,
         last_rows=few_rows.tiling(simd, depth, in_registers) if looks_up else None,
     )
 
 
-def interleave(
+def lists_gemm(
     target: Target,
     precision: Precision,
     index: np.dtype,
@@ -96,25 +98,25 @@ def interleave(
     simd = Simd(target, precision)
     for_panels, ahead = panel_simd(simd, in_registers), simd.tuning.prefetch_entries
 
-    def sweep(weight: Lists, step: Step) -> None:
-        if step.simd.couples_any_columns:
-            couples.sweep(weight, step, bundle)
+    def sweep(weight: Lists, work: TileWork) -> None:
+        if work.simd.couples_any_columns:
+            couples.sweep(weight, work, bundle)
             return
-        together = rows_together(step)
-        for group in each_group(weight, step):
+        together = rows_together(work)
+        for group in each_group(weight, work):
             stored, columns = weight.values + group.slot, weight.columns + group.slot
-            values, counts = widened(simd, stored, group.slots, step.spare), group.counts
+            values, counts = widened(simd, stored, group.slots, work.spare), group.counts
             indices = indices_for(simd, columns, together)
             for lane in span(0, GROUP, together):
-                sums = indices.start_run(step, group, lane)
-                if step.vectors > NARROW and simd.tuning.prefetches_for_panels:
+                sums = indices.start_run(work, group, lane)
+                if work.vectors > NARROW and simd.tuning.prefetches_for_panels:
                     fetch_share(stored, columns, counts[0], lane, together)
-                totals = [Totals(step) for _ in range(together)]
+                totals = [Totals(work) for _ in range(together)]
                 for i in span(lane, counts[lane] * GROUP, GROUP):
-                    if step.vectors <= NARROW:
+                    if work.vectors <= NARROW:
                         (stored + i + ahead // 2).prefetch()
                         (columns + i + ahead // 2).prefetch()
-                    add_entries(step, totals, values + i, indices.offsets(i, step.line_bytes))
+                    add_entries(work, totals, values + i, indices.offsets(i, work.line_bytes))
                 # Added afterwards, so that the loop does not start by waiting for L2.
                 for own, line in zip(totals, sums, strict=True):
                     own.add_to(line)
@@ -129,13 +131,13 @@ def interleave(
             (columns + later).prefetch()
 
     def add_entries(
-        step: Step, totals: list[Totals], values: Pointer, offsets: Iterator[Value]
+        work: TileWork, totals: list[Totals], values: Pointer, offsets: Iterator[Value]
     ) -> None:
         line: list[Value] = []
-        entries = zip(offsets, step.simd.splats(values, len(totals)), strict=True)
+        entries = zip(offsets, work.simd.splats(values, len(totals)), strict=True)
         for r, (offset, value) in enumerate(entries):
             if r % bundle == 0:
-                line = step.line(offset)
+                line = work.line(offset)
             totals[r].add(value, line)
 
     widest = (_grains(for_panels, bundle) + OVERFLOW) * for_panels.per_lane

@@ -1,7 +1,7 @@
 """Many rows on the shallowest lists, in register tiles. It is for AVX-512.
 
-A step has 64 columns, so each weight row's columns make one mask, which is walked as a bitmask's
-is. The values are read where they lie.
+A column block has 64 columns, so each weight row's columns make one mask, which is walked as a
+bitmask's is. The values are read where they lie.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from ...host.machine import Caches
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import TileWork, Totals, fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
@@ -32,39 +32,39 @@ _MASKS = ir.VectorType(I64, GROUP)
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    """How to cut a product: in panels of which one step fits L1."""
+    """How to cut a product: in panels of which one column block fits L1."""
     vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
     batch = fitting_vectors(simd, n_in, vectors)
     return Tiling(
-        recipe=walk_lists,
+        recipe=lists_tiled_gemm,
         grain=simd.lanes,
         batch=batch,
         overflow=OVERFLOW if batch == vectors else 0,
-        slabs=1,
+        row_blocks=1,
         sums=TALLEST,
         spare=GROUP * (DEPTH + 2),
         last_rows=few_rows.tiling(simd, DEPTH, in_registers=True),
     )
 
 
-def walk_lists(
+def lists_tiled_gemm(
     target: Target, precision: Precision, takes_images: bool = False
 ) -> Callable[[Any], None]:
     simd = Simd(target, precision)
 
-    def sweep(weight: Lists, step: Step) -> None:
-        height, words = fitting_height(simd, step.vectors), step.spare.to(I64)
-        for group in each_group(weight, step):
+    def sweep(weight: Lists, work: TileWork) -> None:
+        height, words = fitting_height(simd, work.vectors), work.spare.to(I64)
+        for group in each_group(weight, work):
             words.write(_masks(weight, group.slot, group.slots))
-            values = widened(simd, weight.values + group.slot, group.slots, step.spare + 2 * GROUP)
+            values = widened(simd, weight.values + group.slot, group.slots, work.spare + 2 * GROUP)
             for top, count in tiles_of_group(height):
                 masks = [words[top + r] for r in range(count)]
                 rows = [Row(mask, values + top + r, stride=GROUP) for r, mask in enumerate(masks)]
-                add_rows(step, rows, [group.sums(step, top + r) for r in range(count)])
+                add_rows(work, rows, [group.sums(work, top + r) for r in range(count)])
 
-    def add_rows(step: Step, rows: list[Row], sums: list[Pointer]) -> None:
-        totals = [Totals(step) for _ in rows]
-        add_tile(step, rows, totals)
+    def add_rows(work: TileWork, rows: list[Row], sums: list[Pointer]) -> None:
+        totals = [Totals(work) for _ in rows]
+        add_tile(work, rows, totals)
         for own, line in zip(totals, sums, strict=True):
             own.add_to(line)
 

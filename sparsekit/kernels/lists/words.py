@@ -34,7 +34,7 @@ def words_pay(simd: Simd) -> bool:
 
 
 def group_summer(simd: Simd, xs: list[Pointer], window: int, entries_at: Entries) -> GroupSummer:
-    """The code that sums a group, for steps of x that have `window` columns."""
+    """The code that sums a group, for column blocks of x that have `window` columns."""
     is_coupled = simd.couples_any_columns
     tables = [_tables(x, window) for x in xs]
 
@@ -77,7 +77,7 @@ def group_summer(simd: Simd, xs: list[Pointer], window: int, entries_at: Entries
 
 
 def _tables(x: Pointer, window: int) -> list[list[Value]]:
-    """A step of x as words: in one table if it is held in 16 bits, or else low and high in two."""
+    """A column block of x as words: one table for 16-bit x, or else a low and a high one."""
     if x.element == I16:
         return [[(x + i).read(_WORDS) for i in range(0, window, COUNT)]]
     pairs = [((x + i).read(_WORDS), (x + i + GROUP).read(_WORDS)) for i in range(0, window, COUNT)]

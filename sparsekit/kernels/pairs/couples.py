@@ -24,12 +24,12 @@ def couple_up(values: Pointer) -> Value:
     return zipped(values.read(kind), (values + GROUP).read(kind))
 
 
-def sum_slab(simd: Simd, weight: Pairs, unit: Unit, slab: Value, rows: int) -> None:
-    """Leave a slab's sums for each of the unit's `rows` in `unit.sums`."""
+def sum_row_block(simd: Simd, weight: Pairs, unit: Unit, row_block: Value, rows: int) -> None:
+    """Leave a row block's sums for each of the unit's `rows` in `unit.sums`."""
     tuning, chains = simd.tuning, 2 if rows <= FEW else 1
     totals = [[Variable(simd.zero) for _ in range(rows)] for _ in range(chains)]
-    for step in span(0, weight.steps):
-        tile = slab * weight.steps + step
+    for column_block in span(0, weight.column_blocks):
+        tile = row_block * weight.column_blocks + column_block
         words, values = weight.selectors + tile * GROUP, weight.values + tile * TILE
         words.prefetch(tuning.prefetch_bytes // 4, level=tuning.prefetch_level)
         selectors = Variable(simd.load_words(words))
@@ -42,7 +42,7 @@ def sum_slab(simd: Simd, weight: Pairs, unit: Unit, slab: Value, rows: int) -> N
                     )
                     weights = couple_up(values + four * (2 * GROUP)).view(simd.vector)
                     order = picking_order(simd.target, selectors)
-                    x = simd.held(unit.inputs) + step * DEPTH + four * 4
+                    x = simd.held(unit.inputs) + column_block * DEPTH + four * 4
                     for row, total in enumerate(own):
                         inputs = pick_couples(simd, x + row * unit.line, order)
                         total.set(way.add_products(total, weights, inputs))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..frame import streams
-from ..frame.epilogue import store_slab
+from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..frame.slabs import GROUP
@@ -18,7 +18,7 @@ from .layout import DEPTH, TILE, Pairs, pairs_record
 BATCH = 8  # each row takes a vector register for its sum, and a general one for its address
 ONE_PASS = 8  # vectors of sums, at most
 TURN = 16  # columns that one stream reads before the next does
-FEWEST_STREAMED = 16  # slabs: with fewer, too much of the work may be the last one's repeats
+FEWEST_STREAMED = 16  # row blocks: with fewer, too much of the work may be the last one's repeats
 
 
 def _batch(simd: Simd) -> int:
@@ -26,28 +26,28 @@ def _batch(simd: Simd) -> int:
 
 
 def tiling(simd: Simd) -> Tiling:
-    return Tiling(recipe=pick, batch=_batch(simd), sums=streams.STREAMS * GROUP)
+    return Tiling(recipe=pairs_gemv, batch=_batch(simd), sums=streams.STREAMS * GROUP)
 
 
-def pick(target: Target, precision: Precision) -> Callable[[Any], None]:
+def pairs_gemv(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
     multiply = stage(simd, _batch(simd), streams.streams_floats(target))
     return product_kernel(simd, pairs_record(precision.stored), 1, load_rows, multiply)
 
 
 def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
-    """The code that multiplies a batch of `most_rows` or fewer by a block of slabs."""
+    """The code that multiplies a batch of `most_rows` or fewer by a chunk of row blocks."""
     lanes, precision, tuning = simd.lanes, simd.precision, simd.tuning
 
     def sum_rows(
-        weight: Pairs, unit: Unit, slab: Value, top: Value, rows: int, vectors: int
+        weight: Pairs, unit: Unit, row_block: Value, top: Value, rows: int, vectors: int
     ) -> None:
-        """Sum as many of the slab's rows as `vectors` vectors hold."""
-        chains = 2 if rows * vectors <= 4 else 1  # few sums need company to hide the latency
+        """Sum as many of the row block's rows as `vectors` vectors hold."""
+        chains = 2 if rows * vectors <= 4 else 1  # a second set of sums hides FMA latency
         tops = [top + v * lanes for v in range(vectors)]
         totals = [[[Variable(simd.zero) for _ in range(chains)] for _ in tops] for _ in range(rows)]
-        for step in span(0, weight.steps):
-            tile = slab * weight.steps + step
+        for column_block in span(0, weight.column_blocks):
+            tile = row_block * weight.column_blocks + column_block
             words = weight.selectors + tile * GROUP
             words.prefetch(tuning.prefetch_bytes // 4, level=tuning.prefetch_level)
             selectors = [Variable(simd.load_words(words + each)) for each in tops]
@@ -56,7 +56,7 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
                 (values + top).prefetch(
                     tuning.prefetch_bytes, 2 * GROUP * precision.itemsize, tuning.prefetch_level
                 )
-                x = unit.inputs + step * DEPTH + four * 4
+                x = unit.inputs + column_block * DEPTH + four * 4
                 for v, choices in enumerate(selectors):
                     sums = [own[v] for own in totals]
                     add_pair(values + tops[v], choices, x, unit.line, sums)
@@ -80,21 +80,30 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
                 own[j % len(own)] += weights * simd.select(inputs, choices)
 
     def sum_streams(call: Call, weight: Pairs, unit: Unit, place: Value) -> None:
-        """Multiply a lone row by the slab at one place in each stream. The last may be repeated."""
-        slabs = [streams.slab_at(weight, number, place) for number in range(streams.STREAMS)]
-        firsts = [least(slab, weight.slabs - 1) * weight.steps for slab in slabs]
-        totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in slabs]
-        for step in span(0, weight.steps):
+        """Multiply one row by the row block at `place` in each stream. The last may be repeated."""
+        row_blocks = [
+            streams.row_block_at(weight, number, place) for number in range(streams.STREAMS)
+        ]
+        firsts = [
+            least(row_block, weight.row_blocks - 1) * weight.column_blocks
+            for row_block in row_blocks
+        ]
+        totals = [[Variable(simd.zero) for _ in range(GROUP // lanes)] for _ in row_blocks]
+        for column_block in span(0, weight.column_blocks):
             for left in range(0, DEPTH, TURN):
                 for first, own in zip(firsts, totals, strict=True):
-                    take_turn(weight, first + step, unit.inputs + step * DEPTH, left, own)
+                    take_turn(
+                        weight, first + column_block, unit.inputs + column_block * DEPTH, left, own
+                    )
         for number, own in enumerate(totals):
             for v, total in enumerate(own):
                 simd.store(unit.sums + number * GROUP + v * lanes, total)
         for stream in span(0, streams.STREAMS):
-            slab = streams.slab_at(weight, stream, place)
-            with when(slab < weight.slabs):
-                store_slab(simd, call, weight, slab, unit.first_row, unit.sums + stream * GROUP)
+            row_block = streams.row_block_at(weight, stream, place)
+            with when(row_block < weight.row_blocks):
+                store_row_block(
+                    simd, call, weight, row_block, unit.first_row, unit.sums + stream * GROUP
+                )
 
     def take_turn(
         weight: Pairs, tile: Value, x: Pointer, left: int, totals: list[Variable]
@@ -110,26 +119,28 @@ def stage(simd: Simd, most_rows: int, streams_lone_row: bool = False) -> Stage:
                 pair = values + (column * GROUP // 2 + v * lanes)
                 add_pair(pair, selectors[v] >> column, x + column, 0, [[total]])
 
-    def sum_slabs(call: Call, weight: Pairs, unit: Unit) -> None:
-        for slab in span(unit.first_slab, unit.end_slab):
+    def sum_row_blocks(call: Call, weight: Pairs, unit: Unit) -> None:
+        for row_block in span(unit.first_row_block, unit.end_row_block):
             for rows in cases(unit.rows, most_rows):
                 if simd.per_lane > 1:
-                    couples.sum_slab(simd, weight, unit, slab, rows)
+                    couples.sum_row_block(simd, weight, unit, row_block, rows)
                     continue
-                # One pass keeps memory busy all the time. It needs registers for the whole slab.
+                # One pass keeps memory busy, but needs registers for the whole row block.
                 vectors = GROUP // lanes if rows * GROUP // lanes <= ONE_PASS else 1
                 for top in span(0, GROUP, vectors * lanes):
-                    sum_rows(weight, unit, slab, top, rows, vectors)
+                    sum_rows(weight, unit, row_block, top, rows, vectors)
             for row in span(0, unit.rows):
-                store_slab(simd, call, weight, slab, unit.first_row + row, unit.sums + row * GROUP)
+                store_row_block(
+                    simd, call, weight, row_block, unit.first_row + row, unit.sums + row * GROUP
+                )
 
     def multiply(_: Simd, call: Call, weight: Pairs, unit: Unit) -> None:
-        suits_streams = unit.rows.equals(1) & (weight.slabs > FEWEST_STREAMED - 1)
+        suits_streams = unit.rows.equals(1) & (weight.row_blocks > FEWEST_STREAMED - 1)
         for is_streamed in each_way(streams_lone_row, suits_streams):
             if is_streamed:
                 for place in span(*streams.share(weight, unit)):
                     sum_streams(call, weight, unit, place)
             else:
-                sum_slabs(call, weight, unit)
+                sum_row_blocks(call, weight, unit)
 
     return multiply

@@ -1,9 +1,9 @@
 """The pairs layout, for 2:4 weights: two values of every four columns, and two bits for each.
 
-A slab is GROUP rows and a step is DEPTH columns, so a row has 16 values in each tile. The rows are
-interleaved: value i of row r is in slot `i * GROUP + r`. Bits 2i and 2i + 1 of the row's selector
-say which of its four columns that value belongs to. Under-full groups are padded with zeros, so
-every loop over this layout has a fixed length.
+A row block is GROUP rows and a column block is DEPTH columns, so a row has 16 values in each tile.
+The rows are interleaved: value i of row r is in slot `i * GROUP + r`. Bits 2i and 2i + 1 of the
+row's selector say which of its four columns that value belongs to. Under-full groups are padded
+with zeros, so every loop over this layout has a fixed length.
 """
 
 from collections.abc import Callable
@@ -28,12 +28,12 @@ class Pairs(NamedTuple):
     n_out: Count
     n_in: Count
     depth: Count
-    slabs: Count
-    steps: Count
+    row_blocks: Count
+    column_blocks: Count
     first_rows: Buffer
     selectors: Buffer  # uint32, GROUP for each tile
     values: Buffer
-    subnormals: Count = 0  # zero unless the values have any that the kernels must beware of
+    subnormals: Count = 0  # non-zero if bfloat16 dot products would flush any value to zero
 
 
 def pairs_record(values: np.dtype) -> types.Type:
@@ -42,16 +42,16 @@ def pairs_record(values: np.dtype) -> types.Type:
 
 def pack(csr: Csr, runtime: Runtime) -> Pairs:
     """Pack a matrix, which must be 2:4."""
-    slabs, steps = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, DEPTH)
+    row_blocks, column_blocks = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, DEPTH)
     packed = Pairs(
         csr.n_out,
         csr.n_in,
         DEPTH,
-        slabs,
-        steps,
-        first_rows=np.arange(slabs + 1, dtype=np.int64) * GROUP,
-        selectors=memory.zeros(slabs * steps * GROUP, np.uint32),
-        values=memory.zeros(slabs * steps * TILE, csr.values.dtype),
+        row_blocks,
+        column_blocks,
+        first_rows=np.arange(row_blocks + 1, dtype=np.int64) * GROUP,
+        selectors=memory.zeros(row_blocks * column_blocks * GROUP, np.uint32),
+        values=memory.zeros(row_blocks * column_blocks * TILE, csr.values.dtype),
     )
     runtime.run(pack_pairs, [csr.values.dtype], csr, packed)
     return packed
@@ -72,42 +72,48 @@ def refilled(packed: Pairs, dense: np.ndarray, runtime: Runtime) -> Pairs:
 def entries(packed: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, column and value of each non-zero. Unlike `unpack`, it needs no compiled code."""
     slots = np.flatnonzero(packed.values)
-    slabs, steps, places, rows = np.unravel_index(
-        slots, (max(packed.slabs, 1), max(packed.steps, 1), DEPTH // 2, GROUP)
+    row_blocks, column_blocks, places, rows = np.unravel_index(
+        slots, (max(packed.row_blocks, 1), max(packed.column_blocks, 1), DEPTH // 2, GROUP)
     )
     choices = packed.selectors[slots // TILE * GROUP + rows] >> 2 * places & 3
-    return slabs * GROUP + rows, steps * DEPTH + places // 2 * 4 + choices, packed.values[slots]
+    return (
+        row_blocks * GROUP + rows,
+        column_blocks * DEPTH + places // 2 * 4 + choices,
+        packed.values[slots],
+    )
 
 
 def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
-    def visit(given: tuple, slab: int) -> None:
+    def visit(given: tuple, row_block: int) -> None:
         csr, packed = given
-        for lane in range(min(GROUP, csr.n_out - slab * GROUP)):
-            row, previous = slab * GROUP + lane, -1
+        for lane in range(min(GROUP, csr.n_out - row_block * GROUP)):
+            row, previous = row_block * GROUP + lane, -1
             for entry in range(csr.offsets[row], csr.offsets[row + 1]):
                 column = csr.columns[entry]
-                tile, four = slab * packed.steps + column // DEPTH, column >> 2
+                tile, four = row_block * packed.column_blocks + column // DEPTH, column >> 2
                 i = four % (DEPTH // 4) * 2 + (four == previous)
                 packed.values[tile * TILE + i * GROUP + lane] = csr.values[entry]
                 packed.selectors[tile * GROUP + lane] |= (column & 3) << 2 * i
                 previous = four
 
-    return unit_kernel(visit, lambda given: given[1].slabs, csr_record(bits), pairs_record(bits))
+    return unit_kernel(
+        visit, lambda given: given[1].row_blocks, csr_record(bits), pairs_record(bits)
+    )
 
 
 def _entry_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:
     """A `tile_kernel` that calls `visit(packed, others, slot, row, column)` for each non-zero."""
     visit = inlined(visit)
 
-    def visit_tile(packed: Pairs, others: tuple, slab: int, step: int) -> None:
-        tile = slab * packed.steps + step
+    def visit_tile(packed: Pairs, others: tuple, row_block: int, column_block: int) -> None:
+        tile = row_block * packed.column_blocks + column_block
         for lane in range(GROUP):
             for i in range(DEPTH // 2):
                 slot = tile * TILE + i * GROUP + lane
                 if packed.values[slot] != 0:
                     choice = packed.selectors[tile * GROUP + lane] >> 2 * i & 3
-                    column = step * DEPTH + i // 2 * 4 + choice
-                    visit(packed, others, slot, slab * GROUP + lane, column)
+                    column = column_block * DEPTH + i // 2 * 4 + choice
+                    visit(packed, others, slot, row_block * GROUP + lane, column)
 
     return tile_kernel(visit_tile, *records)
 

@@ -1,4 +1,4 @@
-"""Many rows on the pairs layout: every weight row takes the same number of trips."""
+"""Many rows on the pairs layout: every weight row's loop has the same length."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,9 @@ from ...host.machine import Caches
 from ..frame.columns import operands
 from ..frame.operands import widened
 from ..frame.panels import (
-    Step,
+    TileWork,
     Totals,
-    block_slabs,
+    chunk_size,
     fitting_vectors,
     grain,
     panel_kernel,
@@ -35,38 +35,38 @@ def most_leftover(simd: Simd) -> int:
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    slabs = block_slabs(simd, caches, VECTORS, GROUP)
+    row_blocks = chunk_size(simd, caches, VECTORS, GROUP)
     for_panels = coupling_simd(simd.target, simd.precision)
     grains = VECTORS // for_panels.per_lane
     batch = fitting_vectors(simd, n_in, grains)
     overflow = OVERFLOW // for_panels.per_lane if batch == grains else 0
     return Tiling(
-        recipe=march,
+        recipe=pairs_gemm,
         grain=grain(for_panels),
         batch=batch,
         overflow=overflow,
-        slabs=slabs,
-        sums=slabs * GROUP,
+        row_blocks=row_blocks,
+        sums=row_blocks * GROUP,
         spare=TILE,
         last_rows=few_rows.tiling(simd),
     )
 
 
-def march(
+def pairs_gemm(
     target: Target, precision: Precision, takes_images: bool = False
 ) -> Callable[[Any], None]:
     simd, for_panels = Simd(target, precision), coupling_simd(target, precision)
 
-    def sweep(weight: Pairs, step: Step) -> None:
-        stored = weight.values + step.tile * TILE
-        if not step.simd.couples_any_columns:
-            _add_tile(weight, step, widened(simd, stored, TILE, step.spare), _add_entries)
+    def sweep(weight: Pairs, work: TileWork) -> None:
+        stored = weight.values + work.tile * TILE
+        if not work.simd.couples_any_columns:
+            _add_tile(weight, work, widened(simd, stored, TILE, work.spare), _add_entries)
             return
-        values = step.spare.to(I16)
+        values = work.spare.to(I16)
         for i in range(0, TILE, 2 * GROUP):
             (values + i).write(couple_up(stored + i))
-        for way in step.simd.ways(step.subnormals + weight.subnormals):
-            _add_tile(weight, step._replace(simd=way), values, _add_couples)
+        for way in work.simd.ways(work.subnormals + weight.subnormals):
+            _add_tile(weight, work._replace(simd=way), values, _add_couples)
 
     layout, widest = pairs_record(precision.stored), VECTORS + OVERFLOW
     if takes_images:
@@ -75,27 +75,27 @@ def march(
     return panel_kernel(for_panels, layout, widest, sweep, last_rows)
 
 
-_AddFour = Callable[[Step, list[Totals], Pointer, list[Variable]], None]
+_AddFour = Callable[[TileWork, list[Totals], Pointer, list[Variable]], None]
 
 
-def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) -> None:
+def _add_tile(weight: Pairs, work: TileWork, values: Pointer, add_four: _AddFour) -> None:
     """Add a tile's products, four columns at a time. `values` are its own, ready to broadcast."""
     # Each row's selector takes a general register.
-    together, width, per_lane = min(rows_together(step), 8), step.width, step.simd.per_lane
-    later = _tile_to_fetch(weight, step)
+    together, width, per_lane = min(rows_together(work), 8), work.width, work.simd.per_lane
+    later = _tile_to_fetch(weight, work)
     (weight.selectors + later * GROUP).prefetch()
     share = TILE // GROUP
     for top in span(0, GROUP, together):
         ahead = weight.values + later * TILE + top * share
-        ahead.prefetch(size=together * share * step.simd.precision.itemsize)
-        sums = [step.sums + (top + r) * width for r in range(together)]
-        totals = [Totals(step).load(own) for own in sums]
+        ahead.prefetch(size=together * share * work.simd.precision.itemsize)
+        sums = [work.sums + (top + r) * width for r in range(together)]
+        totals = [Totals(work).load(own) for own in sums]
         selectors = [
-            Variable(weight.selectors[step.tile * GROUP + top + r]) for r in range(together)
+            Variable(weight.selectors[work.tile * GROUP + top + r]) for r in range(together)
         ]
-        for left in span(0, step.columns, 4):
+        for left in span(0, work.columns, 4):
             # Opaque, or LLVM would index by `left`, and spend an addition on each entry's offset.
-            four = step._replace(lines=opaque(step.lines + left * (width // per_lane)))
+            four = work._replace(lines=opaque(work.lines + left * (width // per_lane)))
             add_four(four, totals, values + left * (GROUP // 2) + top * per_lane, selectors)
             for selector in selectors:
                 selector.set(selector >> 4)
@@ -103,16 +103,16 @@ def _add_tile(weight: Pairs, step: Step, values: Pointer, add_four: _AddFour) ->
             own.store(target)
 
 
-def _tile_to_fetch(weight: Pairs, step: Step) -> Value:
-    """A tile that comes later, since the hardware cannot foresee their order.
+def _tile_to_fetch(weight: Pairs, work: TileWork) -> Value:
+    """The tile to prefetch, since the hardware cannot predict their order.
 
-    The very next is in the slab below, and this slab's next one is a whole block away.
+    The very next is in the row block below, and this row block's next one is a whole chunk away.
     """
-    return step.tile + (1 if step.simd.tuning.prefetches_for_panels else weight.steps)
+    return work.tile + (1 if work.simd.tuning.prefetches_for_panels else weight.column_blocks)
 
 
 def _add_entries(
-    four: Step, totals: list[Totals], values: Pointer, selectors: list[Variable]
+    four: TileWork, totals: list[Totals], values: Pointer, selectors: list[Variable]
 ) -> None:
     for j in range(2):
         for r, value in enumerate(four.simd.splats(values + j * GROUP, len(totals))):
@@ -120,7 +120,7 @@ def _add_entries(
 
 
 def _add_couples(
-    four: Step, totals: list[Totals], values: Pointer, selectors: list[Variable]
+    four: TileWork, totals: list[Totals], values: Pointer, selectors: list[Variable]
 ) -> None:
     """A row's two values share one bfloat16 dot product."""
     for r, own in enumerate(totals):

@@ -1,6 +1,6 @@
 """Many rows on the pairs layout, in register tiles. It is for AVX-512.
 
-Two of the layout's steps are taken at once, so that each weight row's columns make one mask.
+Two column blocks are taken at once, so that each weight row's columns make one 64-bit mask.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,14 @@ from llvmlite import ir
 
 from ...host.machine import Caches
 from ..frame.operands import widened
-from ..frame.panels import Step, Totals, block_slabs, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import (
+    TileWork,
+    Totals,
+    chunk_size,
+    fitting_vectors,
+    panel_kernel,
+    vectors_in_l1,
+)
 from ..frame.product import Tiling
 from ..frame.slabs import GROUP
 from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
@@ -32,8 +39,8 @@ from . import few_rows, layout
 from .layout import TILE, Pairs, pairs_record
 from .many_rows import OVERFLOW, VECTORS, most_leftover
 
-STEPS = 2  # of the layout's, at once
-DEPTH = STEPS * layout.DEPTH
+COLUMN_BLOCKS = 2  # of the layout's, at once
+DEPTH = COLUMN_BLOCKS * layout.DEPTH
 NARROW = 4  # vectors: up to this many, walking the masks sets the pace
 MOST_SHARED = 14  # lines: two rows have 16 in common on average, and seldom fewer than this
 _EVERY_FOURTH = 0x1111_1111_1111_1111  # bit
@@ -41,7 +48,7 @@ _MASK_ROOM = 4 * GROUP  # numbers of 32 bits, for two masks of each row
 
 
 class _Row(NamedTuple):
-    """One weight row's part of two steps."""
+    """One weight row's part of two column blocks."""
 
     lines: Value  # two bits of every four
     seconds: Value  # the one of each two whose value is stored second
@@ -53,54 +60,61 @@ class _Row(NamedTuple):
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    """How to cut a product: in panels of which two steps fit L1."""
+    """How to cut a product: in panels of which two column blocks fit L1."""
     vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
-    batch, slabs = fitting_vectors(simd, n_in, vectors), block_slabs(simd, caches, vectors, GROUP)
+    batch = fitting_vectors(simd, n_in, vectors)
+    row_blocks = chunk_size(simd, caches, vectors, GROUP)
     return Tiling(
-        recipe=walk_pairs,
+        recipe=pairs_tiled_gemm,
         grain=simd.lanes,
         batch=batch,
         overflow=OVERFLOW if batch == vectors else 0,
-        slabs=slabs,
-        sums=slabs * GROUP,
-        spare=_MASK_ROOM + STEPS * TILE,
+        row_blocks=row_blocks,
+        sums=row_blocks * GROUP,
+        spare=_MASK_ROOM + COLUMN_BLOCKS * TILE,
         last_rows=few_rows.tiling(simd),
     )
 
 
-def walk_pairs(target: Target, precision: Precision) -> Callable[[Any], None]:
+def pairs_tiled_gemm(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = Simd(target, precision)
 
-    def sweep(weight: Pairs, step: Step) -> None:
-        last = choose(step.columns > layout.DEPTH, step.tile + 1, step.tile)
-        places = step.spare.to(I64), step.spare.to(I64) + GROUP
-        tallest = fitting_height(simd, step.vectors)
-        for place, masks in zip(places, _masks(weight, step.tile, last), strict=True):
+    def sweep(weight: Pairs, work: TileWork) -> None:
+        last = choose(work.columns > layout.DEPTH, work.tile + 1, work.tile)
+        places = work.spare.to(I64), work.spare.to(I64) + GROUP
+        tallest = fitting_height(simd, work.vectors)
+        for place, masks in zip(places, _masks(weight, work.tile, last), strict=True):
             place.write(masks)
-        inside = Value(I64(-1)) >> (Value(I64(DEPTH)) - step.columns)
-        count = (last - step.tile + 1) * TILE
-        values = widened(simd, weight.values + step.tile * TILE, count, step.spare + _MASK_ROOM)
+        inside = Value(I64(-1)) >> (Value(I64(DEPTH)) - work.columns)
+        count = (last - work.tile + 1) * TILE
+        values = widened(simd, weight.values + work.tile * TILE, count, work.spare + _MASK_ROOM)
 
-        later, share = step.tile + STEPS, STEPS * TILE // GROUP
-        (weight.selectors + later * GROUP).prefetch(size=STEPS * GROUP * 4)
+        later, share = work.tile + COLUMN_BLOCKS, COLUMN_BLOCKS * TILE // GROUP
+        (weight.selectors + later * GROUP).prefetch(size=COLUMN_BLOCKS * GROUP * 4)
         for top, height in tiles_of_group(tallest):
             ahead = weight.values + later * TILE + top * share
             ahead.prefetch(size=height * share * precision.itemsize)
-            totals = [Totals(step) for _ in range(height)]
+            totals = [Totals(work) for _ in range(height)]
             lines, seconds = ([place[top + r] for r in range(height)] for place in places)
             rows = [_Row(lines[r] & inside, seconds[r], values + top + r) for r in range(height)]
-            (_add_two if height == 2 else add_tile)(step, rows, totals)
+            (_add_two if height == 2 else add_tile)(work, rows, totals)
             for r, own in enumerate(totals):
-                own.add_to(step.sums + (top + r) * step.width)
+                own.add_to(work.sums + (top + r) * work.width)
 
     record, last_rows = pairs_record(precision.stored), few_rows.stage(simd, most_leftover(simd))
     widest = VECTORS + OVERFLOW
     return panel_kernel(
-        simd, record, widest, sweep, last_rows, steps_at_once=STEPS, stores_first=True
+        simd,
+        record,
+        widest,
+        sweep,
+        last_rows,
+        column_blocks_at_once=COLUMN_BLOCKS,
+        stores_first=True,
     )
 
 
-def _add_two(step: Step, rows: list[_Row], totals: list[Totals]) -> None:
+def _add_two(work: TileWork, rows: list[_Row], totals: list[Totals]) -> None:
     """Two rows share some of the lines that they have in common, and take the rest side by side.
 
     Both loops then mostly keep their lengths from tile to tile, so the CPU foresees where they end.
@@ -109,15 +123,15 @@ def _add_two(step: Step, rows: list[_Row], totals: list[Totals]) -> None:
     common = rows[0].lines & rows[1].lines
     unshared = Variable(common)
     for _ in span(0, least(count_ones(common), MOST_SHARED)):
-        add_next_line(step, unshared, members)
+        add_next_line(work, unshared, members)
     rests = [Variable(row.lines ^ common | unshared) for row in rows]
     for _ in span(0, count_ones(rests[0])):  # the other has as many
         for rest, member in zip(rests, members, strict=True):
-            add_next_line(step, rest, [member])
+            add_next_line(work, rest, [member])
 
 
 def _masks(weight: Pairs, first: Value, last: Value) -> tuple[Value, Value]:
-    """`lines` and `seconds` for each row of a slab, over two of its tiles."""
+    """`lines` and `seconds` for each row of a row block, over two of its tiles."""
 
     def selectors(tile: Value) -> Value:
         narrow = (weight.selectors + tile * GROUP).read(ir.VectorType(I32, GROUP))

@@ -1,4 +1,4 @@
-"""The quad layouts: a slab holds the first four columns of each of its rows, then the next four.
+"""The quad layouts: a row block holds four columns of each of its rows, then the next four.
 
 So a vector's lanes are weight rows, and no sum is ever added across lanes. `Quads` stores every
 code. With `masks`, it stores one bit for each, in the same order, and only the non-zero codes.
@@ -20,13 +20,13 @@ class Quads(NamedTuple):
     n_out: Count
     n_in: Count
     depth: Count
-    slabs: Count
-    steps: Count
-    height: Count  # weight rows in a slab
+    row_blocks: Count
+    column_blocks: Count
+    height: Count  # weight rows in a row block
     quads: Count  # in a weight row
     scales: Buffer
     code_sums: Buffer
-    starts: Buffer  # int64, slabs * steps + 1: where each tile's values start
+    starts: Buffer  # int64, row blocks * column blocks + 1: where each tile's values start
     masks: Buffer  # uint8, little bit order; empty if the zeros are stored
     values: Buffer  # int8
 
@@ -37,9 +37,9 @@ QUADS = record(Quads, **SCALES, starts=np.int64, masks=np.uint8, values=np.int8)
 def unpack(packed: Quads) -> np.ndarray:
     """The dense int8 matrix."""
     values = _with_zeros(packed.values, packed.masks) if packed.masks.size else packed.values
-    shape = packed.slabs, packed.quads, packed.height
+    shape = packed.row_blocks, packed.quads, packed.height
     by_quad = values[: np.prod(shape) * QUAD].view(np.int32).reshape(shape)
-    whole = by_quad.swapaxes(1, 2).copy().reshape(packed.slabs * packed.height, packed.quads)
+    whole = by_quad.swapaxes(1, 2).copy().reshape(packed.row_blocks * packed.height, packed.quads)
     return whole.view(np.int8)[: packed.n_out, : packed.n_in]
 
 

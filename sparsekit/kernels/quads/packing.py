@@ -24,17 +24,18 @@ def pack(
 ) -> Quads:
     """Pack a dense int8 matrix."""
     (n_out, n_in), depth = codes.shape, depth_for(codes.shape[1])
-    slabs, steps, quads = ceil_div(n_out, height), steps_for(n_in), ceil_div(n_in, QUAD)
+    row_blocks, column_blocks = ceil_div(n_out, height), steps_for(n_in)
+    quads = ceil_div(n_in, QUAD)
     if n_in % QUAD:
         codes = np.pad(codes, [(0, 0), (0, -n_in % QUAD)])
-    widths = np.diff(np.minimum(np.arange(steps + 1) * depth, quads * QUAD))
+    widths = np.diff(np.minimum(np.arange(column_blocks + 1) * depth, quads * QUAD))
     whole = Quads(
-        *(n_out, n_in, depth, slabs, steps, height, quads),
-        scales=padded(scales, slabs * height),
-        code_sums=memory.zeros(steps * slabs * height, np.float32),
-        starts=np.concatenate([[0], np.tile(widths * height, slabs).cumsum()]),
+        *(n_out, n_in, depth, row_blocks, column_blocks, height, quads),
+        scales=padded(scales, row_blocks * height),
+        code_sums=memory.zeros(column_blocks * row_blocks * height, np.float32),
+        starts=np.concatenate([[0], np.tile(widths * height, row_blocks).cumsum()]),
         masks=np.zeros(0, np.uint8),
-        values=memory.zeros(slabs * height * quads * QUAD, np.int8),
+        values=memory.zeros(row_blocks * height * quads * QUAD, np.int8),
     )
     runtime.run(interleave_quads, [], whole, Dense(np.ascontiguousarray(codes)))
     return whole if keeps_zeros or whole.values.size == 0 else _without_zeros(whole, runtime)
@@ -47,7 +48,7 @@ def _without_zeros(whole: Quads, runtime: Runtime) -> Quads:
     starts = np.concatenate([[0], counts.cumsum()])
     values = memory.zeros(starts[-1] + SLACK, np.int8)
     packed = whole._replace(starts=starts, masks=masks, values=values)
-    runtime.run(sift_quads, [], packed, Strided.of(whole.values.reshape(whole.slabs, -1)))
+    runtime.run(sift_quads, [], packed, Strided.of(whole.values.reshape(whole.row_blocks, -1)))
     return packed
 
 
@@ -57,30 +58,33 @@ def interleave_quads(_: Target) -> Callable[[Any], None]:
         for quad in span(0, quads):
             (target + quad * height * QUAD).write((source + quad * QUAD).read(I32))
 
-    def visit(given: tuple, slab: int) -> None:
+    def visit(given: tuple, row_block: int) -> None:
         packed, dense = given
         width, height = packed.quads * QUAD, packed.height
-        top = slab * height
+        top = row_block * height
         for row in range(top, min(top + height, packed.n_out)):
             target = at(packed.values, top * width + (row - top) * QUAD)
             place_row(at(dense.values, row * width), target, packed.quads, height)
-            for step in range(packed.steps):
-                codes, total = at(dense.values, row * width + step * packed.depth), 0
-                for column in range(min(packed.depth, width - step * packed.depth)):
+            for column_block in range(packed.column_blocks):
+                codes, total = at(dense.values, row * width + column_block * packed.depth), 0
+                for column in range(min(packed.depth, width - column_block * packed.depth)):
                     total += codes[column]
-                packed.code_sums[step * packed.slabs * height + row] = total
+                packed.code_sums[column_block * packed.row_blocks * height + row] = total
 
-    return unit_kernel(visit, lambda given: given[0].slabs, QUADS, record(Dense, values=np.int8))
+    return unit_kernel(
+        visit, lambda given: given[0].row_blocks, QUADS, record(Dense, values=np.int8)
+    )
 
 
 def sift_quads(target: Target) -> Callable[[Any], None]:
     sift = sifter(target, np.dtype(np.int8))
 
-    def visit(given: tuple, slab: int) -> None:
+    def visit(given: tuple, row_block: int) -> None:
         packed, whole = given
-        slot, end = packed.starts[slab * packed.steps], packed.starts[(slab + 1) * packed.steps]
-        code, last = slab * whole.row_stride, (slab + 1) * whole.row_stride
-        # Sifting may write a slot for each code read, and the next slab is not ours.
+        slot = packed.starts[row_block * packed.column_blocks]
+        end = packed.starts[(row_block + 1) * packed.column_blocks]
+        code, last = row_block * whole.row_stride, (row_block + 1) * whole.row_stride
+        # Sifting may write a slot for each code read, and the next row block is not ours.
         while min(last - code, end - slot) >= 8:
             count = min(last - code, end - slot) // 8 * 8
             slot, code = sift(packed, code // 8, whole, code, count, slot), code + count
@@ -88,4 +92,6 @@ def sift_quads(target: Target) -> Callable[[Any], None]:
             packed.values[slot] = whole.values[code]
             slot, code = slot + (whole.values[code] != 0), code + 1
 
-    return unit_kernel(visit, lambda given: given[0].slabs, QUADS, record(Strided, values=np.int8))
+    return unit_kernel(
+        visit, lambda given: given[0].row_blocks, QUADS, record(Strided, values=np.int8)
+    )

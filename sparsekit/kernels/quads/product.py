@@ -63,7 +63,7 @@ def tiling(target: Target, caches: Caches, n_in: int, keeps_zeros: bool) -> Tili
     shape = shape_for(target)
     batch = ceil_div(max(min(BATCH, caches.l2 // 2 // max(n_in, 1)), 32), shape.lines)
     return Tiling(
-        recipe=multiply_quads,
+        recipe=quads_gemm,
         settings=(keeps_zeros,),
         grain=shape.lines,
         batch=batch,
@@ -73,12 +73,10 @@ def tiling(target: Target, caches: Caches, n_in: int, keeps_zeros: bool) -> Tili
     )
 
 
-def multiply_quads(
-    target: Target, precision: Precision, keeps_zeros: bool
-) -> Callable[[Any], None]:
+def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Callable[[Any], None]:
     simd, octets = Simd(target, precision), byte_simd(target)
     shape, form = shape_for(target), lines_for(target)
-    quad_bytes = shape.height * QUAD  # one quad of each row of a slab
+    quad_bytes = shape.height * QUAD  # one quad of each row of a row block
     places = range(0, quad_bytes, octets.size)
     distance, level = simd.tuning.prefetch_bytes, simd.tuning.prefetch_level
 
@@ -88,13 +86,15 @@ def multiply_quads(
         left, right = (weights, x) if lines > shape.vectors else (x, weights)
         return octets.add_signed_dots(sums, left, right)
 
-    def multiply_tile(weight: Quads, unit: Unit, totals: Totals, slab: Value, step: Value) -> None:
-        count_at, first_line = form.of_step(unit, step)
-        count, first_quad = count_at[0], step * weight.depth >> 2
+    def multiply_tile(
+        weight: Quads, unit: Unit, totals: Totals, row_block: Value, column_block: Value
+    ) -> None:
+        count_at, first_line = form.of_column_block(unit, column_block)
+        count, first_quad = count_at[0], column_block * weight.depth >> 2
         quads = least(weight.quads - first_quad, weight.depth >> 2)
-        tile = slab * weight.steps + step
+        tile = row_block * weight.column_blocks + column_block
         start, end = weight.starts[tile], weight.starts[tile + 1]
-        masks = weight.masks + (slab * weight.quads + first_quad) * (quad_bytes // 8)
+        masks = weight.masks + (row_block * weight.quads + first_quad) * (quad_bytes // 8)
         copy = (unit.spare + (SPARE + shape.height)).to(I8)
 
         # A lone pass prefetches just ahead of itself. Several share out the next tile, so that
@@ -123,7 +123,9 @@ def multiply_quads(
                     x = octets.splat_quad(line + quad * QUAD + (HEADER + number * form.stride))
                     for total, vector in zip(row, weights, strict=True):
                         total.set(add_dots(total, x, vector, lines))
-            totals.add(form, line, first, sums, step, slab * shape.height, shape.height)
+            totals.add(
+                form, line, first, sums, column_block, row_block * shape.height, shape.height
+            )
 
         def dense_passes(codes: Pointer, first_number: int) -> None:
             def read(quad: Value) -> list[Value]:
@@ -154,22 +156,27 @@ def multiply_quads(
             run_pass(count * 0, shape.lines, expand_and_keep)
             dense_passes(copy, shape.lines)
 
-    def multiply_block(call: Call, weight: Quads, unit: Unit) -> None:
-        for slab in span(unit.first_slab, unit.end_slab):
-            left, bias = slab * shape.height, unit.spare + SPARE
+    def multiply_chunk(call: Call, weight: Quads, unit: Unit) -> None:
+        for row_block in span(unit.first_row_block, unit.end_row_block):
+            left, bias = row_block * shape.height, unit.spare + SPARE
             totals = Totals(simd, call, weight, unit, left, weight.height, bias)
-            for step in span(0, weight.steps):
-                multiply_tile(weight, unit, totals, slab, step)
+            for column_block in span(0, weight.column_blocks):
+                multiply_tile(weight, unit, totals, row_block, column_block)
             totals.finish()
 
     def run_abreast(
-        weight: Quads, line: Pointer, runs: Sequence[Stream], step: Value, lines: int
+        weight: Quads, line: Pointer, runs: Sequence[Stream], column_block: Value, lines: int
     ) -> None:
         """A dense tile of each of these streams."""
-        slabs = [least(run.first, weight.slabs - 1) for run in runs]
-        tiles = [weight.values + weight.starts[slab * weight.steps + step] for slab in slabs]
+        row_blocks = [least(run.first, weight.row_blocks - 1) for run in runs]
+        tiles = [
+            weight.values + weight.starts[row_block * weight.column_blocks + column_block]
+            for row_block in row_blocks
+        ]
         sums = [[[Variable(octets.zero) for _ in places] for _ in range(lines)] for _ in runs]
-        for quad in span(0, least(weight.quads - (step * weight.depth >> 2), weight.depth >> 2)):
+        for quad in span(
+            0, least(weight.quads - (column_block * weight.depth >> 2), weight.depth >> 2)
+        ):
             starts = (line + quad * QUAD + (HEADER + i * form.stride) for i in range(lines))
             inputs = [octets.splat_quad(start) for start in starts]
             for tile, own in zip(tiles, sums, strict=True):
@@ -181,24 +188,26 @@ def multiply_quads(
         for run, own in zip(runs, sums, strict=True):
             with when(run.first < run.end):
                 top = run.first * shape.height
-                run.totals.add(form, line, Value(raw(0)), own, step, top, shape.height)
+                run.totals.add(form, line, Value(raw(0)), own, column_block, top, shape.height)
 
     def multiply_streams(call: Call, weight: Quads, unit: Unit) -> None:
         one = Value(raw(1))
         for place in span(*share(weight, unit)):
             runs = streams.open_streams(simd, call, weight, unit, place, one, shape.height)
-            for step in span(0, weight.steps):
-                count, line = form.of_step(unit, step)
+            for column_block in span(0, weight.column_blocks):
+                count, line = form.of_column_block(unit, column_block)
                 for lines in cases(count[0], streams.MOST_LINES):
                     fitting = STREAMS // lines  # streams whose sums the registers hold
                     for first in range(0, STREAMS, fitting):
-                        run_abreast(weight, line, runs[first : first + fitting], step, lines)
+                        run_abreast(
+                            weight, line, runs[first : first + fitting], column_block, lines
+                        )
             for run in runs:
                 run.totals.finish()
 
     def multiply(simd: Simd, call: Call, weight: Quads, unit: Unit) -> None:
         # Expanding a bitmask by tables is slower than memory, so it has no use for streams.
         for is_lone in streams.by_row_count(target, unit) if keeps_zeros else [False]:
-            (multiply_streams if is_lone else multiply_block)(call, weight, unit)
+            (multiply_streams if is_lone else multiply_chunk)(call, weight, unit)
 
     return product_kernel(simd, QUADS, shape.lines, form.load, multiply)

@@ -1,9 +1,10 @@
 """The window layout, in which zeros at any places save whole dot products.
 
-A slab has a weight row for each lane of a vector. A *window* is a short run of x's columns, and
-gives each row its next four non-zeros as far as they lie within the run: a vector of their
+A row block has a weight row for each lane of a vector. A *window* is a short run of x's columns,
+and gives each row its next four non-zeros as far as they lie within the run: a vector of their
 positions, and then one of their codes. One byte permute then fetches all the inputs for one dot
-product. Tiles are stored step by step, so that a step's lines stay in L1 while its slabs go by.
+product. A column block's tiles are stored together, so that its part of x stays in L1 for all of
+them.
 
 Where a permute reaches only 16 bytes, most slots of a very sparse weight stay empty. A *wide*
 window takes two permutes to reach twice as far.
@@ -32,14 +33,14 @@ class Windows(NamedTuple):
     n_out: Count
     n_in: Count
     depth: Count
-    slabs: Count
-    steps: Count
-    height: Count  # weight rows in a slab
+    row_blocks: Count
+    column_blocks: Count
+    height: Count  # weight rows in a row block
     position_bytes: Count  # in a window; see `ByteSimd.load_positions` and `load_wide_positions`
     plane_stride: Count
     scales: Buffer
     code_sums: Buffer
-    starts: Buffer  # int64, steps * slabs + 1: each tile's first window
+    starts: Buffer  # int64, column blocks * row blocks + 1: each tile's first window
     places: Buffer  # uint16: where in a line each window starts
     contents: Buffer  # uint8: each window's positions and codes
 
@@ -82,19 +83,19 @@ def position_bytes(target: Target, is_wide: bool) -> int:
 def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windows:
     target = runtime.target
     height = byte_simd(target).lanes
-    slabs, steps = ceil_div(csr.n_out, height), steps_for(csr.n_in)
+    row_blocks, column_blocks = ceil_div(csr.n_out, height), steps_for(csr.n_in)
     packed = Windows(
         csr.n_out,
         csr.n_in,
         depth_for(csr.n_in),
-        slabs,
-        steps,
+        row_blocks,
+        column_blocks,
         height,
         position_bytes(target, is_wide),
         lines_for(target).plane_stride,
-        scales=padded(scales, slabs * height),
-        code_sums=memory.zeros(steps * slabs * height, np.float32),
-        starts=np.zeros(steps * slabs + 1, np.int64),
+        scales=padded(scales, row_blocks * height),
+        code_sums=memory.zeros(column_blocks * row_blocks * height, np.float32),
+        starts=np.zeros(column_blocks * row_blocks + 1, np.int64),
         places=np.zeros(0, np.uint16),
         contents=np.zeros(0, np.uint8),
     )
@@ -111,10 +112,10 @@ def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windo
 def unpack(packed: Windows) -> np.ndarray:
     """The dense int8 matrix."""
     dense, size = np.zeros(packed.n_out * packed.n_in, np.int8), packed.height * QUAD
-    tiles = np.repeat(np.arange(packed.steps * packed.slabs), np.diff(packed.starts))
-    steps, slabs = np.divmod(tiles, max(packed.slabs, 1))
-    columns = steps * packed.depth + packed.places % packed.plane_stride
-    corners = slabs * (packed.height * packed.n_in) + columns
+    tiles = np.repeat(np.arange(packed.column_blocks * packed.row_blocks), np.diff(packed.starts))
+    column_blocks, row_blocks = np.divmod(tiles, max(packed.row_blocks, 1))
+    columns = column_blocks * packed.depth + packed.places % packed.plane_stride
+    corners = row_blocks * (packed.height * packed.n_in) + columns
     rows = np.arange(size) // QUAD * packed.n_in
     contents = packed.contents.reshape(-1, packed.position_bytes + size)
     for first in range(0, len(contents), CHUNK):
@@ -180,12 +181,12 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
             total += code
         return total
 
-    def visit(given: tuple, slab: int) -> None:
+    def visit(given: tuple, row_block: int) -> None:
         csr, progress, packed = given
-        top = slab * height
+        top = row_block * height
         bottom = min(top + height, csr.n_out)
-        for step in range(packed.steps):
-            tile, start = step * packed.slabs + slab, step * packed.depth
+        for column_block in range(packed.column_blocks):
+            tile, start = column_block * packed.row_blocks + row_block, column_block * packed.depth
             window, stop = 0 if progress.is_counting else packed.starts[tile], start + packed.depth
             while True:
                 left = stop
@@ -204,7 +205,7 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
                     if progress.is_counting:
                         continue
                     total = write_quad(content, row - top, positions, codes)
-                    packed.code_sums[step * packed.slabs * height + row] += total
+                    packed.code_sums[column_block * packed.row_blocks * height + row] += total
                 if not progress.is_counting:
                     plane = left // multiple % planes
                     packed.places[window] = left - start + plane * packed.plane_stride
@@ -213,4 +214,4 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
                 packed.starts[tile + 1] = window
 
     records = csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS
-    return unit_kernel(visit, lambda given: given[2].slabs, *records)
+    return unit_kernel(visit, lambda given: given[2].row_blocks, *records)
