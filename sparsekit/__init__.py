@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from .files.reading import read_weights
     from .functional import linear, matmul
     from .nn.checkpoint import load, save
-    from .nn.conversion import convert, freeze, restore, warm_up
+    from .nn.conversion import convert, freeze
     from .nn.layers import SparseLinear
+    from .nn.restore import restore
+    from .nn.warm_up import warm_up
     from .packed import PackedWeight, prepare
     from .planning.planner import Plan
     from .planning.profiles import Profile
@@ -69,7 +71,9 @@ _MODULES = {
     "nn.checkpoint": ["load", "save"],
     "files.reading": ["read_weights"],
     "functional": ["linear", "matmul"],
-    "nn.conversion": ["convert", "freeze", "restore", "warm_up"],
+    "nn.conversion": ["convert", "freeze"],
+    "nn.restore": ["restore"],
+    "nn.warm_up": ["warm_up"],
     "nn.layers": ["SparseLinear"],
     "packed": ["PackedWeight", "prepare"],
     "planning.planner": ["Plan"],

@@ -246,7 +246,7 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
     """Plan and pack a weight, with a warning if it cannot be held within the budget."""
     matrix, options = rounded_or_warn(matrix, options)
     source = Source(matrix, may_time)
-    estimator, selection = decide(source, options)
+    estimator, selection = choose_layouts(source, options)
     packed = PlannedWeight(source, estimator, selection, options)
     dense_bytes, budget = max(estimator.problem.dense_bytes, 1), options.memory_budget
     expected = max(budget * dense_bytes, selection.nbytes) * SIZE_ERROR + PADDING
@@ -286,7 +286,7 @@ def _warn(message: str) -> None:
     warnings.warn(message, SparsekitWarning, stacklevel=4)
 
 
-def decide(
+def choose_layouts(
     source: Source, options: Options, problem: Problem | None = None
 ) -> tuple[Estimator, Selection]:
     """Choose a weight's layouts. `explain` calls this too, so it describes what `prepare` does."""

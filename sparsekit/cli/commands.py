@@ -11,7 +11,7 @@ from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.rewriting import rewrite
 from ..host import devices, disk
-from ..nn.verdict import Request
+from ..nn.request import Request
 from ..options import Given, LayerArguments, Options, checked
 from ..report import calibration, checkpoint, environment, overview, text, tradeoff
 from ..report.checkpoint import Supposing

@@ -13,7 +13,8 @@ import torch
 from ..errors import InvalidValueError
 from ..files.archive import first_line
 from ..nn.batches import calls_of
-from ..nn.conversion import convert, warm_up
+from ..nn.conversion import convert
+from ..nn.warm_up import warm_up
 from ..pretrained import pairs, passages, saving, sentence_files
 from ..pretrained.loading import dense_model
 from ..pretrained.passages import Passages

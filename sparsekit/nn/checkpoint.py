@@ -21,14 +21,14 @@ from ..weights.formats.quantized import unless_erasing
 from ..weights.matrix import FLOATS
 from ..weights.memory import check_memory, is_plain
 from . import discovery, splitting, stock
-from .conversion import Model
 from .discovery import Globs, Site
 from .encoders import without_nesting
 from .experts import ExpertLayers
+from .request import Model, Request, check_model, last_request
 from .staging import stage, weight_names
 from .tally import Tally
 from .trainable import is_quantized
-from .verdict import Request, check_model, last_request, naming
+from .verdict import naming
 from .weight import SparseWeight, codes_of
 
 WORTH_RELEASING = 1 << 18  # weights. The allocator would keep every dense copy that `save` frees.

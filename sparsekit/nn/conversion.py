@@ -1,34 +1,23 @@
-"""Whole models: `convert`, `freeze`, `restore` and `warm_up`."""
+"""`convert` and `freeze`: find a model's layers, and for each in turn, decide and swap."""
 
 import dataclasses
-from collections import defaultdict
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
-import torch
-from torch import nn
-
-from ..errors import InvalidValueError, UnsupportedError
+from ..errors import UnsupportedError
 from ..host import pages, torch_private
-from ..host.modes import unwatched
 from ..host.progress import progress
-from ..ops import dispatch
-from ..ops.linear import LINEAR
 from ..options import LayerArguments, Options, WeightArguments, checked, takes_options
-from ..packed import PackedWeight, planned_of
-from ..planned import PlannedWeight
-from . import discovery, kinds, shards, splitting, stock, swap
+from . import discovery, kinds, splitting, swap
 from .batches import Batch
 from .discovery import Globs, Site
 from .encoders import without_nesting
 from .example import observe
 from .frozen import loading
-from .mixins import SparseLayer, copy_of, running
+from .mixins import copy_of
+from .request import Model, Request, check_model, last_request
 from .tally import Tally
-from .trainable import is_quantized, is_training_called_off, resume_training, stop_training
-from .verdict import Request, check_model, check_quantizable, is_settled, judge, last_request
-from .weight import SparseWeight
-
-Model = TypeVar("Model", bound=nn.Module)
+from .trainable import stop_training
+from .verdict import check_quantizable, decide
 
 
 @takes_options
@@ -116,116 +105,29 @@ def _generating(model: Any) -> frozenset[str]:
 
 def _convert_all(model: Model, request: Request, example: Batch | None) -> Model:
     torch_private.check_layers()
-    found = discovery.find(model, request.include, request.exclude)
+    sites = discovery.find(model, request.include, request.exclude)
     if example is not None:
-        request = dataclasses.replace(request, usages=observe(model, found, example))
+        request = dataclasses.replace(request, usages=observe(model, sites, example))
     tally, size = Tally(), discovery.dense_bytes(model.parameters())
-    tally.note_others(model, found, request)
-    _check_before_rounding(found, request)
-    found.reverse()  # each is dropped in its turn, and the dense weight with it
+    tally.note_others(model, sites, request)
+    check_quantizable(sites, request)
+    sites.reverse()  # each is dropped in its turn, and the dense weight with it
     with without_nesting(model):
-        for _ in progress(range(len(found)), "converting"):
-            site = found.pop()
-            model = convert_site(model, site, request, request.for_site(site, size), tally)
-            del site
+        for _ in progress(range(len(sites)), "converting"):
+            options = request.for_site(sites[-1], size)
+            model = convert_site(model, sites.pop(), request, options, tally)
             pages.release_freed_memory()
     last_request[model] = request
     tally.warn()
     return model
 
 
-def _check_before_rounding(found: list[Site], request: Request) -> None:
-    """Refuse the model while it is whole, since rounding some of its layers cannot be undone."""
-    for site in found:
-        options = request.for_site(site, 0)
-        is_new = not is_quantized(stock.source(site.layer, "weight"))
-        if options.quantize and is_new and request.refusal_for(site, options) is None:
-            check_quantizable(site, options.quantize)
-
-
 def convert_site(model: Any, site: Site, request: Request, options: Options, tally: Tally) -> Any:
     """Convert one weight's layers if they gain. Return the model, which is new if it is one."""
-    weight = stock.held_weight(site.layer)
-    if refusal := request.refusal_for(site, options):
-        tally.leave(site, refusal)
-        return model
-    if isinstance(weight, SparseWeight) and not (stock.is_masked(site.layer) or site.tied_to):
-        return _convert_again(model, site, options, tally)
-    verdict = judge(site, stock.current_weight(site.layer), options)
-    if not tally.weigh(site, verdict):
-        return model
-    if verdict.stays_in_place:
-        swap.make_sparse_in_place(site, verdict.options)
-        return model
-    weight = verdict.parameter(site, tally.warned)
-    splitting.let_go(site.experts)
-    return swap.install(model, site, weight)
-
-
-def _convert_again(model: Any, site: Site, options: Options, tally: Tally) -> Any:
-    """Plan a packed weight anew. One that is borrowed stays lent, since it may yet be written."""
-    weight = stock.held_weight(site.layer)
-    storage = weight.backing
-    with storage.lock.current:  # so that no write begins between reading it and replacing it
-        is_borrowed = storage.is_borrowed
-        if is_settled(site, options):
-            if not is_borrowed:
-                storage.pack(owned=False)
-            tally.keep(site)
-            return model
-        tally.weigh(site, verdict := judge(site, weight, options))
-        planned = verdict.parameter(site, tally.warned)
-        if planned.backing.packed is not None:
-            storage.watch.compare(planned.backing.packed)
-        return swap.install(model, site, planned, with_values=not is_borrowed)
-
-
-def restore(model: Model) -> Model:
-    """Put stock layers with equal weights back, in place. A bare layer comes back replaced.
-
-    A quantised layer becomes a float one with the rounded values. It can be trained again, as can
-    a frozen model.
-    """
-    check_model("restore", model)
-    if isinstance(model, SparseLayer):
-        model = swap.successor(model)
-    trains = not is_training_called_off(model)
-    places: dict[SparseWeight, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for module in model.modules():
-        for name, weight in module._parameters.items():
-            if isinstance(weight, SparseWeight):
-                places[weight].append((module, name))
-    with without_nesting(model):
-        while places:
-            swap.make_plain(*places.popitem())
-        for weight in model.parameters():
-            if isinstance(shards.local(weight), SparseWeight):
-                swap.make_shard_plain(weight)
-        for module in model.modules():
-            if isinstance(module, SparseLayer):
-                swap.make_stock(module)
-    resume_training(model, trains)
-    splitting.join(model)
-    loading.allow(model)
-    last_request.pop(model, None)
+    with swap.without_writes(site):
+        decision = decide(site, request, options)
+        tally.add(site, decision)
+        model = swap.apply(model, site, decision, tally.warned)
+    if decision.refusal is None:
+        splitting.let_go(site.experts)
     return model
-
-
-def warm_up(model: nn.Module | PackedWeight) -> None:
-    """Pack every weight and compile every kernel now, so that no request does."""
-    if isinstance(model, PackedWeight):
-        return _warm_up(planned_of(model))
-    check_model("warm_up", model)
-    layers = [(name, each) for name, each in model.named_modules() if isinstance(each, SparseLayer)]
-    for name, layer in progress(layers, "warming up"):
-        if stock.source(layer, "weight").is_meta:
-            raise InvalidValueError(f"{name or 'the layer'} is on the meta device; load it first")
-        _warm_up(running(layer)[0])
-
-
-def _warm_up(packed: PlannedWeight) -> None:
-    if packed.filter:
-        return packed.load_kernels()
-    with unwatched():
-        x = torch.zeros(1, packed.shape[1], dtype=packed.dtype, device=packed.device)
-        dispatch.apply(LINEAR, x, packed, None)  # a first call loads all that any row count needs

@@ -58,6 +58,13 @@ class Site:
         return 1.0 if self.experts is None else self.experts.share
 
     @property
+    def packed_weight(self) -> SparseWeight | None:
+        """Its weight, if an earlier conversion made that, and it has no mask or tie since."""
+        weight = stock.held_weight(self.layer)
+        is_own = not (stock.is_masked(self.layer) or self.tied_to)
+        return weight if isinstance(weight, SparseWeight) and is_own else None
+
+    @property
     def is_in_shared_memory(self) -> bool:
         """Whether another process may write to its weight."""
         return aliases.is_in_shared_memory(stock.held_weight(self.layer))

@@ -35,7 +35,7 @@ def _wrap() -> None:
 
 
 def _restore_targets(model: Any, config: Any) -> None:
-    from .conversion import restore
+    from .restore import restore
     from .splitting import is_split
 
     found = [m for name, m in model.named_modules() if is_split(m) and _is_target(name, config)]

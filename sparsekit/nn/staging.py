@@ -19,8 +19,9 @@ from ..weights.matrix import Matrix
 from ..weights.memory import check_memory, is_plain
 from . import aliases, kinds, stock, swap
 from .discovery import Site
+from .request import Request
 from .tally import Tally
-from .verdict import Request, Verdict, judge
+from .verdict import Verdict, decide_for
 from .weight import SparseWeight
 
 
@@ -121,13 +122,15 @@ def _stage_layer(
     read = functools.partial(reader.matrix, entry) if is_as_stored else None
     device = torch.device("cpu") if tensor.is_meta else tensor.device
     matrix = stored_matrix(site, options, reader.entries[entry].scaled, read, device)
-    verdict, weight = verdict_on(site, matrix or own(), options, tally), None
-    if verdict and verdict.stays_in_place:
-        staged.in_place.append((site, verdict.options))
-    elif verdict:
-        weight = verdict.parameter(site, tally.warned)
-        staged.weights.append((site, weight))
-    del matrix, verdict
+    decision, weight = decide_for(site, matrix or own(), options), None
+    tally.add(site, decision)
+    if isinstance(decision, Verdict) and decision.refusal is None:
+        if decision.stays_in_place:
+            staged.in_place.append((site, decision.options))
+        else:
+            weight = decision.parameter(site, tally.warned)
+            staged.weights.append((site, weight))
+    del matrix, decision
     if weight is None and own() is not values():
         staged.untied.append((site, swap.inherit(nn.Parameter(own(), False), tensor)))
     if is_shared or site.tied_to or weight is None:
@@ -171,19 +174,6 @@ def _entry_name(site: Site, reader: ByLayers) -> str | None:
     """The first of a weight's names under which the file has it."""
     stored = [name for name in weight_names(site) if name in reader.entries]
     return stored[0] if stored else None
-
-
-def verdict_on(
-    site: Site, values: Tensor | Matrix, options: Options, tally: Tally
-) -> Verdict | None:
-    """The plan for a layer, or None if it is to be left."""
-    if refusal := site.refusal_with(options):
-        tally.leave(site, refusal)
-    elif stock.is_masked(site.layer):
-        tally.leave(site, "it has a pruning mask, which convert would fold in")
-    elif tally.weigh(site, verdict := judge(site, values, options)):
-        return verdict
-    return None
 
 
 def _fill(tensor: Tensor, values: Tensor) -> None:

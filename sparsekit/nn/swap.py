@@ -10,6 +10,7 @@ after Ctrl-C.
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,7 +26,34 @@ from .discovery import Site
 from .layers import sparse_class
 from .mixins import SparseLayer
 from .trainable import is_frozen, is_meant_to_train, is_quantized, let_train
+from .verdict import Decision, Unplanned
 from .weight import SparseWeight, attributes
+
+
+def without_writes(site: Site) -> AbstractContextManager[Any]:
+    """Let no write to a packed weight begin, between reading it and replacing it."""
+    weight = site.packed_weight
+    return nullcontext() if weight is None else weight.backing.lock.current
+
+
+def apply(model: Any, site: Site, decision: Decision, warned: list[bool]) -> Any:
+    """Carry out a decision, and return the model, which is new if it is the layer.
+
+    A packed weight that is borrowed stays lent, since it may yet be written to.
+    """
+    old = site.packed_weight
+    is_borrowed = old is not None and old.backing.is_borrowed
+    if isinstance(decision, Unplanned):
+        if decision.refusal is None and old is not None and not is_borrowed:
+            old.backing.pack(owned=False)
+    elif decision.refusal is None and decision.stays_in_place:
+        make_sparse_in_place(site, decision.options)
+    elif decision.refusal is None:
+        weight = decision.parameter(site, warned)
+        if old is not None and weight.backing.packed is not None:
+            old.backing.watch.compare(weight.backing.packed)
+        return install(model, site, weight, with_values=not is_borrowed)
+    return model
 
 
 def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = True) -> Any:
@@ -152,54 +180,6 @@ def make_sparse_in_place(site: Site, options: Options) -> None:
 
     for layer in site.modules:
         _sparse_kind(layer)  # making a class can fail
-    complete(commit)
-
-
-def stock_class(layer: Any) -> type:
-    kind = layer._stock
-    if parametrize.is_parametrized(layer):  # torch has put a subclass with properties on top
-        return type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
-    return kind
-
-
-def make_stock(layer: Any) -> None:
-    """Give a sparse layer its stock class back."""
-    kind = stock_class(layer)
-
-    def commit() -> None:
-        optimizers.set_keep_pattern(layer, False)
-        SparseLayer._follow_weight(layer)
-        layer.__class__ = kind
-        shards.follow_class(layer)
-        vars(layer).pop("_options", None)
-        vars(layer).pop("_use", None)
-
-    complete(commit)
-
-
-def make_plain(weight: SparseWeight, places: list[tuple[nn.Module, str]]) -> None:
-    """Put one ordinary Parameter in all the places that hold a packed weight."""
-    with unwatched():
-        ordinary = inherit(nn.Parameter(weight.backing.surrender()), weight)
-
-    def commit() -> None:
-        for module, name in places:
-            module._parameters.update({name: ordinary})
-        retire(weight)
-
-    complete(commit)
-
-
-def make_shard_plain(sharded: Tensor) -> None:
-    """Put an ordinary tensor in the place of a DTensor's packed shard."""
-    is_trained = is_meant_to_train(sharded)
-    with unwatched():
-        shard = shards.local(sharded).backing.surrender()
-
-    def commit() -> None:
-        shards.set_local(sharded, shard)
-        let_train(sharded, is_trained)
-
     complete(commit)
 
 

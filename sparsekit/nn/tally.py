@@ -14,7 +14,8 @@ from ..weights.memory import has_memory, is_plain
 from . import discovery, shards, stock
 from .discovery import Site
 from .mixins import SparseLayer
-from .verdict import Request, Verdict
+from .request import Request
+from .verdict import Decision, Verdict
 from .weight import SparseWeight
 
 # Weights that are looked at, in a tensor that is not analysed. From 3,000, torch wakes its threads.
@@ -46,29 +47,20 @@ class Tally:
                     tensor = stock.current_weight(site.layer)
                 self._zeros_left[site.name if site else name] = _zeros_of(shards.local(tensor))
 
-    def leave(self, site: Site, refusal: str) -> None:
-        if isinstance(site.layer, SparseLayer):
-            self.keep(site)
-        self.left[refusal] += 1
-
-    def keep(self, site: Site) -> None:
-        """Count a layer that is converted, or is about to be."""
-        self.converted += 1
-        self._zeros_used += self._zeros_left.pop(site.name, 0.0)
-
-    def weigh(self, site: Site, verdict: Verdict) -> bool:
-        """Count a verdict, and return whether the layer is to be converted."""
-        if verdict.selection.over_budget:
-            self.over_budget.append(site.name)
-        if verdict.erasure is not None:
-            self.unrounded[verdict.erasure].append(site.name)
-        if verdict.refusal is not None:
-            self.leave(site, verdict.refusal)
-            return False
-        self.keep(site)
-        if site.is_in_shared_memory and not isinstance(site.layer, SparseLayer):
-            self.in_shared_memory.append(site.name)
-        return True
+    def add(self, site: Site, decision: Decision) -> None:
+        is_sparse = isinstance(site.layer, SparseLayer)
+        if decision.refusal is not None:
+            self.left[decision.refusal] += 1
+        if decision.refusal is None or is_sparse:
+            self.converted += 1
+            self._zeros_used += self._zeros_left.pop(site.name, 0.0)
+        if isinstance(decision, Verdict):
+            if decision.selection.over_budget:
+                self.over_budget.append(site.name)
+            if decision.erasure is not None:
+                self.unrounded[decision.erasure].append(site.name)
+            if decision.refusal is None and site.is_in_shared_memory and not is_sparse:
+                self.in_shared_memory.append(site.name)
 
     def warn(self) -> None:
         if self.over_budget:

@@ -1,22 +1,20 @@
-"""What `convert` makes of one layer. `load` and `explain` ask the same question here."""
+"""Decide what becomes of one layer, without changing it. `load` and `explain` ask here too."""
 
 import contextlib
 import dataclasses
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backends.contract import Problem
 from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from ..files.scaled import Scaling
+from ..errors import InvalidValueError, UnsupportedError
 from ..host.modes import unwatched
-from ..options import DEFAULT_ROWS, Given, Options, checked
-from ..planned import PlannedWeight, decide, problem_of, rounded, unanalysed
+from ..options import Options
+from ..planned import PlannedWeight, choose_layouts, problem_of, rounded, unanalysed
 from ..planning import first_use
 from ..planning.choice import lacking_int8, remedy, until_calibrated
 from ..planning.estimator import Estimator
@@ -25,97 +23,15 @@ from ..weights.formats.quantized import check_finite, check_supported
 from ..weights.matrix import DenseMatrix, Matrix
 from ..weights.structure import imagined
 from . import discovery, kinds, shards, stock
-from .discovery import Globs, Site
-from .example import Usage
+from .discovery import Site
 from .mixins import SparseLayer, options_of
 from .pattern import PatternWatch
+from .request import Request
 from .storage import matrix_for
+from .trainable import is_quantized
 from .weight import SparseWeight, codes_of, parameter
 
-FEWEST_POSITIONS = 256
 FEWEST_INT8_CHANNELS = 8  # with fewer, unfolding x costs more than int8 saves
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `convert`."""
-
-    given: Given = dataclasses.field(default_factory=dict)
-    include: tuple[str, ...] | None = None
-    exclude: tuple[str, ...] | None = None
-    usages: Mapping[str, Usage] | None = None  # what an example showed, by the name of each site
-    freezes: bool = False
-    generating: frozenset[str] = frozenset()  # the sites that `generate` calls for each token
-
-    @classmethod
-    def checked(cls, options: Mapping[str, Any], include: Globs, exclude: Globs) -> "Request":
-        return cls(
-            checked(options),
-            discovery.checked_globs("include", include),
-            discovery.checked_globs("exclude", exclude),
-        )
-
-    @property
-    def options(self) -> Options:
-        """The options for a layer that has none of its own."""
-        return Options().updated(self.given)
-
-    @property
-    def is_only_rows(self) -> bool:
-        """Whether nothing was given but, perhaps, `rows`."""
-        return self.given.keys() <= {"rows"} and self.include is None and self.exclude is None
-
-    def as_code(self, call: str) -> str:
-        """`call`, completed by the arguments that were given."""
-        globs = {"include": self.include, "exclude": self.exclude}
-        given = {**self.given, **{name: each for name, each in globs.items() if each is not None}}
-        arguments = [f"{k}={list(v) if isinstance(v, tuple) else v!r}" for k, v in given.items()]
-        if self.usages is not None:
-            arguments.append("example=batch")
-        return ", ".join([call, *arguments]) + ")"
-
-    def for_site(self, site: Site, working_set: int, stored: Scaling | None = None) -> Options:
-        """The layer's own options, with those that were given or observed in their place.
-
-        Unless `quantize` is given, a layer takes the format that it was `stored` in.
-        """
-        options = options_of(site.layer)
-        if stored and stock.source(site.layer, "weight").device.type in ("cpu", "cuda", "meta"):
-            options = dataclasses.replace(options, quantize=stored.format)
-        options = options.updated(self.given)
-        usage = self.usages.get(site.name) if self.usages else None
-        rows = options.rows if "rows" in self.given or not (usage and usage.rows) else ()
-        is_new = "rows" in self.given or not isinstance(site.layer, SparseLayer)
-        if site.kind.is_convolution and rows and is_new:
-            rows = positions_for(rows)
-        rows = tuple(sorted({*rows, *(usage.rows if usage else ())}))
-        if options.working_set is not None:
-            working_set = options.working_set
-        if self.freezes:
-            has_rows = "rows" in self.given or (
-                options.rows != DEFAULT_ROWS and not options.generates
-            )
-            generates = site.name in self.generating and not has_rows
-            rows = tuple(sorted({1, *rows})) if generates else rows
-            options = dataclasses.replace(
-                options, frozen=True, generates=generates, keep_pattern=False
-            )
-        return dataclasses.replace(options, rows=rows, working_set=working_set)
-
-    def refusal_for(self, site: Site, options: Options) -> str | None:
-        """Why a layer is not to be converted now, whatever its plan would be."""
-        usage = self.usages.get(site.name) if self.usages else None
-        by_example = usage.refusal if usage and not isinstance(site.layer, SparseLayer) else None
-        return site.refusal_now(options) or by_example
-
-
-def positions_for(rows: Iterable[int]) -> tuple[int, ...]:
-    """What a convolution is planned for. Even one small image has many positions."""
-    return tuple(max(count, FEWEST_POSITIONS) for count in rows)
-
-
-last_request: "weakref.WeakKeyDictionary[nn.Module, Request]" = weakref.WeakKeyDictionary()
-"""For each converted model, so that `explain` can say why layers were left."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +47,10 @@ class Verdict:
     erasure: str | None = None  # why it is not to be rounded, though that was asked for
 
     def parameter(self, site: Site, warned: list[bool]) -> SparseWeight:
-        """The weight to install: packed, unless another process shares the one that is there."""
+        """The weight to install: packed, unless another process shares the one that is there.
+
+        `warned` is for its `PatternWatch`.
+        """
         watch = PatternWatch(had_mask=stock.has_masked_weight(site.layer), warned=warned)
         use = kinds.use_of(site.layer)
         with unwatched():
@@ -139,6 +58,34 @@ class Verdict:
                 return parameter(stock.held_weight(site.layer).data, self.options, use, watch)
             packed = PlannedWeight(self.source, self.estimator, self.selection, self.options)
         return parameter(packed, self.options, use, watch)
+
+
+@dataclass(frozen=True)
+class Unplanned:
+    """A layer that is to stay as it is: for a reason, or since it is converted as asked already."""
+
+    refusal: str | None = None
+
+
+Decision = Verdict | Unplanned
+
+
+def decide(site: Site, request: Request, options: Options) -> Decision:
+    """The decision for a layer with the values that it has."""
+    if refusal := request.refusal_for(site, options):
+        return Unplanned(refusal)
+    if site.packed_weight is not None and is_settled(site, options):
+        return Unplanned()
+    return judge(site, stock.current_weight(site.layer), options)
+
+
+def decide_for(site: Site, values: Tensor | Matrix, options: Options) -> Decision:
+    """The decision for a layer that is about to be given these values, from a file."""
+    if refusal := site.refusal_with(options):
+        return Unplanned(refusal)
+    if stock.is_masked(site.layer):
+        return Unplanned("it has a pruning mask, which convert would fold in")
+    return judge(site, values, options)
 
 
 def judge(site: Site, values: Tensor | Matrix, options: Options) -> Verdict:
@@ -160,7 +107,7 @@ def judge(site: Site, values: Tensor | Matrix, options: Options) -> Verdict:
         problem = problem_of(source.matrix, options.working_set)
         if unfit := unfit_backend(problem, options):
             options = dataclasses.replace(options, backend=None)
-        estimator, selection = decide(source, options, problem)
+        estimator, selection = choose_layouts(source, options, problem)
     is_due = (
         isinstance(values, SparseWeight)
         or isinstance(site.layer, SparseLayer)
@@ -198,12 +145,16 @@ def _judge_in_place(site: Site, values: Tensor, options: Options) -> Verdict:
     return Verdict(source, estimator, selection, options, refusal, stays_in_place=True)
 
 
-def check_quantizable(site: Site, format: str) -> None:
-    """Raise the error that rounding this layer would."""
-    with unwatched(), naming(site.name or "the layer"):
-        values = _plain(stock.current_weight(site.layer))
-        check_supported(format, values.dtype, values.device)
-        check_finite(format, values)
+def check_quantizable(sites: list[Site], request: Request) -> None:
+    """Raise any error of rounding while the model is whole, since rounding cannot be undone."""
+    for site in sites:
+        options = request.for_site(site, 0)
+        is_new = not is_quantized(stock.source(site.layer, "weight"))
+        if options.quantize and is_new and request.refusal_for(site, options) is None:
+            with unwatched(), naming(site.name or "the layer"):
+                values = _plain(stock.current_weight(site.layer))
+                check_supported(options.quantize, values.dtype, values.device)
+                check_finite(options.quantize, values)
 
 
 def _plain(values: Tensor) -> Tensor:
@@ -253,8 +204,3 @@ def is_settled(site: Site, options: Options) -> bool:
         and weight.backing.options == options
         and all(options_of(each) == options for each in site.modules)
     )
-
-
-def check_model(function: str, model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise InvalidTypeError(f"{function} got a {type(model).__name__}; pass a torch.nn.Module")

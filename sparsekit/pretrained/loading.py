@@ -15,7 +15,7 @@ from ..host.quiet import quietly
 from ..nn.batches import Batch
 from ..nn.conversion import convert
 from ..nn.discovery import Globs
-from ..nn.verdict import Request
+from ..nn.request import Request
 from ..options import LayerArguments, takes_options
 from . import made_up, skeleton
 

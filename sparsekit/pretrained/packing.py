@@ -17,9 +17,10 @@ from ..nn import discovery, splitting, staging, swap
 from ..nn.conversion import convert_site
 from ..nn.discovery import Site
 from ..nn.encoders import without_nesting
+from ..nn.request import Request, last_request
 from ..nn.tally import Tally
 from ..nn.trainable import let_train
-from ..nn.verdict import Request, last_request
+from ..nn.verdict import Verdict, decide_for
 from ..nn.weight import SparseWeight
 from ..options import Options
 from ..weights.memory import is_plain
@@ -102,9 +103,10 @@ class Packing:
         def values() -> Tensor:
             return ((item.map or item.read)().to_dense() if item else given).to(given.device, dtype)
 
-        if (verdict := staging.verdict_on(site, matrix or values(), options, self._tally)) is None:
+        self._tally.add(site, decision := decide_for(site, matrix or values(), options))
+        if decision.refusal or not isinstance(decision, Verdict):
             return values()
-        let_train(weight := verdict.parameter(site, self._tally.warned), True)
+        let_train(weight := decision.parameter(site, self._tally.warned), True)
         swap.release_pages(given if matrix else values())
         return weight
 

@@ -22,8 +22,8 @@ from ..nn import kinds, splitting
 from ..nn.batches import Batch, Call, calls_of
 from ..nn.discovery import Globs, checked_globs
 from ..nn.encoders import without_nesting
+from ..nn.request import check_model
 from ..nn.sandbox import sandbox
-from ..nn.verdict import check_model
 from . import admm, passes, patterns, targets
 from .blocks import Stage
 from .inputs import Moments, rows_of

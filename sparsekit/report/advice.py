@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..nn.verdict import FEWEST_POSITIONS
+from ..nn.request import FEWEST_POSITIONS
 from . import gpu, text
 from .layers import NOTICEABLE
 

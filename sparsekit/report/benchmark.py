@@ -19,7 +19,7 @@ from ..functional import linear
 from ..host.timing import Cold, Timer, Timing
 from ..options import Options
 from ..packed import PackedWeight
-from ..planned import PlannedWeight, decide, pack
+from ..planned import PlannedWeight, choose_layouts, pack
 from ..planning import choice, planner
 from ..planning.measuring import Contest, in_turn, operands, with_copies
 from ..planning.planner import Selection
@@ -44,7 +44,7 @@ def benchmark(
     """Check and time every backend, through the whole public call, `linear(x, prepared, bias)`."""
     matrix = quantized.quantized(matrix, options.quantize)
     source = Source(matrix)
-    estimator, selection = decide(source, options)
+    estimator, selection = choose_layouts(source, options)
     problem, dense = estimator.problem, matrix.to_dense()
     prepared = {}
     for backend in planner.contenders(problem):

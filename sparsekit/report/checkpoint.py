@@ -23,8 +23,9 @@ from ..files.roles import Role
 from ..host import pages
 from ..host.progress import progress
 from ..nn import discovery
+from ..nn.request import Request, positions_for
 from ..nn.storage import matrix_for
-from ..nn.verdict import Request, naming, positions_for, refusal_by_plan, unfit_backend
+from ..nn.verdict import naming, refusal_by_plan, unfit_backend
 from ..options import Options, Use
 from ..planned import estimator_for
 from ..planning import first_use, planner

@@ -12,8 +12,8 @@ from ..errors import InvalidValueError
 from ..host.timing import Timer
 from ..nn import kinds, shards, stock
 from ..nn.batches import LOGITS, Batch, Call, calls_of, main_output
+from ..nn.request import check_model
 from ..nn.sandbox import sandbox
-from ..nn.verdict import check_model
 from ..nn.weight import SparseWeight
 from ..weights.memory import is_plain
 from . import text

@@ -10,7 +10,7 @@ from ..errors import InvalidValueError
 from ..nn import kinds
 from ..nn.batches import Batch
 from ..nn.discovery import Globs
-from ..nn.verdict import Request
+from ..nn.request import Request
 from ..options import LayerArguments, takes_options
 from ..packed import PackedWeight
 from ..weights.matrix import Weight

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.registry import BACKENDS, DENSE
 from ..files.roles import EMBEDDINGS
-from ..nn.verdict import Request
+from ..nn.request import Request
 from ..options import Options
 from ..planning import choice
 from ..planning.estimator import Estimator

@@ -15,7 +15,8 @@ from ..nn.batches import Batch
 from ..nn.discovery import Site
 from ..nn.example import observe
 from ..nn.mixins import SparseLayer, options_of
-from ..nn.verdict import Request, Verdict, is_settled, judge, last_request, positions_for
+from ..nn.request import Request, last_request, positions_for
+from ..nn.verdict import Verdict, is_settled, judge
 from ..nn.weight import SparseWeight
 from ..options import Options
 from ..weights.matrix import FLOATS

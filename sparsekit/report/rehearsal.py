@@ -21,6 +21,7 @@ from ..nn.discovery import Site
 from ..nn.encoders import without_nesting
 from ..nn.journal import Journal
 from ..nn.mixins import SparseLayer
+from ..nn.restore import stock_class
 from ..nn.sandbox import State, sandbox
 from ..nn.verdict import Verdict
 from ..nn.weight import SparseWeight
@@ -99,7 +100,7 @@ def _make_stock(model: nn.Module) -> None:
             if isinstance(weight, SparseWeight):
                 module._parameters.update({name: dense(weight)})
         if isinstance(module, SparseLayer):
-            module.__class__ = swap.stock_class(module)
+            module.__class__ = stock_class(module)
 
 
 def _timed(

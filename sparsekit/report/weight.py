@@ -12,11 +12,11 @@ from ..backends.source import Source
 from ..host.modes import unwatched
 from ..nn import kinds, stock
 from ..nn.mixins import SparseLayer, options_of, running
-from ..nn.verdict import Request
+from ..nn.request import Request
 from ..nn.weight import codes_of
 from ..options import Options
 from ..packed import PackedWeight, matrix_of, planned_of
-from ..planned import decide, estimator_for, problem_of, rounded
+from ..planned import choose_layouts, estimator_for, problem_of, rounded
 from ..planning import choice, planner
 from ..planning.estimator import Estimator
 from ..planning.planner import Selection
@@ -120,7 +120,7 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
     options = own.updated(request.given)
     with unwatched():
         matrix, options, erased = rounded(codes_of(subject) or matrix_of(subject), options)
-        estimator, selection = decide(Source(matrix), options)
+        estimator, selection = choose_layouts(Source(matrix), options)
     notes = [f"It would stay in floats, since {erased}."] if erased else []
     return _facts(estimator, selection, options, options.rows, selection.nbytes, notes)
 

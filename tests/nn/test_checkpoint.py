@@ -107,7 +107,7 @@ def test_loading_holds_one_dense_weight_at_a_time(path, monkeypatch):
         return values
 
     monkeypatch.setattr(encodings, "_expanded", spy)
-    sk.load(mlp().to("meta"), path, backend="numba_lookup_64")  # which packs from dense
+    sk.load(mlp().to("meta"), path, backend="dense_packed")  # which packs from dense
     assert (len(dense), max(most)) == (3, 0)
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import sparsekit as sk
 from sparsekit.files import encodings
 from sparsekit.files.rewriting import rewrite
-from sparsekit.nn import aliases, staging
+from sparsekit.nn import aliases, verdict
 
 from ..helpers import converted_names, run_python
 from ..nn.test_transformers import IDS, MODELS, generate, prune, run, transformers, twins
@@ -93,14 +93,14 @@ def change_config(folder, **changes):
 @pytest.mark.parametrize("save", [sk.save_pretrained, transformers.PreTrainedModel.save_pretrained])
 def test_one_weight_is_dense_at_a_time_and_what_stays_dense_is_mapped(save, tmp_path, monkeypatch):
     save(twins("gpt2")[0], tmp_path)
-    alive, judge, most = torch.utils.weak.WeakIdKeyDictionary(), staging.judge, []
+    alive, judge, most = torch.utils.weak.WeakIdKeyDictionary(), verdict.judge, []
 
     def spy(site, values, options):
         alive[values] = site.name
         most.append(len(alive))
         return judge(site, values, options)
 
-    monkeypatch.setattr(staging, "judge", spy)
+    monkeypatch.setattr(verdict, "judge", spy)
     assert (
         sk.from_pretrained(tmp_path, backend="numba", dtype=torch.bfloat16).dtype is torch.bfloat16
     )

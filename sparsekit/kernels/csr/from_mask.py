@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..jit.job import Buffer, Count, reader, record
+from ..frame.traversal import unit_kernel
+from ..jit.job import Buffer, Count, record
 from ..jit.runtime import Runtime
-from ..jit.schedule import next_unit
 from ..jit.target import Target
 from ..jit.tracer import (
     I32,
@@ -44,7 +44,6 @@ def from_mask(
 
 
 def list_columns(_: Target) -> Callable[[Any], None]:
-    arguments = reader(record(Listing, offsets=np.int64, mask=np.uint8, columns=np.int32))
     eight = ir.VectorType(I32, 8)
 
     def set_bits() -> bytearray:
@@ -68,9 +67,7 @@ def list_columns(_: Target) -> Callable[[Any], None]:
             entry += count
             left += 8
 
-    def kernel(words: Any) -> None:
-        team, job = arguments(words)
-        while (row := next_unit(team, job.n_out)) >= 0:
-            list_row(job, row)
-
-    return kernel
+    listing = record(Listing, offsets=np.int64, mask=np.uint8, columns=np.int32)
+    return unit_kernel(
+        lambda given, row: list_row(given[0], row), lambda given: given[0].n_out, listing
+    )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..jit.job import Buffer, Count, reader, record
-from ..jit.schedule import next_unit
+from ..frame.traversal import unit_kernel
+from ..jit.job import Buffer, Count, record
 from ..jit.simd import ZERO_BYTE, shuffle_bytes
 from ..jit.target import Target
 from ..jit.tracer import I8, Value, Variable, choose, constant_table, count_ones, span, tile, when
@@ -25,7 +25,6 @@ class Unmasking(NamedTuple):
 
 
 def unmask(target: Target, bits: np.dtype) -> Callable[[Any], None]:
-    arguments = reader(record(Unmasking, offsets=np.int64, mask=np.uint8, values=bits, dense=bits))
     size = bits.itemsize
     lanes = min(8, 16 // size)  # what one byte shuffle fills
     octets = ir.VectorType(I8, lanes * size)
@@ -59,13 +58,9 @@ def unmask(target: Target, bits: np.dtype) -> Callable[[Any], None]:
                 (dense + column).write((job.values + entry).read(dense.element))
                 entry += 1
 
-    def kernel(words: Any) -> None:
-        team, job = arguments(words)
-        while True:
-            run = next_unit(team, (job.n_out + RUN - 1) // RUN)
-            if run < 0:
-                return
-            for row in range(run * RUN, min(run * RUN + RUN, job.n_out)):
-                spread_row(job, row)
+    def visit(given: tuple, run: int) -> None:
+        for row in range(run * RUN, min(run * RUN + RUN, given[0].n_out)):
+            spread_row(given[0], row)
 
-    return kernel
+    kind = record(Unmasking, offsets=np.int64, mask=np.uint8, values=bits, dense=bits)
+    return unit_kernel(visit, lambda given: (given[0].n_out + RUN - 1) // RUN, kind)
