@@ -26,13 +26,14 @@ import torch
 
 import sparsekit as sk
 from sparsekit.files.matrices import read_matrix
-from sparsekit.kernels.jit.compiler import working_clock
+from sparsekit.kernels.cpu.jit.compiler import working_clock
 from sparsekit.options import Options
-from sparsekit.planned import problem_of
-from sparsekit.planning import choice, packaged, planner, probing
+from sparsekit.planning import choice, packaged, planner
+from sparsekit.planning.analysis import problem_of
 from sparsekit.planning.estimator import Estimator
 from sparsekit.planning.prices import price
-from sparsekit.planning.rescaling import rescaled
+from sparsekit.planning.probes import cpu
+from sparsekit.planning.probes.rescaling import rescaled
 from sparsekit.weights.formats import FORMATS
 from sparsekit.weights.matrix import as_matrix, dtype_name
 
@@ -106,8 +107,8 @@ def take_probes():
     probes, seconds = [], []
     while len(probes) < PROBES:
         start = working_clock()
-        with contextlib.suppress(probing.Inconclusive):
-            probes.append({name: probing.readings(FORMATS[name]) for name in FORMAT_NAMES})
+        with contextlib.suppress(cpu.Inconclusive):
+            probes.append({name: cpu.readings(FORMATS[name]) for name in FORMAT_NAMES})
         seconds.append(working_clock() - start)
     print(f"{len(seconds) - PROBES} of {len(seconds)} probes gave up")
     return probes, max(seconds)

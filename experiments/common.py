@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer
-from sparsekit.kernels.jit.target import host_target
+from sparsekit.kernels.cpu.jit.target import host_target
 from sparsekit.report.environment import environment
 from sparsekit.weights import synthetic
 from sparsekit.weights.numerics import Reference

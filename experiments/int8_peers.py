@@ -15,8 +15,8 @@ import llvmlite.binding
 import torch
 from torch import nn
 
-from sparsekit.kernels.jit.byte_simd import byte_simd
-from sparsekit.kernels.jit.target import host_target
+from sparsekit.kernels.cpu.jit.target import host_target
+from sparsekit.kernels.cpu.simd.int8 import byte_simd
 
 # LLVM's names, and llama.cpp's.
 INSTRUCTIONS = {

@@ -20,8 +20,8 @@ import torch
 import transformers
 
 import sparsekit as sk
-from sparsekit.nn.batches import calls_of
-from sparsekit.report import comparison
+from sparsekit.nn.example.batches import calls_of
+from sparsekit.report.compare import comparison
 
 PROMPT, WRITTEN, ROUNDS = 128, 16, 7
 IMPLEMENTATIONS = "auto", "eager", "grouped_mm"

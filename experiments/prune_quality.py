@@ -23,8 +23,8 @@ import torch
 import transformers
 
 import sparsekit as sk
-from sparsekit.nn.batches import calls_of
-from sparsekit.report import comparison
+from sparsekit.nn.example.batches import calls_of
+from sparsekit.report.compare import comparison
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 METHODS = "magnitude", "wanda", "admm"

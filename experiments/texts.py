@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import torch
 import transformers
 
-from sparsekit.pretrained.passages import spread
+from sparsekit.integrations.transformers.passages import spread
 
 TEXT = "\n".join(topics.values())
 PASSAGE = 256  # tokens

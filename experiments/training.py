@@ -19,8 +19,8 @@ import transformers
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer
-from sparsekit.nn.batches import calls_of
-from sparsekit.report import comparison
+from sparsekit.nn.example.batches import calls_of
+from sparsekit.report.compare import comparison
 
 CASES = [(trains, share) for trains in ("all", "lora") for share in (0.0, 0.5, 0.9)]
 ADAPTED = ["q_lin", "v_lin"]

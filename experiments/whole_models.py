@@ -27,8 +27,8 @@ import transformers
 from matplotlib import cbook, image
 
 import sparsekit as sk
-from sparsekit.nn.batches import arguments_of, calls_of
-from sparsekit.report import comparison
+from sparsekit.nn.example.batches import arguments_of, calls_of
+from sparsekit.report.compare import comparison
 
 STOCK, INT8 = "stock", "dense int8"
 ROUNDS = 9

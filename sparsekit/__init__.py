@@ -4,33 +4,33 @@ import importlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from . import moved
+from . import migrations
 from .errors import SparsekitError, SparsekitWarning, UnsupportedError
-from .pretrained import registration
+from .integrations.transformers import registration
 
 if TYPE_CHECKING:
+    from .api.functional import linear, matmul
+    from .api.prepare import PackedWeight, prepare
     from .backends.registry import backend_names
     from .calibration.run import calibrate
     from .files.reading import read_weights
-    from .functional import linear, matmul
-    from .nn.checkpoint import load, save
-    from .nn.conversion import convert, freeze
-    from .nn.layers import SparseLinear
-    from .nn.restore import restore
-    from .nn.warm_up import warm_up
-    from .packed import PackedWeight, prepare
+    from .integrations.transformers.loading import from_pretrained
+    from .integrations.transformers.saving import save_pretrained
+    from .nn.convert.checkpoint import load, save
+    from .nn.convert.restore import restore
+    from .nn.convert.run import convert, freeze
+    from .nn.convert.warm_up import warm_up
+    from .nn.layers.classes import SparseLinear
     from .planning.planner import Plan
     from .planning.profiles import Profile
-    from .pretrained.loading import from_pretrained
-    from .pretrained.saving import save_pretrained
     from .pruning.run import prune
-    from .report.comparison import compare
-    from .report.explanation import Report, explain
+    from .report.compare.comparison import compare
+    from .report.explain.explanation import Report, explain
     from .weights.structure import Structure, analyze
 
 __version__ = "0.2.0"
 
-moved.add_stand_ins()
+migrations.add_stand_ins()
 registration.register_when_imported()
 
 __all__ = [
@@ -68,20 +68,20 @@ _MODULES = {
     "backends.registry": ["backend_names"],
     "calibration.run": ["calibrate"],
     "planning.profiles": ["Profile"],
-    "nn.checkpoint": ["load", "save"],
+    "nn.convert.checkpoint": ["load", "save"],
     "files.reading": ["read_weights"],
-    "functional": ["linear", "matmul"],
-    "nn.conversion": ["convert", "freeze"],
-    "nn.restore": ["restore"],
-    "nn.warm_up": ["warm_up"],
-    "nn.layers": ["SparseLinear"],
-    "packed": ["PackedWeight", "prepare"],
+    "api.functional": ["linear", "matmul"],
+    "nn.convert.run": ["convert", "freeze"],
+    "nn.convert.restore": ["restore"],
+    "nn.convert.warm_up": ["warm_up"],
+    "nn.layers.classes": ["SparseLinear"],
+    "api.prepare": ["PackedWeight", "prepare"],
     "planning.planner": ["Plan"],
-    "pretrained.loading": ["from_pretrained"],
-    "pretrained.saving": ["save_pretrained"],
+    "integrations.transformers.loading": ["from_pretrained"],
+    "integrations.transformers.saving": ["save_pretrained"],
     "pruning.run": ["prune"],
-    "report.comparison": ["compare"],
-    "report.explanation": ["Report", "explain"],
+    "report.compare.comparison": ["compare"],
+    "report.explain.explanation": ["Report", "explain"],
     "weights.structure": ["Structure", "analyze"],
 }
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.backends.contract import Problem, host_cpu
-from sparsekit.nn.mixins import SparseLayer
+from sparsekit.nn.layers.mixins import SparseLayer
 from sparsekit.weights.matrix import format_of
 from sparsekit.weights.numerics import Reference
 from sparsekit.weights.structure import imagined

@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from .helpers import run_python
 
 ROOT = Path(sk.__file__).parent
 ORDER = [
-    "moved",
+    "migrations",
     "errors",
     "host",
     "weights",
@@ -17,19 +18,11 @@ ORDER = [
     "backends",
     "options",
     "planning",
-    "operands",
-    "matrices",
-    "planned",
-    "companions",
-    "gradients",
     "ops",
-    "raw_weights",
-    "products",
-    "packed",
-    "functional",
+    "api",
     "files",
     "nn",
-    "pretrained",
+    "integrations",
     "pruning",
     "calibration",
     "report",
@@ -62,11 +55,11 @@ def test_the_kernels_need_no_torch_and_the_parser_no_numba():
     run_python("""
         import sys, sparsekit.cli.main
         assert not {"torch", "numba", "numpy"} & set(sys.modules)
-        from sparsekit.kernels.bitmask import few_rows, many_rows
-        from sparsekit.kernels.lists import few_rows, many_rows
-        from sparsekit.kernels.pairs import few_rows, many_rows
-        from sparsekit.kernels.quads import product
-        from sparsekit.kernels.windows import product
+        from sparsekit.kernels.cpu.bitmask import gemm, gemv
+        from sparsekit.kernels.cpu.lists import gemm, gemv
+        from sparsekit.kernels.cpu.pairs import gemm, gemv
+        from sparsekit.kernels.cpu.quads import gemm
+        from sparsekit.kernels.cpu.windows import gemm
         assert "torch" not in sys.modules
     """)
 
@@ -74,3 +67,9 @@ def test_the_kernels_need_no_torch_and_the_parser_no_numba():
 def test_public_names_resolve_and_hide_no_module():
     assert all(callable(getattr(sk, name)) for name in sk.__all__)
     assert not set(sk.__all__) & set(ORDER)
+
+
+def test_no_folder_needs_scrolling():
+    sizes = Counter(path.parent for path in MODULES if path.stem != "__init__")
+    assert sizes.pop(ROOT) <= 4
+    assert max(sizes.values()) <= 15

@@ -53,7 +53,7 @@ def test_a_child_whose_parent_has_only_run_torch(imports):
 
 
 @pytest.mark.parametrize(
-    "step", ["sparsekit.weights.matrix.raw_bits", "sparsekit.kernels.jit.runtime.words"]
+    "step", ["sparsekit.weights.matrix.raw_bits", "sparsekit.kernels.cpu.jit.runtime.words"]
 )
 def test_a_fork_while_another_thread_packs(step):
     run_python(
@@ -80,7 +80,7 @@ def test_a_fork_while_another_thread_packs(step):
 
 COMPILING = """
         import sparsekit as sk
-        from sparsekit.kernels.jit import tracer
+        from sparsekit.kernels.cpu.jit import tracer
         layer = sk.SparseLinear.from_linear(stock := linear(64), backend="numba_expand")
         arrived, wrap = threading.Event(), tracer._wrap
         def in_the_compiler(*args):

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit.nn.mixins import options_of
+from sparsekit.api.prepare import planned_of
+from sparsekit.nn.layers.mixins import options_of
 from sparsekit.options import LayerArguments, Options
-from sparsekit.packed import planned_of
 
 from .helpers import mlp
 

@@ -9,7 +9,7 @@ import torch
 
 import sparsekit as sk
 from sparsekit.host import machine
-from sparsekit.kernels.frame import memory
+from sparsekit.kernels.cpu.frame import memory
 
 from .helpers import NUMBA, run_python, weight_for
 

@@ -13,7 +13,7 @@ from ..host import devices, machine
 from ..host.concurrency import cached_property
 from ..host.devices import Gpu
 from ..host.machine import Caches
-from ..kernels.jit.target import Target, host_target
+from ..kernels.cpu.jit.target import Target, host_target
 from ..weights.filters import Filter
 from ..weights.formats import FLOAT_FORMATS, Format
 from ..weights.matrix import format_of

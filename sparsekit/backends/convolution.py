@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.images.geometry import Geometry
+from ..kernels.cpu.images.geometry import Geometry
 from ..weights.filters import Filter
 from ..weights.memory import maker
 from . import unfolding

@@ -2,8 +2,8 @@
 
 import math
 
-from ..kernels.frame.slabs import ceil_div
-from ..kernels.jit.tracer import CACHE_LINE
+from ..kernels.cpu.frame.blocks import ceil_div
+from ..kernels.cpu.jit.tracer import CACHE_LINE
 from ..weights.spread import NEIGHBOURS, Reuse
 from .contract import Problem, Work
 from .counting import by_rows, fresh_pages, traffic

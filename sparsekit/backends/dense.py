@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 
-from ..kernels.images.geometry import Geometry
+from ..kernels.cpu.images.geometry import Geometry
 from ..weights.filters import InPlaceFilters, flattened
 from .contract import LINEAR, Backend, Layout, Problem, Run, Stored, Work
 from .convolution import moving_work, unfolded_work

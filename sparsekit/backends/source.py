@@ -9,11 +9,11 @@ import torch
 from ..errors import KernelError, SparsekitWarning
 from ..host import torch_private
 from ..host.concurrency import cached_property
-from ..kernels.csr.from_mask import from_mask
-from ..kernels.csr.layout import Csr, compress
-from ..kernels.jit.runtime import Runtime
-from ..kernels.jit.target import host_target
-from ..kernels.jit.threads import Threads
+from ..kernels.cpu.csr.from_mask import from_mask
+from ..kernels.cpu.csr.layout import Csr, compress
+from ..kernels.cpu.jit.runtime import Runtime
+from ..kernels.cpu.jit.target import host_target
+from ..kernels.cpu.jit.threads import Threads
 from ..weights.formats.quantized import QuantizedMatrix
 from ..weights.matrix import DenseMatrix, MaskedMatrix, Matrix, SparseMatrix, raw_bits
 

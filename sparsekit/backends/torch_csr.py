@@ -11,16 +11,7 @@ import torch
 from ..host.concurrency import in_new_thread
 from ..host.quiet import quietly
 from ..weights.matrix import DenseMatrix, dtype_name, from_raw_bits
-from .contract import (
-    Backend,
-    Layout,
-    Problem,
-    Run,
-    Stored,
-    Work,
-    cpu_only,
-    is_beyond_layers,
-)
+from .contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only, is_beyond_layers
 from .counting import DEVICE_KINDS, library_work
 from .csr_counting import TORCH_MATMUL, csr_bytes, csr_work, gpu_csr_work
 from .cuda import pieces, trial

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..errors import KernelError
-from ..kernels.dense.transpose import Transposition, transpose
-from ..kernels.jit.target import PRECISIONS
+from ..kernels.cpu.dense.transpose import Transposition, transpose
+from ..kernels.cpu.jit.target import PRECISIONS
 from ..weights.matrix import dtype_name
 from ..weights.memory import fresh
 from .source import runtime

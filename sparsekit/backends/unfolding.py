@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.dense.transpose import transpose
-from ..kernels.images.geometry import Geometry
-from ..kernels.images.patches import Unfolding, unfold
-from ..kernels.jit import compiler
-from ..kernels.jit.target import PRECISIONS
+from ..kernels.cpu.dense.transpose import transpose
+from ..kernels.cpu.images.geometry import Geometry
+from ..kernels.cpu.images.patches import Unfolding, unfold
+from ..kernels.cpu.jit import compiler
+from ..kernels.cpu.jit.target import PRECISIONS
 from ..weights.matrix import dtype_name
 from ..weights.memory import fresh, strides_for
 from .source import runtime

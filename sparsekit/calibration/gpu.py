@@ -23,8 +23,8 @@ from ..backends.source import Source, warn_of_failure
 from ..errors import KernelError
 from ..host import gpu_timing
 from ..host.timing import Timer
-from ..planned import problem_of
 from ..planning import planner
+from ..planning.analysis import problem_of
 from ..planning.cost_model import HOST, Model, on_the_device
 from ..planning.measuring import Contest
 from ..planning.prices import MATRIX_FORMAT

@@ -16,9 +16,9 @@ from ..backends.registry import NUMBA_CSR, TORCH_CSR
 from ..backends.source import Source
 from ..backends.transposing import row_major
 from ..host.timing import Timer
-from ..matrices import weight_gradient
-from ..matrices.pattern import Pattern
-from ..planned import problem_of
+from ..ops.sparse import weight_gradient
+from ..ops.sparse.pattern import Pattern
+from ..planning.analysis import problem_of
 from ..planning.measuring import Contest, operands
 from ..weights import synthetic
 from ..weights.matrix import DenseMatrix, SparseMatrix

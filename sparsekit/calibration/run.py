@@ -15,7 +15,7 @@ from ..errors import InvalidValueError, SparsekitWarning
 from ..host import devices
 from ..host.progress import Bar
 from ..host.timing import Timer
-from ..kernels.jit.compiler import working_clock
+from ..kernels.cpu.jit.compiler import working_clock
 from ..planning import store
 from ..planning.cost_model import Model
 from ..planning.prices import MATRIX_FORMAT, Pricing, price, timed_in

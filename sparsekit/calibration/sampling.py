@@ -10,12 +10,13 @@ from ..backends.contract import Backend, Problem, Work
 from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..host.timing import Cold, Timer
-from ..kernels.jit.compiler import working_clock
-from ..nn.layers import SparseLinear
-from ..nn.weight import parameter
+from ..kernels.cpu.jit.compiler import working_clock
+from ..nn.layers.classes import SparseLinear
+from ..nn.tensor.weight import parameter
+from ..ops.planned import PlannedWeight
 from ..options import Options
-from ..planned import PlannedWeight, problem_of
 from ..planning import planner
+from ..planning.analysis import problem_of
 from ..planning.cost_model import ANALYSIS, packing, packing_work, setup_work
 from ..planning.estimator import Estimator
 from ..planning.measuring import Contest, eviction

@@ -13,11 +13,13 @@ from ..files.matrices import read_matrix
 from ..host import devices
 from ..host.progress import Bar
 from ..options import Options
-from ..planned import problem_of
+from ..planning.analysis import problem_of
 from ..planning.measuring import check_room, has_room
-from ..report import benchmark, matrix_benchmark, text
-from ..report.matrix import could_be_a_layer
-from ..report.weight import problem_facts
+from ..report import text
+from ..report.bench import layer
+from ..report.bench import matrix as matrix_benchmark
+from ..report.explain.matrix import could_be_a_layer
+from ..report.explain.weight import problem_facts
 from ..weights import synthetic
 from ..weights.matrix import DenseMatrix, SparseMatrix, as_matrix
 
@@ -46,7 +48,7 @@ def facts(arguments: Namespace, options: Options) -> dict[str, Any]:
             return {"name": name} | _of_a_matrix(matrix, options, arguments.rows is None, progress)
         check_room(matrix.shape, max(options.rows))
         dense = DenseMatrix(matrix.to_dense().to(device))
-        return {"name": name} | benchmark.benchmark(dense, options, progress)
+        return {"name": name} | layer.benchmark(dense, options, progress)
 
 
 def _of_a_matrix(
@@ -62,7 +64,7 @@ def _of_a_matrix(
     check_room(matrix.shape, max(options.rows), for_each_weight=0)
     is_layer = could_be_a_layer(problem) or problem.weights <= SMALL
     if is_layer and has_room(matrix.shape, max(options.rows)):
-        found = benchmark.benchmark(DenseMatrix(matrix.to_dense()), options, progress)
+        found = layer.benchmark(DenseMatrix(matrix.to_dense()), options, progress)
     else:
         found = problem_facts(problem) | {"results": [], "refusals": {}}
     return found | {"matmul": matrix_benchmark.benchmark(matrix, options, progress)}
@@ -83,14 +85,14 @@ def _weight(arguments: Namespace, rows: int) -> tuple[str, torch.Tensor]:
 
 def describe(facts: dict[str, Any], is_verbose: bool) -> str:
     products, wrong = facts.get("matmul"), wrong_results(facts)
-    report: Any = matrix_benchmark if products else benchmark
+    report: Any = matrix_benchmark if products else layer
     opening = report.headline(products or facts)
     if wrong:
         opening = f"Please report this: {', '.join(wrong)} gave a WRONG result."
     parts = [text.paragraph(opening), report.table(products or facts)]
     if products and facts["results"]:
-        parts.append(f"As a layer's weight:\n{benchmark.table(facts)}")
-    about = benchmark.about(facts)
+        parts.append(f"As a layer's weight:\n{layer.table(facts)}")
+    about = layer.about(facts)
     if any(result["busy"] for result in facts["results"] + (products or {}).get("results", [])):
         about.append("The machine was busy, so these timings are unsteady.")
     if not wrong:
@@ -98,7 +100,7 @@ def describe(facts: dict[str, Any], is_verbose: bool) -> str:
     if not (is_verbose or wrong):
         return text.blocks([*parts, text.lines([*about, "--verbose shows every backend."])])
     details = matrix_benchmark.details(products) if products else []
-    return text.blocks([*parts, text.lines(about), *details, *benchmark.details(facts)])
+    return text.blocks([*parts, text.lines(about), *details, *layer.details(facts)])
 
 
 def wrong_results(facts: dict[str, Any]) -> list[str]:

@@ -11,10 +11,12 @@ from ..calibration import run
 from ..errors import InvalidValueError
 from ..files.rewriting import rewrite
 from ..host import devices, disk
-from ..nn.request import Request
+from ..nn.convert.request import Request
 from ..options import Given, LayerArguments, Options, checked
-from ..report import calibration, checkpoint, environment, overview, text, tradeoff
-from ..report.checkpoint import Supposing
+from ..report import calibration, environment, text
+from ..report.compare import tradeoff
+from ..report.explain import checkpoint, overview
+from ..report.explain.checkpoint import Supposing
 from . import benching, pruning
 
 

@@ -12,16 +12,16 @@ import torch
 
 from ..errors import InvalidValueError
 from ..files.archive import first_line
-from ..nn.batches import calls_of
-from ..nn.conversion import convert
-from ..nn.warm_up import warm_up
-from ..pretrained import pairs, passages, saving, sentence_files
-from ..pretrained.loading import dense_model
-from ..pretrained.passages import Passages
+from ..integrations.transformers import pairs, passages, saving, sentence_files
+from ..integrations.transformers.loading import dense_model
+from ..integrations.transformers.passages import Passages
+from ..nn.convert.run import convert
+from ..nn.convert.warm_up import warm_up
+from ..nn.example.batches import calls_of
 from ..pruning.patterns import Sparsity, checked_sparsity
 from ..pruning.run import prune
-from ..report import comparison
-from ..report.tradeoff import TIE
+from ..report.compare import comparison
+from ..report.compare.tradeoff import TIE
 from ..weights.formats import INT8
 
 ROUNDING = 1e-9  # a loss this small is only another order of summing

@@ -15,7 +15,7 @@ from ..errors import InvalidValueError, SparsekitError, naming_lack_of_memory
 from ..host import machine
 from ..host.quiet import quietly
 from ..weights.matrix import Matrix, SparseMatrix, as_matrix
-from .scaled import Scaling
+from .compact.scaled import Scaling
 
 LARGEST_SIDE = 2**31 - 1
 # A row costs memory even when it is empty. Beyond FREE_SIDE, the entries must vouch for a side.

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..errors import InvalidValueError
 from ..weights.matrix import FLOATS, dtype_name
-from . import encodings, stacks
+from . import stacks
 from .archive import Archive, Item, check_sides, some
-from .compact import KEY
+from .compact import encodings
+from .compact.file import KEY
 
 _PARAMETRISED = re.compile(r"(.*?)parametrizations\.(\w+)\.original")
 _OF_QUANTISING = re.compile(

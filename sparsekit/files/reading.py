@@ -13,11 +13,11 @@ from torch import Tensor
 from ..errors import InvalidTypeError, InvalidValueError, SparsekitWarning
 from . import conventions, folders, hub, kinds
 from .archive import Archive, blaming, some
-from .arrays import read_npy, read_npz
-from .pickles import read_pickle
-from .suitesparse import read_matlab
-from .tensors import read_safetensors
-from .texts import read_text
+from .readers.arrays import read_npy, read_npz
+from .readers.pickles import read_pickle
+from .readers.suitesparse import read_matlab
+from .readers.tensors import read_safetensors
+from .readers.texts import read_text
 
 _WHOLE = {kinds.NPY: read_npy, kinds.TORCH: read_pickle, kinds.MATLAB: read_matlab}
 _HELD_OPEN = {kinds.SAFETENSORS: read_safetensors, kinds.NPZ: read_npz}

@@ -10,9 +10,9 @@ from ..host.progress import progress
 from ..weights.formats.quantized import unless_erasing
 from . import roles, stacks
 from .archive import Archive, Item, blaming, check_room, some
-from .compact import Writer, write_safetensors
+from .compact.file import Writer, write_safetensors
+from .compact.scaled import Scaling
 from .reading import opened
-from .scaled import Scaling
 
 _FUSED = "their names do not tell which way these experts lie; use sparsekit.save_pretrained"
 

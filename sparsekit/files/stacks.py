@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import InvalidValueError
 from ..weights.matrix import Matrix
 from .archive import Archive, Item, check_room
-from .compact import Reader
+from .compact.file import Reader
 
 _PART = re.compile(r"(.+)\[[0-9]+\]")
 

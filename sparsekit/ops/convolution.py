@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import gradients
 from ..backends.contract import Run
 from ..backends.registry import DENSE
 from ..host import torch_private
-from ..kernels.images.geometry import LONGEST_SIDE, Geometry
+from ..kernels.cpu.images.geometry import LONGEST_SIDE, Geometry
 from ..options import AS_USUAL, Use
-from ..planned import PlannedWeight
 from ..weights.filters import is_channels_last
 from ..weights.memory import check_memory, is_row_major
+from . import gradients
 from .dispatch import Op
+from .planned import PlannedWeight
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,17 @@ class Convolution(Op):
         sides = self._output_sides(x.shape[2:], shape[2:])
         return [x.shape[0], shape[0], *sides], is_last or is_channels_last(x)
 
-    def rows(self, x: Tensor, packed: PlannedWeight) -> int:
-        image = self._geometry(x, packed, None)
+    def rows(self, x: Tensor, planned: PlannedWeight) -> int:
+        image = self._geometry(x, planned, None)
         return image.positions if image else 0
 
-    def bind(self, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Run | None:
-        if (image := self._geometry(x, packed, bias)) is None:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
+        if (image := self._geometry(x, planned, bias)) is None:
             return None
         check_memory("x", x)
         if bias is not None:
             check_memory("the bias", bias)
-        run = packed.run_for(image)
+        run = planned.run_for(image)
         order = torch.channels_last if image.is_channels_last else torch.contiguous_format
         is_ready = x.is_contiguous(memory_format=order) and not x.is_neg()
         if is_ready and (bias is None or is_row_major(bias)):
@@ -68,15 +68,15 @@ class Convolution(Op):
         )
 
     def by_torch(
-        self, x: Tensor, packed: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
     ) -> Tensor:
         if weight is None:
-            assert packed.filter is not None
-            weight = packed.filter.as_weight(packed.to_dense())
+            assert planned.filter is not None
+            weight = planned.filter.as_weight(planned.to_dense())
         return self.stock(x, weight, bias, use)
 
     def save(
-        self, ctx: Any, x: Tensor, packed: Any, bias: Tensor | None, weight: Any, use: Use
+        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
     ) -> None:
         """Save what a stock convolution does: x and the weight, whichever gradient is needed."""
         ctx.save_for_backward(x, getattr(weight, "for_backward", weight))
@@ -96,18 +96,18 @@ class Convolution(Op):
         return tuple(each if is_wanted else None for each, is_wanted in found)
 
     def for_autocast(
-        self, x: Tensor, packed: PlannedWeight, dtype: torch.dtype, is_recorded: bool
+        self, x: Tensor, planned: PlannedWeight, dtype: torch.dtype, is_recorded: bool
     ) -> Op | None:
         """Autocast can put torch's own dense convolution on AMX."""
-        return None if packed.selection.backends == (DENSE,) and not is_recorded else self
+        return None if planned.selection.backends == (DENSE,) and not is_recorded else self
 
-    def _geometry(self, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Geometry | None:
+    def _geometry(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Geometry | None:
         """The shapes for a kernel, or None if the operands do not fit together or hold nothing."""
-        filter = packed.filter
+        filter = planned.filter
         assert filter is not None
-        (n_out, channels, *size), count = filter.weight_shape(packed.shape), len(filter.size)
+        (n_out, channels, *size), count = filter.weight_shape(planned.shape), len(filter.size)
         given = [x] if bias is None else [x, bias]
-        if any(each.dtype is not packed.dtype or each.device != packed.device for each in given):
+        if any(each.dtype is not planned.dtype or each.device != planned.device for each in given):
             return None
         if x.ndim != count + 2 or (bias is not None and bias.shape != (n_out,)):
             return None

@@ -14,11 +14,11 @@ from ..backends.contract import Operation, Run
 from ..errors import OperandError
 from ..host import torch_private
 from ..host.modes import needs_torchs_rules
-from ..operands import autocast_dtype, autocast_operands, with_memory
 from ..options import AS_USUAL, Use
-from ..planned import PlannedWeight
 from ..weights.memory import is_plain
 from . import routes
+from .operands import autocast_dtype, autocast_operands, with_memory
+from .planned import PlannedWeight
 
 
 class Op(ABC):
@@ -30,24 +30,24 @@ class Op(ABC):
     operation: Operation | None = None  # what backends do for it, if not the weight's own
 
     @abstractmethod
-    def bind(self, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Run | None:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
         """Check plain tensors, and return the product for any like them; None if torch must."""
 
     @abstractmethod
-    def rows(self, x: Tensor, packed: PlannedWeight) -> int:
+    def rows(self, x: Tensor, planned: PlannedWeight) -> int:
         """The row count that picks the backend."""
 
     @abstractmethod
     def by_torch(
-        self, x: Tensor, packed: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
     ) -> Tensor:
         """The product in torch's own operations."""
 
     @abstractmethod
     def save(
-        self, ctx: Any, x: Tensor, packed: Any, bias: Tensor | None, weight: Any, use: Use
+        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
     ) -> None:
-        """Save what `backward` needs. In a compiled graph, `packed` is None."""
+        """Save what `backward` needs. In a compiled graph, `planned` is None."""
 
     @abstractmethod
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,17 +56,17 @@ class Op(ABC):
     def record(
         self,
         x: Tensor,
-        packed: PlannedWeight,
+        planned: PlannedWeight,
         bias: Tensor | None,
         weight: Tensor | None,
         use: Use,
         run: Run | None,
     ) -> Tensor:
         """The product, for autograd. `run` is given if it is known to take these operands."""
-        return _record(x, weight, bias, self, packed, use, run)
+        return _record(x, weight, bias, self, planned, use, run)
 
     def for_autocast(
-        self, x: Tensor, packed: PlannedWeight, dtype: torch.dtype, is_recorded: bool
+        self, x: Tensor, planned: PlannedWeight, dtype: torch.dtype, is_recorded: bool
     ) -> "Op | None":
         """The op for operands in the weight's dtype, whose result is then rounded to `dtype`.
 
@@ -78,60 +78,60 @@ class Op(ABC):
 def apply(
     op: Op,
     x: Tensor,
-    packed: PlannedWeight,
+    planned: PlannedWeight,
     bias: Tensor | None,
     weight: Tensor | None = None,
     use: Use = AS_USUAL,
 ) -> Tensor:
     """The product, as torch's own would be seen by autograd, autocast and any transform."""
-    packed.was_read = False
+    planned.was_read = False
     is_recorded = is_grad_enabled() and any_requires_grad(x, bias, weight)
-    if (route := routes.find(op, x, packed, bias)) is not None:
+    if (route := routes.find(op, x, planned, bias)) is not None:
         if is_recorded:
-            return op.record(x, packed, bias, weight, use, route.run)
+            return op.record(x, planned, bias, weight, use, route.run)
         return route.run(x, bias)
     if not takes(x, weight, bias):
         if weight is not None and torch_private.is_jit_tracing():
             raise untraceable()
-        return op.by_torch(x, packed, bias, weight, use)
-    if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(packed)):
-        if (cast := op.for_autocast(x, packed, dtype, is_recorded)) is None:
-            return op.by_torch(x, packed, bias, weight, use)
-        with torch.autocast(packed.device.type, enabled=False):
-            x, bias = autocast_operands(x, bias, packed)
-            return apply(cast, x, packed, bias, weight, use).to(dtype)
+        return op.by_torch(x, planned, bias, weight, use)
+    if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(planned)):
+        if (cast := op.for_autocast(x, planned, dtype, is_recorded)) is None:
+            return op.by_torch(x, planned, bias, weight, use)
+        with torch.autocast(planned.device.type, enabled=False):
+            x, bias = autocast_operands(x, bias, planned)
+            return apply(cast, x, planned, bias, weight, use).to(dtype)
     if not is_recorded:
-        return multiply(op, x, packed, bias, weight, use)
-    if not torch_private.count_dispatch_modes() and _bind(op, x, packed, bias) is None:
-        return op.by_torch(x, packed, bias, weight, use)
-    return op.record(x, packed, bias, weight, use, None)
+        return multiply(op, x, planned, bias, weight, use)
+    if not torch_private.count_dispatch_modes() and _bind(op, x, planned, bias) is None:
+        return op.by_torch(x, planned, bias, weight, use)
+    return op.record(x, planned, bias, weight, use, None)
 
 
 def multiply(
     op: Op,
     x: Tensor,
-    packed: PlannedWeight,
+    planned: PlannedWeight,
     bias: Tensor | None,
     weight: Tensor | None = None,
     use: Use = AS_USUAL,
 ) -> Tensor:
     """The product of plain tensors, without autograd or autocast."""
-    if (route := routes.find(op, x, packed, bias)) is not None:
+    if (route := routes.find(op, x, planned, bias)) is not None:
         return route.run(x, bias)
     x = with_memory(x)
     bias = None if bias is None else with_memory(bias)
-    if (run := _bind(op, x, packed, bias)) is None:
-        return op.by_torch(x, packed, bias, weight, use)
+    if (run := _bind(op, x, planned, bias)) is None:
+        return op.by_torch(x, planned, bias, weight, use)
     if not torch_private.is_profiling():
         return run(x, bias)
-    backend = packed.plan(op.rows(x, packed), op.operation).backend
+    backend = planned.plan(op.rows(x, planned), op.operation).backend
     with torch.profiler.record_function(f"sparsekit::{backend}"):
         return run(x, bias)
 
 
-def _bind(op: Op, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Run | None:
-    if (run := op.bind(x, packed, bias)) is not None:
-        routes.add(op, x, packed, bias, run)
+def _bind(op: Op, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
+    if (run := op.bind(x, planned, bias)) is not None:
+        routes.add(op, x, planned, bias, run)
     return run
 
 
@@ -175,18 +175,18 @@ class _Product(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         op: Op,
-        packed: PlannedWeight,
+        planned: PlannedWeight,
         use: Use,
         run: Run | None,
     ) -> Tensor:
         ctx.op = op
-        op.save(ctx, x, packed, bias, weight, use)
+        op.save(ctx, x, planned, bias, weight, use)
         if run is not None:
             y = run(x, bias)
         elif torch_private.count_dispatch_modes():  # which must see the product, and may trace it
-            return op.by_torch(x, packed, bias, weight, use).clone()
+            return op.by_torch(x, planned, bias, weight, use).clone()
         else:
-            y = multiply(op, x, packed, bias, weight, use)
+            y = multiply(op, x, planned, bias, weight, use)
         # Autograd forbids in-place operations on a view that is made in here, so y must not be one.
         return y.detach() if torch_private.may_be_view(y) else y
 

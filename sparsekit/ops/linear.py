@@ -9,18 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import companions, gradients
 from ..backends.contract import Run
 from ..backends.registry import DENSE
 from ..backends.transposing import row_major
 from ..host import torch_private
-from ..matrices import linear as with_entries
-from ..operands import check, check_bias, check_tensors, check_width
 from ..options import AS_USUAL, Use
-from ..planned import PlannedWeight
 from ..weights.memory import is_row_major
-from . import dispatch
+from . import dispatch, gradients, transposes
 from .dispatch import Op, any_requires_grad
+from .operands import check, check_bias, check_tensors, check_width
+from .planned import PlannedWeight
+from .sparse import linear as with_entries
 
 
 class Linear(Op):
@@ -36,37 +35,37 @@ class Linear(Op):
         """The shape of the product with a weight of (out, in), and whether it is channels-last."""
         return [*x.shape[:-1], shape[0]], False
 
-    def rows(self, x: Tensor, packed: PlannedWeight) -> int:
+    def rows(self, x: Tensor, planned: PlannedWeight) -> int:
         return math.prod(x.shape[:-1])
 
-    def bind(self, x: Tensor, packed: PlannedWeight, bias: Tensor | None) -> Run:
-        check_width(x, packed)
-        check("x", x, packed)
-        leading, n_out = x.shape[:-1], packed.shape[0]
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run:
+        check_width(x, planned)
+        check("x", x, planned)
+        leading, n_out = x.shape[:-1], planned.shape[0]
         if bias is not None:
-            check("the bias", bias, packed)
+            check("the bias", bias, planned)
             check_bias(bias, (*leading, n_out))
-        run = self._run_for(leading, packed)
+        run = self._run_for(leading, planned)
         is_usual = bias is None or (is_row_major(bias) and bias.shape == (n_out,))
         return run if is_usual and is_row_major(x) else functools.partial(_copying, run, n_out)
 
-    def _run_for(self, leading: tuple[int, ...], packed: PlannedWeight) -> Run:
-        if 0 in leading or 0 in packed.shape:
-            return functools.partial(empty_product, (*leading, packed.shape[0]))
-        return packed.run_for(leading)
+    def _run_for(self, leading: tuple[int, ...], planned: PlannedWeight) -> Run:
+        if 0 in leading or 0 in planned.shape:
+            return functools.partial(empty_product, (*leading, planned.shape[0]))
+        return planned.run_for(leading)
 
     def by_torch(
-        self, x: Tensor, packed: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
     ) -> Tensor:
         """A sparse matrix stays sparse."""
-        if weight is None and packed.arrived_sparse:
-            return with_entries.linear(x, companions.entries(packed), bias)
-        return self.stock(x, packed.readable() if weight is None else weight, bias, use)
+        if weight is None and planned.arrived_sparse:
+            return with_entries.linear(x, transposes.entries(planned), bias)
+        return self.stock(x, planned.readable() if weight is None else weight, bias, use)
 
     def record(
         self,
         x: Tensor,
-        packed: PlannedWeight,
+        planned: PlannedWeight,
         bias: Tensor | None,
         weight: Tensor | None,
         use: Use,
@@ -74,44 +73,44 @@ class Linear(Op):
     ) -> Tensor:
         """Save x as `F.linear` does: as a matrix, and as a copy if autocast would have made one."""
         if not any_requires_grad(weight):  # then x is not saved at all
-            return Op.record(self, x, packed, bias, weight, use, run)
+            return Op.record(self, x, planned, bias, weight, use, run)
         if run is None:
-            check("x", x, packed)
+            check("x", x, planned)
         x = x.clone() if self.is_cast else x
-        leading, (n_out, n_in) = x.shape[:-1], packed.shape
+        leading, (n_out, n_in) = x.shape[:-1], planned.shape
         if x.ndim == 2 or x.shape[-1:] != (n_in,) or (bias is not None and bias.ndim > 1):
-            return Op.record(self, x, packed, bias, weight, use, run)
+            return Op.record(self, x, planned, bias, weight, use, run)
         rows = math.prod(leading)
         flat = x.reshape(rows, n_in)
-        is_direct = run is not None and run is self._run_for(leading, packed)
-        run = self._run_for((rows,), packed) if is_direct else None
-        return Op.record(self, flat, packed, bias, weight, use, run).view(*leading, n_out)
+        is_direct = run is not None and run is self._run_for(leading, planned)
+        run = self._run_for((rows,), planned) if is_direct else None
+        return Op.record(self, flat, planned, bias, weight, use, run).view(*leading, n_out)
 
     def save(
-        self, ctx: Any, x: Tensor, packed: Any, bias: Tensor | None, weight: Any, use: Use
+        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
     ) -> None:
         is_copied, ctx.copy = self.is_cast or weight is None, None
         gradients.save(ctx, x, weight, bias, use, is_copied)
         if is_copied and ctx.needs_input_grad[0]:
             # Packed layouts never change. Only a layer's dense one can be lent, and written to.
-            can_change = weight is not None and DENSE in packed.selection.backends
-            ctx.copy = packed.to_dense() if can_change else packed
+            can_change = weight is not None and DENSE in planned.selection.backends
+            ctx.copy = planned.to_dense() if can_change else planned
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        packed = ctx.copy
-        if isinstance(packed, PlannedWeight) and packed.arrived_sparse and ctx.weight is None:
+        planned = ctx.copy
+        if isinstance(planned, PlannedWeight) and planned.arrived_sparse and ctx.weight is None:
             with torch_private.without_autocast():
-                grad_x = dispatch.apply(LINEAR, grad, companions.transposed(packed), None)
+                grad_x = dispatch.apply(LINEAR, grad, transposes.transposed(planned), None)
             return grad_x, None, gradients.of_bias(ctx, grad)
-        return gradients.backward(ctx, grad, packed)
+        return gradients.backward(ctx, grad, planned)
 
     def for_autocast(
-        self, x: Tensor, packed: PlannedWeight, dtype: torch.dtype, is_recorded: bool
+        self, x: Tensor, planned: PlannedWeight, dtype: torch.dtype, is_recorded: bool
     ) -> Op:
-        if dtype is packed.dtype:
+        if dtype is planned.dtype:
             return self
-        may_round = not (packed.arrived_sparse or torch_private.count_dispatch_modes())
-        is_dense = may_round and packed.plan(self.rows(x, packed)).backend == DENSE.name
+        may_round = not (planned.arrived_sparse or torch_private.count_dispatch_modes())
+        is_dense = may_round and planned.plan(self.rows(x, planned)).backend == DENSE.name
         return _RoundedFirst(dtype) if is_dense else _ROUNDED_AFTER
 
 
@@ -128,8 +127,8 @@ class _RoundedFirst(Linear):
     dtype: torch.dtype
     is_cast = True
 
-    def _run_for(self, leading: tuple[int, ...], packed: PlannedWeight) -> Run:
-        weight, dtype = packed.readable(), self.dtype
+    def _run_for(self, leading: tuple[int, ...], planned: PlannedWeight) -> Run:
+        weight, dtype = planned.readable(), self.dtype
         return lambda x, bias: F.linear(
             x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         )

@@ -8,31 +8,31 @@ from torch import Tensor, get_num_threads, strided
 from ..backends.contract import Run
 from ..host import torch_private
 from ..host.torch_private import Check, is_instrumented
-from ..planned import PlannedWeight, Route, remember
 from ..weights.memory import extent, is_plain
+from .planned import PlannedWeight, Route, remember
 
 
-def find(op: Hashable, x: Any, packed: PlannedWeight, bias: Any) -> Route | None:
+def find(op: Hashable, x: Any, planned: PlannedWeight, bias: Any) -> Route | None:
     """The route that earlier operands like these took, if there is one."""
     if is_instrumented():
         return None
-    route = packed.last_route  # which is most often the one, and is quicker to try than to look up
+    route = planned.last_route  # which is most often the one, and is quicker to try than to look up
     if route is not None and route.op == op and route.accepts(x, bias):
         return route
     try:
-        route = packed.routes[_key(op, x, bias)]
+        route = planned.routes[_key(op, x, bias)]
     except (KeyError, AttributeError, RuntimeError, TypeError):
         return None
     if not route.accepts(x, bias):
         return None
-    packed.last_route = route
+    planned.last_route = route
     return route
 
 
-def add(op: Hashable, x: Tensor, packed: PlannedWeight, bias: Tensor | None, run: Run) -> None:
+def add(op: Hashable, x: Tensor, planned: PlannedWeight, bias: Tensor | None, run: Run) -> None:
     """Let operands like these, which have passed the checks, skip them from now on."""
     if accepts := _acceptor(x, bias):
-        remember(packed.routes, _key(op, x, bias), Route(op, accepts, run))
+        remember(planned.routes, _key(op, x, bias), Route(op, accepts, run))
 
 
 def _key(op: Hashable, x: Tensor, bias: Tensor | None) -> Hashable:

@@ -18,7 +18,7 @@ from ..backends.contract import Problem
 from ..backends.cpu.numba_base import NumbaBackend
 from ..backends.registry import BACKENDS, CPU
 from ..host import machine
-from ..kernels.jit.target import host_target
+from ..kernels.cpu.jit.target import host_target
 from ..weights.structure import imagined
 from .cost_model import Model
 from .profiles import Section, decode

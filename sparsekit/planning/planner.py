@@ -11,7 +11,7 @@ from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
 from ..backends.torch_csr import too_large
 from ..errors import UnsupportedError
 from ..options import Options
-from . import rounding
+from . import prediction_cache
 from .estimator import TIMED, Estimate, Estimator
 from .objective import Objective, objective
 
@@ -115,7 +115,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     costs: dict[Layout, list[float]] = {}  # the logarithm of its best time at each row count
     doubts: dict[Layout, float] = {}
     for backend in able:
-        times = rounding.times(estimator, backend, rows)
+        times = prediction_cache.times(estimator, backend, rows)
         own = [math.log(time.seconds) for time in times]
         doubts[backend.layout] = max(doubts.get(backend.layout, 0), *map(_doubt, times))
         costs[backend.layout] = list(map(min, own, costs.get(backend.layout, own)))
@@ -135,7 +135,7 @@ def select(estimator: Estimator, options: Options) -> Selection:
     score = objective(rows, options.generates)
     offers = list(_offers(singles, costs, sizes, min(budget, largest_set), score))
     if DENSE in able and DENSE.layout in singles:
-        stock = rounding.times(estimator, DENSE, rows)
+        stock = prediction_cache.times(estimator, DENSE, rows)
         offers = [
             o
             for o in offers
@@ -166,7 +166,7 @@ def _own_dense_pays(estimator: Estimator, options: Options) -> bool:
     if not estimator.knows(DENSE_SIMD, options.rows[0]):
         return False
     rows = options.weighed_rows(estimator.problem.format)
-    both = [rounding.times(estimator, each, rows) for each in (DENSE, DENSE_SIMD)]
+    both = [prediction_cache.times(estimator, each, rows) for each in (DENSE, DENSE_SIMD)]
     times = list(zip(*both, strict=True))[: len(rows)]  # in the weight's own operation
     gains = [max(math.log(stock.seconds / ours.seconds), 0.0) for stock, ours in times]
     doubt = max(math.hypot(_doubt(stock), _doubt(ours)) for stock, ours in times)

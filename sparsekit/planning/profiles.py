@@ -15,7 +15,7 @@ import torch
 
 from ..errors import InvalidValueError
 from ..host import machine
-from ..kernels.jit.target import host_target
+from ..kernels.cpu.jit.target import host_target
 from .cost_model import Model
 
 FORMAT, VERSION = "sparsekit-profile", 1

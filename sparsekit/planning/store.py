@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..errors import InvalidValueError, SparsekitWarning
 from ..host import disk
-from . import probed
 from .prices import Pricing, outdated, price
+from .probes import cache
 from .profiles import Profile, decode, encode, this_machine, this_machine_at_first
 
 _REMEDY = "Run `sparsekit calibrate`"
@@ -38,7 +38,7 @@ def current() -> Profile | None:
 
 
 def current_pricing(device: str, format_name: str, threads: int) -> Pricing:
-    return _pricing(_stamp(), None if is_named() else probed.stamp(), device, format_name, threads)
+    return _pricing(_stamp(), None if is_named() else cache.stamp(), device, format_name, threads)
 
 
 def save(profile: Profile, path: Path) -> Profile:
@@ -140,7 +140,7 @@ def _pricing(
     stamp: _Stamp | None, probes: object, device: str, format_name: str, threads: int
 ) -> Pricing:
     return price(
-        _load(stamp), device, format_name, threads, probed.sections(device) if probes else None
+        _load(stamp), device, format_name, threads, cache.sections(device) if probes else None
     )
 
 

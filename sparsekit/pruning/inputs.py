@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..nn import kinds, padding
+from ..nn.example import padding
+from ..nn.layers import kinds
 from ..ops import convolution
 from .trace import Scopes
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..host import nested, torch_private
-from ..nn import padding
+from ..nn.example import padding
 
 Label = TypeVar("Label")
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]

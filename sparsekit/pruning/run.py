@@ -18,12 +18,13 @@ from ..files.archive import some
 from ..host import pages
 from ..host.modes import unwatched
 from ..host.progress import Bar
-from ..nn import kinds, splitting
-from ..nn.batches import Batch, Call, calls_of
-from ..nn.discovery import Globs, checked_globs
-from ..nn.encoders import without_nesting
-from ..nn.request import check_model
-from ..nn.sandbox import sandbox
+from ..nn.convert import split_experts
+from ..nn.convert.discovery import Globs, checked_globs
+from ..nn.convert.request import check_model
+from ..nn.example.batches import Batch, Call, calls_of
+from ..nn.example.sandbox import sandbox
+from ..nn.layers import kinds
+from ..nn.layers.encoders import without_nesting
 from . import admm, passes, patterns, targets
 from .blocks import Stage
 from .inputs import Moments, rows_of
@@ -69,7 +70,7 @@ def prune(
     globs = checked_globs("include", include), checked_globs("exclude", exclude)
     calls = [] if chosen == MAGNITUDE else calls_of(model, data)
     autocast = _autocast_of(model)
-    with unwatched(), splitting.split(model):
+    with unwatched(), split_experts.split(model):
         found, refusals = targets.find(model, sparsity, *globs)
         pruning = _Pruning(found, sparsity, chosen, autocast)
         for name, refusal in refusals.items():
@@ -153,7 +154,7 @@ class _Pruning:
         # A language model's logits may be larger than all of its weights.
         heads = [head for head in targets.named_heads(model) if head not in self.waiting]
 
-        mixtures = [each for each in model.modules() if splitting.is_split(each)]
+        mixtures = [each for each in model.modules() if split_experts.is_split(each)]
 
         def run(call: Call) -> None:
             with self.autocast(), passes.ending_at(heads), passes.routing(mixtures, call.masks):

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 
-from ..nn import swap
-from ..nn.sandbox import sandbox
+from ..nn.convert import swap
+from ..nn.example.sandbox import sandbox
 from . import blocks, passes, replay
 from .blocks import Stage
 from .replay import Replay

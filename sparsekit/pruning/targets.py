@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from ..errors import InvalidValueError
 from ..files.roles import without_numbers
-from ..nn import discovery, kinds, shards, stock
+from ..nn.convert import discovery
 from ..nn.frozen import read_only
-from ..nn.trainable import is_frozen
-from ..nn.weight import SparseWeight
+from ..nn.layers import kinds, shards, stock
+from ..nn.tensor.trainable import is_frozen
+from ..nn.tensor.weight import SparseWeight
 from ..weights.filters import Filter, flattened
 from ..weights.matrix import FLOATS
 from ..weights.memory import is_plain

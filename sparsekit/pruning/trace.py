@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..host import nested
-from ..nn import kinds, padding
-from ..nn.batches import Call
-from ..nn.experts import ExpertLayers
+from ..nn.example import padding
+from ..nn.example.batches import Call
+from ..nn.layers import kinds
+from ..nn.layers.experts import ExpertLayers
 from . import passes
 
 Run = Callable[[Call], object]

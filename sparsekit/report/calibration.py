@@ -18,7 +18,7 @@ from ..weights.formats import FORMATS, INT8, quantized
 from ..weights.matrix import operand_dtype
 from ..weights.structure import imagined
 from . import crossover, curves, gpu, text
-from .layers import NOTICEABLE
+from .explain.layers import NOTICEABLE
 
 SHAPE = (3072, 768)  # the feed-forward layer of a base-sized transformer
 GPU_SHAPE = (14336, 4096)  # and that of one with 7 billion weights

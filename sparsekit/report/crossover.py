@@ -9,8 +9,8 @@ from ..backends import registry
 from ..backends.contract import Backend, Problem
 from ..backends.registry import BACKENDS, DENSE
 from ..options import Options
-from ..planned import estimator_for
 from ..planning import choice, planner
+from ..planning.analysis import estimator_for
 from ..planning.estimator import Estimator
 from ..planning.prices import UNKNOWN, Pricing
 from ..weights.formats import FORMATS, INT8, quantized

@@ -12,7 +12,8 @@ from .. import __version__
 from ..backends.registry import BACKENDS, CPU, unavailable
 from ..backends.source import runtime
 from ..host import devices, disk, machine
-from ..planning import probed, store
+from ..planning import store
+from ..planning.probes import cache
 from ..weights.formats import FORMATS
 from . import text
 
@@ -43,7 +44,7 @@ def environment() -> dict[str, Any]:
         "cache": folder and str(folder),
         "profile": {
             "path": place and str(place),
-            "probed": list(probed.sections()),
+            "probed": list(cache.sections()),
             "calibrated": [
                 {key: getattr(s, key) for key in ("device", "dtype", "threads", "held_out_error")}
                 for s in (profile.sections if profile else ())

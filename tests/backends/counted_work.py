@@ -16,7 +16,7 @@ import torch
 from sparsekit.backends.contract import Cpu
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.host.machine import Caches
-from sparsekit.kernels.jit.target import Target
+from sparsekit.kernels.cpu.jit.target import Target
 from sparsekit.weights.formats import INT8
 
 from ..cuda.stand_ins import CARDS

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from sparsekit.kernels.int8.steps import depth_for
+from sparsekit.kernels.cpu.int8.column_blocks import depth_for
 
 
 def whole_weight(mask, least=1):

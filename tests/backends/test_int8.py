@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsekit as sk
+from sparsekit.api.prepare import planned_of
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.packed import planned_of
 from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
 from sparsekit.weights.numerics import Reference

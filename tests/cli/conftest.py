@@ -1,12 +1,12 @@
 import pytest
 
 from sparsekit.cli.main import main
-from sparsekit.report import benchmark
+from sparsekit.report.bench import layer
 
 
 @pytest.fixture
 def command(capsys, monkeypatch, brief):
-    monkeypatch.setattr(benchmark, "ROUNDS", 2)
+    monkeypatch.setattr(layer, "ROUNDS", 2)
 
     def call(line, *more):
         try:

@@ -54,7 +54,7 @@ def test_a_file_is_explained_as_its_model_is(tmp_path):
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
 def test_a_hugging_face_folder_has_the_layers_that_its_model_has(name, tmp_path):
     pytest.importorskip("transformers")
-    from ..nn.test_transformers import twins
+    from ..nn.layers.test_transformers import twins
 
     (model := twins(name)[0]).save_pretrained(tmp_path, max_shard_size="20kB")
     found, live = (
@@ -86,7 +86,7 @@ def test_what_is_a_linear_layer_is_told_from_its_name(explain, tmp_path, name, i
 
 def test_the_code_that_a_report_gives_runs(tmp_path):
     pytest.importorskip("transformers")
-    from ..nn.test_transformers import twins
+    from ..nn.layers.test_transformers import twins
 
     sk.save_pretrained(twins("llama")[0], tmp_path / "llama")
     (tmp_path / "own").mkdir()

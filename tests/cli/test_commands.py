@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 import sparsekit as sk
 from sparsekit.backends.torch_csr import TorchCsr
 from sparsekit.planning import store
-from sparsekit.report import benchmark, calibration
+from sparsekit.report import calibration
+from sparsekit.report.bench import layer
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import NUMBA
@@ -18,7 +19,7 @@ from ..helpers import NUMBA
 
 @pytest.mark.parametrize("seconds", [1e9, 0])
 def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
-    monkeypatch.setattr(benchmark, "SECONDS", seconds)
+    monkeypatch.setattr(layer, "SECONDS", seconds)
     status, out, _ = command("bench --shape 512x512 --sparsity 0.9 --rows 1 40 --json")
     facts = json.loads(out)
     assert status == 0

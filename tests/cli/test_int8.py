@@ -10,7 +10,7 @@ import sparsekit as sk
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import INT8_BACKENDS, mlp
-from ..nn.test_transformers import IDS, MODELS, transformers
+from ..nn.layers.test_transformers import IDS, MODELS, transformers
 
 pytestmark = [
     pytest.mark.usefixtures("fixed_prices"),

@@ -10,11 +10,11 @@ import torch
 import sparsekit as sk
 from sparsekit.cli import pruning
 from sparsekit.host import timing
-from sparsekit.pretrained import pairs, passages
-from sparsekit.report import comparison
+from sparsekit.integrations.transformers import pairs, passages
+from sparsekit.report.compare import comparison
 
 from ..helpers import converted_names
-from ..nn.test_transformers import MODELS, SIZES, transformers
+from ..nn.layers.test_transformers import MODELS, SIZES, transformers
 
 pytestmark = [
     pytest.mark.usefixtures("fixed_prices"),

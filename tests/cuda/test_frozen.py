@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.nn import graphs
+from sparsekit.nn.compile import operators
 from sparsekit.weights import synthetic
 from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import DenseMatrix
 
 from ..helpers import converted_names, never_waiting
-from ..nn.test_frozen import fresh_compiler, traced  # noqa: F401
+from ..nn.frozen.test_frozen import fresh_compiler, traced  # noqa: F401
 from .test_triton import every_kernel
 
 pytestmark = [
@@ -47,7 +47,7 @@ def test_a_frozen_model_is_traced_as_plain_tensors(gpu, backend, quantize):
     assert_near(y, stock(x))
     flat = ours[2].weight.backing.flat
     assert torch.equal(
-        graphs.FROZEN_PRODUCT(x, flat.data.clone(), None, [], flat.description, [2, 40], False),
+        operators.FROZEN_PRODUCT(x, flat.data.clone(), None, [], flat.description, [2, 40], False),
         ours[2](x),
     )
     assert_near(sk.restore(ours)(x), y, 0.01)
@@ -135,8 +135,8 @@ def test_a_cuda_graph_holds_it_from_its_first_call_and_nothing_leaks(cuda, backe
 @pytest.fixture
 def launches(monkeypatch):
     """The products that the host has run. A replayed graph runs none."""
-    seen, planned_for = [], graphs.planned_for
-    monkeypatch.setattr(graphs, "planned_for", lambda *a: seen.append(1) or planned_for(*a))
+    seen, planned_for = [], operators.planned_for
+    monkeypatch.setattr(operators, "planned_for", lambda *a: seen.append(1) or planned_for(*a))
     return seen
 
 

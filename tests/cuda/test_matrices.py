@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sparsekit as sk
 from sparsekit.backends.cuda import csr, trial
-from sparsekit.matrices import compute
+from sparsekit.ops.sparse import compute
 
 from ..backends.test_properties import PLACES, around, placed
 from ..helpers import never_waiting, small_integers

@@ -19,10 +19,12 @@ from sparsekit.backends.registry import BACKENDS, CPU, DENSE
 from sparsekit.cli.main import main
 from sparsekit.host.timing import Timing
 from sparsekit.options import Options
-from sparsekit.planned import estimator_for
-from sparsekit.planning import choice, first_use, gpu_probing, packaged, planner, probed, store
+from sparsekit.planning import choice, packaged, planner, store
+from sparsekit.planning.analysis import estimator_for
 from sparsekit.planning.cost_model import on_the_device
 from sparsekit.planning.measuring import Contest
+from sparsekit.planning.probes import cache, first_use
+from sparsekit.planning.probes import gpu as gpu_probing
 from sparsekit.planning.profiles import Profile, this_machine
 from sparsekit.weights import synthetic
 from sparsekit.weights.formats import FORMATS
@@ -208,9 +210,9 @@ def test_a_probe_scales_the_prices_to_another_card_once(described, probing, monk
     after = [estimator(shape, zeros)(BACKENDS[name], rows) for shape, zeros, name, rows in cases]
     assert [each.seconds / 3 for each in after] == pytest.approx([e.seconds for e in before], 0.05)
     assert {each.basis for each in after} == {"probed"}
-    host = probed.sections(H100.label)["bfloat16"].models["dense"].prices["host_call"]
+    host = cache.sections(H100.label)["bfloat16"].models["dense"].prices["host_call"]
     assert host == pytest.approx(models["dense"].prices["host_call"] / 2, 0.3)
-    assert probed.sections() == {}  # the CPU's are apart
+    assert cache.sections() == {}  # the CPU's are apart
 
 
 def test_a_profile_from_0_2_keeps_its_prices_and_gains_tritons(described, own_profile):
@@ -251,7 +253,7 @@ def test_measuring_a_frozen_layer_times_a_graph(cuda):
 @pytest.mark.parametrize("flags", [[], ["--quantize", "int8"]])
 def test_bench_gives_eager_and_graph_figures_beside_dense_int8(gpu, flags, capsys, monkeypatch):
     monkeypatch.setattr("sparsekit.planning.measuring.MOST_COPIES", 2)
-    monkeypatch.setattr("sparsekit.report.benchmark.ROUNDS", 2)
+    monkeypatch.setattr("sparsekit.report.bench.layer.ROUNDS", 2)
     case = ["--shape=16x64", "--sparsity=0.7", "--rows=1", "--dtype=bf16", f"--device={gpu}"]
     assert main(["bench", *case, *flags, "--verbose"]) == 0
     printed = " ".join(capsys.readouterr().out.split())

@@ -136,7 +136,7 @@ def test_moving_a_layer_plans_it_again(cuda):
     weight, expected = layer.weight, stock(x)
     for place in [*devices.gpus(), torch.device("cpu")]:
         assert layer.to(place).weight is weight
-        assert weight.backing.packed.device == place
+        assert weight.backing.planned.device == place
         assert layer.plan(4).backend.startswith("numba") == (place.type == "cpu")
         torch.testing.assert_close(copy.deepcopy(layer)(x.to(place)).cpu(), expected)
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsekit as sk
+from sparsekit.api.prepare import planned_of
 from sparsekit.backends.cuda import gaps, trial, triton_base
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.packed import planned_of
 from sparsekit.weights import synthetic
 from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import DenseMatrix

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 import sparsekit as sk
-from sparsekit.files.compact import Writer
+from sparsekit.files.compact.file import Writer
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import READS_OLD_FORMAT

@@ -18,7 +18,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit.files import compact, encodings
+from sparsekit.files.compact import encodings
+from sparsekit.files.compact import file as compact
 from sparsekit.files.matrices import read_matrix
 from sparsekit.host.concurrency import in_new_thread
 from sparsekit.weights.synthetic import pruned

@@ -25,8 +25,8 @@ pytestmark = pytest.mark.skipif(
 # A kernel that is quick to compile, and needs no torch.
 COMPILE = """
         import numpy
-        from sparsekit.kernels.csr import layout as csr
-        from sparsekit.kernels.jit import runtime, target, threads
+        from sparsekit.kernels.cpu.csr import layout as csr
+        from sparsekit.kernels.cpu.jit import runtime, target, threads
         where = runtime.Runtime(target.host_target(), threads.Threads(), lambda: 1)
         made = csr.compress(numpy.array([[0, 7]], numpy.uint32), numpy.array([1]), where)
         assert (made.columns.tolist(), made.values.tolist()) == ([1], [7])

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 
 import sparsekit as sk
+from sparsekit.api.prepare import planned_of
 from sparsekit.backends import contract, transposing, unfolding
 from sparsekit.backends.cpu import numba_base, panels
 from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
 from sparsekit.backends.source import runtime
-from sparsekit.files import encodings
-from sparsekit.kernels.bitmask import layout as bitmask
-from sparsekit.kernels.bitmask import retiling
-from sparsekit.kernels.frame import memory, product
-from sparsekit.kernels.jit.runtime import Runtime
-from sparsekit.matrices import compute, raw
-from sparsekit.packed import planned_of
+from sparsekit.files.compact import encodings
+from sparsekit.kernels.cpu.bitmask import from_mask
+from sparsekit.kernels.cpu.bitmask import layout as bitmask
+from sparsekit.kernels.cpu.frame import memory, product
+from sparsekit.kernels.cpu.jit.runtime import Runtime
+from sparsekit.ops.sparse import compute, raw
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 from sparsekit.weights.memory import strides_for
 
@@ -35,7 +35,7 @@ from ..helpers import (
     weight_for,
 )
 from ..images import GEOMETRIES, PANEL_BACKENDS, convolution, exact
-from ..matrices.examples import EXAMPLES, integers
+from ..ops.examples import EXAMPLES, integers
 
 at_end = True
 
@@ -191,7 +191,7 @@ def check_masks():
             for depth in (48, 128) if dtype.is_floating_point and dense.any() else ():
                 values = raw_bits(dense[dense != 0])
                 packed = bitmask.with_mask(mask.numpy(), shape[1], depth, values.dtype)
-                retiling.fill(
+                from_mask.fill(
                     packed, np.r_[0, encodings.row_counts(mask).cumsum()], values, runtime()
                 )
                 rows, columns, found = bitmask.entries(packed)

@@ -5,8 +5,8 @@ import functools
 
 from sparsekit.backends import contract
 from sparsekit.backends.source import runtime
-from sparsekit.kernels.csr import launch
-from sparsekit.kernels.jit.target import host_target
+from sparsekit.kernels.cpu.csr import launch
+from sparsekit.kernels.cpu.jit.target import host_target
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"

@@ -7,8 +7,8 @@ import pytest
 
 from sparsekit.backends.contract import host_cpu
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.kernels.jit import compiler, target
-from sparsekit.kernels.jit.byte_simd import byte_simd
+from sparsekit.kernels.cpu.jit import compiler, target
+from sparsekit.kernels.cpu.simd.int8 import byte_simd
 
 from ..helpers import problem
 from .targets import ARM

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sparsekit.backends.source import Source, runtime
-from sparsekit.kernels.bitmask import layout, retiling
+from sparsekit.kernels.cpu.bitmask import from_mask, layout
 from sparsekit.weights.matrix import DenseMatrix, raw_bits
 
 from ..helpers import DTYPES
@@ -29,7 +29,7 @@ def test_a_dense_weight_is_packed_as_its_entries_are(depth, dtype, view):
             expected = layout.pack(Source(matrix).csr, depth, runtime())
             retiled = layout.with_mask(mask, shape[1], depth, bits.dtype)
             offsets = np.r_[0, matrix.row_counts.cumsum()]
-            retiling.fill(retiled, offsets, raw_bits(weight[weight != 0]), runtime())
+            from_mask.fill(retiled, offsets, raw_bits(weight[weight != 0]), runtime())
             for found in (layout.pack_dense(bits, mask, depth, runtime()), retiled):
                 for name, ours, theirs in zip(found._fields, found, expected, strict=True):
                     assert np.array_equal(ours, theirs), (name, shape, share)

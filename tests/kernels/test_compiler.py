@@ -4,17 +4,17 @@ import pytest
 from numba.core import codegen
 
 from sparsekit.host.machine import Caches
-from sparsekit.kernels.bitmask import few_rows as bitmask_gemv
-from sparsekit.kernels.bitmask import many_rows as bitmask_gemm
-from sparsekit.kernels.csr.layout import compress_rows
-from sparsekit.kernels.dense import few_rows as dense_gemv
-from sparsekit.kernels.jit import compiler, lowering
-from sparsekit.kernels.jit.simd import Simd
-from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
-from sparsekit.kernels.lists import few_rows as lists_gemv
-from sparsekit.kernels.lists import many_rows as lists_gemm
-from sparsekit.kernels.pairs import few_rows as pairs_gemv
-from sparsekit.kernels.pairs import many_rows as pairs_gemm
+from sparsekit.kernels.cpu.bitmask import gemm as bitmask_gemm
+from sparsekit.kernels.cpu.bitmask import gemv as bitmask_gemv
+from sparsekit.kernels.cpu.csr.layout import compress_rows
+from sparsekit.kernels.cpu.dense import gemv as dense_gemv
+from sparsekit.kernels.cpu.jit import compiler, lowering
+from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.cpu.lists import gemm as lists_gemm
+from sparsekit.kernels.cpu.lists import gemv as lists_gemv
+from sparsekit.kernels.cpu.pairs import gemm as pairs_gemm
+from sparsekit.kernels.cpu.pairs import gemv as pairs_gemv
+from sparsekit.kernels.cpu.simd.floats import Simd
 
 from ..helpers import run_python
 
@@ -95,7 +95,7 @@ def test_numba_neither_optimises_a_kernel_nor_makes_machine_code_of_it(monkeypat
 def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk
-        from sparsekit.kernels.jit import compiler
+        from sparsekit.kernels.cpu.jit import compiler
         packed = sk.prepare(torch.eye(40), backend="numba_interleave_64")
         sk.linear(torch.ones(1, 40), packed)
         loaded = len(compiler._loaded)

@@ -7,8 +7,8 @@ import torch
 
 import sparsekit as sk
 from sparsekit.cli.main import main
-from sparsekit.kernels.csr import launch
-from sparsekit.kernels.jit import compiler
+from sparsekit.kernels.cpu.csr import launch
+from sparsekit.kernels.cpu.jit import compiler
 
 from ..helpers import (
     DTYPES,

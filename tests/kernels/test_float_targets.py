@@ -11,10 +11,11 @@ import sparsekit as sk
 from sparsekit.backends.contract import host_cpu
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.backends.source import Source
-from sparsekit.kernels.frame.streams import WIDE_ROW
-from sparsekit.kernels.jit import compiler, pair_simd
-from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
-from sparsekit.planned import problem_of
+from sparsekit.kernels.cpu.frame.interleaved_reads import WIDE_ROW
+from sparsekit.kernels.cpu.jit import compiler
+from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.cpu.simd import bfloat16_pairs
+from sparsekit.planning.analysis import problem_of
 from sparsekit.weights.matrix import as_matrix
 
 from ..helpers import assert_product, problem, small_integers, weight_for
@@ -329,7 +330,7 @@ def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
         (name, precision.name)
         for name, target in TARGETS.items()
         for precision in PRECISIONS.values()
-        if pair_simd.has_pair_products(target, precision)
+        if bfloat16_pairs.has_pair_products(target, precision)
     ]
     assert paired == [("zen 4", "bfloat16"), ("zen 5", "bfloat16")]
 

@@ -7,9 +7,9 @@ from llvmlite import ir
 
 import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
-from sparsekit.kernels.jit import compiler, tracer
-from sparsekit.kernels.jit.byte_simd import ByteSimd
-from sparsekit.kernels.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.cpu.jit import compiler, tracer
+from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target, host_target
+from sparsekit.kernels.cpu.simd.int8 import ByteSimd
 
 from ..backends.exact_int8 import assert_exact, whole_inputs, whole_weight
 from ..helpers import EVERY_INT8_BACKEND, assert_int8_product, problem

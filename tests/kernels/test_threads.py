@@ -14,8 +14,8 @@ import sparsekit as sk
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.source import runtime
 from sparsekit.host import machine, torch_private
-from sparsekit.kernels.jit import openmp
-from sparsekit.kernels.jit.threads import Threads
+from sparsekit.kernels.cpu.jit import openmp
+from sparsekit.kernels.cpu.jit.threads import Threads
 
 from ..helpers import NUMBA, run_python, small_integers, threads, weight_for
 
@@ -138,7 +138,7 @@ def test_helpers_do_not_inherit_the_place_that_openmp_binds_the_main_thread_to()
         cpus = os.sched_getaffinity(0)
         import torch
         from sparsekit.host import machine
-        from sparsekit.kernels.jit.threads import Threads
+        from sparsekit.kernels.cpu.jit.threads import Threads
         assert os.sched_getaffinity(0) < cpus and machine.cpu_count() == len(cpus)
         both, seen = threading.Barrier(2), []
         def run(job):

@@ -135,7 +135,7 @@ def check_fsdp(mesh):
 def check_transformers():
     import transformers
 
-    from .test_transformers import IDS, twins
+    from .layers.test_transformers import IDS, twins
 
     torch.manual_seed(0)
     stock = twins("llama")[0]

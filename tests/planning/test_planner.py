@@ -7,8 +7,8 @@ import pytest
 from sparsekit.backends.contract import LINEAR
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.options import Options
-from sparsekit.planned import estimator_for
-from sparsekit.planning import choice, planner, rounding
+from sparsekit.planning import choice, planner, prediction_cache
+from sparsekit.planning.analysis import estimator_for
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.estimator import Estimate, Estimator
 from sparsekit.planning.prices import Pricing
@@ -210,7 +210,7 @@ def test_weights_that_are_nearly_alike_share_predictions_in_whichever_order_they
     def times(sparsity):
         estimator = estimator_for(problem(sparsity=sparsity))
         exact = estimator(BACKENDS["numba_walk"], 128).seconds
-        (rounded,) = rounding.times(estimator, BACKENDS["numba_walk"], (128,))
+        (rounded,) = prediction_cache.times(estimator, BACKENDS["numba_walk"], (128,))
         assert rounded.seconds == pytest.approx(exact, rel=0.02)
         return rounded
 

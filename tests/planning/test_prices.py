@@ -13,8 +13,8 @@ import sparsekit as sk
 from sparsekit.backends.cpu.bitmask import Walk
 from sparsekit.backends.registry import BACKENDS, DENSE
 from sparsekit.cli.main import main
+from sparsekit.ops.packing import pack
 from sparsekit.options import Options
-from sparsekit.planned import pack
 from sparsekit.planning import choice, packaged, planner, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.estimator import Estimator

@@ -14,9 +14,10 @@ from sparsekit.cli.main import main
 from sparsekit.errors import KernelError
 from sparsekit.host import disk
 from sparsekit.host.timing import Timer, Timing
-from sparsekit.planning import first_use, packaged, probed, probing, store
+from sparsekit.planning import packaged, store
 from sparsekit.planning.cost_model import Model
-from sparsekit.planning.rescaling import TOLERANCE, Reading, Readings, rescaled
+from sparsekit.planning.probes import cache, cpu, first_use
+from sparsekit.planning.probes.rescaling import TOLERANCE, Reading, Readings, rescaled
 from sparsekit.weights.formats import FORMATS
 from sparsekit.weights.synthetic import pruned
 
@@ -30,11 +31,11 @@ USUAL = packaged.section("float32")
 def readings_of(models, section=USUAL, launch=None):
     """What a probe would read on a machine that these models describe exactly."""
     kinds = {}
-    for kind, entrants in [("libraries", probing.LIBRARIES), ("kernels", probing.KERNELS)]:
+    for kind, entrants in [("libraries", cpu.LIBRARIES), ("kernels", cpu.KERNELS)]:
         kinds[kind] = found = {}
         for each in (each for each in entrants if each.name in section.models):
-            cases = [(probing.TINY_SHAPE, probing.TINY_ROWS)]
-            cases += [(probing.SHAPE, rows) for rows in each.rows]
+            cases = [(cpu.TINY_SHAPE, cpu.TINY_ROWS)]
+            cases += [(cpu.SHAPE, rows) for rows in each.rows]
             for shape, rows in cases:
                 work = BACKENDS[each.name].work(problem(shape, each.sparsity), rows)
                 reading = Reading(rows, work, models[each.name].seconds(work))
@@ -95,9 +96,9 @@ def test_a_kernel_stands_for_its_kin_and_the_launch_is_as_timed():
 
 
 def as_a_new_process(monkeypatch):
-    monkeypatch.setattr(probed, "_taken", {})
+    monkeypatch.setattr(cache, "_taken", {})
     monkeypatch.setattr(first_use, "_tried", set())
-    probed._stored.cache_clear()
+    cache._stored.cache_clear()
     store._pricing.cache_clear()
 
 
@@ -115,7 +116,7 @@ def probes(monkeypatch):
         return readings_of(section.models | dense, section)
 
     monkeypatch.delenv("SPARSEKIT_NO_PROBE")
-    monkeypatch.setattr(probing, "readings", readings)
+    monkeypatch.setattr(cpu, "readings", readings)
     as_a_new_process(monkeypatch)
     yield taken
     for path in disk.own_files("probes"):
@@ -210,7 +211,7 @@ def test_a_damaged_probe_or_one_of_other_prices_is_taken_again(probes, monkeypat
     sk.prepare(WEIGHT)
     as_a_new_process(monkeypatch)
     monkeypatch.setattr(packaged, "fingerprint", lambda: 0)
-    monkeypatch.setattr(probed, "_identity", probed._identity.__wrapped__)
+    monkeypatch.setattr(cache, "_identity", cache._identity.__wrapped__)
     sk.prepare(WEIGHT)
     assert probes == ["float32"] * 3
 
@@ -221,17 +222,17 @@ def test_with_no_cache_a_probe_serves_its_own_process(probes, monkeypatch):
     assert probes == ["float32"]
 
 
-@pytest.mark.parametrize("error", [probing.Inconclusive, KernelError])
+@pytest.mark.parametrize("error", [cpu.Inconclusive, KernelError])
 def test_a_probe_that_fails_changes_and_keeps_nothing(error, probes, monkeypatch, caplog):
     def readings(format, is_2_4):
         probes.append(format.name)
         raise error
 
-    monkeypatch.setattr(probing, "readings", readings)
+    monkeypatch.setattr(cpu, "readings", readings)
     reasons = {sk.prepare(WEIGHT).plan(8).reason for _ in range(2)}
     assert all(each.endswith("(default prices, not calibrated)") for each in reasons)
     assert (probes, disk.own_files("probes")) == (["float32"], [])
-    assert ("too busy" in caplog.text) == (error is probing.Inconclusive)
+    assert ("too busy" in caplog.text) == (error is cpu.Inconclusive)
 
 
 @pytest.fixture
@@ -246,8 +247,8 @@ def patient(monkeypatch):
 
     monkeypatch.setattr(Timer, "race", race)
     for limit in ("SECONDS", "SLOWEST_LAUNCH", "SLOWEST_CALL"):
-        monkeypatch.setattr(probing, limit, 1e9)
-    monkeypatch.setattr(probing, "LEAST_RUNNING", 0)
+        monkeypatch.setattr(cpu, limit, 1e9)
+    monkeypatch.setattr(cpu, "LEAST_RUNNING", 0)
 
 
 @pytest.mark.slow
@@ -255,7 +256,7 @@ def patient(monkeypatch):
 def test_a_real_probe_prices_every_backend(name, patient):
     state = torch.get_rng_state()
     with threads(2):
-        found = probing.readings(FORMATS[name], is_2_4=name == "float16")
+        found = cpu.readings(FORMATS[name], is_2_4=name == "float16")
     assert torch.equal(state, torch.get_rng_state())
     assert found.launch >= 0
     assert ("dense" in found.libraries) == (name != "int8")
@@ -271,12 +272,12 @@ def test_a_real_probe_prices_every_backend(name, patient):
 @pytest.mark.parametrize("why", ["slow launch", "often off its core", "out of time"])
 def test_a_real_probe_gives_up_on_a_busy_or_slow_machine(why, patient, monkeypatch):
     if why == "slow launch":
-        monkeypatch.setattr(probing, "SLOWEST_LAUNCH", -1)
+        monkeypatch.setattr(cpu, "SLOWEST_LAUNCH", -1)
     elif why == "often off its core":
-        monkeypatch.setattr(probing, "LEAST_RUNNING", 0.75)
-        monkeypatch.setattr(probing.time, "thread_time", lambda: 0.0)
+        monkeypatch.setattr(cpu, "LEAST_RUNNING", 0.75)
+        monkeypatch.setattr(cpu.time, "thread_time", lambda: 0.0)
     else:
-        monkeypatch.setattr(probing, "SECONDS", 20)
-        monkeypatch.setattr(probing, "working_clock", itertools.count().__next__)
-    with threads(2), pytest.raises(probing.Inconclusive):
-        probing.readings(FORMATS["float32"])
+        monkeypatch.setattr(cpu, "SECONDS", 20)
+        monkeypatch.setattr(cpu, "working_clock", itertools.count().__next__)
+    with threads(2), pytest.raises(cpu.Inconclusive):
+        cpu.readings(FORMATS["float32"])

@@ -9,7 +9,7 @@ import torch
 import sparsekit as sk
 from sparsekit.backends.registry import BACKENDS
 from sparsekit.errors import SparsekitWarning
-from sparsekit.kernels.jit.target import host_target
+from sparsekit.kernels.cpu.jit.target import host_target
 from sparsekit.planning import packaged, prices, store
 from sparsekit.planning.cost_model import Model
 from sparsekit.planning.profiles import Profile, Section, decode, encode, this_machine

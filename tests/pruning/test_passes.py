@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import sparsekit as sk
-from sparsekit.nn import padding
+from sparsekit.nn.example import padding
 from sparsekit.pruning import replay, run, sweeps
 
 from .test_prune import DATA, network, zeros
@@ -119,7 +119,7 @@ def test_replays_prune_as_whole_passes_do_or_are_not_used(name, chosen, monkeypa
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*zero")
 def test_hugging_face_models_are_replayed(name, chosen, monkeypatch):
-    from ..nn.test_transformers import MODELS, transformers
+    from ..nn.layers.test_transformers import MODELS, transformers
 
     model, ids = MODELS[name][0](transformers), torch.randint(3, 96, (16, 20))
     data = [{"input_ids": ids} | ({"decoder_input_ids": ids} if name == "t5" else {})]
@@ -223,7 +223,7 @@ def test_a_mask_of_either_kind_is_told_by_the_input(is_true_at_tokens, ends):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*zero")
 def test_an_encoder_s_mask_is_for_its_states_and_not_for_the_decoder_s(monkeypatch):
-    from ..nn.test_transformers import MODELS, transformers
+    from ..nn.layers.test_transformers import MODELS, transformers
 
     rows, pruned = {}, run._Pruning._pruned
 

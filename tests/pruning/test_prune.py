@@ -135,7 +135,7 @@ def test_embeddings_and_tied_and_output_layers_must_be_named():
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_hugging_face_models_need_nothing_more(name):
-    from ..nn.test_transformers import MODELS, transformers
+    from ..nn.layers.test_transformers import MODELS, transformers
 
     model = MODELS[name][0](transformers)
     model.get_output_embeddings().register_forward_hook(lambda *_: pytest.fail("logits were made"))

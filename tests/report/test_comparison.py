@@ -8,7 +8,7 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.host import timing
-from sparsekit.report import comparison
+from sparsekit.report.compare import comparison
 
 from ..helpers import mlp
 from .test_model import words

@@ -10,11 +10,11 @@ from torch.nn.utils import prune
 
 import sparsekit as sk
 from sparsekit.host import timing
-from sparsekit.nn.mixins import SparseLayer
-from sparsekit.report import rehearsal
+from sparsekit.nn.layers.mixins import SparseLayer
+from sparsekit.report.explain import time_model
 
 from ..helpers import converted_names, mlp, pruned_like
-from ..nn.test_example import Busy, X, generators
+from ..nn.convert.test_example import Busy, X, generators
 from .test_model import words
 
 pytestmark = pytest.mark.usefixtures("fixed_prices")
@@ -31,7 +31,7 @@ class Timed(nn.Module):
     def __init__(self, monkeypatch):
         super().__init__()
         self.layers, now = mlp(), [0.0]
-        monkeypatch.setattr(rehearsal, "Timer", lambda: timing.Timer(clock=lambda: now[0]))
+        monkeypatch.setattr(time_model, "Timer", lambda: timing.Timer(clock=lambda: now[0]))
 
         def spend(module, _):
             is_layer, is_sparse = isinstance(module, nn.Linear), isinstance(module, SparseLayer)
@@ -64,7 +64,7 @@ def test_it_opens_with_the_whole_model_s_milliseconds(monkeypatch, is_converted)
 
 
 def test_with_no_room_for_two_forms_the_other_one_is_predicted(monkeypatch):
-    monkeypatch.setattr(rehearsal.machine, "memory_bytes", lambda: 1000)
+    monkeypatch.setattr(time_model.machine, "memory_bytes", lambda: 1000)
     report = sk.explain(Timed(monkeypatch), example=torch.ones(5, 256))
     facts = report.to_dict()
     expected = 0.006 + 0.024 / facts["totals"][0]["speedup"]

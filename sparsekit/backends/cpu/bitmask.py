@@ -1,10 +1,10 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
-from ...kernels.bitmask import few_rows, many_rows, retiling, tiles
-from ...kernels.bitmask import layout as bitmask
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div, round_up
-from ...kernels.jit.simd import Simd
+from ...kernels.cpu.bitmask import from_mask, gemm, gemv, tiles
+from ...kernels.cpu.bitmask import layout as bitmask
+from ...kernels.cpu.frame.blocks import GROUP, ceil_div, round_up
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.simd.floats import Simd
 from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
@@ -21,7 +21,7 @@ from .panels import PanelBackend
 
 
 def _depth(problem: Problem) -> int:
-    return many_rows.fitting_depth(fastest_simd_for(problem), problem.cpu.caches)
+    return gemm.fitting_depth(fastest_simd_for(problem), problem.cpu.caches)
 
 
 def _row_steps(problem: Problem) -> int:
@@ -43,7 +43,7 @@ class BitmaskLayout(ArraysLayout):
         if isinstance(matrix, MaskedMatrix):
             bits = raw_bits(matrix.values)
             packed = bitmask.with_mask(matrix.mask, matrix.shape[1], depth, bits.dtype)
-            retiling.fill(packed, matrix.offsets, bits, runtime())
+            from_mask.fill(packed, matrix.offsets, bits, runtime())
         elif isinstance(matrix, DenseMatrix):
             packed = bitmask.pack_dense(raw_bits(matrix.tensor), matrix.mask, depth, runtime())
         else:
@@ -64,7 +64,7 @@ class Expand(_OnBitmask):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return few_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, _depth(problem))
+        return gemv.tiling(fastest_simd_for(problem), problem.cpu.caches, _depth(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         vectors = _row_steps(problem) * _depth(problem) / fastest_simd_for(problem).columns
@@ -83,7 +83,7 @@ class Walk(_OnBitmask, PanelBackend):
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         n_in, simd = problem.structure.shape[1], fastest_simd_for(problem)
-        return many_rows.tiling(simd, problem.cpu.caches, n_in, _depth(problem))
+        return gemm.tiling(simd, problem.cpu.caches, n_in, _depth(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         simd, row_steps = fastest_simd_for(problem), _row_steps(problem)
@@ -91,11 +91,11 @@ class Walk(_OnBitmask, PanelBackend):
             return self._tiled_operations(problem, rows, batches)
         nnz = problem.structure.nnz
         operations = panel_operations(problem, rows, batches, _depth(problem), nnz, row_steps)
-        if ceil_div(rows, simd.lanes) <= many_rows.NARROW * batches:
+        if ceil_div(rows, simd.lanes) <= gemm.NARROW * batches:
             operations["narrow_entries"] = operations.pop("entries")
             operations["narrow_row_steps"] = operations.pop("row_steps")
         else:  # with fewer sums than it takes to hide their latency, it is no quicker
-            operations["products"] = max(operations["products"], nnz * many_rows.VECTORS * batches)
+            operations["products"] = max(operations["products"], nnz * gemm.VECTORS * batches)
         return operations
 
     def _tiled_operations(self, problem: Problem, rows: int, batches: int) -> Work:

@@ -6,23 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...kernels.csr import launch
-from ...kernels.csr.frame import Lines
-from ...kernels.csr.many_columns import many_columns
-from ...kernels.csr.one_column import one_column
-from ...kernels.jit import compiler
+from ...kernels.cpu.csr import launch
+from ...kernels.cpu.csr.frame import Lines
+from ...kernels.cpu.csr.spmm import many_columns
+from ...kernels.cpu.csr.spmv import one_column
+from ...kernels.cpu.jit import compiler
 from ...weights.matrix import dtype_name
 from ...weights.memory import maker
 from ...weights.numerics import summed
-from ..contract import (
-    Backend,
-    Problem,
-    Run,
-    Work,
-    cpu_only,
-    host_cpu,
-    is_beyond_layers,
-)
+from ..contract import Backend, Problem, Run, Work, cpu_only, host_cpu, is_beyond_layers
 from ..csr_counting import OWN_MATMUL, csr_work
 from ..matmul import MATMUL, transposing_work
 from ..source import runtime

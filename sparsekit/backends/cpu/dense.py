@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ...kernels.dense import few_rows, layout, many_rows
-from ...kernels.frame import bands
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div, round_up
-from ...kernels.jit import compiler
+from ...kernels.cpu.dense import gemm, gemv, layout
+from ...kernels.cpu.frame import bands
+from ...kernels.cpu.frame.blocks import GROUP, ceil_div, round_up
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.jit import compiler
 from ...weights.memory import is_row_major
 from ..contract import Problem, Run, Work, matrices_only, per_problem
 from ..counting import beyond
@@ -35,7 +35,7 @@ class DenseSimd(NumbaBackend):
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         n_in = problem.structure.shape[1]
-        return few_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+        return gemv.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
 
     def tiling_for(self, problem: Problem, rows: int) -> Tiling:
         return _panel_tiling(problem) if _as_panels(problem, rows) else self.tiling(problem)
@@ -46,7 +46,7 @@ class DenseSimd(NumbaBackend):
         simd, (n_out, n_in) = fastest_simd_for(problem), problem.structure.shape
         height, (whole, edge) = round_up(n_out, GROUP), divmod(n_in, simd.columns)
         vectors = height * (whole + bool(edge))
-        row_steps = height * (ceil_div(whole, few_rows.STRETCH) + bool(edge))
+        row_steps = height * (ceil_div(whole, gemv.STRETCH) + bool(edge))
         tiles = batches * ceil_div(ceil_div(rows, batches), bands.rows_at_once(simd))
         batch_bytes = rows / batches * whole * simd.target.vector_bytes
         return {
@@ -70,24 +70,24 @@ class DenseSimd(NumbaBackend):
         simd = fastest_simd_for(problem)
         depth = simd.columns
         if _as_panels(problem, math.prod(leading)):
-            depth = many_rows.fitting_depth(simd, problem.cpu.caches)
+            depth = gemm.fitting_depth(simd, problem.cpu.caches)
         return self._bound(layout.describe(*problem.structure.shape, depth), problem, leading)
 
     def load(self, problem: Problem) -> None:
         super().load(problem)
-        if many_rows.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
-            compiler.load(many_rows.dense_gemm, runtime().target, simd.precision)
+        if gemm.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
+            compiler.load(gemm.dense_gemm, runtime().target, simd.precision)
 
 
 def _panel_tiling(problem: Problem) -> Tiling:
     n_in = problem.structure.shape[1]
-    return many_rows.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+    return gemm.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
 
 
 def _as_panels(problem: Problem, rows: int) -> int | None:
     """How many rows by bands cost as much as these do by panels; None unless that is fewer."""
     simd = fastest_simd_for(problem)
-    if rows <= simd.lanes or not many_rows.can_take(simd, *problem.structure.shape):
+    if rows <= simd.lanes or not gemm.can_take(simd, *problem.structure.shape):
         return None
     fewer = math.ceil(round_up(rows, simd.lanes) * BY_PANELS)
     return fewer if fewer < rows else None

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import ceil_div
-from ...kernels.int8.steps import depth_for, steps_for, table_bytes
-from ...kernels.jit.byte_simd import QUAD, ByteSimd, byte_simd
-from ...kernels.quads import layout as quads
-from ...kernels.quads import packing as quad_packing
-from ...kernels.quads import product as quad_product
-from ...kernels.windows import layout as windows
-from ...kernels.windows import product as window_product
+from ...kernels.cpu.frame.blocks import ceil_div
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.int8.column_blocks import depth_for, steps_for, table_bytes
+from ...kernels.cpu.quads import gemm as quad_product
+from ...kernels.cpu.quads import layout as quads
+from ...kernels.cpu.quads import packing as quad_packing
+from ...kernels.cpu.simd.int8 import QUAD, ByteSimd, byte_simd
+from ...kernels.cpu.windows import gemm as window_product
+from ...kernels.cpu.windows import layout as windows
 from ...weights.formats import INT8
 from ...weights.formats.quantized import QuantizedMatrix
 from ...weights.matrix import DenseMatrix

@@ -9,24 +9,18 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div
-from ...kernels.frame.tiles import fitting_height
-from ...kernels.jit.simd import Simd
-from ...kernels.lists import few_rows, many_rows, tiles, words
-from ...kernels.lists import layout as lists
+from ...kernels.cpu.frame.blocks import GROUP, ceil_div
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.frame.tiles import fitting_height
+from ...kernels.cpu.lists import gemm, gemv, word_lookup
+from ...kernels.cpu.lists import layout as lists
+from ...kernels.cpu.lists import tiled_gemm as tiles
+from ...kernels.cpu.simd.floats import Simd
 from ...weights.structure import Structure
 from ..contract import Problem, Work, per_problem
 from ..counting import beyond
 from ..source import Source, runtime
-from .numba_base import (
-    Arrays,
-    ArraysLayout,
-    NumbaBackend,
-    simd_for,
-    too_empty,
-    too_few_registers,
-)
+from .numba_base import Arrays, ArraysLayout, NumbaBackend, simd_for, too_empty, too_few_registers
 from .panels import PanelBackend
 
 ENTRIES_PER_DEEP_COLUMN_BLOCK = 12  # in a row, on average: enough to pay for entering its loop
@@ -90,7 +84,7 @@ class ListsLayout(ArraysLayout):
         )
 
     def most_leftover(self, problem: Problem, bundle: int = 1) -> int:
-        return many_rows.most_leftover(simd_for(problem), self._depth, bundle)
+        return gemm.most_leftover(simd_for(problem), self._depth, bundle)
 
     def as_vectors(self, problem: Problem, leftover: int) -> float:
         """With AVX-512, what leftover rows cost as a share of one more vector of rows."""
@@ -126,18 +120,18 @@ class Lookup(_OnLists):
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         depth, in_registers = self.layout.depth(problem.structure), self.layout is not DEEP
-        return few_rows.tiling(self._simd(problem), depth, in_registers)
+        return gemv.tiling(self._simd(problem), depth, in_registers)
 
     def _simd(self, problem: Problem) -> Simd:
-        return few_rows.lookup_simd(simd_for(problem), self.layout is not DEEP)
+        return gemv.lookup_simd(simd_for(problem), self.layout is not DEEP)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         depth, slots, row_steps, _ = self.layout.extent(problem)
         slots /= 2  # a lookup is about half the work of a panel's product
         simd = self._simd(problem)
-        if self.layout is not DEEP and words.words_pay(simd):
+        if self.layout is not DEEP and word_lookup.words_pay(simd):
             slots *= BY_COUPLES if simd.couples_any_columns else BY_WORDS
-        if rows > 1 and few_rows.shares_decoding(simd, self.layout is not DEEP):
+        if rows > 1 and gemv.shares_decoding(simd, self.layout is not DEEP):
             rows = _padded(simd, rows, batches)
             return {
                 "shared_entries": slots * batches,
@@ -155,7 +149,7 @@ class Lookup(_OnLists):
 def _padded(simd: Simd, rows: int, batches: int) -> int:
     """How many rows the lookup kernel multiplies, with those that only fill a batch up."""
     fewer, longer = divmod(rows, batches)
-    counts = few_rows.row_counts(simd)
+    counts = gemv.row_counts(simd)
     return sum(
         next(count for count in counts if count >= size) * number
         for size, number in ((fewer, batches - longer), (fewer + 1, longer))
@@ -170,13 +164,13 @@ class Interleave(_OnLists, PanelBackend):
     added_work: ClassVar = {3: (), 4: ()}  # only the panels and the leftover rows differ
 
     def panel_simd(self, problem: Problem) -> Simd:
-        return many_rows.panel_simd(simd_for(problem), self.layout is not DEEP)
+        return gemm.panel_simd(simd_for(problem), self.layout is not DEEP)
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         structure = problem.structure
         depth = self.layout.depth(structure)
-        return many_rows.tiling(
+        return gemm.tiling(
             simd_for(problem), structure.shape[1], depth, self.bundle, self.layout is not DEEP
         )
 
@@ -184,7 +178,7 @@ class Interleave(_OnLists, PanelBackend):
         extent = self.layout.extent(problem)
         operations = self.panel_operations(problem, rows, batches, *extent[:3])
         simd = simd_for(problem)
-        if many_rows.is_thin(simd.target) and rows <= simd.lanes // 2:
+        if gemm.is_thin(simd.target) and rows <= simd.lanes // 2:
             operations["thin_products"] = operations.pop("products")
         return operations
 
@@ -192,7 +186,7 @@ class Interleave(_OnLists, PanelBackend):
         simd, most = simd_for(problem), self.layout.most_leftover(problem, self.bundle)
         if self.panel_simd(problem).couples_any_columns and rows < 2 * simd.lanes:
             most = min(most, 2)  # a second vector brings couples, and so costs little
-        is_past_thin = many_rows.is_thin(simd.target) and rows == simd.lanes // 2 + 1
+        is_past_thin = gemm.is_thin(simd.target) and rows == simd.lanes // 2 + 1
         if most and is_past_thin and self.layout is SHALLOW:  # the others fit a thin panel
             return 1
         return self.past_whole_panels(problem, rows, most)
@@ -201,7 +195,7 @@ class Interleave(_OnLists, PanelBackend):
         return Lookup(self.layout)
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
-        if few_rows.shares_decoding(simd_for(problem), self.layout is not DEEP):
+        if gemv.shares_decoding(simd_for(problem), self.layout is not DEEP):
             return self.layout.as_vectors(problem, leftover) * self.layout.extent(problem).slots
         return super().leftover_products(problem, leftover)
 
@@ -259,7 +253,7 @@ class Block(Interleave):
     """
 
     family = "block"
-    bundle = many_rows.BUNDLE
+    bundle = gemm.BUNDLE
 
     def refusal(self, problem: Problem) -> str | None:
         structure = problem.structure

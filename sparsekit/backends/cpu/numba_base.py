@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from ...errors import KernelError
-from ...kernels.dense import zeros
-from ...kernels.frame import product
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div
-from ...kernels.jit import compiler
-from ...kernels.jit.pair_simd import fastest_simd, has_subnormals
-from ...kernels.jit.simd import Simd
-from ...kernels.jit.target import PRECISIONS
+from ...kernels.cpu.dense import zeros
+from ...kernels.cpu.frame import product
+from ...kernels.cpu.frame.blocks import GROUP, ceil_div
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.jit import compiler
+from ...kernels.cpu.jit.target import PRECISIONS
+from ...kernels.cpu.simd.bfloat16_pairs import fastest_simd, has_subnormals
+from ...kernels.cpu.simd.floats import Simd
 from ...weights.matrix import dtype_name, from_raw_bits, raw_bits
 from ...weights.memory import maker, zeroed
 from ..contract import Backend, Cpu, Layout, Problem, Run, Stored, Work, cpu_only

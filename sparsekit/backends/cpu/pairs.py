@@ -1,11 +1,11 @@
 """The numba kernels for 2:4 weights."""
 
-from ...kernels.frame.product import Tiling
-from ...kernels.frame.slabs import GROUP, ceil_div, round_up
-from ...kernels.jit.pair_simd import coupling_simd
-from ...kernels.jit.simd import Simd
-from ...kernels.pairs import few_rows, many_rows, tiles
-from ...kernels.pairs import layout as pairs
+from ...kernels.cpu.frame.blocks import GROUP, ceil_div, round_up
+from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.pairs import gemm, gemv, tiled_gemm
+from ...kernels.cpu.pairs import layout as pairs
+from ...kernels.cpu.simd.bfloat16_pairs import coupling_simd
+from ...kernels.cpu.simd.floats import Simd
 from ...weights.formats import FLOAT_FORMATS
 from ..contract import NEEDS_2_4, Problem, Work, per_problem
 from ..source import Source, runtime
@@ -56,7 +56,7 @@ class Pick(_OnPairs):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return few_rows.tiling(fastest_simd_for(problem))
+        return gemv.tiling(fastest_simd_for(problem))
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         vectors = _row_steps(problem) * (pairs.DEPTH // 2) / simd_for(problem).lanes
@@ -73,7 +73,7 @@ class March(_OnPairs, PanelBackend):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return many_rows.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
+        return gemm.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         row_steps = _row_steps(problem)
@@ -81,7 +81,7 @@ class March(_OnPairs, PanelBackend):
         return self.panel_operations(problem, rows, batches, pairs.DEPTH, entries, row_steps)
 
     def leftover(self, problem: Problem, rows: int) -> int:
-        return self.past_whole_panels(problem, rows, many_rows.most_leftover(simd_for(problem)))
+        return self.past_whole_panels(problem, rows, gemm.most_leftover(simd_for(problem)))
 
     def for_few_rows(self) -> NumbaBackend:
         return Pick()
@@ -95,19 +95,19 @@ class TilePairs(_OnPairs):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        return tiles.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
+        return tiled_gemm.tiling(simd_for(problem), problem.cpu.caches, problem.structure.shape[1])
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
-        row_steps = _row_steps(problem) / tiles.COLUMN_BLOCKS
-        entries = row_steps * (tiles.DEPTH // 2)
-        operations = panel_operations(problem, rows, batches, tiles.DEPTH, entries, row_steps)
-        if ceil_div(rows, simd_for(problem).lanes) <= tiles.NARROW * batches:
+        row_steps = _row_steps(problem) / tiled_gemm.COLUMN_BLOCKS
+        entries = row_steps * (tiled_gemm.DEPTH // 2)
+        operations = panel_operations(problem, rows, batches, tiled_gemm.DEPTH, entries, row_steps)
+        if ceil_div(rows, simd_for(problem).lanes) <= tiled_gemm.NARROW * batches:
             operations["narrow_entries"] = operations.pop("entries")
         return operations
 
     def leftover(self, problem: Problem, rows: int) -> int:
         simd = simd_for(problem)
-        return past_whole_vectors(rows, simd.lanes, many_rows.most_leftover(simd))
+        return past_whole_vectors(rows, simd.lanes, gemm.most_leftover(simd))
 
     def for_few_rows(self) -> NumbaBackend:
         return Pick()

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from ...kernels.frame import product
-from ...kernels.frame.panels import TALLEST_BLOCK, grain
-from ...kernels.frame.slabs import ceil_div, round_up
-from ...kernels.images.geometry import Geometry
-from ...kernels.images.product import tiling_for_images
-from ...kernels.jit import compiler
-from ...kernels.jit.simd import Simd
+from ...kernels.cpu.frame import product
+from ...kernels.cpu.frame.blocks import ceil_div, round_up
+from ...kernels.cpu.frame.panels import TALLEST_BLOCK, grain
+from ...kernels.cpu.images.geometry import Geometry
+from ...kernels.cpu.images.product import tiling_for_images
+from ...kernels.cpu.jit import compiler
+from ...kernels.cpu.simd.floats import Simd
 from ...weights.memory import fresh
 from ..contract import Problem, Run, Work
 from ..convolution import bind_unfolded, image_maker, moving_work

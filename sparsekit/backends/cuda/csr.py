@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import KernelError
 from ...host import devices
-from ...kernels.frame.slabs import ceil_div, round_up
+from ...kernels.cpu.frame.blocks import ceil_div, round_up
 from ...weights.formats import FORMATS
 from ...weights.matrix import DenseMatrix
 from ..contract import Backend, Problem, Run, Work

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.frame.slabs import ceil_div, round_up
+from ...kernels.cpu.frame.blocks import ceil_div, round_up
 from ...weights.formats import INT8
 from ..contract import NEEDS_2_4, Problem, Run, Work, per_problem
 from . import trial

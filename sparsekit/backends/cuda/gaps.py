@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.frame.slabs import ceil_div
+from ...kernels.cpu.frame.blocks import ceil_div
 from ..contract import Problem, Run, Work, per_problem
 from . import trial
 from .launching import ALIGNED, POINTERS, Variant

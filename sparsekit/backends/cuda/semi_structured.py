@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...host import devices, torch_private
 from ...host.devices import Gpu
-from ...kernels.frame.slabs import round_up
+from ...kernels.cpu.frame.blocks import round_up
 from ...weights.formats import FORMATS
 from ...weights.matrix import DenseMatrix
 from ..contract import NEEDS_2_4, Backend, Layout, Problem, Run, Stored, Work

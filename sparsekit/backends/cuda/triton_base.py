@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...host import devices
-from ...kernels.frame.slabs import round_up
+from ...kernels.cpu.frame.blocks import round_up
 from ...weights.formats import FORMATS, INT8, Format
 from ...weights.formats.quantized import QuantizedMatrix
 from ...weights.matrix import DenseMatrix

@@ -17,9 +17,10 @@ from ...backends.convolution import operation_for
 from ...backends.registry import BACKENDS
 from ...host import devices
 from ...host.modes import unwatched
-from ...kernels.frame.slabs import round_up
+from ...kernels.cpu.frame.blocks import round_up
+from ...ops.planned import PlannedWeight
 from ...options import Options
-from ...planned import PlannedWeight, estimator_for
+from ...planning.analysis import estimator_for
 from ...planning.planner import Selection
 from ...weights.filters import Filter
 from ...weights.formats import FORMATS

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..trainable import is_frozen
+from ..tensor.trainable import is_frozen
 from .read_only import refusal
 
 

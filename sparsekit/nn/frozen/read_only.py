@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import OperandError
 from ...host import nested, torch_private
 from ...host.modes import uncompiled
-from .. import aliases
+from ..tensor import aliases
 
 
 def refusal() -> OperandError:

@@ -1,0 +1,1 @@
+"""The public functions on a weight: `prepare`, `linear` and `matmul`."""

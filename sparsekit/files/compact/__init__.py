@@ -1,0 +1,1 @@
+"""sparsekit's own checkpoint format."""

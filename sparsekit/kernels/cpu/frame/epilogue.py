@@ -1,0 +1,89 @@
+"""Turn finished sums into outputs. Every dense, bitmask, list, 2:4 and int8 product ends here."""
+
+from typing import Any
+
+from ..jit.tracer import Pointer, Value, Variable, choose, either, least, shuffle, span, when
+from ..simd.floats import Simd
+from .operands import Call, Unit, clear, copy, pieces
+
+
+class Epilogue:
+    """Finishes `lanes` outputs from `output` on. Make it outside a loop over rows: it loads a bias.
+
+    With no `output`, the sums already include their bias.
+    """
+
+    def __init__(self, simd: Simd, call: Call, output: Value | None, lanes: int) -> None:
+        self._simd, self._has_bias = simd, output is not None
+        self._bias = Variable(simd.lane(simd.zero, 0, lanes))
+        if output is not None:
+            with when(call.bias.exists):
+                self._bias.set(simd.load(call.bias + output, lanes))
+
+    def store(self, sums: Value, y: Pointer) -> None:
+        """Add the bias, narrow to y's dtype, and store at `y`, which points into `call.y`.
+
+        The sums are for these outputs in one row, or for a single output in consecutive pixels.
+        A place may be stored twice, so the result must not depend on what y holds.
+        """
+        if self._has_bias:
+            biases, lanes = self._bias.llvm.type.count, sums.llvm.type.count
+            sums = sums + shuffle(self._bias, None, [i % biases for i in range(lanes)])
+        self._simd.store(y, sums)
+
+
+def store_row_block(
+    simd: Simd, call: Call, weight: Any, row_block: Value, row: Value, sums: Pointer
+) -> None:
+    """Finish one row block's sums for one row of x."""
+    top = weight.first_rows[row_block]
+    store_outputs(simd, call, weight, row, top, weight.first_rows[row_block + 1], sums, simd.lanes)
+
+
+def store_outputs(
+    simd: Simd, call: Call, weight: Any, row: Value, top: Value, end: Value, sums: Pointer, run: int
+) -> None:
+    """Finish one row's outputs from `top` to `end`, or to the last one, `run` at a time."""
+    count, y = least(end, weight.n_out) - top, call.y + row * weight.n_out + top
+    for i, lanes in pieces(count, run):
+        place, totals = y + i, simd.load(sums + i, lanes)
+        Epilogue(simd, call, top + i, lanes).store(totals, place)
+
+
+class SumsFromBias:
+    """Float32 sums that start from the bias, for a batch's `width` outputs from `left` on.
+
+    The int8 kernels add to them. To save a pass, they are kept in y itself if that is float32 and
+    has all those outputs, and otherwise in `unit.sums`. `bias` is room for `width` floats.
+    """
+
+    def __init__(
+        self,
+        simd: Simd,
+        call: Call,
+        weight: Any,
+        unit: Unit,
+        left: Value,
+        width: Value,
+        bias: Pointer,
+    ) -> None:
+        self.simd, self.weight, self.unit, self.left, self.bias = simd, weight, unit, left, bias
+        self.call, self.y = call, call.y + unit.first_row * weight.n_out + left
+        self.count = least(weight.n_out - left, width)
+        self.start, self.stride, self.is_in_scratch = unit.sums, width, width > 0
+        if simd.precision.itemsize == 4:
+            self.is_in_scratch = self.count < width
+            self.start = either(self.is_in_scratch, unit.sums, self.y)
+            self.stride = choose(self.is_in_scratch, width, weight.n_out)
+        clear(simd, bias, width)
+        with when(call.bias.exists):
+            copy(simd, call.bias + left, bias, self.count)
+
+    def finish(self) -> None:
+        """Store the sums. Any that are in y are skipped, since `Epilogue` would not change them."""
+        simd = self.simd
+        with when(self.is_in_scratch):
+            for row in span(0, self.unit.rows):
+                y, sums = self.y + row * self.weight.n_out, self.start + row * self.stride
+                for i, lanes in pieces(self.count, simd.lanes):
+                    Epilogue(simd, self.call, None, lanes).store(simd.load(sums + i, lanes), y + i)

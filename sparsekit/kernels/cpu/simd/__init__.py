@@ -1,0 +1,1 @@
+"""The vector layer: all that differs between instruction sets."""

@@ -1,0 +1,154 @@
+"""The operators that stand for a layer's product in a compiled graph.
+
+A graph sees only a converted weight's handle (see `handles.py`). So a write to the weight changes
+nothing that was compiled, whatever it does to the pattern, and is still seen by the next call.
+
+A frozen weight's operator takes plain tensors, never waits for the device and keeps nothing, so a
+CUDA graph can hold it. It has no derivative: where one is needed, the handle is used.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...host import torch_private
+from ...ops import dispatch, operands
+from ...ops.convolution import Convolution
+from ...ops.linear import LINEAR, Linear
+from ...ops.planned import PlannedWeight
+from ...options import Use
+from ...weights.filters import is_channels_last
+from ..frozen.flat import Flat, planned_for
+from .handles import storage_behind
+
+LayerOp = Linear | Convolution  # a graph holds one as its `settings`
+
+_library = torch.library.Library("sparsekit", "DEF")
+_OPERANDS = "Tensor x, Tensor weight, Tensor? bias, int[] settings"
+_RESULT = "SymInt[] shape, bool is_channels_last"
+_library.define(f"product({_OPERANDS}, bool keep_pattern, bool transposed) -> Tensor")
+_library.define(f"frozen_product({_OPERANDS}, str description, {_RESULT}) -> Tensor")
+for _schema in [
+    f"packed_product({_OPERANDS}, {_RESULT}) -> Tensor",
+    "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
+]:
+    _library.define(_schema, tags=(torch.Tag.cudagraph_unsafe,))  # a replay would miss a write
+
+PRODUCT = torch.ops.sparsekit.product.default  # differentiable; a weight turns it into the next
+PACKED_PRODUCT = torch.ops.sparsekit.packed_product.default
+FROZEN_PRODUCT = torch.ops.sparsekit.frozen_product.default
+UNPACK = torch.ops.sparsekit.unpack.default
+
+
+def product(op: LayerOp, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
+    """A converted layer's product, while it is being traced."""
+    if x.is_nested or torch_private.is_exporting():  # an exported graph holds torch's own operator
+        return op.stock(x, weight, bias, use)
+    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
+        return op.stock(x, weight.clone(), bias, use)  # our operator has no rules for these
+    x, bias, finish = _for_autocast(x, weight, bias)
+    return finish(PRODUCT(x, weight, bias, op.settings, use.keep_pattern, use.transposed))
+
+
+def may_be_frozen(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether a frozen layer that is being traced may use `frozen_product`."""
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return False
+    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
+        return False
+    return not (x.is_nested or torch_private.is_exporting())
+
+
+def frozen_product(op: LayerOp, x: Tensor, weight: Flat, bias: Tensor | None) -> Tensor:
+    x, bias, finish = _for_autocast(x, weight, bias)
+    result = op.result(x, weight.shape, weight.is_channels_last)
+    return finish(FROZEN_PRODUCT(x, weight.data, bias, op.settings, weight.description, *result))
+
+
+def on_the_handle(
+    x: Tensor, weight: Any, bias: Tensor | None, settings: list[int], _: bool, transposed: bool
+) -> Tensor:
+    """Turn `PRODUCT` into `PACKED_PRODUCT`, which is told its result's shape and order."""
+    shape = weight.shape[::-1] if transposed else weight.shape
+    result = _op(settings).result(x, shape, is_channels_last(weight))
+    return PACKED_PRODUCT(x, weight.handle, bias, settings, *result)
+
+
+def _for_autocast(
+    x: Tensor, weight: operands.Described, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
+    """The operands in the weight's dtype, and what gives the result autocast's."""
+    dtype = operands.autocast_dtype(weight)
+    if dtype is None:
+        return x, bias, lambda y: y
+    return *operands.autocast_operands(x, bias, weight), lambda y: y.to(dtype)
+
+
+def _op(settings: Sequence[int]) -> LayerOp:
+    if not settings:
+        return LINEAR
+    count = len(settings) // 3
+    return Convolution(*(tuple(settings[i : i + count]) for i in (0, count, 2 * count)))
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, *use: bool) -> Tensor:
+    return _op(settings).stock(x, weight, bias, Use(transposed=use[1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, settings, *use = inputs
+    ctx.op = _op(settings)
+    ctx.op.save(ctx, x, None, bias, weight, Use(*use))
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *ctx.op.backward(ctx, grad), None, None, None
+
+
+def _packed_product(x: Tensor, handle: Tensor, *others: Any) -> Tensor:
+    return storage_behind(handle).run(lambda planned: _multiply(x, planned, *others))
+
+
+def _frozen_product(
+    x: Tensor, data: Tensor, bias: Tensor | None, settings: Any, description: str, *result: Any
+) -> Tensor:
+    return _multiply(x, planned_for(data, description), bias, settings, *result)
+
+
+def _multiply(
+    x: Tensor, planned: PlannedWeight, bias: Tensor | None, settings: Any, _: Any, is_last: bool
+) -> Tensor:
+    if torch_private.is_any_autocast_enabled():
+        with torch_private.without_autocast():
+            y = dispatch.multiply(_op(settings), x, planned, bias)
+    else:
+        y = dispatch.multiply(_op(settings), x, planned, bias)
+    return y.contiguous(memory_format=_memory_format(is_last)) if settings else y
+
+
+def _fake_product(x: Tensor, *others: Any) -> Tensor:
+    shape, is_last = others[-2:]
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(is_last))
+
+
+def _memory_format(is_last: bool) -> torch.memory_format:
+    return torch.channels_last if is_last else torch.contiguous_format
+
+
+def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A dense copy of the weight. A graph may reuse a result's memory, so it is never an alias."""
+    return storage_behind(handle).read().clone(memory_format=torch.contiguous_format)
+
+
+for _kernel in [_product, _packed_product, _frozen_product, _unpack]:
+    _library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
+torch.library.register_autograd(PRODUCT, _backward, setup_context=_save, lib=_library)
+torch.library.register_fake(PACKED_PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(FROZEN_PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(
+    UNPACK,
+    lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),
+    lib=_library,
+)

@@ -1,0 +1,1 @@
+"""Convert a model. `run.py` takes each layer through `discovery`, `decide` and `swap`."""

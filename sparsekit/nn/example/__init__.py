@@ -1,0 +1,1 @@
+"""Run a model on example inputs, and leave it as it was."""

@@ -1,0 +1,102 @@
+"""The product of a sparse layer whose weight is an ordinary tensor, as a tied one is.
+
+The weight is read where it lies, at each call, so nothing can go stale. All that is kept is the
+plan for each shape. Whatever our dense kernel does not take, or would not speed up, goes to torch.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.registry import DENSE_SIMD
+from ...backends.source import warn_of_failure
+from ...errors import KernelError
+from ...host import torch_private
+from ...host.modes import is_watched, unwatched
+from ...ops.linear import LINEAR
+from ...ops.packing import unanalysed
+from ...ops.planned import remember
+from ...options import Options, Use
+from ...weights.matrix import FLOATS
+from ...weights.memory import check_memory, is_plain, is_row_major
+
+Product = Callable[[Tensor, Tensor | None, int], Tensor]
+
+_products: "weakref.WeakKeyDictionary[Any, dict[Hashable, Product | None]]"
+_products = weakref.WeakKeyDictionary()  # by layer, and then by shapes; None for `F.linear`
+
+
+def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
+    """`F.linear`, for a layer whose weight is not packed."""
+    if torch.compiler.is_compiling() or use.transposed or not _are_unwatched(x, weight, bias):
+        return LINEAR.stock(x, weight, bias, use)
+    product = _product(layer, x, weight) if _are_usual(x, weight, bias) else None
+    if product is None:
+        return LINEAR.stock(x, weight, bias, use)
+    for name, operand in [("x", x), ("the weight", weight), ("the bias", bias)]:
+        if operand is not None:
+            check_memory(name, operand)
+    x = x.resolve_neg().contiguous()
+    if not torch_private.is_profiling():
+        return product(x, bias, weight.data_ptr())
+    with torch.profiler.record_function(f"sparsekit::{DENSE_SIMD.name}"):
+        return product(x, bias, weight.data_ptr())
+
+
+def forget(layer: Any) -> None:
+    """Drop a layer's plans, since its options have changed."""
+    _products.pop(layer, None)
+
+
+def _are_unwatched(x: Any, weight: Any, bias: Any) -> bool:
+    """Whether they are plain tensors, whose product no part of torch needs to see."""
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if not all(map(is_plain, operands)):
+        return False
+    if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+        return False
+    is_cast = torch_private.is_any_autocast_enabled()
+    return not (is_cast or is_watched() or torch_private.is_forward_ad_active())
+
+
+def _are_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the kernel can take them. If they do not fit together, torch says why."""
+    if not (weight.ndim == 2 and weight.dtype in FLOATS and weight.is_cpu and is_row_major(weight)):
+        return False
+    if x.shape[-1:] != weight.shape[1:] or x.dtype is not weight.dtype or not x.is_cpu:
+        return False
+    if bias is None:
+        return True
+    is_like = bias.shape == weight.shape[:1] and bias.dtype is weight.dtype
+    return is_like and bias.is_cpu and is_row_major(bias)
+
+
+def _product(layer: Any, x: Tensor, weight: Tensor) -> Product | None:
+    products = _products.get(layer)
+    if products is None:
+        products = _products[layer] = {}
+    key = x.shape, weight.shape, weight.dtype, torch.get_num_threads()
+    try:
+        return products[key]
+    except KeyError:
+        product = _planned(tuple(x.shape[:-1]), weight, layer._options)
+        remember(products, key, product)
+        return product
+
+
+def _planned(leading: tuple[int, ...], weight: Tensor, options: Options) -> Product | None:
+    if 0 in leading or 0 in weight.shape:
+        return None
+    with unwatched():
+        planned = unanalysed(weight.detach(), options)
+    if planned.plan(math.prod(leading)).backend != DENSE_SIMD.name:
+        return None
+    try:
+        return DENSE_SIMD.for_any_weight(planned.estimator.problem, leading)
+    except KernelError as error:
+        warn_of_failure(error)
+        return None

@@ -1,0 +1,1 @@
+"""The tensor subclass that is a converted layer's `weight`, and its storage."""

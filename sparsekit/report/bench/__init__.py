@@ -1,0 +1,1 @@
+"""`sparsekit bench`: measured times of every backend on one weight."""

@@ -1,0 +1,1 @@
+"""`compare`: two models' measured speed, and how far their outputs differ."""

@@ -1,0 +1,1 @@
+"""`explain`: predictions for a weight, a model or a checkpoint."""
