@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +26,41 @@ _MODULES = {
 # The names that pickles ask those modules for.
 _PICKLED = {"Model", "Plan", "Profile", "Report", "Section", "SparseLinear", "Structure", "Use"}
 _PICKLED |= {"_blank", "_unpickle", "_unpickle_revalued", "describe", "rebuilt"}
+
+_BACKENDS = {
+    "numba_expand": "numba_bitmask_gemv",
+    "numba_walk": "numba_bitmask_gemm",
+    "numba_pick": "numba_2_4_gemv",
+    "numba_march": "numba_2_4_gemm",
+    "numba_tile_pairs": "numba_2_4_tiled",
+    "numba_tile_64": "numba_lists_tiled_64",
+    "numba_block_128": "numba_lists_block_128",
+    **{f"numba_lookup_{depth}": f"numba_lists_gemv_{depth}" for depth in (64, 128, "deep")},
+    **{f"numba_interleave_{depth}": f"numba_lists_gemm_{depth}" for depth in (64, 128, "deep")},
+}
+_SUCCESSORS = _BACKENDS | {"numba_spread": "numba_bitmask_gemv"}  # which has prices of its own
+
+
+def successor(backend: Any) -> str | None:
+    """The backend that does what one that is gone did."""
+    return _SUCCESSORS.get(backend) if isinstance(backend, str) else None
+
+
+def renamed(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored fields of options, of a plan or of a profile's section, with today's backends."""
+    current = dict(fields)
+    if new := successor(fields.get("backend")):
+        current["backend"] = new
+    if "models" in fields:
+        current["models"] = {_BACKENDS.get(k, k): v for k, v in fields["models"].items()}
+    return current
+
+
+class Renamed:
+    """A base for a class whose pickles name backends."""
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(renamed(state))
 
 
 def finder(module: str) -> Callable[[str], Any]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from .backends.registry import requested
 from .errors import InvalidTypeError, InvalidValueError
+from .migrations import Renamed
 from .weights.formats import Format, quantized_names
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -108,7 +109,7 @@ def _option(default: Any, check: Callable[[str, Any], Any], meaning: str) -> Any
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Renamed):
     """The value of every option. Released pickles hold it, so each field needs a default."""
 
     rows: tuple[int, ...] = _option(

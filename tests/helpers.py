@@ -29,7 +29,7 @@ INT8_BACKENDS = [
     if "wide" not in name or not host_cpu().target.has("avx512vbmi")
 ]
 # These two lists have the backends for floats.
-NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_tile_64", "numba_tile_pairs"]
+NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_lists_tiled_64", "numba_2_4_tiled"]
 CPU_BACKENDS = [
     name for name in sk.backend_names() if name not in GPU_ONLY + NOT_HERE + EVERY_INT8_BACKEND
 ]
@@ -38,9 +38,9 @@ OWN_KERNELS = [*NUMBA, "dense_simd"]
 
 
 def pattern_for(backend):
-    if backend in ("numba_pick", "numba_march", "numba_tile_pairs"):
+    if backend in ("numba_2_4_gemv", "numba_2_4_gemm", "numba_2_4_tiled"):
         return "2:4"
-    return "block" if backend == "numba_block_128" else "unstructured"
+    return "block" if backend == "numba_lists_block_128" else "unstructured"
 
 
 def weight_for(backend, shape, sparsity=0.7):

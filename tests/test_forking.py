@@ -81,7 +81,7 @@ def test_a_fork_while_another_thread_packs(step):
 COMPILING = """
         import sparsekit as sk
         from sparsekit.kernels.cpu.jit import tracer
-        layer = sk.SparseLinear.from_linear(stock := linear(64), backend="numba_expand")
+        layer = sk.SparseLinear.from_linear(stock := linear(64), backend="numba_bitmask_gemv")
         arrived, wrap = threading.Event(), tracer._wrap
         def in_the_compiler(*args):
             if not arrived.is_set():
@@ -111,6 +111,6 @@ def test_ctrl_c_while_compiling():
             check(layer, stock)
         else:
             raise AssertionError("the interrupt was lost")
-        assert layer.plan(1).backend == "numba_expand"
+        assert layer.plan(1).backend == "numba_bitmask_gemv"
     """
     run_python(SETUP + COMPILING + code, SPARSEKIT_NO_CACHE=1)

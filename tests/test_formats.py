@@ -40,7 +40,9 @@ def test_a_version_1_profile_opens_whole():
     ]
     cpu, gpu = profile.sections
     assert (cpu.control, cpu.held_out_error, cpu.busy, gpu.busy) == (1e-4, 0.05, False, True)
-    assert cpu.models["numba_walk"].seconds({"call": 1, "products": 1000}) == pytest.approx(6e-6)
+    assert cpu.models["numba_bitmask_gemm"].seconds({"call": 1, "products": 1000}) == pytest.approx(
+        6e-6
+    )
     assert (gpu.models["dense"].prices, gpu.models["dense"].error) == ({"host_call": 1e-5}, 0.02)
 
 

@@ -170,19 +170,19 @@ def test_offsets_past_two_to_the_31():
         rows, side = 2**31 // 8192 + 17, 8192
         x = torch.from_numpy(numpy.zeros((rows, side), numpy.int16)).view(torch.bfloat16)
         x[-20:, -1] = 3
-        for backend in ("numba_lookup_deep", "numba_interleave_deep"):
+        for backend in ("numba_lists_gemv_deep", "numba_lists_gemm_deep"):
             y = sk.linear(x, sk.prepare(corner(4, side), backend=backend))
             assert (y[-20:] == 3).all() and y.count_nonzero() == 80, backend
         del x
         x = torch.full((rows, 4), 3, dtype=torch.bfloat16)
-        y = sk.linear(x, sk.prepare(corner(side, 4), backend="numba_interleave_deep"))
+        y = sk.linear(x, sk.prepare(corner(side, 4), backend="numba_lists_gemm_deep"))
         assert (y[[0, -1], -4:] == 3).all() and not y[[0, -1], :-4].any()
         del y
 
         weight = corner(47_000, 47_000, 47_000 * 50)
         x = torch.zeros(1, 47_000, dtype=torch.bfloat16)
         x[0, -1] = 3
-        for backend in ("numba_expand", "numba_lookup_128", "torch_csr"):
+        for backend in ("numba_bitmask_gemv", "numba_lists_gemv_128", "torch_csr"):
             assert (sk.linear(x, sk.prepare(weight, backend=backend)) == 3).all(), backend
         try:
             sk.prepare(corner(1, 2**31 + 4, 1), backend="numba")

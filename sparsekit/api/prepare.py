@@ -11,6 +11,7 @@ from ..backends.matmul import MATMUL
 from ..backends.registry import NUMBA_CSR
 from ..errors import InvalidTypeError, ShapeError
 from ..host.modes import is_watched, uncompiled, unwatched
+from ..migrations import renamed
 from ..ops import transposes
 from ..ops.operands import check_kind
 from ..ops.packing import pack
@@ -231,7 +232,7 @@ def _unpickle(
     with unwatched():
         matrix = state if isinstance(state, Matrix) else as_matrix(state)
         matrix.layout = layout or matrix.layout
-        return PackedWeight(pack(matrix, Options(**options)))
+        return PackedWeight(pack(matrix, Options(**renamed(options))))
 
 
 def _unpickle_revalued(

@@ -6,17 +6,18 @@ import torch
 
 from ..errors import InvalidValueError
 from ..host import devices
+from ..migrations import successor
 from ..weights.formats import Format
 from ..weights.matrix import format_of, operand_dtype
 from ..weights.structure import imagined
 from .contract import Backend, Problem
-from .cpu.bitmask import Expand, Walk
+from .cpu.bitmask import BitmaskGemm, BitmaskGemv
 from .cpu.csr import NumbaCsr
 from .cpu.dense import DenseSimd
 from .cpu.int8 import Int8Quads, Int8Windows
-from .cpu.lists import DEEP, MIDDLE, SHALLOW, Block, Interleave, Lookup, Tile
+from .cpu.lists import DEEP, MIDDLE, SHALLOW, ListsBlocked, ListsGemm, ListsGemv, ListsTiled
 from .cpu.onednn import DensePacked
-from .cpu.pairs import March, Pick, TilePairs
+from .cpu.pairs import PairsGemm, PairsGemv, PairsTiled
 from .cuda.csr import TritonCsr
 from .cuda.cusparselt import Cusparselt
 from .cuda.cutlass import Cutlass
@@ -44,14 +45,18 @@ BACKENDS: dict[str, Backend] = {
         TORCH_CSR,
         Cutlass(),
         Cusparselt(),
-        Expand(),
-        Walk(),
-        *(family(layout) for family in (Lookup, Interleave) for layout in (SHALLOW, MIDDLE, DEEP)),
-        Tile(),
-        Block(MIDDLE),
-        Pick(),
-        March(),
-        TilePairs(),
+        BitmaskGemv(),
+        BitmaskGemm(),
+        *(
+            family(layout)
+            for family in (ListsGemv, ListsGemm)
+            for layout in (SHALLOW, MIDDLE, DEEP)
+        ),
+        ListsTiled(),
+        ListsBlocked(MIDDLE),
+        PairsGemv(),
+        PairsGemm(),
+        PairsTiled(),
         NUMBA_CSR,
         DENSE_SIMD,
         DENSE_INT8,
@@ -95,5 +100,6 @@ def requested(name: str | None) -> list[Backend]:
     if isinstance(name, str) and name in BACKENDS:
         return [BACKENDS[name]]
     known = [*FAMILIES, *BACKENDS]
-    near = "".join(f" Did you mean {m!r}?" for m in difflib.get_close_matches(str(name), known, 1))
+    close = [new] if (new := successor(name)) else difflib.get_close_matches(str(name), known, 1)
+    near = "".join(f" Did you mean {m!r}?" for m in close)
     raise InvalidValueError(f"unknown backend {name!r}.{near} Choose from: {', '.join(known)}")

@@ -10,6 +10,7 @@ from ..backends.contract import Backend, Layout, Problem, is_beyond_layers
 from ..backends.registry import DENSE, DENSE_SIMD, TORCH_CSR, requested
 from ..backends.torch_csr import too_large
 from ..errors import UnsupportedError
+from ..migrations import Renamed
 from ..options import Options
 from . import prediction_cache
 from .estimator import TIMED, Estimate, Estimator
@@ -27,7 +28,7 @@ SMALL_MATRIX = 256 << 10  # bytes that any matrix may take
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Renamed):
     """How one row count runs."""
 
     backend: str

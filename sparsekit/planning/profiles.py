@@ -16,13 +16,14 @@ import torch
 from ..errors import InvalidValueError
 from ..host import machine
 from ..kernels.cpu.jit.target import host_target
+from ..migrations import Renamed, renamed
 from .cost_model import Model
 
 FORMAT, VERSION = "sparsekit-profile", 1
 
 
 @dataclass(frozen=True)
-class Section:
+class Section(Renamed):
     """The models from one run of the calibration."""
 
     device: str
@@ -104,12 +105,13 @@ def decode(content: bytes, path: Path | None = None) -> Profile:
 
 
 def _section(fields: Any) -> Section:
+    _field(fields, "models", dict)
     return Section(
         device=_field(fields, "device", str),
         dtype=_field(fields, "dtype", str),
         threads=int(_amount(fields, "threads", least=1)),
         control=_amount(fields, "control", least=1e-12),
-        models={name: _model(model) for name, model in _field(fields, "models", dict).items()},
+        models={name: _model(model) for name, model in renamed(fields)["models"].items()},
         held_out_error=_amount(fields, "held_out_error"),
         busy=_field(fields, "busy", bool),
     )

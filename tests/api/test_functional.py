@@ -95,7 +95,7 @@ def test_a_huge_matrix_runs_in_memory_proportional_to_its_entries():
         np.testing.assert_allclose(sk.matmul(packed, b), a @ b)
     np.testing.assert_allclose(sk.matmul(pickle.loads(pickle.dumps(packed)), b[:, 0]), a @ b[:, 0])
     with pytest.raises(sk.UnsupportedError, match="nearly empty"):
-        sk.prepare(a, backend="numba_walk")
+        sk.prepare(a, backend="numba_bitmask_gemm")
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)

@@ -26,11 +26,11 @@ from ..images import PANEL_BACKENDS, convolution, exact
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 CASES = [
     *((name, torch.float32) for name in PANEL_BACKENDS if name not in NOT_HERE),
-    *((name, torch.float32) for name in ["numba_lookup_64", "numba_csr", "torch_csr", "dense"]),
-    ("numba_walk", torch.bfloat16),
-    ("numba_expand", torch.bfloat16),
-    ("numba_interleave_128", torch.float16),
-    ("numba_interleave_deep", torch.float64),
+    *((name, torch.float32) for name in ["numba_lists_gemv_64", "numba_csr", "torch_csr", "dense"]),
+    ("numba_bitmask_gemm", torch.bfloat16),
+    ("numba_bitmask_gemv", torch.bfloat16),
+    ("numba_lists_gemm_128", torch.float16),
+    ("numba_lists_gemm_deep", torch.float64),
 ]
 
 
@@ -101,13 +101,13 @@ def test_int8_keeps_a_linear_layer_s_bound_on_the_unfolded_image(backend, data):
 @pytest.mark.parametrize("size", [1, 3])
 def test_an_image_is_unfolded_in_parts(memory_format, room, size, monkeypatch):
     monkeypatch.setattr(unfolding, "PATCH_BYTES", room)
-    stock = convolution("numba_expand", 20, 24, kernel_size=size, padding=size // 2)
+    stock = convolution("numba_bitmask_gemv", 20, 24, kernel_size=size, padding=size // 2)
     x = small_integers((7, 20, 11, 13)).to(memory_format=memory_format)
     expected = exact(stock, x)
-    assert torch.equal(sk.convert(stock, backend="numba_expand")(x), expected)
+    assert torch.equal(sk.convert(stock, backend="numba_bitmask_gemv")(x), expected)
 
 
-@pytest.mark.parametrize("backend", ["numba_walk", "numba_interleave_64"])
+@pytest.mark.parametrize("backend", ["numba_bitmask_gemm", "numba_lists_gemm_64"])
 def test_a_nan_reaches_only_the_positions_that_see_it(backend):
     stock = convolution(backend, 8, 16, kernel_size=3, padding=1)
     x = small_integers((2, 8, 6, 6))

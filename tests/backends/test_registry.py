@@ -52,11 +52,11 @@ def test_a_small_layout_finds_its_code_no_colder_than_a_dense_one_does():
 def test_only_dense_takes_other_devices():
     reasons = {name: backend.refusal(problem(device="mps")) for name, backend in BACKENDS.items()}
     assert [name for name, reason in reasons.items() if reason is None] == ["dense"]
-    assert "mps" in reasons["numba_walk"]
+    assert "mps" in reasons["numba_bitmask_gemm"]
 
 
 @pytest.mark.parametrize(
-    ("backend", "reason"), [("numba_pick", "2:4"), ("numba_block_128", "blocks")]
+    ("backend", "reason"), [("numba_2_4_gemv", "2:4"), ("numba_lists_block_128", "blocks")]
 )
 def test_a_forced_backend_is_never_substituted(backend, reason):
     with pytest.raises(sk.UnsupportedError, match=reason) as caught:

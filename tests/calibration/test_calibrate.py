@@ -92,7 +92,12 @@ def test_the_held_out_error_reflects_the_noise():
 
 
 def test_our_kernels_share_the_price_of_a_call_and_the_libraries_do_not():
-    calls = {"numba_walk": 4e-6, "numba_expand": 6e-6, "dense_simd": 7e-6, "dense": 30e-6}
+    calls = {
+        "numba_bitmask_gemm": 4e-6,
+        "numba_bitmask_gemv": 6e-6,
+        "dense_simd": 7e-6,
+        "dense": 30e-6,
+    }
 
     def race(size):
         work = {"call": 1.0, "products": size}
@@ -101,7 +106,7 @@ def test_our_kernels_share_the_price_of_a_call_and_the_libraries_do_not():
     models = fit_models([[race(size)] for size in np.geomspace(1e2, 1e7, 40)], {})
     found = [models[name].prices["call"] for name in calls]
     assert found == pytest.approx([6e-6, 6e-6, 6e-6, 30e-6], rel=0.02)
-    assert models["numba_walk"].prices["products"] == pytest.approx(1e-9, rel=0.1)
+    assert models["numba_bitmask_gemm"].prices["products"] == pytest.approx(1e-9, rel=0.1)
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")

@@ -46,7 +46,7 @@ def test_bench_says_when_there_are_no_zeros(command):
     assert ("with no zeros" in brief, "numba" in brief) == (True, False)
     assert "chose dense" in out
     assert "has no zeros" in out
-    assert "numba_pick, numba_march, numba_tile_pairs: needs a 2:4 weight" in out
+    assert "numba_2_4_gemv, numba_2_4_gemm, numba_2_4_tiled: needs a 2:4 weight" in out
     assert max(map(len, out.splitlines())) <= 100
 
 
@@ -113,7 +113,7 @@ def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profil
     assert facts["profile"]["path"] == str(own_profile)
     assert [each["dtype"] for each in facts["profile"]["calibrated"]] == ["float32"]
     assert facts["backends"]["dense"]["float32"] is None
-    assert "float64" in facts["backends"]["numba_pick"]["float64"]
+    assert "float64" in facts["backends"]["numba_2_4_gemv"]["float64"]
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")

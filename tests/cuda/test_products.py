@@ -50,7 +50,7 @@ def two_of_four(shape, dtype, device, thinned=0.2):
 
 @given(data=st.data())
 def test_matches_float64(backend, dtype, device, data):
-    mask = data.draw(masks("numba_pick" if backend in SEMI_STRUCTURED else backend))
+    mask = data.draw(masks("numba_2_4_gemv" if backend in SEMI_STRUCTURED else backend))
     if mask.numel() == 0 and backend != "dense":
         return
     leading = data.draw(LEADING)
@@ -107,7 +107,9 @@ def test_a_layer_trains_autocasts_and_sees_writes(backend, dtype, device):
 
 @given(data=st.data(), chunk=st.sampled_from([1, 700, 1 << 23]))
 def test_analysis_on_the_device_equals_that_on_the_host(device, data, chunk):
-    mask = data.draw(masks(data.draw(st.sampled_from(["numba_pick", "numba_block_128", "dense"]))))
+    mask = data.draw(
+        masks(data.draw(st.sampled_from(["numba_2_4_gemv", "numba_lists_block_128", "dense"])))
+    )
     weight = mask * torch.tensor(data.draw(st.sampled_from([1.0, math.nan])) if mask.all() else 1.0)
     expected = sk.analyze(weight)
     with pytest.MonkeyPatch.context() as patch:

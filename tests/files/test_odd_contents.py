@@ -250,7 +250,7 @@ def test_work_is_linear_in_the_layers_with_masks_and_ties(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak of resident memory")
-@pytest.mark.parametrize("prepare", ["sk.convert(model, backend='numba_walk')", "model"])
+@pytest.mark.parametrize("prepare", ["sk.convert(model, backend='numba_bitmask_gemm')", "model"])
 def test_saving_peaks_at_under_twice_the_file(prepare, tmp_path):
     run_python(f"""
         import copy, os, pathlib, torch, sparsekit as sk

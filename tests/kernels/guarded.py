@@ -165,7 +165,7 @@ def check_int8():
 def check_images():
     global at_end
     checked = 0
-    cases = [*itertools.product(PANEL_BACKENDS, DTYPES[:2]), ("numba_expand", torch.float32)]
+    cases = [*itertools.product(PANEL_BACKENDS, DTYPES[:2]), ("numba_bitmask_gemv", torch.float32)]
     for (backend, dtype), (settings, shape) in itertools.product(cases, GEOMETRIES):
         for at_end, is_last in itertools.product((True, False), repeat=2):  # noqa: B007
             stock = convolution(backend, shape[1], 36, dtype=dtype, **settings)

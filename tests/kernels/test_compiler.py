@@ -96,7 +96,7 @@ def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk
         from sparsekit.kernels.cpu.jit import compiler
-        packed = sk.prepare(torch.eye(40), backend="numba_interleave_64")
+        packed = sk.prepare(torch.eye(40), backend="numba_lists_gemm_64")
         sk.linear(torch.ones(1, 40), packed)
         loaded = len(compiler._loaded)
         for rows in range(2, 300):

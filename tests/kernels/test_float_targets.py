@@ -31,9 +31,9 @@ TARGETS = {
     "zen 3": Target(X86, "znver3", AVX2),
     "sapphire rapids": Target(X86, "x86-64", f"{ZEN_4},+amx-bf16"),
 }
-PAIRED = ["dense_simd", "numba_expand", "numba_walk"]
-COUPLED = ["numba_interleave_128", "numba_block_128", "numba_march", "numba_pick"]
-LOOKED_UP = ["numba_lookup_64", "numba_lookup_128"]
+PAIRED = ["dense_simd", "numba_bitmask_gemv", "numba_bitmask_gemm"]
+COUPLED = ["numba_lists_gemm_128", "numba_lists_block_128", "numba_2_4_gemm", "numba_2_4_gemv"]
+LOOKED_UP = ["numba_lists_gemv_64", "numba_lists_gemv_128"]
 LEFTOVER = 0, 1, 2, 3, 4, 9
 ROWS = [*range(1, 22), *(16 * vectors + more for vectors in range(2, 11) for more in LEFTOVER)]
 
@@ -42,7 +42,7 @@ def shape_for(backend):
     """As uneven as the backend allows. `dense_simd` has panels only for a taller, even weight."""
     if backend == "dense_simd":
         return 69, 294
-    return (36, 204) if backend in [*COUPLED[1:], "numba_tile_pairs"] else (37, 203)
+    return (36, 204) if backend in [*COUPLED[1:], "numba_2_4_tiled"] else (37, 203)
 
 
 @pytest.mark.parametrize(
@@ -51,33 +51,33 @@ def shape_for(backend):
         *(("zen 4", "bfloat16", backend) for backend in PAIRED),  # dot products
         *(("zen 4", "bfloat16", backend) for backend in COUPLED),  # of any two columns
         *(("zen 4", "bfloat16", backend) for backend in LOOKED_UP),  # likewise, as words
-        ("zen 4", "float32", "numba_lookup_128"),  # two words for each input
-        ("zen 4", "float16", "numba_lookup_64"),
-        ("zen 4", "float32", "numba_expand"),  # up to four rows in registers
-        ("zen 5", "float32", "numba_interleave_64"),  # up to four leftover rows, as words
-        ("zen 5", "float16", "numba_interleave_128"),  # up to three
-        ("zen 5", "bfloat16", "numba_interleave_64"),  # these all load their indices early
-        ("zen 5", "bfloat16", "numba_block_128"),
-        ("zen 5", "float32", "numba_tile_64"),
-        ("zen 4", "float32", "numba_tile_64"),  # tiles of two rows, on lists
-        ("ice lake", "float16", "numba_tile_64"),  # and of three
-        ("zen 5", "float32", "numba_tile_pairs"),  # likewise, on pairs
-        ("ice lake", "float16", "numba_tile_pairs"),
-        ("zen 4", "float32", "numba_walk"),  # tiles of two rows
-        ("ice lake", "float32", "numba_walk"),  # tiles of three
-        ("ice lake", "float16", "numba_expand"),  # the 16-bit expand
+        ("zen 4", "float32", "numba_lists_gemv_128"),  # two words for each input
+        ("zen 4", "float16", "numba_lists_gemv_64"),
+        ("zen 4", "float32", "numba_bitmask_gemv"),  # up to four rows in registers
+        ("zen 5", "float32", "numba_lists_gemm_64"),  # up to four leftover rows, as words
+        ("zen 5", "float16", "numba_lists_gemm_128"),  # up to three
+        ("zen 5", "bfloat16", "numba_lists_gemm_64"),  # these all load their indices early
+        ("zen 5", "bfloat16", "numba_lists_block_128"),
+        ("zen 5", "float32", "numba_lists_tiled_64"),
+        ("zen 4", "float32", "numba_lists_tiled_64"),  # tiles of two rows, on lists
+        ("ice lake", "float16", "numba_lists_tiled_64"),  # and of three
+        ("zen 5", "float32", "numba_2_4_tiled"),  # likewise, on pairs
+        ("ice lake", "float16", "numba_2_4_tiled"),
+        ("zen 4", "float32", "numba_bitmask_gemm"),  # tiles of two rows
+        ("ice lake", "float32", "numba_bitmask_gemm"),  # tiles of three
+        ("ice lake", "float16", "numba_bitmask_gemv"),  # the 16-bit expand
         ("ice lake", "float32", "dense_simd"),
         ("ice lake", "float16", "dense_simd"),  # panels, on weights that are widened first
         ("ice lake", "bfloat16", "dense_simd"),
-        ("ice lake", "float32", "numba_interleave_64"),  # leftover rows, looked up
-        ("ice lake", "bfloat16", "numba_lookup_128"),  # two rows in each lane
-        ("ice lake", "bfloat16", "numba_interleave_64"),
-        ("ice lake", "float32", "numba_march"),  # leftover rows, picked
-        ("zen 3", "float32", "numba_lookup_128"),  # lane by lane
-        ("zen 3", "float32", "numba_expand"),  # centred loads
-        ("zen 3", "float32", "numba_lookup_64"),  # byte planes
-        ("zen 3", "bfloat16", "numba_lookup_128"),
-        ("zen 3", "float16", "numba_lookup_64"),
+        ("ice lake", "float32", "numba_lists_gemm_64"),  # leftover rows, looked up
+        ("ice lake", "bfloat16", "numba_lists_gemv_128"),  # two rows in each lane
+        ("ice lake", "bfloat16", "numba_lists_gemm_64"),
+        ("ice lake", "float32", "numba_2_4_gemm"),  # leftover rows, picked
+        ("zen 3", "float32", "numba_lists_gemv_128"),  # lane by lane
+        ("zen 3", "float32", "numba_bitmask_gemv"),  # centred loads
+        ("zen 3", "float32", "numba_lists_gemv_64"),  # byte planes
+        ("zen 3", "bfloat16", "numba_lists_gemv_128"),
+        ("zen 3", "float16", "numba_lists_gemv_64"),
         ("zen 3", "bfloat16", "dense_simd"),  # widened once
     ],
 )
@@ -95,11 +95,11 @@ def test_every_row_count_is_exact(target, dtype, backend, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "dtype", "backend"),
     [
-        ("zen 4", "bfloat16", "numba_walk"),  # two columns in a lane
-        ("zen 4", "bfloat16", "numba_interleave_128"),  # and then parted
-        ("ice lake", "float32", "numba_walk"),  # masked loads
-        ("zen 4", "float32", "numba_tile_64"),
-        ("zen 3", "float16", "numba_interleave_64"),  # whole loads, but at the buffer's ends
+        ("zen 4", "bfloat16", "numba_bitmask_gemm"),  # two columns in a lane
+        ("zen 4", "bfloat16", "numba_lists_gemm_128"),  # and then parted
+        ("ice lake", "float32", "numba_bitmask_gemm"),  # masked loads
+        ("zen 4", "float32", "numba_lists_tiled_64"),
+        ("zen 3", "float16", "numba_lists_gemm_64"),  # whole loads, but at the buffer's ends
     ],
 )
 def test_every_geometry_of_a_convolution_is_exact(target, dtype, backend, monkeypatch):
@@ -115,7 +115,7 @@ def test_every_geometry_of_a_convolution_is_exact(target, dtype, backend, monkey
     ("target", "dtype", "backend", "width"),
     [
         ("zen 3", "bfloat16", "dense_simd", 108),
-        ("zen 3", "float32", "numba_pick", 108),
+        ("zen 3", "float32", "numba_2_4_gemv", 108),
         ("zen 5", "bfloat16", "dense_simd", WIDE_ROW + 550),
         ("zen 5", "float32", "dense_simd", WIDE_ROW),
     ],
@@ -148,7 +148,7 @@ def test_shared_stretches_take_each_column_once(dtype, monkeypatch):
             assert torch.equal(sk.linear(x[:rows], packed), exact[:rows]), (width, rows)
 
 
-@pytest.mark.parametrize("backend", ["numba_interleave_128", "dense_simd"])
+@pytest.mark.parametrize("backend", ["numba_lists_gemm_128", "dense_simd"])
 def test_a_block_is_stored_in_runs_of_outputs_and_halves_of_a_vector(backend, monkeypatch):
     pose_as(TARGETS["zen 5"], monkeypatch)
     for height in (127, 128, 144, 300, 1111):
@@ -171,12 +171,12 @@ def test_byte_planes_carry_every_bit_of_every_column(dtype, depth, monkeypatch):
     pose_as(TARGETS["zen 3"], monkeypatch)
     weight, x = torch.eye(depth - 1, depth, dtype=dtype), torch.randn(40, depth).to(dtype)
     weight[:, -1], x[:, -1], x[0, :-1] = 1, 0, x[0, :-1] * torch.finfo(dtype).smallest_normal
-    packed = sk.prepare(weight, backend=f"numba_lookup_{depth}")
+    packed = sk.prepare(weight, backend=f"numba_lists_gemv_{depth}")
     assert torch.equal(sk.linear(x, packed), x[:, :-1])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "backend"), [("float32", "numba_lookup_128"), ("bfloat16", "numba_lookup_64")]
+    ("dtype", "backend"), [("float32", "numba_lists_gemv_128"), ("bfloat16", "numba_lists_gemv_64")]
 )
 def test_words_carry_every_bit_and_an_odd_entry_takes_no_partner(dtype, backend, monkeypatch):
     """Each row has one entry, so the values that follow a group's are the next group's."""
@@ -192,9 +192,9 @@ def test_words_carry_every_bit_and_an_odd_entry_takes_no_partner(dtype, backend,
 @pytest.mark.parametrize(
     ("dtype", "backend"),
     [
-        ("float32", "numba_interleave_64"),
-        ("bfloat16", "numba_interleave_128"),
-        ("float32", "numba_tile_64"),
+        ("float32", "numba_lists_gemm_64"),
+        ("bfloat16", "numba_lists_gemm_128"),
+        ("float32", "numba_lists_tiled_64"),
     ],
 )
 @pytest.mark.parametrize("rows_in_first_column_block", [0, 1, 32, 33, 48])
@@ -217,7 +217,9 @@ def test_tiles_on_lists_tell_a_first_column_from_padding(monkeypatch):
     weight = small_integers((130, 64), torch.float32).abs() + 1
     weight = torch.cat([weight[:65].tril(-1), weight[65:].triu()])
     x = small_integers((70, 64), torch.float32)
-    assert torch.equal(sk.linear(x, sk.prepare(weight, backend="numba_tile_64")), x @ weight.T)
+    assert torch.equal(
+        sk.linear(x, sk.prepare(weight, backend="numba_lists_tiled_64")), x @ weight.T
+    )
 
 
 @pytest.mark.parametrize("target", ["zen 5", "ice lake"])
@@ -230,11 +232,11 @@ def test_tiles_on_pairs_take_every_way_to_fill_four_columns(target, monkeypatch)
     for width in (4, 28, 32, 36, 64, 68, 96, 100, 128):
         weight = kept.repeat(1, width // 4) * (small_integers((len(kept), width), dtype).abs() + 1)
         x = small_integers((100, width), dtype)
-        y = sk.linear(x, sk.prepare(weight, backend="numba_tile_pairs"))
+        y = sk.linear(x, sk.prepare(weight, backend="numba_2_4_tiled"))
         assert torch.equal(y, F.linear(x.double(), weight.double()).to(dtype)), width
 
 
-@pytest.mark.parametrize("backend", ["numba_tile_64", "numba_tile_pairs"])
+@pytest.mark.parametrize("backend", ["numba_lists_tiled_64", "numba_2_4_tiled"])
 def test_tiles_are_refused_with_sixteen_registers(backend, monkeypatch):
     pose_as(TARGETS["zen 3"], monkeypatch)
     with pytest.raises(sk.UnsupportedError, match="needs AVX-512"):
@@ -296,7 +298,7 @@ def test_a_dense_tile_that_meets_a_subnormal_adds_its_stretch_once(width, tiny, 
             assert torch.equal(sk.linear(x[:rows], packed), exact[:rows]), (column, rows)
 
 
-@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64", "numba_pick"])
+@pytest.mark.parametrize("backend", ["numba_bitmask_gemv", "numba_lists_gemv_64", "numba_2_4_gemv"])
 def test_a_subnormal_is_noticed_when_a_layout_is_refilled(backend, monkeypatch):
     pose_as(TARGETS["zen 4"], monkeypatch)
     weight = torch.eye(64).bfloat16()
@@ -316,7 +318,7 @@ def test_a_weight_of_odd_width_has_no_dense_panels_in_pairs(monkeypatch):
     assert sk.linear(x, sk.prepare(weight, backend="dense_simd"))[:, 0].tolist() == [33] * 64
 
 
-@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64"])
+@pytest.mark.parametrize("backend", ["numba_bitmask_gemv", "numba_lists_gemv_64"])
 def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(backend, monkeypatch):
     """So the test above can fail, even in emulation."""
     pose_as(TARGETS["zen 4"], monkeypatch)
@@ -339,12 +341,12 @@ def test_dot_products_are_for_bfloat16_on_a_cpu_without_amx():
 @pytest.mark.parametrize(
     ("target", "dtype", "backend", "instructions"),
     [
-        ("ice lake", "float16", "numba_expand", "vpexpandw"),
-        ("ice lake", "float32", "numba_walk", "vexpandps"),
-        ("zen 4", "bfloat16", "numba_expand", "vpexpandw vdpbf16ps prefetcht1"),
+        ("ice lake", "float16", "numba_bitmask_gemv", "vpexpandw"),
+        ("ice lake", "float32", "numba_bitmask_gemm", "vexpandps"),
+        ("zen 4", "bfloat16", "numba_bitmask_gemv", "vpexpandw vdpbf16ps prefetcht1"),
         ("zen 4", "bfloat16", "dense_simd", "vdpbf16ps"),
-        ("zen 4", "bfloat16", "numba_march", "vpunpcklwd vdpbf16ps"),
-        ("zen 4", "bfloat16", "numba_lookup_64", "vpermt2w vdpbf16ps"),
+        ("zen 4", "bfloat16", "numba_2_4_gemm", "vpunpcklwd vdpbf16ps"),
+        ("zen 4", "bfloat16", "numba_lists_gemv_64", "vpermt2w vdpbf16ps"),
     ],
 )
 def test_a_kernel_compiles_to_the_real_instructions(

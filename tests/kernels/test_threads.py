@@ -86,7 +86,7 @@ def test_a_small_weight_is_packed_and_unpacked_on_one_thread(monkeypatch):
     for side, expected in [(256, 1), (2048, 2)]:
         shares.clear()
         with threads(2):
-            sk.prepare(weight_for("numba", (side, side)), backend="numba_walk").to_dense()
+            sk.prepare(weight_for("numba", (side, side)), backend="numba_bitmask_gemm").to_dense()
         assert set(shares) == {expected}
 
 

@@ -18,7 +18,7 @@ from ..helpers import threads, weight_for
 
 @pytest.mark.parametrize("backend", [n for n in BACKENDS if not n.startswith(("cu", "triton"))])
 def test_on_every_backend(backend):
-    dense = weight_for("numba_pick", (48, 64)).sign() * (torch.rand(48, 64) < 0.5)
+    dense = weight_for("numba_2_4_gemv", (48, 64)).sign() * (torch.rand(48, 64) < 0.5)
     quantize = None if BACKENDS[backend].formats != (INT8,) else "int8"
     try:
         packed = sk.prepare(dense.to_sparse(), backend=backend, quantize=quantize)

@@ -38,10 +38,10 @@ def decide(times, sparsity=0.5, error=0.05, planned=ROWS, **options):
 
 
 EXPAND, WALK, LOOKUP, LISTS = (
-    "numba_expand",
-    "numba_walk",
-    "numba_lookup_128",
-    "numba_interleave_128",
+    "numba_bitmask_gemv",
+    "numba_bitmask_gemm",
+    "numba_lists_gemv_128",
+    "numba_lists_gemm_128",
 )
 BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
 
@@ -78,9 +78,9 @@ BOTH = {EXPAND: (0.3, 9), WALK: (9, 0.9), LOOKUP: (0.8, 9), LISTS: (9, 0.5)}
             id="a tie goes to the smaller",
         ),
         pytest.param(
-            {LISTS: (0.51, 0.51), "numba_interleave_64": (0.5, 0.5)},
+            {LISTS: (0.51, 0.51), "numba_lists_gemm_64": (0.5, 0.5)},
             {"sparsity": 0.7},
-            ["numba_interleave_64"] * 2,
+            ["numba_lists_gemm_64"] * 2,
             id="but not for 2% of the bytes",
         ),
         pytest.param({EXPAND: (0.52, 0.52), LISTS: (0.5, 0.5)}, {}, [LISTS] * 2, id="4% is no tie"),
@@ -183,7 +183,7 @@ def test_an_int8_weight_weighs_only_the_default_rows_however_it_came_to_be_one(o
 def test_a_weaker_partner_does_not_earn_a_layout_its_memory():
     # Beside the lists the bitmask gains 20%, and beside the slower deep lists it gains 60%.
     times = {LOOKUP: (0.3, 9), LISTS: (9, 0.6), EXPAND: (0.9, 9), WALK: (9, 0.5)}
-    deep = {"numba_lookup_deep": (0.3, 9), "numba_interleave_deep": (9, 0.8)}
+    deep = {"numba_lists_gemv_deep": (0.3, 9), "numba_lists_gemm_deep": (9, 0.8)}
     assert [plan.backend for plan in decide(times | deep, sparsity=0.9)] == [LOOKUP, LISTS]
 
 
@@ -209,8 +209,8 @@ def test_int8_layouts_together_stay_near_a_byte_a_weight(sparsity, budget, count
 def test_weights_that_are_nearly_alike_share_predictions_in_whichever_order_they_come():
     def times(sparsity):
         estimator = estimator_for(problem(sparsity=sparsity))
-        exact = estimator(BACKENDS["numba_walk"], 128).seconds
-        (rounded,) = prediction_cache.times(estimator, BACKENDS["numba_walk"], (128,))
+        exact = estimator(BACKENDS["numba_bitmask_gemm"], 128).seconds
+        (rounded,) = prediction_cache.times(estimator, BACKENDS["numba_bitmask_gemm"], (128,))
         assert rounded.seconds == pytest.approx(exact, rel=0.02)
         return rounded
 

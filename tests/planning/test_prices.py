@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit.backends.cpu.bitmask import Walk
+from sparsekit.backends.cpu.bitmask import BitmaskGemm
 from sparsekit.backends.registry import BACKENDS, DENSE
 from sparsekit.cli.main import main
 from sparsekit.ops.packing import pack
@@ -28,7 +28,10 @@ from ..helpers import CPU_BACKENDS, EVERY_INT8_BACKEND, problem
 
 WEIGHT = pruned((512, 512), 0.6)
 # Cache misses of weights wider than any that calibration times. They cost the dearest like price.
-NEVER_TIMED = {"numba_block_128": {"lines_from_l3"}, "numba_lookup_deep": {"entries_from_l2"}}
+NEVER_TIMED = {
+    "numba_lists_block_128": {"lines_from_l3"},
+    "numba_lists_gemv_deep": {"entries_from_l2"},
+}
 FILES = {
     "avx512": "avx512",
     "avx512_amd": "avx512",
@@ -52,7 +55,7 @@ def forget_prices():
 
 @pytest.fixture
 def copy_of_walk(monkeypatch):
-    copy = type("Copy", (Walk,), {"name": "numba_copy"})()
+    copy = type("Copy", (BitmaskGemm,), {"name": "numba_copy"})()
     monkeypatch.setitem(BACKENDS, copy.name, copy)
     return copy
 
@@ -90,10 +93,12 @@ def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch,
     old = decode((tmp_path / "avx2_amd.json").read_bytes())
     slower = {name: model.scaled(3) for name, model in old.sections[0].models.items()}
     measured = dataclasses.replace(
-        old.sections[0], models=slower | {"numba_copy": slower["numba_walk"]}
+        old.sections[0], models=slower | {"numba_copy": slower["numba_bitmask_gemm"]}
     )
     new = script["with_backends"](old, [measured], ["numba_copy"])
-    assert new.sections[0].models["numba_walk"] == old.sections[0].models["numba_walk"]
+    assert (
+        new.sections[0].models["numba_bitmask_gemm"] == old.sections[0].models["numba_bitmask_gemm"]
+    )
     (tmp_path / "avx2_amd.json").write_bytes(encode(new))
     rows = 48  # at which every target walks alike, with no tiles
     for name, target in FILES.items():
@@ -102,7 +107,8 @@ def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch,
         asked = problem(sparsity=0.6, cpu=counted_work.CPUS[target])
         estimator = Estimator(asked, prices.price(None, "cpu", "float32", 2))
         ratio = (
-            estimator(copy_of_walk, rows).seconds / estimator(BACKENDS["numba_walk"], rows).seconds
+            estimator(copy_of_walk, rows).seconds
+            / estimator(BACKENDS["numba_bitmask_gemm"], rows).seconds
         )
         assert ratio == pytest.approx(1) if name == "avx2_amd" else 1 / 1.5 < ratio < 1.5, name
 
@@ -162,11 +168,15 @@ def test_wide_windows_are_priced_like_narrow_ones_where_they_could_not_be_timed(
 
 def test_a_stored_model_gets_packaged_prices_for_work_that_it_never_met():
     section = packaged.section("float32")
-    stored = Model({"call": 0.5}, 0.1, BACKENDS["numba_walk"].revision)
-    own = dataclasses.replace(section, models={"numba_walk": stored})
-    found = prices.price(Profile({}, (own,)), "cpu", "float32", 2).models["numba_walk"].prices
+    stored = Model({"call": 0.5}, 0.1, BACKENDS["numba_bitmask_gemm"].revision)
+    own = dataclasses.replace(section, models={"numba_bitmask_gemm": stored})
+    found = (
+        prices.price(Profile({}, (own,)), "cpu", "float32", 2).models["numba_bitmask_gemm"].prices
+    )
     assert found["call"] == 0.5
-    assert found["products"] == pytest.approx(section.models["numba_walk"].prices["products"], 0.1)
+    assert found["products"] == pytest.approx(
+        section.models["numba_bitmask_gemm"].prices["products"], 0.1
+    )
 
 
 def test_prices_outlive_a_revision_that_only_added_work():
@@ -203,7 +213,7 @@ def test_a_new_format_and_its_backend_are_calibrated_and_reported_with_no_other_
     assert (plan.backend, plan.reason.endswith("(calibrated)")) == ("numba_copy", True)
 
 
-@pytest.mark.parametrize("name", ["numba_interleave_64", "numba_interleave_128"])
+@pytest.mark.parametrize("name", ["numba_lists_gemm_64", "numba_lists_gemm_128"])
 def test_a_leftover_row_counts_as_less_than_half_a_vector_with_avx512(name):
     own = problem((2048, 1024), 0.8, cpu=counted_work.CPUS["avx512"])
     whole, one_more, a_vector_more = (BACKENDS[name].work(own, n)["products"] for n in (32, 33, 48))
@@ -213,7 +223,7 @@ def test_a_leftover_row_counts_as_less_than_half_a_vector_with_avx512(name):
 @pytest.mark.parametrize(("rows", "kind"), [(64, "narrow_trips"), (128, "trips"), (128, "loads")])
 def test_a_leftover_row_costs_tiles_as_much_whichever_work_bears_their_price(rows, kind):
     own = problem((2048, 1024), 0.7, cpu=counted_work.CPUS["avx512"])
-    whole, one_more = (BACKENDS["numba_tile_64"].work(own, n) for n in (rows, rows + 1))
+    whole, one_more = (BACKENDS["numba_lists_tiled_64"].work(own, n) for n in (rows, rows + 1))
     growth = one_more["products"] / whole["products"]
     assert one_more[kind] / whole[kind] == pytest.approx(growth, abs=0.01)
     assert growth > 1.04
@@ -221,5 +231,5 @@ def test_a_leftover_row_costs_tiles_as_much_whichever_work_bears_their_price(row
 
 def test_prices_outlive_a_revision_that_only_counts_leftover_rows_differently():
     old = Model({"products": 1e-9}, 0.1, revision=2)
-    section = Section("cpu", "float32", 2, 1.0, {"numba_interleave_128": old}, 0.1)
-    assert packaged.current_models(section)["numba_interleave_128"].prices == old.prices
+    section = Section("cpu", "float32", 2, 1.0, {"numba_lists_gemm_128": old}, 0.1)
+    assert packaged.current_models(section)["numba_lists_gemm_128"].prices == old.prices

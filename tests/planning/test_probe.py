@@ -40,7 +40,7 @@ def readings_of(models, section=USUAL, launch=None):
                 work = BACKENDS[each.name].work(problem(shape, each.sparsity), rows)
                 reading = Reading(rows, work, models[each.name].seconds(work))
                 found.setdefault(each.name, []).append(reading)
-    return Readings(**kinds, kin={"numba_lookup_deep": "numba_lookup_128"}, launch=launch)
+    return Readings(**kinds, kin={"numba_lists_gemv_deep": "numba_lists_gemv_128"}, launch=launch)
 
 
 def seconds(models, name, rows, shape=(2048, 768)):
@@ -60,7 +60,12 @@ def test_a_machine_that_is_slower_all_round_scales_every_price():
         if "launch" in model.prices:
             truth[name] = dataclasses.replace(model, prices={**model.prices, "launch": launch})
     found = rescaled(USUAL, readings_of(truth, launch=launch))
-    assert_near(found.models, truth, ["dense", "numba_walk", "numba_csr", "numba_lookup_64"], 1.01)
+    assert_near(
+        found.models,
+        truth,
+        ["dense", "numba_bitmask_gemm", "numba_csr", "numba_lists_gemv_64"],
+        1.01,
+    )
     assert found.control == pytest.approx(3 * USUAL.control, rel=0.1)
 
 
@@ -70,7 +75,7 @@ def test_dense_prices_that_are_far_out_are_mended_alone(factor):
     section = dataclasses.replace(USUAL, models=USUAL.models | wrong)
     found = rescaled(section, readings_of(USUAL.models)).models
     assert_near(found, USUAL.models, wrong, TOLERANCE * 1.01)
-    assert_near(found, USUAL.models, ["numba_walk", "numba_expand"], 1.001)
+    assert_near(found, USUAL.models, ["numba_bitmask_gemm", "numba_bitmask_gemv"], 1.001)
 
 
 def test_a_matrix_unit_speeds_up_many_rows_and_not_one():
@@ -85,14 +90,14 @@ def test_a_matrix_unit_speeds_up_many_rows_and_not_one():
 
 
 def test_a_kernel_stands_for_its_kin_and_the_launch_is_as_timed():
-    truth = USUAL.models | {"numba_lookup_128": USUAL.models["numba_lookup_128"].scaled(4)}
+    truth = USUAL.models | {"numba_lists_gemv_128": USUAL.models["numba_lists_gemv_128"].scaled(4)}
     found = rescaled(USUAL, readings_of(truth)).models
-    slowdown = seconds(found, "numba_lookup_deep", 1) / seconds(
-        USUAL.models, "numba_lookup_deep", 1
+    slowdown = seconds(found, "numba_lists_gemv_deep", 1) / seconds(
+        USUAL.models, "numba_lists_gemv_deep", 1
     )
     assert 2 < slowdown < 4  # less than was read, since a call and a launch were in the reading
     found = rescaled(USUAL, readings_of(USUAL.models, launch=4e-5)).models
-    assert {found[name].prices["launch"] for name in ("numba_walk", "numba_csr")} == {4e-5}
+    assert {found[name].prices["launch"] for name in ("numba_bitmask_gemm", "numba_csr")} == {4e-5}
 
 
 def as_a_new_process(monkeypatch):
@@ -183,13 +188,13 @@ def test_when_there_is_no_probe(why, probes, own_profile, tmp_path, monkeypatch)
     if why == "off":
         monkeypatch.setenv("SPARSEKIT_NO_PROBE", "1")
     elif why == "calibrated":
-        store.save(favouring("numba_walk"), own_profile)
+        store.save(favouring("numba_bitmask_gemm"), own_profile)
     elif why == "named":
-        profile = store.save(favouring("numba_walk", "float16"), tmp_path / "profile.json")
+        profile = store.save(favouring("numba_bitmask_gemm", "float16"), tmp_path / "profile.json")
         monkeypatch.setenv("SPARSEKIT_PROFILE", str(profile.path))
     elif why == "forked":
         monkeypatch.setattr(runtime().threads, "is_forked", True)
-    plan = sk.prepare(WEIGHT, backend="numba_walk" if why == "forced" else None).plan(8)
+    plan = sk.prepare(WEIGHT, backend="numba_bitmask_gemm" if why == "forced" else None).plan(8)
     assert probes == []
     assert "quick timing" not in plan.reason
 
@@ -199,8 +204,8 @@ def test_the_setting_and_a_profile_each_overrule_a_kept_probe(probes, own_profil
     with monkeypatch.context() as patch:
         patch.setenv("SPARSEKIT_NO_PROBE", "1")
         assert sk.prepare(WEIGHT).plan(8).reason.endswith("(default prices, not calibrated)")
-    store.save(favouring("numba_walk"), own_profile)
-    assert sk.prepare(WEIGHT).plan(8).backend == "numba_walk"
+    store.save(favouring("numba_bitmask_gemm"), own_profile)
+    assert sk.prepare(WEIGHT).plan(8).backend == "numba_bitmask_gemm"
 
 
 def test_a_damaged_probe_or_one_of_other_prices_is_taken_again(probes, monkeypatch):
@@ -260,8 +265,8 @@ def test_a_real_probe_prices_every_backend(name, patient):
     assert torch.equal(state, torch.get_rng_state())
     assert found.launch >= 0
     assert ("dense" in found.libraries) == (name != "int8")
-    assert ("numba_int8_dense" if name == "int8" else "numba_walk") in found.kernels
-    assert ("numba_march" in found.kernels) == (name == "float16")
+    assert ("numba_int8_dense" if name == "int8" else "numba_bitmask_gemm") in found.kernels
+    assert ("numba_2_4_gemm" in found.kernels) == (name == "float16")
     section = packaged.section(name)
     scaled = rescaled(section, found)
     assert scaled.models.keys() == section.models.keys()

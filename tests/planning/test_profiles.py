@@ -41,7 +41,7 @@ def test_without_a_profile_the_defaults_are_used_and_named():
 
 
 def test_a_stored_profile_decides_at_once(own_profile):
-    for winner in ("torch_csr", "numba_walk"):
+    for winner in ("torch_csr", "numba_bitmask_gemm"):
         store.save(favouring(winner), own_profile)
         assert (plan().backend, plan().seconds) == (winner, 1e-6)
     assert plan().reason.endswith("(calibrated)")
@@ -129,8 +129,8 @@ def test_a_named_profile_is_used_even_with_the_cache_off(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda models: models["numba_walk"].update(revision=0),
-        lambda models: models.pop("numba_walk"),
+        lambda models: models["numba_bitmask_gemm"].update(revision=0),
+        lambda models: models.pop("numba_bitmask_gemm"),
     ],
 )
 def test_a_changed_or_new_backend_falls_back_alone(own_profile, change):
@@ -139,11 +139,11 @@ def test_a_changed_or_new_backend_falls_back_alone(own_profile, change):
         models["numba_retired"] = models["dense"]
 
     own_profile.write_bytes(edited(age))
-    with pytest.warns(SparsekitWarning, match="numba_walk.*sparsekit calibrate") as caught:
+    with pytest.warns(SparsekitWarning, match="numba_bitmask_gemm.*sparsekit calibrate") as caught:
         candidates = sk.explain(WEIGHT, rows=8).to_dict()["plans"][0]["candidates"]
     assert len(caught) == 1
     assert [each["backend"] for each in candidates if each["basis"] != "calibrated"] == [
-        "numba_walk"
+        "numba_bitmask_gemm"
     ]
 
 
@@ -152,7 +152,7 @@ def test_default_prices_are_put_on_a_calibrated_machines_scale():
     slow = dataclasses.replace(usual, control=usual.control * 4)
     call = [
         prices.price(Profile({}, (section,)), "cpu", "float16", 2)
-        .models["numba_walk"]
+        .models["numba_bitmask_gemm"]
         .prices["products"]
         for section in (usual, slow)
     ]
@@ -184,4 +184,6 @@ def test_the_defaults_prefer_our_kernels_to_torch_csr_at_one_row(sparsity):
     large = problem((4096, 4096), sparsity, working_set=1 << 27)
     models = prices.price(None, "cpu", "float32", 2).models
     seconds = {name: models[name].seconds(BACKENDS[name].work(large, 1)) for name in CPU_BACKENDS}
-    assert min(seconds["numba_expand"], seconds["numba_lookup_deep"]) < seconds["torch_csr"]
+    assert (
+        min(seconds["numba_bitmask_gemv"], seconds["numba_lists_gemv_deep"]) < seconds["torch_csr"]
+    )

@@ -5,7 +5,12 @@ from torch import nn
 
 import sparsekit as sk
 
-OPTIONS = {"rows": [2, 40], "backend": "numba_walk", "memory_budget": 0.75, "working_set": 12345}
+OPTIONS = {
+    "rows": [2, 40],
+    "backend": "numba_bitmask_gemm",
+    "memory_budget": 0.75,
+    "working_set": 12345,
+}
 
 
 class OwnLinear(nn.Linear):
@@ -47,7 +52,7 @@ def prepared_weights():
     """One that is pickled as a dense tensor, and one as a sparse tensor."""
     return [
         sk.prepare(weight(16, 24), **OPTIONS),
-        sk.prepare(weight(16, 24).bfloat16(), backend="numba_lookup_deep"),
+        sk.prepare(weight(16, 24).bfloat16(), backend="numba_lists_gemv_deep"),
     ]
 
 
@@ -64,7 +69,7 @@ def stock_convolutions():
 
 
 def rounded_model():
-    model = sk.convert(stock_convolutions(), include="0", backend="numba_walk")
+    model = sk.convert(stock_convolutions(), include="0", backend="numba_bitmask_gemm")
     return sk.convert(model, exclude="0", quantize="int8")
 
 

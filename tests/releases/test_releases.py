@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import sparsekit as sk
+from sparsekit import migrations
 from sparsekit.planning import store
 
 from ..helpers import run_python
@@ -22,6 +23,17 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: fol
 
 def recorded(release, part):
     return json.loads((release / "surface.json").read_text())[part]
+
+
+def stored_sections(release):
+    """Those of its profile, in which every backend that still exists has today's name."""
+    sections = json.loads((release / "profile.json").read_text())["sections"]
+    renamed = [migrations.renamed(each) for each in sections]
+    for old, new in zip(sections, renamed, strict=True):
+        assert list(old["models"].values()) == list(new["models"].values())
+        names = {name for name in new["models"] if name.startswith("numba_")}
+        assert names <= {*sk.backend_names(), "numba_spread", "numba_csr_matmul"}
+    return renamed
 
 
 def assert_same_state(model, expected):
@@ -52,7 +64,7 @@ def test_a_pickled_model_keeps_its_values_classes_and_options(release):
         assert not layer.weight.grad[layer.weight == 0].any()  # keep_pattern
     assert [plan["rows"] for plan in sk.explain(model[0]).to_dict()["plans"]] == [2, 40]
     again = sk.convert(pickle.loads(pickle.dumps(model)))
-    assert [layer.plan(2).backend for layer in (*model, *again)] == ["numba_walk"] * 8
+    assert [layer.plan(2).backend for layer in (*model, *again)] == ["numba_bitmask_gemm"] * 8
     assert_same_state(sk.restore(again), stock)
 
 
@@ -86,12 +98,9 @@ def test_what_came_with_0_2_opens_whole(release):
 
 def test_pickled_results_open(release):
     plan, structure, profile, *reports = pickle.loads((release / "results.pickle").read_bytes())
-    assert (type(plan), plan.backend) == (sk.Plan, "numba_walk")
+    assert (type(plan), plan.backend) == (sk.Plan, "numba_bitmask_gemm")
     assert structure == sk.analyze(subjects.weight(16, 24))
-    assert (
-        profile.to_dict()["sections"]
-        == json.loads((release / "profile.json").read_text())["sections"]
-    )
+    assert profile.to_dict()["sections"] == stored_sections(release)
     assert all("F.linear" in str(each) or "stock" in str(each) for each in reports)
     assert all("numba_walk" in json.dumps(each.to_dict()) for each in reports)
 
@@ -113,7 +122,7 @@ def test_a_profile_is_used_on_the_machine_that_made_it(release, monkeypatch):
     monkeypatch.setattr(store, "this_machine", lambda: document["machine"])
     monkeypatch.setattr(torch, "get_num_threads", lambda: document["sections"][0]["threads"])
     monkeypatch.setenv("SPARSEKIT_PROFILE", str(release / "profile.json"))
-    assert store.current().to_dict()["sections"] == document["sections"]
+    assert store.current().to_dict()["sections"] == stored_sections(release)
     assert sk.prepare(torch.eye(64), backend="dense").plan(1).reason.endswith("(calibrated)")
 
 
@@ -131,6 +140,10 @@ def test_no_name_flag_or_backend_is_gone(release):
     assert set(recorded(release, "attributes")) <= set(surface.attributes())
     assert set(recorded(release, "flags")) <= set(surface.flags())
     for name in recorded(release, "backends"):
+        if name.startswith("numba_") and name not in sk.backend_names():  # as the docs allow
+            with pytest.raises(sk.SparsekitError, match="Did you mean") as error:
+                sk.prepare(torch.eye(4), backend=name)
+            name = re.search(r"mean '(\w+)'", str(error.value))[1]
         try:
             sk.prepare(torch.eye(4), backend=name, quantize="int8" if "int8" in name else None)
         except sk.UnsupportedError as refusal:
@@ -157,3 +170,10 @@ def test_a_folder_loads_with_the_very_same_codes(release, tmp_path):
     codes = {name: old[name] for name in old if name.partition(":")[0] + ":scales" in old}
     assert "lm_head.weight:scales" in codes
     torch.testing.assert_close({name: new[name] for name in codes}, codes, atol=0, rtol=0)
+
+
+def test_a_pickle_that_forced_a_deleted_kernel_gets_its_successor(release):
+    stored = (release / "prepared.pickle").read_bytes()
+    function, (values, options, *rest) = pickle.loads(stored)[0].__reduce__()
+    revived = function(values, options | {"backend": "numba_spread"}, *rest)
+    assert revived.plan(9).backend == "numba_bitmask_gemv"

@@ -25,7 +25,8 @@ def test_inputs():
         SETUP
         + """
         zeros = torch._efficientzerotensor
-        for backend in ("numba_walk", "numba_lookup_64", "dense", "dense_packed", "torch_csr"):
+        for backend in ("numba_bitmask_gemm", "numba_lists_gemv_64",
+                        "dense", "dense_packed", "torch_csr"):
             layer = sk.SparseLinear.from_linear(stock, backend=backend)
             packed = sk.prepare(stock.weight, backend=backend)
             for warm in (False, True):  # the second time, operands like these have a short route
@@ -69,14 +70,14 @@ def test_weights(tmp_path):
             refused(lambda: sk.save(model, {str(tmp_path / "model.safetensors")!r}))
 
         # Freed and filled again, as sharded training does.
-        layer, x = sk.SparseLinear.from_linear(stock, backend="numba_walk"), torch.ones(64)
+        layer, x = sk.SparseLinear.from_linear(stock, backend="numba_bitmask_gemm"), torch.ones(64)
         layer.weight.untyped_storage().resize_(0)
         for use in (lambda m: m(x), lambda m: sk.prepare(m.weight), sk.SparseLinear.from_linear):
             refused(lambda: use(layer))
         layer.weight.untyped_storage().resize_(stock.weight.nbytes)
         layer.weight.copy_(stock.weight)
         torch.testing.assert_close(layer(x), stock(x))
-        assert layer.plan(1).backend == "numba_walk"
+        assert layer.plan(1).backend == "numba_bitmask_gemm"
         layer.weight.untyped_storage().fill_(0)
         assert torch.equal(layer(x), stock.bias)
         layer.weight.untyped_storage().share_memory_()
@@ -90,7 +91,7 @@ def test_operands_with_no_strides_after_ordinary_ones_of_their_shape():
         SETUP
         + """
         import contextlib
-        packed, x = sk.prepare(stock.weight, backend="numba_walk"), torch.ones(4, 64)
+        packed, x = sk.prepare(stock.weight, backend="numba_bitmask_gemm"), torch.ones(4, 64)
         nested = lambda tensor: torch.nested.nested_tensor([tensor])
         for odd in (nested, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr):
             for bias in (None, stock.bias):

@@ -69,7 +69,7 @@ def test_a_weight_that_is_not_finite_is_refused(poison, form):
     [
         (torch.eye(4).double(), {}, sk.UnsupportedError, "the weight is float64"),
         (torch.eye(4).int(), {}, TypeError, "the weight is int32"),
-        (torch.eye(4), {"backend": "numba_walk"}, sk.UnsupportedError, "no int8 form"),
+        (torch.eye(4), {"backend": "numba_bitmask_gemm"}, sk.UnsupportedError, "no int8 form"),
         (torch.eye(4), {"quantize": "int4"}, ValueError, "'int4'; give 'int8' or None"),
         (torch.eye(4), {"quantize": True}, TypeError, "give 'int8' or None"),
         (

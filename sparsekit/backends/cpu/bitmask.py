@@ -58,8 +58,8 @@ class _OnBitmask(NumbaBackend):
         return super().refusal(problem) or too_empty(problem)
 
 
-class Expand(_OnBitmask):
-    name = "numba_expand"
+class BitmaskGemv(_OnBitmask):
+    name = "numba_bitmask_gemv"
     revision = 2
 
     @per_problem
@@ -73,8 +73,8 @@ class Expand(_OnBitmask):
         return {"expansions": 3 * vectors * batches, "products": vectors * rows}
 
 
-class Walk(_OnBitmask, PanelBackend):
-    name = "numba_walk"
+class BitmaskGemm(_OnBitmask, PanelBackend):
+    name = "numba_bitmask_gemm"
     revision = 2
 
     def panel_simd(self, problem: Problem) -> Simd:
@@ -117,4 +117,4 @@ class Walk(_OnBitmask, PanelBackend):
         return past_whole_vectors(rows, lanes, int(problem.structure.density * lanes) - 3)
 
     def for_few_rows(self) -> NumbaBackend:
-        return Expand()
+        return BitmaskGemv()

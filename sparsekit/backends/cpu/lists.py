@@ -106,14 +106,14 @@ class _OnLists(NumbaBackend):
     family: str
 
     def __init__(self, layout: ListsLayout) -> None:
-        self.layout, self.name = layout, f"numba_{self.family}_{layout.label}"
+        self.layout, self.name = layout, f"numba_lists_{self.family}_{layout.label}"
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or (None if self.layout is DEEP else too_empty(problem))
 
 
-class Lookup(_OnLists):
-    family = "lookup"
+class ListsGemv(_OnLists):
+    family = "gemv"
     revision = 3
     added_work: ClassVar = {3: ()}  # words are counted as fewer whole numbers
 
@@ -157,8 +157,8 @@ def _padded(simd: Simd, rows: int, batches: int) -> int:
     )
 
 
-class Interleave(_OnLists, PanelBackend):
-    family = "interleave"
+class ListsGemm(_OnLists, PanelBackend):
+    family = "gemm"
     bundle = 1
     revision = 4
     added_work: ClassVar = {3: (), 4: ()}  # only the panels and the leftover rows differ
@@ -192,7 +192,7 @@ class Interleave(_OnLists, PanelBackend):
         return self.past_whole_panels(problem, rows, most)
 
     def for_few_rows(self) -> NumbaBackend:
-        return Lookup(self.layout)
+        return ListsGemv(self.layout)
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
         if gemv.shares_decoding(simd_for(problem), self.layout is not DEEP):
@@ -200,8 +200,8 @@ class Interleave(_OnLists, PanelBackend):
         return super().leftover_products(problem, leftover)
 
 
-class Tile(_OnLists, PanelBackend):
-    family = "tile"
+class ListsTiled(_OnLists, PanelBackend):
+    family = "tiled"
     revision = 3
     added_work: ClassVar = {2: (), 3: ()}  # only the panels and the leftover rows differ
 
@@ -246,7 +246,7 @@ class Tile(_OnLists, PanelBackend):
         return work
 
 
-class Block(Interleave):
+class ListsBlocked(ListsGemm):
     """The many-row kernel in which rows with the same columns share each load of x.
 
     Packing sorts rows stably, which keeps such rows side by side.

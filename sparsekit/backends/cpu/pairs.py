@@ -50,8 +50,8 @@ class _OnPairs(NumbaBackend):
         return super().refusal(problem) or too_empty(problem)
 
 
-class Pick(_OnPairs):
-    name = "numba_pick"
+class PairsGemv(_OnPairs):
+    name = "numba_2_4_gemv"
     revision = 2
 
     @per_problem
@@ -64,8 +64,8 @@ class Pick(_OnPairs):
         return {"vectors": vectors * batches, "products": products}
 
 
-class March(_OnPairs, PanelBackend):
-    name = "numba_march"
+class PairsGemm(_OnPairs, PanelBackend):
+    name = "numba_2_4_gemm"
     revision = 2
 
     def panel_simd(self, problem: Problem) -> Simd:
@@ -84,11 +84,11 @@ class March(_OnPairs, PanelBackend):
         return self.past_whole_panels(problem, rows, gemm.most_leftover(simd_for(problem)))
 
     def for_few_rows(self) -> NumbaBackend:
-        return Pick()
+        return PairsGemv()
 
 
-class TilePairs(_OnPairs):
-    name = "numba_tile_pairs"
+class PairsTiled(_OnPairs):
+    name = "numba_2_4_tiled"
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or too_few_registers(problem)
@@ -110,4 +110,4 @@ class TilePairs(_OnPairs):
         return past_whole_vectors(rows, simd.lanes, gemm.most_leftover(simd))
 
     def for_few_rows(self) -> NumbaBackend:
-        return Pick()
+        return PairsGemv()

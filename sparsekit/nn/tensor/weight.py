@@ -17,6 +17,7 @@ from ...errors import OperandError
 from ...host import nested, torch_private
 from ...host.concurrency import complete
 from ...host.modes import uncompiled, unwatched
+from ...migrations import renamed
 from ...ops import dispatch
 from ...ops.dispatch import Op
 from ...ops.operands import Described
@@ -370,7 +371,7 @@ def rebuilt(
     checksum: int | None = None,
 ) -> SparseWeight:
     """Unpickle a weight. Released pickles call this, and 0.1.0's have no `watch`."""
-    whole = dataclasses.replace(Options(**options), keep_pattern=use[0])
+    whole = dataclasses.replace(Options(**renamed(options)), keep_pattern=use[0])
     pickling.check_loaded(state, checksum)
     storage = WeightStorage(state, whole, Use(*use), PatternWatch(**watch or {}))
     weight = SparseWeight.over(storage, state)

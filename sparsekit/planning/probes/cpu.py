@@ -60,11 +60,11 @@ LIBRARIES = [
 ]
 KERNELS = [
     Entrant("dense_simd", 0.6, (1, 16, 48)),
-    Entrant("numba_expand", 0.6, (1, 4)),
-    Entrant("numba_walk", 0.6, (48, 192), ("numba_tile",)),
-    Entrant("numba_lookup_128", 0.9, (1, 4), ("numba_lookup",)),
-    Entrant("numba_interleave_128", 0.9, (16, 48, 192), ("numba_interleave", "numba_block")),
-    Entrant("numba_march", 0.5, (48, 192), ("numba_pick",), "2:4"),
+    Entrant("numba_bitmask_gemv", 0.6, (1, 4)),
+    Entrant("numba_bitmask_gemm", 0.6, (48, 192), ("numba_lists_tiled", "numba_2_4_tiled")),
+    Entrant("numba_lists_gemv_128", 0.9, (1, 4), ("numba_lists_gemv",)),
+    Entrant("numba_lists_gemm_128", 0.9, (16, 48, 192), ("numba_lists_gemm", "numba_lists_block")),
+    Entrant("numba_2_4_gemm", 0.5, (48, 192), ("numba_2_4_gemv",), "2:4"),
     Entrant("numba_int8_dense", 0.6, (1, 16, 192)),
     Entrant("numba_int8_bitmask", 0.6, (1, 4, 48)),
     Entrant("numba_int8_windows", 0.9, (1, 16, 192), ("numba_int8_wide",)),

@@ -38,7 +38,7 @@ def edit(path, change):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
-@pytest.mark.parametrize("backend", ["numba_expand", "numba_lookup_64", "torch_csr"])
+@pytest.mark.parametrize("backend", ["numba_bitmask_gemv", "numba_lists_gemv_64", "torch_csr"])
 def test_a_bitmask_is_never_made_dense(dtype, backend, path, monkeypatch):
     stock = pruned_linear(203, 77, dtype=dtype)
     sk.save(stock, path)
@@ -61,7 +61,7 @@ def test_codes_are_not_rounded_again(dtype, path, monkeypatch):
 def test_a_zero_among_the_stored_values_is_no_entry(zero, path):
     sk.save(stock := pruned_linear(bias=False), path)
     edit(path, lambda parts: parts["values"][5].fill_(zero))
-    loaded = sk.load(nn.Linear(24, 20, False), path, backend="numba_expand")
+    loaded = sk.load(nn.Linear(24, 20, False), path, backend="numba_bitmask_gemv")
     assert loaded.weight.backing.planned.structure.nnz == stock.weight.count_nonzero() - 1
 
 

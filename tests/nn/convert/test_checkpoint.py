@@ -64,7 +64,7 @@ def test_a_model_comes_back_equal_and_converted(start, path):
 def test_the_file_does_not_depend_on_the_backend_and_saving_unpacks_nothing(path):
     contents = set()
     model = mlp()
-    for backend in (None, "dense", "torch_csr", "numba_walk"):
+    for backend in (None, "dense", "torch_csr", "numba_bitmask_gemm"):
         sk.save(model if backend is None else sk.convert(model, backend=backend), path)
         contents.add(path.read_bytes())
     assert len(contents) == 1

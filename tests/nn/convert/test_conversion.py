@@ -224,7 +224,7 @@ def test_hooks_attributes_and_gradients_are_kept_and_handles_still_work():
 
 
 def test_converting_again_repacks_what_fell_back_and_touches_nothing_else():
-    model = sk.convert(mlp(), backend="numba_walk")
+    model = sk.convert(mlp(), backend="numba_bitmask_gemm")
     layers, kept = list(model), model[4].weight.backing.planned
     model[0].weight = nn.Parameter(pruned((256, 256), 0.9))
     model[2].weight.data = torch.from_numpy(pruned((256, 256), 0.9).numpy())
@@ -233,7 +233,7 @@ def test_converting_again_repacks_what_fell_back_and_touches_nothing_else():
     assert "Some converted layers run dense for now" in str(sk.explain(model))
     expected = model(X)
     assert list(sk.convert(model)) == layers
-    assert {model[i].plan(1).backend for i in (0, 2, 4)} == {"numba_walk"}
+    assert {model[i].plan(1).backend for i in (0, 2, 4)} == {"numba_bitmask_gemm"}
     assert model[4].weight.backing.planned is kept
     torch.testing.assert_close(model(X), expected)
 
@@ -255,8 +255,8 @@ def test_a_failure_names_the_layer_and_leaves_a_working_model():
     model[0].weight.data = pruned((256, 256), 0.5, "2:4")
     expected = model(X)
     with pytest.raises(sk.UnsupportedError, match=r"^2: .*2:4") as caught:
-        sk.convert(model, backend="numba_pick")
-    assert list(caught.value.reasons) == ["numba_pick"]
+        sk.convert(model, backend="numba_2_4_gemv")
+    assert list(caught.value.reasons) == ["numba_2_4_gemv"]
     assert converted_names(model) == ["0"]
     assert "1 converted" in str(sk.explain(model))
     torch.testing.assert_close(model(X), expected)

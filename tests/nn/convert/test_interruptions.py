@@ -52,7 +52,7 @@ def build(masks=True):
 
 
 def converted(masks=False):
-    return sk.convert(build(masks), backend="numba_walk", keep_pattern=True)
+    return sk.convert(build(masks), backend="numba_bitmask_gemm", keep_pattern=True)
 
 
 def at_each_line(action, change):
@@ -87,8 +87,8 @@ def written_and_called(model):
 
 
 CHANGES = {
-    "convert": (build, lambda model: sk.convert(model, backend="numba_walk")),
-    "convert again": (converted, lambda model: sk.convert(model, backend="numba_expand")),
+    "convert": (build, lambda model: sk.convert(model, backend="numba_bitmask_gemm")),
+    "convert again": (converted, lambda model: sk.convert(model, backend="numba_bitmask_gemv")),
     "restore": (converted, sk.restore),
     "to": (converted, lambda model: model.to("cpu")),
     "a write": (converted, written_and_called),
@@ -142,7 +142,7 @@ def test_ctrl_c_in_load_leaves_the_old_model_or_the_new_one(tmp_path):
     sk.save(other, path := tmp_path / "other.safetensors")
     old, new, seen = build(masks=False)(X), other(X), set()
     runs = interrupted_runs(
-        lambda: build(masks=False), lambda model: sk.load(model, path, backend="numba_walk")
+        lambda: build(masks=False), lambda model: sk.load(model, path, backend="numba_bitmask_gemm")
     )
     for model in runs:
         seen.add(is_new := torch.allclose(model(X), new))

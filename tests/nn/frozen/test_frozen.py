@@ -110,7 +110,7 @@ def test_the_operator_needs_nothing_but_its_arguments(backend):
     layer._flat_data.zero_()
     arguments = x, data, bias, [], description, [19, 36], False
     assert torch.equal(FROZEN_PRODUCT(*arguments), expected)
-    if backend == "numba_walk":
+    if backend == "numba_bitmask_gemm":
         torch.library.opcheck(FROZEN_PRODUCT, arguments)
 
 

@@ -28,7 +28,7 @@ def twins(kind="Linear", **options):
     layer = nn.Linear(16, 16) if kind == "Linear" else Conv1D(16, 16)
     layer.weight.data = pruned((16, 16), 0.7)
     stock = nn.Sequential(layer, nn.Tanh())
-    return stock, sk.convert(copy.deepcopy(stock), backend="numba_walk", **options)
+    return stock, sk.convert(copy.deepcopy(stock), backend="numba_bitmask_gemm", **options)
 
 
 def outcome(model, run, x_needs_grad=True, between=None):
@@ -242,7 +242,7 @@ def test_writing_to_x_matters_only_to_the_weights_gradient():
 
 
 @pytest.mark.parametrize("between", ["in place", "through data", "data ="])
-@pytest.mark.parametrize("backend", ["numba_walk", "dense"])
+@pytest.mark.parametrize("backend", ["numba_bitmask_gemm", "dense"])
 @pytest.mark.parametrize("kind", ["Linear", "Conv1D"])
 def test_under_autocast_no_write_reaches_the_backward_pass(kind, backend, between):
     def run(model, x):

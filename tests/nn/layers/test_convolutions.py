@@ -241,10 +241,10 @@ def test_other_convolutions_are_left_with_a_reason():
             "2:4": nn.Conv2d(8, 8, 3),
         }
     )
-    found = reasons(model, backend="numba_march")
+    found = reasons(model, backend="numba_2_4_gemm")
     assert all(word in found[word] for word in model)
     with pytest.warns(sk.SparsekitWarning, match="no layer was converted"):
-        sk.convert(model, backend="numba_march")
+        sk.convert(model, backend="numba_2_4_gemm")
 
 
 def test_it_is_converted_only_where_it_wins():

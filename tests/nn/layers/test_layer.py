@@ -174,7 +174,7 @@ def saved_and_loaded(layer):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
 )
-@pytest.mark.parametrize("backend", ["dense", "numba_walk"])
+@pytest.mark.parametrize("backend", ["dense", "numba_bitmask_gemm"])
 def test_a_copy_is_equal_and_independent(duplicate, backend):
     linear, x = pruned_linear(), torch.randn(3, 24)
     layer = sk.SparseLinear.from_linear(linear, backend=backend)
@@ -263,7 +263,7 @@ def test_keep_pattern_keeps_zeros_through_adamw(keep_pattern, held):
 def test_a_write_that_a_forced_backend_cannot_take_raises_and_loses_nothing():
     linear = nn.Linear(8, 8)
     linear.weight.data = pruned((8, 8), 0.5, "2:4")
-    layer = sk.SparseLinear.from_linear(linear, backend="numba_pick")
+    layer = sk.SparseLinear.from_linear(linear, backend="numba_2_4_gemv")
     layer.weight.data.fill_(2)
     with pytest.raises(sk.UnsupportedError, match="2:4"):
         layer(torch.ones(8))
@@ -291,10 +291,15 @@ def test_nested_input_gets_right_answers():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
 def test_the_profiler_shows_each_call_under_its_backends_name(mode):
-    layer, x = sk.SparseLinear.from_linear(pruned_linear(), backend="numba_walk"), torch.ones(3, 24)
+    layer, x = (
+        sk.SparseLinear.from_linear(pruned_linear(), backend="numba_bitmask_gemm"),
+        torch.ones(3, 24),
+    )
     with mode():
         layer(x)  # which opens the short route
         with torch.profiler.profile(acc_events=True) as profile:
             layer(x), layer(x)
-    (event,) = (each for each in profile.key_averages() if each.key == "sparsekit::numba_walk")
+    (event,) = (
+        each for each in profile.key_averages() if each.key == "sparsekit::numba_bitmask_gemm"
+    )
     assert (event.count, event.cpu_time_total > 0) == (2, True)

@@ -46,7 +46,7 @@ def train(model, optimizer):
 
 
 def converted(**options):
-    return sk.convert(mlp(0.5, 32)[:1], backend="numba_walk", keep_pattern=True, **options)
+    return sk.convert(mlp(0.5, 32)[:1], backend="numba_bitmask_gemm", keep_pattern=True, **options)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -59,7 +59,7 @@ def test_zeros_stay_through_momentum_and_further_pruning(name):
         train(model, optimizer)
         assert torch.equal(weight == 0, before == 0)
         assert not torch.equal(weight, before)
-    assert model[0].plan(2).backend == "numba_walk"
+    assert model[0].plan(2).backend == "numba_bitmask_gemm"
 
 
 def with_a_plain_weight(model):
@@ -125,7 +125,7 @@ def test_a_compiled_step():
     """A replaced weight is kept alive, so that the hook which warns of those has work to do."""
     model = mlp(0.5, 32)[:1]
     replaced = model[0].weight
-    model = sk.convert(model, backend="numba_walk", keep_pattern=True)
+    model = sk.convert(model, backend="numba_bitmask_gemm", keep_pattern=True)
     assert model[0].weight is not replaced
     optimizer = torch.optim.Adam(model.parameters())
     train(model, optimizer)

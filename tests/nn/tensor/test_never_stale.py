@@ -75,7 +75,7 @@ class Twins(RuleBasedStateMachine):
 
     def twins(self):
         stock = pruned_linear()
-        return stock, sk.SparseLinear.from_linear(stock, backend="numba_walk")
+        return stock, sk.SparseLinear.from_linear(stock, backend="numba_bitmask_gemm")
 
     def input(self, rows):
         return torch.randn(rows, 24)
@@ -109,7 +109,7 @@ class Twins(RuleBasedStateMachine):
             torch.testing.assert_close(ours(x), stock(x), atol=1e-4, rtol=1e-4)
         assert torch.equal(ours.weight, stock.weight)
         if not self.held:  # a dense fallback would pass every comparison
-            assert ours.plan(rows).backend == "numba_walk"
+            assert ours.plan(rows).backend == "numba_bitmask_gemm"
 
     def teardown(self):
         self.call(4, False)
@@ -119,7 +119,7 @@ class ConvolutionTwins(Twins):
     def twins(self):
         stock = nn.Conv2d(4, 20, (2, 3), padding=1)
         stock.weight.data = pruned_like(stock.weight, 0.7)
-        return stock, sk.convert(copy.deepcopy(stock), backend="numba_walk")
+        return stock, sk.convert(copy.deepcopy(stock), backend="numba_bitmask_gemm")
 
     def input(self, rows):
         return torch.randn(rows, 4, 5, 6)
