@@ -107,7 +107,6 @@ class Packing:
         if decision.refusal or not isinstance(decision, LayerPlan):
             return values()
         let_train(weight := decision.parameter(site, self._summary.warned), True)
-        swap.release_pages(given if matrix else values())
         return weight
 
     def _items_of(self, name: str) -> Sequence[Item | None]:

@@ -95,11 +95,11 @@ def install(model: Any, site: Site, weight: SparseWeight, with_values: bool = Tr
 
     complete(commit)
     if weight.backing.planned is not None and site.tied_to is None:
-        release_pages(old)
+        _release_pages(old)
     return model
 
 
-def release_pages(old: Tensor) -> None:
+def _release_pages(old: Tensor) -> None:
     """If a weight that has been packed lies in a mapped file, let its pages leave memory."""
     if is_plain(old) and old.is_cpu and old.is_contiguous() and aliases.is_foreign(old):
         pages.release_mapped_pages(old.data_ptr(), old.nbytes)

@@ -99,13 +99,19 @@ def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windo
         places=np.zeros(0, np.uint16),
         contents=np.zeros(0, np.uint8),
     )
-    runtime.run(pack_windows, [is_wide], csr, Progress(True, csr.offsets.copy()), packed)
+
+    def run(is_counting: bool) -> None:
+        progress = Progress(is_counting, csr.offsets.copy())
+        # An entry's branches take about as long as moving 16 bytes.
+        runtime.run(pack_windows, [is_wide], csr, progress, packed, size=16 * len(csr.values))
+
+    run(is_counting=True)
     count = packed.starts.cumsum(out=packed.starts)[-1]
     size = count * (packed.position_bytes + height * QUAD)
     packed = packed._replace(
         places=np.zeros(count, np.uint16), contents=memory.zeros(size, np.uint8)
     )
-    runtime.run(pack_windows, [is_wide], csr, Progress(False, csr.offsets.copy()), packed)
+    run(is_counting=False)
     return packed
 
 
