@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 from pathlib import Path
@@ -100,7 +99,3 @@ def pytest_runtest_logreport(report):
     """Show a GPU's failure at once, since a fault there can hang or spoil all that follows."""
     if report.failed and torch.cuda.is_available() and "PYTEST_XDIST_WORKER" not in os.environ:
         print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", file=sys.__stderr__, flush=True)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each collection would spend a fifth of a second on the libraries' objects

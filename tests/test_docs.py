@@ -24,6 +24,20 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert names["sk"] is sk
 
 
+@pytest.mark.download
+@pytest.mark.slow
+def test_the_readmes_main_example_runs_in_int8_with_a_small_loss(capsys):
+    """It downloads a model, so its fence says `py`, which `examples` passes over."""
+    example = re.search(r"```py\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)[1]
+    try:
+        exec(example, names := {})
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    assert "speed of the reference" in capsys.readouterr().out
+    assert "int8" in repr(names["model"])
+    assert sk.compare(names["stock"], names["model"], names["batches"][:8]).to_dict()["loss"] < 0.01
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):

@@ -49,6 +49,7 @@ def load_again(model, path, **options):
     ],
     ids=["convert", "from_linear", "load"],
 )
+@pytest.mark.slow
 def test_giving_a_default_changes_that_option_and_no_other(again, name, tmp_path):
     model = sk.convert(mlp(0.8, 32)[:1], **CHOSEN)
     given = {} if name is None else {name: DEFAULTS[name]}

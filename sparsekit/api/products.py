@@ -28,7 +28,9 @@ _NUMPY_FLOATS = np.float16, np.float32, np.float64
 
 
 def matmul(a: Any, b: Any) -> Any:
-    is_planned = type(a) is PlannedWeight and not torch.compiler.is_compiling()
+    is_planned = (
+        type(a) is PlannedWeight and isinstance(b, Tensor) and not torch.compiler.is_compiling()
+    )
     route = routes.find(MATMUL, b, a, None) if is_planned else None
     if route is None or (b.requires_grad and torch.is_grad_enabled()):
         return _by_any_route(a, b)

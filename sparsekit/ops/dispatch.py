@@ -63,7 +63,7 @@ class Op(ABC):
         run: Run | None,
     ) -> Tensor:
         """The product, for autograd. `run` is given if it is known to take these operands."""
-        return _record(x, weight, bias, self, planned, use, run)
+        return recorded(x, weight, bias, self, planned, use, run)
 
     def for_autocast(
         self, x: Tensor, planned: PlannedWeight, dtype: torch.dtype, is_recorded: bool
@@ -195,4 +195,4 @@ class _Product(torch.autograd.Function):
         return *ctx.op.backward(ctx, grad), None, None, None, None
 
 
-_record = torch_private.direct_apply(_Product)
+recorded = torch_private.direct_apply(_Product)

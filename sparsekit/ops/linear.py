@@ -72,19 +72,19 @@ class Linear(Op):
         run: Run | None,
     ) -> Tensor:
         """Save x as `F.linear` does: as a matrix, and as a copy if autocast would have made one."""
-        if not any_requires_grad(weight):  # then x is not saved at all
-            return Op.record(self, x, planned, bias, weight, use, run)
+        # Without a gradient for the weight, x is not saved at all.
+        if (x.ndim == 2 and not self.is_cast) or not any_requires_grad(weight):
+            return dispatch.recorded(x, weight, bias, self, planned, use, run)
         if run is None:
             check("x", x, planned)
         x = x.clone() if self.is_cast else x
         leading, (n_out, n_in) = x.shape[:-1], planned.shape
         if x.ndim == 2 or x.shape[-1:] != (n_in,) or (bias is not None and bias.ndim > 1):
-            return Op.record(self, x, planned, bias, weight, use, run)
-        rows = math.prod(leading)
-        flat = x.reshape(rows, n_in)
-        is_direct = run is not None and run is self._run_for(leading, planned)
+            return dispatch.recorded(x, weight, bias, self, planned, use, run)
+        rows, is_direct = math.prod(leading), run and getattr(run, "func", None) is not _copying
         run = self._run_for((rows,), planned) if is_direct else None
-        return Op.record(self, flat, planned, bias, weight, use, run).view(*leading, n_out)
+        y = dispatch.recorded(x.reshape(rows, n_in), weight, bias, self, planned, use, run)
+        return y.view(*leading, n_out)
 
     def save(
         self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use

@@ -22,6 +22,7 @@ from ..helpers import pruned_linear
         (None, "NoneType.*tensor"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_x_raises_what_nn_linear_does(backend, x, message):
     linear = pruned_linear()
     layer = sk.SparseLinear.from_linear(linear, backend=backend)
@@ -90,6 +91,7 @@ def damaged(kind, **changes):
         ),
     ],
 )
+@pytest.mark.slow
 def test_bad_indices_never_reach_a_kernel(make, message):
     uses = [
         sk.analyze,

@@ -38,6 +38,7 @@ def weight(request):
     return FORMS[request.param](WEIGHT)
 
 
+@pytest.mark.slow
 def test_linear_takes_any_weight(weight):
     x, bias = torch.randn(2, 5, 24), torch.randn(20)
     assert_product(sk.linear(x, weight, bias), x, WEIGHT, bias)
@@ -59,6 +60,7 @@ def test_matmul_returns_the_kind_of_b(weight, shape):
     np.testing.assert_allclose(result, WEIGHT @ b, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_matmul_promotes_as_scipy_does():
     a, b = scipy.sparse.csr_array(np.array([[0, 2], [3, 0]])), np.array([0.5, 0.25])
     b.flags.writeable = False
@@ -99,6 +101,7 @@ def test_a_huge_matrix_runs_in_memory_proportional_to_its_entries():
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.slow
 def test_a_prepared_weight_is_a_snapshot_and_survives_copying(backend):
     weight, x = weight_for(backend, (20, 24)), torch.randn(3, 24)
     source = weight.clone()
@@ -124,6 +127,7 @@ def test_a_raw_weight_is_never_cached_and_pays_for_its_packing():
     assert chosen[1].startswith("numba")
 
 
+@pytest.mark.slow
 def test_gradients_flow_to_x_bias_and_a_raw_weight():
     x, bias, weight = (
         t.double().requires_grad_() for t in (torch.randn(2, 3, 24), torch.randn(20), WEIGHT)

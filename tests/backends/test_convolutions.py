@@ -108,6 +108,7 @@ def test_an_image_is_unfolded_in_parts(memory_format, room, size, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["numba_bitmask_gemm", "numba_lists_gemm_64"])
+@pytest.mark.slow
 def test_a_nan_reaches_only_the_positions_that_see_it(backend):
     stock = convolution(backend, 8, 16, kernel_size=3, padding=1)
     x = small_integers((2, 8, 6, 6))

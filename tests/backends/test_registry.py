@@ -26,6 +26,7 @@ def test_work_is_finite_and_not_negative(name, shape, sparsity):
 
 
 @pytest.mark.parametrize("name", sk.backend_names())
+@pytest.mark.slow
 def test_counted_work_changes_only_with_the_revision(name):
     backend = BACKENDS[name]
     recorded = counted_work.recorded().get(name, {}).get(str(backend.revision))

@@ -16,6 +16,7 @@ from ..helpers import CPU_BACKENDS, INT8_BACKENDS
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_it_measures_stores_and_is_then_used(own_profile, brief):
     state, threads = torch.get_rng_state(), torch.get_num_threads()
     profile = sk.calibrate(effort="quick", dtypes=torch.float32, threads=[1, threads])
@@ -28,6 +29,7 @@ def test_it_measures_stores_and_is_then_used(own_profile, brief):
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_it_creates_the_profile_that_the_environment_names(tmp_path, monkeypatch, brief):
     monkeypatch.setenv("SPARSEKIT_PROFILE", str(tmp_path / "new" / "fleet.json"))
     assert sk.calibrate(effort="quick", dtypes="float32") == store.current()

@@ -52,6 +52,7 @@ def test_a_file_is_explained_as_its_model_is(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
+@pytest.mark.slow
 def test_a_hugging_face_folder_has_the_layers_that_its_model_has(name, tmp_path):
     pytest.importorskip("transformers")
     from ..nn.layers.test_transformers import twins
@@ -84,6 +85,7 @@ def test_what_is_a_linear_layer_is_told_from_its_name(explain, tmp_path, name, i
     assert (len(facts["layers"]), len(facts["left_out"])) == (is_linear, not is_linear)
 
 
+@pytest.mark.slow
 def test_the_code_that_a_report_gives_runs(tmp_path):
     pytest.importorskip("transformers")
     from ..nn.layers.test_transformers import twins
@@ -137,6 +139,7 @@ CROWDED[0] = 1
         ({"a.weight": pruned((512, 512), 0.5, "2:4")}, None),
     ],
 )
+@pytest.mark.slow
 def test_the_usual_mistakes_are_spotted(explain, tensors, note):
     notes = explain(tensors, "--json")["notes"]
     assert [note in each for each in notes] == [True] if note else notes == []
@@ -178,6 +181,7 @@ def test_measuring_times_like_layers_once(explain, monkeypatch, line):
     assert (races, facts["totals"][0]["speedup"]) == ([3], 3.0)
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_report_in_errors_and_in_the_plot(explain, command, tmp_path):
     pytest.importorskip("matplotlib")
     state = {f"{HOSTILE}.weight": CROWDED, "b.weight": FULL}

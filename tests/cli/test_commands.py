@@ -18,6 +18,7 @@ from ..helpers import NUMBA
 
 
 @pytest.mark.parametrize("seconds", [1e9, 0])
+@pytest.mark.slow
 def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
     monkeypatch.setattr(layer, "SECONDS", seconds)
     status, out, _ = command("bench --shape 512x512 --sparsity 0.9 --rows 1 40 --json")
@@ -38,6 +39,7 @@ def test_bench_checks_and_times_every_backend(command, monkeypatch, seconds):
             assert each["speedup_over_best_dense"] == pytest.approx(best / each["seconds"])
 
 
+@pytest.mark.slow
 def test_bench_says_when_there_are_no_zeros(command):
     line = "bench --shape 256x256 --sparsity 0 --rows 64"
     brief, (status, out, _) = command(line)[1], command(f"{line} --verbose")
@@ -60,6 +62,7 @@ def test_bench_reports_a_wrong_result_and_fails(command, monkeypatch):
     assert [line.split()[0] for line in lines if "WRONG" in line] == ["torch_csr"]
 
 
+@pytest.mark.slow
 def test_bench_takes_files(command, tmp_path):
     (tmp_path / "a.smtx").write_text("2, 4, 1\n0 1 1\n3\n")
     save_file({"w\x1b[2J": torch.eye(8)}, tmp_path / "a.safetensors")
@@ -100,6 +103,7 @@ def test_bad_usage_exits_2_with_one_message(command, line, message):
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profile):
     assert "default prices" in command("info")[1]
     status, out, _ = command("calibrate --quick --dtype float32")
@@ -117,6 +121,7 @@ def test_calibrate_shows_the_crossovers_and_info_the_profile(command, own_profil
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_calibrate_to_a_file_with_a_plot(command, own_profile, tmp_path):
     pytest.importorskip("matplotlib")
     status, out, _ = command(

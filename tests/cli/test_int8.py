@@ -27,6 +27,7 @@ def gpt2(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("flag", ["", "--quantize int8"])
+@pytest.mark.slow
 def test_bench_times_dense_int8_beside_the_choice(command, flag, dtype):
     line = f"bench --shape 64x64 --sparsity 0.7 --rows 3 --dtype {dtype} {flag}"
     status, out, _ = command(line)

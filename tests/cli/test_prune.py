@@ -62,6 +62,7 @@ def prune(command, tmp_path, monkeypatch):
     ("name", "measure"),
     [("llama", "kl_divergence"), ("t5", "kl_divergence"), ("encoder", "cosine")],
 )
+@pytest.mark.slow
 def test_one_sparsity_is_measured_and_written_with_its_tokenizer(prune, name, measure):
     facts = prune("out --sparsity 0.5 --quantize int8 --json", name)
     losses = {each["name"]: each["loss"] for each in facts["variants"]}
@@ -76,6 +77,7 @@ def test_one_sparsity_is_measured_and_written_with_its_tokenizer(prune, name, me
     assert transformers.AutoTokenizer.from_pretrained("out")("w1").input_ids == [2, 6, 3]
 
 
+@pytest.mark.slow
 def test_it_writes_the_fastest_within_the_limit(prune):
     line, seconds = "--sparsity 0.3 0.6 0.9 --json", [9, 8, 7, 6, 5, 4]
     facts = prune(line, seconds=seconds)
@@ -86,6 +88,7 @@ def test_it_writes_the_fastest_within_the_limit(prune):
     assert sk.analyze(weight).sparsity == pytest.approx(0.6, abs=0.001)
 
 
+@pytest.mark.slow
 def test_it_says_plainly_when_not_to_prune(prune):
     out = prune("out --sparsity 0.5 --max-loss 100", seconds=[9, 8, 3, 6])
     assert "Do not prune: the fastest within a loss of 100 is dense int8, with 3.00x" in out
@@ -96,12 +99,14 @@ def test_it_says_plainly_when_not_to_prune(prune):
     assert "Not pruning is better here: dense int8 is faster" in prune("--sparsity 2:4")
 
 
+@pytest.mark.slow
 def test_a_gain_within_the_timings_noise_buys_no_loss(prune):
     line = "--sparsity 0.5 --max-loss 100 --json"
     assert prune(line, seconds=[9, 8, 3.1, 3])["chosen"] == "dense int8"
     assert prune(line, seconds=[9, 8, 3.3, 3])["chosen"] == "50% zeros"
 
 
+@pytest.mark.slow
 def test_a_pipeline_serves_what_it_wrote(prune):
     prune("out --sparsity 0.5 --quantize int8", "gpt2")
     pipeline = transformers.pipeline("text-generation", sk.from_pretrained("out"), tokenizer="out")
@@ -109,6 +114,7 @@ def test_a_pipeline_serves_what_it_wrote(prune):
     assert len(result["generated_token_ids"]) >= 2 + 3
 
 
+@pytest.mark.slow
 def test_the_files_of_sentence_transformers_go_along(prune, tmp_path):
     prune("--sparsity 0.5", "encoder")
     modules = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}, {"path": "3_Normalize"}]
@@ -137,6 +143,7 @@ def test_it_prunes_by_one_half_and_judges_on_the_other():
     )
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_unasked(prune, tmp_path, monkeypatch):
     prune("out --sparsity 0.5")
     (tmp_path / "out" / "notes.txt").write_text("mine")
@@ -155,6 +162,7 @@ def test_nothing_is_overwritten_unasked(prune, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
+@pytest.mark.slow
 def test_a_plot_is_drawn_once(prune, tmp_path):
     prune("--sparsity 0.5 --max-loss 1 --plot")
     assert (tmp_path / "tradeoff.png").read_bytes().startswith(b"\x89PNG")
@@ -192,6 +200,7 @@ def test_a_model_that_takes_no_text_or_has_no_tokenizer_is_refused(prune, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["reranker", "classifier"])
+@pytest.mark.slow
 def test_scores_are_judged_by_their_ranks_too(prune, name):
     facts = prune("out --sparsity 0.9 --max-loss 0.01 --json", name, seconds=[9, 8, 7, 1])
     pruned = facts["variants"][-1]
@@ -201,6 +210,7 @@ def test_scores_are_judged_by_their_ranks_too(prune, name):
     assert "1 - rank corr." in prune("--sparsity 0.9", name)
 
 
+@pytest.mark.slow
 def test_a_model_whose_output_never_varies_is_not_written(prune, tmp_path):
     prune("--sparsity 0.5", "classifier")
     model = transformers.BertForSequenceClassification.from_pretrained("classifier")
@@ -212,6 +222,7 @@ def test_a_model_whose_output_never_varies_is_not_written(prune, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_pairs_are_split_by_query_and_each_query_is_judged_by_itself(prune, tmp_path):
     choose = random.Random(0).choices
     lines = [f"w{q}\t{' '.join(choose(WORDS[20:], k=5 + i))}" for i in range(10) for q in range(6)]

@@ -127,6 +127,7 @@ def test_the_reason_names_the_options_with_which_zeros_would_pay(described):
     assert "would pay" not in plans(estimator((14336, 4096), 0.1), (1,))[0].reason
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_left_says_what_would_make_it_pay(described):
     model = nn.Sequential(nn.Linear(4096, 4096, dtype=torch.bfloat16))
     model[0].weight.data = synthetic.pruned((4096, 4096), 0.7).bfloat16()
@@ -183,6 +184,7 @@ def probing(monkeypatch, tmp_path):
     monkeypatch.delenv("SPARSEKIT_NO_PROBE")
 
 
+@pytest.mark.slow
 def test_a_probe_scales_the_prices_to_another_card_once(described, probing, monkeypatch, caplog):
     """The other card takes three times as long, and its host half as long."""
     models, asked = packaged.gpu_section(H100.label, "bfloat16").models, []

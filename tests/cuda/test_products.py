@@ -49,6 +49,7 @@ def two_of_four(shape, dtype, device, thinned=0.2):
 
 
 @given(data=st.data())
+@pytest.mark.slow
 def test_matches_float64(backend, dtype, device, data):
     mask = data.draw(masks("numba_2_4_gemv" if backend in SEMI_STRUCTURED else backend))
     if mask.numel() == 0 and backend != "dense":

@@ -71,6 +71,7 @@ def mutated(content, generator):
 
 @pytest.mark.filterwarnings("ignore:(Left out|Only .* is read)")
 @pytest.mark.parametrize("name", SEEDS)
+@pytest.mark.slow
 def test_mutated_files(name, tmp_path):
     if name == "legacy.pt" and not READS_OLD_FORMAT:
         pytest.skip("this torch refuses the format")

@@ -52,6 +52,7 @@ def test_a_bad_smtx_names_the_file_and_the_cause(tmp_path, content, cause):
         read_matrix(tmp_path / "bad.smtx")
 
 
+@pytest.mark.slow
 def test_every_dlmc_pattern_reads_and_multiplies(shared):
     paths = sorted((shared / "matrices" / "dlmc").glob("*.smtx"))
     assert paths

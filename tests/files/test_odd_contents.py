@@ -233,6 +233,7 @@ def lines_run(function):
     return count
 
 
+@pytest.mark.slow
 def test_work_is_linear_in_the_layers_with_masks_and_ties(tmp_path):
     def work(count):
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3 * count)))

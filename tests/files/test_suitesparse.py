@@ -76,6 +76,7 @@ def test_any_other_tar_file_is_to_be_unpacked(members, tmp_path):
         ({"a": MATRIX, "b": np.eye(2)}, {"a": VALUES, "b": [[1, 0], [0, 1]]}),
     ],
 )
+@pytest.mark.slow
 def test_matlab(variables, expected, tmp_path):
     scipy.io.savemat(tmp_path / "west.mat", variables)
     assert read(tmp_path / "west.mat") == expected
@@ -87,6 +88,7 @@ def test_a_number_is_no_matrix(tmp_path):
         read(tmp_path / "a.mat")
 
 
+@pytest.mark.slow
 def test_a_matlab_file_that_would_crash_scipy_is_an_error(tmp_path):
     scipy.io.savemat(path := tmp_path / "a.mat", {"a": np.ones((1, 1))})
     content = path.read_bytes()

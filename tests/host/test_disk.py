@@ -74,12 +74,14 @@ def test_our_own_file_is_private_whatever_it_replaces(tmp_path):
     assert [(p.read_text(), p.stat().st_mode & 0o077) for p in files(tmp_path)] == [("new", 0)]
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_only_time(tmp_path):
     full = "        import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     run_python(full + COMPILE, SPARSEKIT_CACHE_DIR=tmp_path, PYTHONDONTWRITEBYTECODE=1)
     assert files(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_no_home_folder_and_a_read_only_one_cost_only_time():
     homeless = """
         import os, pwd
@@ -95,6 +97,7 @@ def test_no_home_folder_and_a_read_only_one_cost_only_time():
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
 def test_a_profile_that_cannot_be_stored_is_still_returned(brief, own_profile, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -120,6 +123,7 @@ def test_a_file_that_others_could_have_written_is_not_trusted(tmp_path, monkeypa
         disk.read_trusted(path)
 
 
+@pytest.mark.slow
 def test_the_cache_command_touches_only_our_own_files(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SPARSEKIT_CACHE_DIR", str(tmp_path))
     run_python(COMPILE)

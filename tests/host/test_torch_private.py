@@ -39,6 +39,7 @@ def defined_names():
             yield ast.unparse(node).removeprefix("self.")
 
 
+@pytest.mark.slow
 def test_no_other_module_uses_a_private_name_that_the_self_check_does_not_know():
     checked = {name for names in torch_private.ATTRIBUTES.values() for name in names}
     allowed, found = checked | set(defined_names()) | NAMED_TUPLE | OTHER_LIBRARIES, []

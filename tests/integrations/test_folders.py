@@ -24,6 +24,7 @@ pytestmark = [
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.slow
 def test_a_converted_model_comes_back_as_it_was(name, quantize, tmp_path):
     ours = twins(name, quantize=quantize)[1].train()
     if ours.can_generate():
@@ -47,6 +48,7 @@ INPUTS = {
 
 @pytest.mark.filterwarnings("ignore:most of the pruned weights")
 @pytest.mark.parametrize("name", ["falcon", "vit", "mixtral", "gpt2", "resnet", "whisper"])
+@pytest.mark.slow
 def test_an_ordinary_checkpoint_is_renamed_as_transformers_would(name, tmp_path):
     model = prune(tiny(name), 0.9)
     model.save_pretrained(tmp_path, max_shard_size="200kB")
@@ -223,6 +225,7 @@ def test_a_weight_that_is_made_up_is_an_error_only_if_the_output_depends_on_it(t
         sk.from_pretrained(tmp_path, transformers.BertForNextSentencePrediction)
 
 
+@pytest.mark.slow
 def test_a_wider_tensor_keeps_its_dtype_unless_another_is_asked_for(tmp_path):
     model = twins("llama")[0].bfloat16()
     model.lm_head.float().weight.data += 1e-4
@@ -249,6 +252,7 @@ def with_adapter(model):
     ],
     ids=["adapter", "head", "layer", "config", "generation"],
 )
+@pytest.mark.slow
 def test_a_model_that_would_not_load_is_refused_and_the_earlier_save_is_kept(spoil, tmp_path):
     sk.save_pretrained(model := twins("llama")[0], tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -20,6 +20,7 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("depth", [32, 48, 64, 96, 128])
+@pytest.mark.slow
 def test_a_dense_weight_is_packed_as_its_entries_are(depth, dtype, view):
     for shape in [(1, 1), (3, 8), (37, 53), (33, 200), (1024, 640)]:
         for share in (0, 0.5, 0.999):

@@ -92,6 +92,7 @@ def test_numba_neither_optimises_a_kernel_nor_makes_machine_code_of_it(monkeypat
     assert str(module).count("alloca") > 50  # each `Variable` is still in memory
 
 
+@pytest.mark.slow
 def test_only_a_cold_start_compiles_and_it_says_so_once(tmp_path):
     code = """
         import torch, sparsekit as sk

@@ -32,6 +32,7 @@ def leaf(*shape):
 
 @pytest.mark.parametrize("form", [sk.prepare, as_torch, scipy.sparse.csc_array])
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.slow
 def test_of_the_dense_operand(name, form):
     (product, shape), a = PRODUCTS[name], form(A)
     assert gradcheck(lambda b: product(a, b), leaf(*shape), check_forward_ad=True)
@@ -39,6 +40,7 @@ def test_of_the_dense_operand(name, form):
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.slow
 def test_of_the_values(name):
     (product, shape), packed = PRODUCTS[name], sk.prepare(A)
 
@@ -135,6 +137,7 @@ def doublings():
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile's, at a graph break
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", ["prepared", "revalued", "scipy", "torch"])
+@pytest.mark.slow
 def test_a_huge_matrix_stays_sparse(doublings, form, way):
     a = doublings[form]
     assert (WAYS[way](lambda b: sk.matmul(a, b), torch.ones(SIZE, 2)) == 2).all()

@@ -76,6 +76,7 @@ def test_indices_of_64_bits(columns):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("columns", [1, 20])
+@pytest.mark.slow
 def test_sums_are_rounded_once(dtype, columns):
     a, b = EXAMPLES["one row has most"](), integers(60_000, columns)
     exact, tensor = torch.from_numpy(a @ b).to(dtype), as_torch(a).to(dtype)

@@ -167,6 +167,7 @@ def test_a_matrix_too_wide_for_any_sparse_layout_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.slow
 def test_first_uses_inside_a_compiled_function():
     packed, values, b = sk.prepare(A), torch.tensor(A.data), torch.ones(30)
     function = torch.compile(

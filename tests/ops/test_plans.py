@@ -121,6 +121,7 @@ def hurried(monkeypatch):
 
 @pytest.mark.usefixtures("hurried")
 @pytest.mark.parametrize(("dtype", "peers"), [("float64", 2), ("bfloat16", 1)])
+@pytest.mark.slow
 def test_bench_runs_a_huge_matrix(graph_file, capsys, dtype, peers):
     assert main(["bench", str(graph_file), "--rows", "1", "3", "--dtype", dtype, "--json"]) == 0
     facts = json.loads(capsys.readouterr().out)

@@ -114,6 +114,7 @@ def test_prices_from_one_host_serve_every_kind_of_cpu(copy_of_walk, monkeypatch,
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_every_kind_of_cpu_has_a_price_for_all_of_todays_work(name, monkeypatch):
     monkeypatch.setattr(packaged, "own_file", lambda: packaged.FOLDER / f"{name}.json")
     for asked in counted_work.problems(counted_work.CPUS[FILES[name]]):

@@ -108,6 +108,7 @@ GLUES = {
 
 @pytest.mark.parametrize("name", GLUES)
 @pytest.mark.filterwarnings("ignore:.*always zero")
+@pytest.mark.slow
 def test_replays_prune_as_whole_passes_do_or_are_not_used(name, chosen, monkeypatch):
     model = Stack(glue=GLUES[name][0])
     expected = by_whole_passes(model, DATA, monkeypatch)
@@ -118,6 +119,7 @@ def test_replays_prune_as_whole_passes_do_or_are_not_used(name, chosen, monkeypa
 
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*zero")
+@pytest.mark.slow
 def test_hugging_face_models_are_replayed(name, chosen, monkeypatch):
     from ..nn.layers.test_transformers import MODELS, transformers
 
@@ -130,6 +132,7 @@ def test_hugging_face_models_are_replayed(name, chosen, monkeypatch):
 
 @pytest.mark.parametrize("make", [Stack, network])
 @pytest.mark.filterwarnings("ignore:.*always zero")
+@pytest.mark.slow
 def test_neither_a_layer_s_calls_nor_what_is_kept_grows_with_the_depth(make, monkeypatch):
     keep, most = replay.Replay._keep, []
 
@@ -204,6 +207,7 @@ BATCHES = {
     ("arrangement", "form"),
     [*((each, "keyword") for each in ARRANGEMENTS), *(("as it is", each) for each in BATCHES)],
 )
+@pytest.mark.slow
 def test_padding_is_ignored(arrangement, form):
     layers = nn.Conv1d(32, 32, 1) if arrangement == "channels first" else network()
     x, arrange = torch.cat(DATA).view(4, 100, 32), ARRANGEMENTS[arrangement]

@@ -41,6 +41,7 @@ DATA = [correlated(100, seed) for seed in range(4)]
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("sparsity", [0.25, 0.875, "2:4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.slow
 def test_it_leaves_the_same_ordinary_tensors_with_exactly_those_zeros(method, sparsity, dtype):
     model = network().to(dtype)
     before, twin, drawn = list(model.parameters()), copy.deepcopy(model), torch.get_rng_state()
@@ -134,6 +135,7 @@ def test_embeddings_and_tied_and_output_layers_must_be_named():
 
 @pytest.mark.parametrize("name", ["llama", "bert", "gpt2", "t5"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.slow
 def test_hugging_face_models_need_nothing_more(name):
     from ..nn.layers.test_transformers import MODELS, transformers
 

@@ -128,6 +128,7 @@ def tiny(name):
 @pytest.mark.parametrize(
     "name", ["falcon", "vit", "mixtral", "gpt2", "resnet", "convnext", "whisper"]
 )
+@pytest.mark.slow
 def test_a_folder_and_its_model_agree(name, quantize, tmp_path):
     model = tiny(name)
     for weight in model.parameters():

@@ -80,6 +80,7 @@ def test_it_rounds_by_its_own_rule_and_would_not_round_alike_twice():
 
 
 @pytest.mark.parametrize("journey", JOURNEYS)
+@pytest.mark.slow
 def test_a_model_keeps_its_very_codes_and_scales(journey, tmp_path):
     model = sk.convert(stock(), quantize="toy")
     before, y = codes(model), model(X)
@@ -99,6 +100,7 @@ def test_a_prepared_weight_keeps_them_in_any_layout(backend):
     torch.testing.assert_close(packed @ torch.eye(40), packed.to_dense())
 
 
+@pytest.mark.slow
 def test_it_is_written_to_explained_compiled_and_restored():
     model = sk.convert(stock(), quantize="toy")
     model[2].weight.data = values = torch.randn(40, 20)

@@ -64,6 +64,7 @@ def test_inductor_compiles_thirty_layers_once_whatever_is_written(products, capl
 
 
 @pytest.mark.parametrize("keep_pattern", [False, True])
+@pytest.mark.slow
 def test_compiled_gradients_equal_nn_linears(keep_pattern, products):
     (stock, ours), x = twins(keep_pattern=keep_pattern), X.clone().requires_grad_()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -80,6 +81,7 @@ def test_compiled_gradients_equal_nn_linears(keep_pattern, products):
 
 
 @pytest.mark.filterwarnings("ignore:a write has left a layer dense")
+@pytest.mark.slow
 def test_a_compiled_model_follows_autocast_a_loan_a_plain_weight_and_to():
     stock, ours = twins()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
@@ -109,6 +111,7 @@ def test_compiled_code_may_read_the_weight(read):
     torch.testing.assert_close(compiled(ours, X), read(stock, X))
 
 
+@pytest.mark.slow
 def test_compiled_forward_mode_derivatives():
     stock, ours = twins()
     compiled = torch.compile(lambda x: torch.func.jvp(ours, (x,), (x,)), backend="aot_eager")
@@ -132,6 +135,7 @@ def assign_data(weight):
     ],
 )
 @pytest.mark.filterwarnings("ignore:a write has left a layer dense")
+@pytest.mark.slow
 def test_a_write_in_compiled_code_is_not_lost(write):
     def step(layer):
         write(layer.weight)

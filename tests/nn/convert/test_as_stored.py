@@ -48,6 +48,7 @@ def test_a_bitmask_is_never_made_dense(dtype, backend, path, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.slow
 def test_codes_are_not_rounded_again(dtype, path, monkeypatch):
     model = varied(dtype)
     model[0].weight.data[3] = 0

@@ -54,6 +54,7 @@ def with_weight(weight):
         (with_weight(torch.Tensor.to_sparse), "sparse_coo"),
     ],
 )
+@pytest.mark.slow
 def test_a_layer_that_is_not_safe_stays_the_same_object_with_a_reason(make, why):
     model = mlp()
     model[2] = odd = make(model[2])

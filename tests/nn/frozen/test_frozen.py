@@ -76,6 +76,7 @@ def traced(model, *args, **kwargs):
 
 @pytest.mark.parametrize("is_converted", [False, True])
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.slow
 def test_it_works_in_place_and_gives_the_converted_answers(is_converted, quantize):
     model = mlp(0.8, 32)
     converted = sk.convert(copy.deepcopy(model), backend="numba", quantize=quantize)
@@ -127,6 +128,7 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize(
     "copied", [copy.deepcopy, saved_and_loaded, lambda m: pickle.loads(pickle.dumps(m))]
 )
+@pytest.mark.slow
 def test_a_copy_is_frozen_too_and_restores_to_a_trainable_model(copied, quantize):
     stock = mlp(0.8, 32).append(nn.LayerNorm(32))
     stock[2].requires_grad_(False)
@@ -274,6 +276,7 @@ def test_inductor_compiles_it_for_any_row_count_and_nothing_is_kept_afterwards()
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.slow
 def test_convolutions(make, shape, backend):
     stock, x = nn.Sequential(make()), torch.randn(shape)
     stock[0].weight.data.copy_(pruned_like(stock[0].weight, 0.7))

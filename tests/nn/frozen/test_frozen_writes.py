@@ -45,6 +45,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("backend", ["numba", "dense"])
+@pytest.mark.slow
 def test_a_write_is_an_error_and_changes_nothing(write, mode, backend):
     stock, ours = twins(backend=backend)
     with mode(), pytest.raises(RuntimeError, match=FROZEN):
@@ -83,6 +84,7 @@ def test_its_state_makes_a_stock_model_that_trains(assign):
     assert {type(each) for each in state.values()} == {torch.Tensor}
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_never_ignores_another_weight():
     layer = twins()[1][0]
     call = torch.compile(torch.func.functional_call, backend="aot_eager")

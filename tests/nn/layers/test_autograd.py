@@ -80,6 +80,7 @@ BETWEEN = {
 @pytest.mark.parametrize("x_needs_grad", [True, False])
 @pytest.mark.parametrize("kind", ["Linear", "Conv1D"])
 @pytest.mark.parametrize("compiler", [None, "eager", "aot_eager"])
+@pytest.mark.slow
 def test_a_change_between_the_passes(compiler, kind, x_needs_grad, between):
     found = []
     for model in twins(kind):
@@ -186,6 +187,7 @@ def subjects(name):
 @pytest.mark.parametrize(
     ("first", "second"), [(m, "none") for m in MODES] + [("none", m) for m in list(MODES)[1:]]
 )
+@pytest.mark.slow
 def test_checkpointing_whatever_mode_either_pass_runs_in(subject, reentrant, first, second):
     found = []
     for function, parameters in subjects(subject):

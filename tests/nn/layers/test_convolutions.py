@@ -168,6 +168,7 @@ def test_it_compiles_whole_and_sees_writes(
     assert [name[:5] for name in products] == ["numba"] * 6
 
 
+@pytest.mark.slow
 def test_it_exports():
     stock, ours = twins()
     program = torch.export.export(ours.requires_grad_(False), (X,))
@@ -261,6 +262,7 @@ def test_a_first_layer_is_not_rounded():
     assert converted_names(sk.convert(model, quantize="int8")) == ["1"]
 
 
+@pytest.mark.slow
 def test_a_mask_is_folded_in_and_candidates_are_timed():
     model = nn.Sequential(nn.Conv2d(32, 32, 3, stride=2), nn.Flatten(2), nn.Conv1d(32, 32, 4))
     for layer in model[::2]:

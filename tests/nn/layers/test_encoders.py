@@ -34,6 +34,7 @@ def encoder(depth=2, **settings):
 
 @pytest.mark.parametrize("settings", [{}, {"depth": 1}, {"enable_nested_tensor": False}], ids=str)
 @pytest.mark.parametrize("change", [sk.convert, sk.freeze])
+@pytest.mark.slow
 def test_the_outputs_are_stock_s_whether_or_not_it_would_nest(change, settings):
     stock = encoder(**settings)
     ours = change(change(copy.deepcopy(stock), backend="numba"))

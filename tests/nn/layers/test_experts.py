@@ -52,6 +52,7 @@ KINDS = pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
 
 @KINDS
 @pytest.mark.parametrize("change", [sk.convert, sk.freeze])
+@pytest.mark.slow
 def test_each_expert_is_a_layer_until_it_is_restored(kind, change):
     stock = mixture(kind)
     ours = change(copy.deepcopy(stock), backend="numba", **ONLY)
@@ -133,6 +134,7 @@ def test_load_state_dict_takes_stock_names_and_a_write_to_a_copy_is_refused():
         experts_of(sk.freeze(ours, **ONLY)).load_state_dict(experts_of(other).state_dict())
 
 
+@pytest.mark.slow
 def test_experts_that_are_left_stay_the_very_parameters():
     model = mixture()
     before = list(model.parameters())
@@ -145,6 +147,7 @@ def test_experts_that_are_left_stay_the_very_parameters():
 
 @KINDS
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.slow
 def test_every_way_of_saving_them_loads(kind, quantize, tmp_path):
     ours, path = (
         sk.convert(mixture(kind), backend="numba", quantize=quantize),
@@ -170,6 +173,7 @@ def test_every_way_of_saving_them_loads(kind, quantize, tmp_path):
 
 
 @KINDS
+@pytest.mark.slow
 def test_they_load_from_and_into_the_fused_form(kind, tmp_path):
     stock, path = mixture(kind), tmp_path / "a.safetensors"
     sk.save(stock, path)
@@ -189,6 +193,7 @@ def test_an_example_that_misses_an_expert_does_not_leave_it():
     assert len(converted_names(model)) == 2 * 2 * 16
 
 
+@pytest.mark.slow
 def test_explain_counts_the_experts_that_a_token_uses():
     few, many = (sk.explain(mixture(experts=n), rows=1, backend="dense").to_dict() for n in (4, 32))
     assert many["totals"][0]["seconds"] == pytest.approx(few["totals"][0]["seconds"], rel=0.2)
@@ -198,6 +203,7 @@ def test_explain_counts_the_experts_that_a_token_uses():
 
 @KINDS
 @pytest.mark.filterwarnings("ignore:.*(always zero|fewer rows)")
+@pytest.mark.slow
 def test_pruning_uses_each_expert_s_own_tokens_and_no_padding(kind):
     dense, ids = mixture(kind, sparsity=0), torch.randint(3, 20, (32, 24))
     padded = {"input_ids": nn.functional.pad(ids, (0, 8))}
@@ -258,6 +264,7 @@ def test_an_expert_with_no_token_has_a_gradient_of_zeros():
         ({"target_modules": r".*\.q_proj"}, True),
     ],
 )
+@pytest.mark.slow
 def test_an_adapter_reaches_the_experts(targets, keeps_experts, tmp_path):
     peft = pytest.importorskip("peft")
     ours = sk.convert(copy.deepcopy(stock := mixture()), backend="numba")

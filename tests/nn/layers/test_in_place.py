@@ -48,6 +48,7 @@ def assert_fresh(model, backends=OURS):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.slow
 def test_a_tied_layer_stays_tied_and_runs_on_our_kernel(dtype):
     model = tied_model(dtype)
     table, stock = model[0].weight, repr(model)

@@ -27,6 +27,7 @@ def is_packed(layer):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.slow
 def test_it_computes_what_the_linear_does(dtype, bias, mode):
     linear = pruned_linear(200, 300, bias, 0.9, dtype)
     with mode():
@@ -195,6 +196,7 @@ def test_state_dict_holds_plain_tensors():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
 def test_to_converts_the_weight_in_place(dtype):
     linear, layer = twins()
     parameter, x = layer.weight, torch.randn(3, 24).to(dtype)

@@ -38,6 +38,7 @@ def sampling(request, monkeypatch):
 @pytest.mark.usefixtures("sampling")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [1, 37, 700])
+@pytest.mark.slow
 def test_gradients_are_exact(rows, dtype):
     weight = (weight_for("", (130, 200), 0.9) != 0) * small_integers((130, 200), dtype)
     layer = layer_of(weight, keep_pattern=True)
@@ -73,6 +74,7 @@ def train(layer, optimizer, x, steps, mask=None):
 
 
 @pytest.mark.parametrize("backend", [*NUMBA, "torch_csr"])
+@pytest.mark.slow
 def test_steps_follow_a_masked_layer_and_plan_nothing(backend, monkeypatch):
     weight, x = weight_for(backend, (132, 200), 0.8), torch.randn(20, 200, requires_grad=True)
     layer, stock_x = layer_of(weight, keep_pattern=True, backend=backend), copy.deepcopy(x)

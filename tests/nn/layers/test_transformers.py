@@ -62,6 +62,7 @@ def generate(model):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_outputs_gradients_and_generated_text_are_the_same(name):
     model, ours = twins(name)
     for each in (model, ours):

@@ -36,6 +36,7 @@ def memory_of(tensor):
         lambda model: sk.convert(model.share_memory()),
     ],
 )
+@pytest.mark.slow
 def test_load_updates_every_tensor_in_place(share, dtype, tmp_path):
     sk.save(saved := mlp().to(dtype), tmp_path / "model.safetensors")
     model = share(mlp())
