@@ -1,7 +1,11 @@
 """The errors and warnings that sparsekit raises."""
 
 import contextlib
+import itertools
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Iterator, Mapping
 
 _NO_MEMORY = "(can't|Cannot) allocate memory|not enough memory|bad_alloc"
@@ -64,3 +68,14 @@ def naming_lack_of_memory() -> Iterator[None]:
         if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
             raise
         raise InvalidValueError("there is not enough memory") from None
+
+
+def warn(message: str) -> None:
+    """Give a `SparsekitWarning`, at the nearest line of the caller's own code."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    inside = itertools.takewhile(
+        lambda name: name.startswith(("sparsekit.", "contextlib")), modules
+    )
+    warnings.warn(message, SparsekitWarning, stacklevel=len(list(inside)) + 1)

@@ -118,7 +118,7 @@ class PackedWeight:
         )
 
     def _pattern(self) -> Pattern:
-        return transposes.pattern(self._planned)
+        return self._planned.csr_pattern()
 
     def __matmul__(self, b: Any) -> Any:
         return products.matmul(self._operand, operand_of(b))

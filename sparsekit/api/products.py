@@ -171,7 +171,7 @@ def transposed(matrix: Own) -> Own:
 
 
 def entries_of(matrix: Own) -> Entries:
-    return matrix if isinstance(matrix, Entries) else transposes.entries(matrix)
+    return matrix if isinstance(matrix, Entries) else matrix.entries()
 
 
 def _checked(operand: Any) -> Any:

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..errors import InvalidValueError, SparsekitWarning
+from ..errors import InvalidValueError, warn
 from ..host import devices
 from ..host.progress import Bar
 from ..host.timing import Timer
@@ -78,15 +77,15 @@ def calibrate(
             with _using_threads(count):
                 sections.append(measure_section(format, seconds, guide, advance))
     if any(section.busy for section in sections):
-        _warn("the machine was busy and timings were unsteady; calibrate again when it is quiet")
+        warn("the machine was busy and timings were unsteady; calibrate again when it is quiet")
     profile = Profile(this_machine(), tuple(sections))
     if path is None:
-        _warn("the cache is off, so the profile is not stored or used; name an output file")
+        warn("the cache is off, so the profile is not stored or used; name an output file")
         return profile
     try:
         return store.save(profile, path)
     except OSError as error:  # a full disk, say; the measurements are still the caller's
-        _warn(f"the profile is not stored or used: cannot write {path} ({error.strerror})")
+        warn(f"the profile is not stored or used: cannot write {path} ({error.strerror})")
         return profile
 
 
@@ -193,7 +192,3 @@ def _using_threads(count: int) -> Iterator[None]:
     finally:
         if count != before:
             torch.set_num_threads(before)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=3)

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..errors import InvalidTypeError, InvalidValueError, SparsekitWarning
+from ..errors import InvalidTypeError, InvalidValueError, warn
 from . import conventions, folders, hub, kinds
 from .archive import Archive, blaming, some
 from .readers.arrays import read_npy, read_npz
@@ -31,7 +30,7 @@ def read_weights(path: str | os.PathLike[str]) -> Iterator[tuple[str, Tensor]]:
     """
     with opened(path) as archive:
         for note in archive.skipped:
-            warnings.warn(note, SparsekitWarning, stacklevel=2)
+            warn(note)
         for name, item in archive.items.items():
             yield name, item.read()
 

@@ -11,7 +11,6 @@ import functools
 import pkgutil
 import sys
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from ..errors import SparsekitWarning, UnsupportedError
+from ..errors import UnsupportedError, warn
 from . import substitutes
 from .concurrency import in_new_thread
 
@@ -342,7 +341,7 @@ def works(shortcut: str) -> bool:
             _outcomes[shortcut] = False
         if not _outcomes[shortcut]:
             message = f"torch {torch.__version__} has changed its {shortcut}, so {cost}. {REMEDY}."
-            warnings.warn(message, SparsekitWarning, stacklevel=2)
+            warn(message)
     return _outcomes[shortcut]
 
 
@@ -404,7 +403,7 @@ def self_check() -> None:
     with torch.inference_mode(False):  # the first use of sparsekit may be inside that mode
         _check_attributes()
     if _missing:
-        warnings.warn(_lacking(set(_missing.values())), SparsekitWarning, stacklevel=2)
+        warn(_lacking(set(_missing.values())))
 
 
 self_check()

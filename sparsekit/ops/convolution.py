@@ -20,6 +20,7 @@ from ..weights.filters import is_channels_last
 from ..weights.memory import check_memory, is_row_major
 from . import gradients
 from .dispatch import Op
+from .operands import Bias
 from .planned import PlannedWeight
 
 
@@ -35,7 +36,7 @@ class Convolution(Op):
     def settings(self) -> tuple[int, ...]:
         return *self.stride, *self.padding, *self.dilation
 
-    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -> Tensor:
+    def stock(self, x: Tensor, weight: Tensor, bias: Bias, use: Use = AS_USUAL) -> Tensor:
         """torch's own convolution, which does not come back here."""
         weight = gradients.masked(weight, use)
         convolve = torch.conv1d if len(self.stride) == 1 else torch.conv2d
@@ -51,7 +52,7 @@ class Convolution(Op):
         image = self._geometry(x, planned, None)
         return image.positions if image else 0
 
-    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Bias) -> Run | None:
         if (image := self._geometry(x, planned, bias)) is None:
             return None
         check_memory("x", x)
@@ -68,16 +69,14 @@ class Convolution(Op):
         )
 
     def by_torch(
-        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use
     ) -> Tensor:
         if weight is None:
             assert planned.filter is not None
             weight = planned.filter.as_weight(planned.to_dense())
         return self.stock(x, weight, bias, use)
 
-    def save(
-        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
-    ) -> None:
+    def save(self, ctx: Any, x: Tensor, planned: Any, bias: Bias, weight: Any, use: Use) -> None:
         """Save what a stock convolution does: x and the weight, whichever gradient is needed."""
         ctx.save_for_backward(x, getattr(weight, "for_backward", weight))
         ctx.use, ctx.bias_shape = use, None if bias is None else bias.shape
@@ -101,7 +100,7 @@ class Convolution(Op):
         """Autocast can put torch's own dense convolution on AMX."""
         return None if planned.selection.backends == (DENSE,) and not is_recorded else self
 
-    def _geometry(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Geometry | None:
+    def _geometry(self, x: Tensor, planned: PlannedWeight, bias: Bias) -> Geometry | None:
         """The shapes for a kernel, or None if the operands do not fit together or hold nothing."""
         filter = planned.filter
         assert filter is not None

@@ -17,7 +17,7 @@ from ..host.modes import needs_torchs_rules
 from ..options import AS_USUAL, Use
 from ..weights.memory import is_plain
 from . import routes
-from .operands import autocast_dtype, autocast_operands, with_memory
+from .operands import Bias, autocast_dtype, autocast_operands, with_memory
 from .planned import PlannedWeight
 
 
@@ -30,7 +30,7 @@ class Op(ABC):
     operation: Operation | None = None  # what backends do for it, if not the weight's own
 
     @abstractmethod
-    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Bias) -> Run | None:
         """Check plain tensors, and return the product for any like them; None if torch must."""
 
     @abstractmethod
@@ -39,14 +39,12 @@ class Op(ABC):
 
     @abstractmethod
     def by_torch(
-        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use
     ) -> Tensor:
         """The product in torch's own operations."""
 
     @abstractmethod
-    def save(
-        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
-    ) -> None:
+    def save(self, ctx: Any, x: Tensor, planned: Any, bias: Bias, weight: Any, use: Use) -> None:
         """Save what `backward` needs. In a compiled graph, `planned` is None."""
 
     @abstractmethod
@@ -54,13 +52,7 @@ class Op(ABC):
         """The gradients of x, the weight and the bias."""
 
     def record(
-        self,
-        x: Tensor,
-        planned: PlannedWeight,
-        bias: Tensor | None,
-        weight: Tensor | None,
-        use: Use,
-        run: Run | None,
+        self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use, run: Run | None
     ) -> Tensor:
         """The product, for autograd. `run` is given if it is known to take these operands."""
         return recorded(x, weight, bias, self, planned, use, run)
@@ -76,12 +68,7 @@ class Op(ABC):
 
 
 def apply(
-    op: Op,
-    x: Tensor,
-    planned: PlannedWeight,
-    bias: Tensor | None,
-    weight: Tensor | None = None,
-    use: Use = AS_USUAL,
+    op: Op, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any = None, use: Use = AS_USUAL
 ) -> Tensor:
     """The product, as torch's own would be seen by autograd, autocast and any transform."""
     planned.was_read = False
@@ -108,12 +95,7 @@ def apply(
 
 
 def multiply(
-    op: Op,
-    x: Tensor,
-    planned: PlannedWeight,
-    bias: Tensor | None,
-    weight: Tensor | None = None,
-    use: Use = AS_USUAL,
+    op: Op, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any = None, use: Use = AS_USUAL
 ) -> Tensor:
     """The product of plain tensors, without autograd or autocast."""
     if (route := routes.find(op, x, planned, bias)) is not None:
@@ -129,7 +111,7 @@ def multiply(
         return run(x, bias)
 
 
-def _bind(op: Op, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run | None:
+def _bind(op: Op, x: Tensor, planned: PlannedWeight, bias: Bias) -> Run | None:
     if (run := op.bind(x, planned, bias)) is not None:
         routes.add(op, x, planned, bias, run)
     return run
@@ -172,8 +154,8 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        weight: Any,
+        bias: Bias,
         op: Op,
         planned: PlannedWeight,
         use: Use,

@@ -17,7 +17,7 @@ from ..options import AS_USUAL, Use
 from ..weights.memory import is_row_major
 from . import dispatch, gradients, transposes
 from .dispatch import Op, any_requires_grad
-from .operands import check, check_bias, check_tensors, check_width
+from .operands import Bias, check, check_bias, check_tensors, check_width
 from .planned import PlannedWeight
 from .sparse import linear as with_entries
 
@@ -26,7 +26,7 @@ class Linear(Op):
     settings: tuple[int, ...] = ()
     is_cast = False
 
-    def stock(self, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use = AS_USUAL) -> Tensor:
+    def stock(self, x: Tensor, weight: Tensor, bias: Bias, use: Use = AS_USUAL) -> Tensor:
         """torch's own dense product."""
         check_tensors(x, bias)
         return F.linear(x, use.orient(gradients.masked(weight, use)), bias)
@@ -38,7 +38,7 @@ class Linear(Op):
     def rows(self, x: Tensor, planned: PlannedWeight) -> int:
         return math.prod(x.shape[:-1])
 
-    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Bias) -> Run:
         check_width(x, planned)
         check("x", x, planned)
         leading, n_out = x.shape[:-1], planned.shape[0]
@@ -55,21 +55,15 @@ class Linear(Op):
         return planned.run_for(leading)
 
     def by_torch(
-        self, x: Tensor, planned: PlannedWeight, bias: Tensor | None, weight: Any, use: Use
+        self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use
     ) -> Tensor:
         """A sparse matrix stays sparse."""
         if weight is None and planned.arrived_sparse:
-            return with_entries.linear(x, transposes.entries(planned), bias)
+            return with_entries.linear(x, planned.entries(), bias)
         return self.stock(x, planned.readable() if weight is None else weight, bias, use)
 
     def record(
-        self,
-        x: Tensor,
-        planned: PlannedWeight,
-        bias: Tensor | None,
-        weight: Tensor | None,
-        use: Use,
-        run: Run | None,
+        self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use, run: Run | None
     ) -> Tensor:
         """Save x as `F.linear` does: as a matrix, and as a copy if autocast would have made one."""
         # Without a gradient for the weight, x is not saved at all.
@@ -86,9 +80,7 @@ class Linear(Op):
         y = dispatch.recorded(x.reshape(rows, n_in), weight, bias, self, planned, use, run)
         return y.view(*leading, n_out)
 
-    def save(
-        self, ctx: Any, x: Tensor, planned: Any, bias: Tensor | None, weight: Any, use: Use
-    ) -> None:
+    def save(self, ctx: Any, x: Tensor, planned: Any, bias: Bias, weight: Any, use: Use) -> None:
         is_copied, ctx.copy = self.is_cast or weight is None, None
         gradients.save(ctx, x, weight, bias, use, is_copied)
         if is_copied and ctx.needs_input_grad[0]:
@@ -141,7 +133,7 @@ class _RoundedFirst(Linear):
 LINEAR, _ROUNDED_AFTER = Linear(), _RoundedAfter()
 
 
-def _copying(run: Run, n_out: int, x: Tensor, bias: Tensor | None) -> Tensor:
+def _copying(run: Run, n_out: int, x: Tensor, bias: Bias) -> Tensor:
     """Bring the operands into the form that a backend takes, and run it."""
     if bias is None:
         return run(row_major(x), None)
@@ -150,7 +142,7 @@ def _copying(run: Run, n_out: int, x: Tensor, bias: Tensor | None) -> Tensor:
     return run(row_major(x), bias.resolve_neg().expand(n_out).contiguous())
 
 
-def empty_product(shape: tuple[int, ...], x: Tensor, bias: Tensor | None) -> Tensor:
+def empty_product(shape: tuple[int, ...], x: Tensor, bias: Bias) -> Tensor:
     """The product where x or the weight has no elements."""
     y = x.new_zeros(shape)
     return y if bias is None else y.add_(bias)

@@ -14,6 +14,7 @@ from ..weights.memory import is_row_major
 from . import dispatch, operands, transposes
 from .dispatch import Op
 from .linear import LINEAR, empty_product
+from .operands import Bias
 from .planned import PlannedWeight
 from .sparse import linear as with_entries
 
@@ -26,7 +27,7 @@ class Matmul(Op):
     def rows(self, x: Tensor, planned: PlannedWeight) -> int:
         return math.prod(x.shape[1:])
 
-    def bind(self, x: Tensor, planned: PlannedWeight, bias: Tensor | None) -> Run:
+    def bind(self, x: Tensor, planned: PlannedWeight, bias: Bias) -> Run:
         operands.check("b", x, planned)
         if 0 in x.shape or 0 in planned.shape:
             return functools.partial(empty_product, (planned.shape[0], *x.shape[1:]))

@@ -10,6 +10,8 @@ from ..host import torch_private
 from ..weights.matrix import dtype_name
 from ..weights.memory import check_memory
 
+Bias = Tensor | None
+
 
 class Described(Protocol):
     """A weight in any form."""

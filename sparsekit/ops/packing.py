@@ -1,14 +1,13 @@
 """Make a planned weight: round it if that is asked for, choose its layouts, and pack it."""
 
 import dataclasses
-import warnings
 
 import torch
 
 from ..backends.contract import Problem
 from ..backends.convolution import operation_for
 from ..backends.source import Source
-from ..errors import SparsekitWarning
+from ..errors import warn
 from ..options import Options
 from ..planning import planner
 from ..planning.analysis import choose_layouts, estimator_for
@@ -43,14 +42,14 @@ def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeig
     dense_bytes, budget = max(estimator.problem.dense_bytes, 1), options.memory_budget
     expected = max(budget * dense_bytes, selection.nbytes) * SIZE_ERROR + PADDING
     if selection.over_budget and selection.nbytes > budget * dense_bytes:
-        _warn(
+        warn(
             f"no layout fits memory_budget={budget:g}, so this weight holds the smallest, at "
             f"{selection.nbytes / dense_bytes:.2f} of its dense size. Raise the budget, or prune "
             "further."
         )
     elif planned.nbytes > expected and not (options.backend or planned.selection.is_fallback):
         share = planned.nbytes / dense_bytes
-        _warn(
+        warn(
             f"this weight holds {share:.2g} of its dense size, past memory_budget={budget:g}: its "
             "non-zeros lie so unevenly that they needed more padding than was predicted. "
             f"backend='{'torch' if estimator.problem.gpu else 'numba'}_csr' needs none."
@@ -70,9 +69,5 @@ def rounded(matrix: Matrix, options: Options) -> tuple[Matrix, Options, str | No
 def rounded_or_warn(matrix: Matrix, options: Options) -> tuple[Matrix, Options]:
     matrix, options, erased = rounded(matrix, options)
     if erased:
-        _warn(f"a weight runs in floats, since {erased}.")
+        warn(f"a weight runs in floats, since {erased}.")
     return matrix, options
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=4)

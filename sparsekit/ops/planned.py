@@ -13,10 +13,11 @@ from ..backends.contract import Layout, Operation, Run, Stored
 from ..backends.dense import Plain
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source, runtime, warn_of_failure
-from ..backends.torch_csr import Compressed
-from ..errors import KernelError
+from ..backends.torch_csr import Compressed, too_large
+from ..errors import KernelError, UnsupportedError
 from ..host import devices
-from ..host.modes import unwatched
+from ..host.concurrency import cached_property
+from ..host.modes import uncompiled, unwatched
 from ..host.torch_private import Check
 from ..kernels.cpu.dense import zeros
 from ..options import Options, checked_rows
@@ -28,7 +29,8 @@ from ..weights.formats.quantized import QuantizedMatrix, with_scales
 from ..weights.matrix import DenseMatrix, Matrix, as_matrix, raw_bits
 from ..weights.memory import is_row_major
 from ..weights.structure import Structure
-from .sparse.nonfinite import InCsr
+from .sparse.entries import Entries
+from .sparse.nonfinite import guarded
 from .sparse.pattern import Pattern
 
 REMEMBERED = 256  # shapes of x; beyond this, planning starts afresh and memory stays flat
@@ -62,8 +64,7 @@ class PlannedWeight:
         self.estimator, self.selection, self.options = estimator, selection, options
         self.is_matrix, self.filter = problem.is_matrix, problem.filter
         self.arrived_sparse = self.structure.layout != "strided"  # as a matrix does, even in int8
-        self._in_csr: InCsr | None = None
-        # These four are made by `transposes.py`, when they are first needed.
+        # These four are made when they are first needed.
         self.transpose: PlannedWeight | None = None
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
         self.pattern: Pattern | None = None
@@ -96,7 +97,9 @@ class PlannedWeight:
             size += self.pattern.nbytes
             if TORCH_CSR.layout in self.stored:  # whose arrays it has
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
-        return size + sum(each.nbytes for each in (self.transpose, self._in_csr) if each)
+        if kept := vars(self).get("_kept_entries"):
+            size += kept.values.nbytes
+        return size + (self.transpose.nbytes if self.transpose else 0)
 
     def plan(self, rows: int, operation: Operation | None = None) -> Plan:
         """How a product with this many rows runs, at torch's present thread count."""
@@ -132,6 +135,26 @@ class PlannedWeight:
         matrix.layout, matrix.filter = self.structure.layout, self.filter
         return matrix
 
+    @uncompiled
+    def entries(self) -> Entries:
+        """The weight as CSR. Unless it is held that way, each call unpacks its values."""
+        with unwatched():
+            stored, problem = self.stored.get(TORCH_CSR.layout), self.estimator.problem
+            if not isinstance(stored, Compressed):
+                if refusal := too_large(problem):
+                    raise UnsupportedError(f"this needs the weight in CSR, but {refusal}; split it")
+                stored = TORCH_CSR.layout.pack(Source(as_matrix(self.to_tensor())), problem, ())
+            offsets, columns, values = stored.arrays
+        self.pattern = self.pattern or Pattern(offsets, columns, self.shape, is_private=True)
+        return Entries(self.pattern, values)
+
+    @cached_property
+    def _kept_entries(self) -> Entries:
+        return self.entries()
+
+    def csr_pattern(self) -> Pattern:
+        return self.pattern or self.entries().pattern
+
     def refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
         """The same plan on the values of a dense CPU matrix; None if its zeros are elsewhere."""
         in_memory = values if values.is_contiguous() else values.T
@@ -145,8 +168,9 @@ class PlannedWeight:
 
     def _refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
         twin = copy.copy(self)
-        twin.stored, twin.transpose_of, twin._in_csr = {}, None, None
+        twin.stored, twin.transpose_of = {}, None
         twin._forget_runs()
+        vars(twin).pop("_kept_entries", None)
         for layout, stored in self.stored.items():
             if (fresh := stored.refilled(values, self.structure.nnz)) is None:
                 return None
@@ -177,8 +201,9 @@ class PlannedWeight:
             stored = self.stored[backend.layout]
             run = problem.bind(backend, stored, shape)
             if self.arrived_sparse and not isinstance(stored, Compressed):
-                self._in_csr = self._in_csr or InCsr(stored, self.estimator.problem)
-                run = self._in_csr.guarding(run, problem.operation, shape)
+                # By a weak reference, since a cycle would delay freeing the weight.
+                own = weakref.proxy(self)
+                run = guarded(run, problem, shape, lambda: own._kept_entries)
             if self.device.type == "cuda" and not self.options.frozen:  # which is never repacked
                 run = functools.partial(_run_for_graphs, run, stored)
             remember(self._runs, key, run)

@@ -9,6 +9,7 @@ from ..backends.contract import Run
 from ..host import torch_private
 from ..host.torch_private import Check, is_instrumented
 from ..weights.memory import extent, is_plain
+from .operands import Bias
 from .planned import PlannedWeight, Route, remember
 
 
@@ -29,17 +30,17 @@ def find(op: Hashable, x: Any, planned: PlannedWeight, bias: Any) -> Route | Non
     return route
 
 
-def add(op: Hashable, x: Tensor, planned: PlannedWeight, bias: Tensor | None, run: Run) -> None:
+def add(op: Hashable, x: Tensor, planned: PlannedWeight, bias: Bias, run: Run) -> None:
     """Let operands like these, which have passed the checks, skip them from now on."""
     if accepts := _acceptor(x, bias):
         remember(planned.routes, _key(op, x, bias), Route(op, accepts, run))
 
 
-def _key(op: Hashable, x: Tensor, bias: Tensor | None) -> Hashable:
+def _key(op: Hashable, x: Tensor, bias: Bias) -> Hashable:
     return op, x.shape, x.is_contiguous(), bias is None, get_num_threads()
 
 
-def _acceptor(x: Tensor, bias: Tensor | None) -> Check | None:
+def _acceptor(x: Tensor, bias: Bias) -> Check | None:
     """A test that other operands are like these, have their memory, and get as many threads.
 
     `is_like` would abort the process on a tensor that has no strides, so that is ruled out first.
@@ -51,7 +52,7 @@ def _acceptor(x: Tensor, bias: Tensor | None) -> Check | None:
     kind, threads, size, x_bytes = type(x), get_num_threads(), x.itemsize, extent(x)
     usual_bias, bias_bytes = bias, 0 if bias is None else extent(bias)
 
-    def without_bias(x: Tensor, bias: Tensor | None) -> bool:
+    def without_bias(x: Tensor, bias: Bias) -> bool:
         return (
             bias is None
             and type(x) is kind

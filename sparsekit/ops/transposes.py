@@ -1,4 +1,4 @@
-"""What a planned weight makes when it is first asked: its transpose, and its pattern.
+"""What a planned weight makes when it is first asked: its transpose, and its pattern for gradients.
 
 A sparse matrix always may. A layer's weight is given them for its gradients only where they are
 predicted to pay. If it is frozen, that is also only within its memory budget. One that trains has a
@@ -8,12 +8,10 @@ dense gradient and an optimiser's state already, so its transpose gets a budget 
 import dataclasses
 import weakref
 
-from torch import Tensor
-
 from ..backends.csr_counting import SAMPLING
-from ..backends.registry import DENSE, TORCH_CSR
+from ..backends.registry import DENSE
 from ..backends.source import Source
-from ..backends.torch_csr import Compressed, too_large
+from ..backends.torch_csr import too_large
 from ..backends.transposing import row_major
 from ..errors import UnsupportedError
 from ..host.modes import uncompiled, unwatched
@@ -26,7 +24,6 @@ from ..weights.structure import supposed_transpose
 from .packing import pack
 from .planned import PlannedWeight, remember
 from .sparse import weight_gradient
-from .sparse.entries import Entries
 from .sparse.pattern import Pattern
 
 
@@ -49,29 +46,6 @@ def transposed(planned: PlannedWeight) -> PlannedWeight:
 
 def _known_transpose(planned: PlannedWeight) -> PlannedWeight | None:
     return planned.transpose or (planned.transpose_of() if planned.transpose_of else None)
-
-
-def pattern(planned: PlannedWeight) -> Pattern:
-    return planned.pattern or _with_pattern(planned)[0]
-
-
-def entries(planned: PlannedWeight) -> Entries:
-    """The weight as CSR. Unless it is held that way, each call unpacks its values."""
-    return Entries(*_with_pattern(planned))
-
-
-@uncompiled
-def _with_pattern(planned: PlannedWeight) -> tuple[Pattern, Tensor]:
-    with unwatched():
-        stored = planned.stored.get(TORCH_CSR.layout)
-        if not isinstance(stored, Compressed):
-            problem = planned.estimator.problem
-            if refusal := too_large(problem):
-                raise UnsupportedError(f"this needs the weight in CSR, but {refusal}; split it")
-            stored = TORCH_CSR.layout.pack(Source(as_matrix(planned.to_tensor())), problem, ())
-        offsets, columns, values = stored.arrays
-    planned.pattern = planned.pattern or Pattern(offsets, columns, planned.shape, is_private=True)
-    return planned.pattern, values
 
 
 def transposed_if_it_pays(planned: PlannedWeight, rows: int, trains: bool) -> PlannedWeight | None:
@@ -109,7 +83,7 @@ def pattern_if_it_pays(planned: PlannedWeight, rows: int) -> Pattern | None:
     problem = estimator.problem
     sampling = estimator.priced([(SAMPLING, weight_gradient.work(problem, rows))])
     pays = sampling.seconds < estimator(DENSE, rows).seconds
-    return pattern(planned) if pays and not too_large(problem) else None
+    return planned.csr_pattern() if pays and not too_large(problem) else None
 
 
 def runs_sparse_floats(planned: PlannedWeight) -> bool:

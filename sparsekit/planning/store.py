@@ -5,11 +5,10 @@ import functools
 import hashlib
 import json
 import os
-import warnings
 import zlib
 from pathlib import Path
 
-from ..errors import InvalidValueError, SparsekitWarning
+from ..errors import InvalidValueError, warn
 from ..host import disk
 from .prices import Pricing, outdated, price
 from .probes import cache
@@ -54,7 +53,7 @@ def save(profile: Profile, path: Path) -> Profile:
                 sections = {section.key: section for section in read(stored).sections}
             except InvalidValueError as error:
                 copy = _set_aside(stored)
-                _warn(f"{stored} is replaced, since {error}. What it held is now in {copy}")
+                warn(f"{stored} is replaced, since {error}. What it held is now in {copy}")
         sections |= {section.key: section for section in profile.sections}
         merged = dataclasses.replace(profile, sections=tuple(sections.values()), path=path)
         disk.write_atomically(path, encode(merged))
@@ -127,11 +126,11 @@ def _load(stamp: _Stamp | None) -> Profile | None:
             raise InvalidValueError(
                 f"SPARSEKIT_PROFILE names {path}, but {error}. {_REMEDY}, or unset the variable."
             ) from None
-        _warn(f"the profile {path} is not used: {error}. {_REMEDY} to replace it.")
+        warn(f"the profile {path} is not used: {error}. {_REMEDY} to replace it.")
         return None
     if stale := sorted({name for section in profile.sections for name in outdated(section)}):
         names = ", ".join(stale)
-        _warn(f"{path} has no current prices for {names}, so defaults stand in. {_REMEDY}.")
+        warn(f"{path} has no current prices for {names}, so defaults stand in. {_REMEDY}.")
     return profile
 
 
@@ -142,7 +141,3 @@ def _pricing(
     return price(
         _load(stamp), device, format_name, threads, cache.sections(device) if probes else None
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=2)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..errors import InvalidValueError, SparsekitWarning
+from ..errors import InvalidValueError, warn
 from ..files.archive import some
 from ..host import pages
 from ..host.modes import unwatched
@@ -80,20 +79,20 @@ def prune(
             target.refresh()
         others = targets.others(model, *globs)
     if method is None and data is None:
-        _warn(
+        warn(
             "with no data, weights are pruned by magnitude, which ruins most models by 50%. Pass "
             "`data`, or method='magnitude' if that is what you want."
         )
     for note, names in pruning.notes.items():
-        _warn(f"{len(names):,} of the layers ({some([n or 'itself' for n in names], 2)}) {note}.")
+        warn(f"{len(names):,} of the layers ({some([n or 'itself' for n in names], 2)}) {note}.")
     if sum(others.values()) > NOTABLE * sum(target.weight.numel() for target in found):
         largest = max(others, key=others.__getitem__)
-        _warn(
+        warn(
             f"{sum(others.values()):,} weights, such as those of {largest!r}, belong to no linear "
             "layer or convolution. They were not pruned, since sparsekit could not speed them up."
         )
     if not (found or refusals):
-        _warn("no layer was pruned. Embeddings, tied and output layers must be named in `include`.")
+        warn("no layer was pruned. Embeddings, tied and output layers must be named in `include`.")
     return model
 
 
@@ -274,7 +273,3 @@ def _fits(target: Target, x: Tensor) -> bool:
     channels = target.width if dimensions == 2 else target.weight.shape[1]
     is_usual = x.is_floating_point() and x.layout is torch.strided and x.numel() > 0
     return is_usual and x.ndim >= dimensions - 1 and x.shape[1 - dimensions] == channels
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=3)

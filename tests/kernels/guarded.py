@@ -15,10 +15,7 @@ from sparsekit.backends import contract, transposing, unfolding
 from sparsekit.backends.cpu import numba_base, panels
 from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
-from sparsekit.backends.source import runtime
 from sparsekit.files.compact import encodings
-from sparsekit.kernels.cpu.bitmask import from_mask
-from sparsekit.kernels.cpu.bitmask import layout as bitmask
 from sparsekit.kernels.cpu.frame import memory, product
 from sparsekit.kernels.cpu.jit.runtime import Runtime
 from sparsekit.ops.sparse import compute, raw
@@ -188,14 +185,6 @@ def check_masks():
             dense = small_integers(shape, dtype) * (torch.rand(shape) >= share)
             mask = torch.from_numpy(np.packbits((dense != 0).numpy(), axis=1, bitorder="little"))
             assert torch.equal(encodings.from_bitmask(mask, dense[dense != 0], shape), dense)
-            for depth in (48, 128) if dtype.is_floating_point and dense.any() else ():
-                values = raw_bits(dense[dense != 0])
-                packed = bitmask.with_mask(mask.numpy(), shape[1], depth, values.dtype)
-                from_mask.fill(
-                    packed, np.r_[0, encodings.row_counts(mask).cumsum()], values, runtime()
-                )
-                rows, columns, found = bitmask.entries(packed)
-                assert np.array_equal(found, raw_bits(dense)[rows, columns])
             checked += 1
     return checked
 

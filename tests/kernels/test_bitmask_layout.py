@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from sparsekit.backends.source import Source, runtime
-from sparsekit.kernels.cpu.bitmask import from_mask, layout
+from sparsekit.kernels.cpu.bitmask import layout
+from sparsekit.kernels.cpu.csr.from_mask import from_mask
 from sparsekit.weights.matrix import DenseMatrix, raw_bits
 
 from ..helpers import DTYPES
@@ -28,9 +29,10 @@ def test_a_dense_weight_is_packed_as_its_entries_are(depth, dtype, view):
             matrix = DenseMatrix(VIEWS[view](weight))
             bits, mask = raw_bits(matrix.tensor), matrix.mask
             expected = layout.pack(Source(matrix).csr, depth, runtime())
-            retiled = layout.with_mask(mask, shape[1], depth, bits.dtype)
-            offsets = np.r_[0, matrix.row_counts.cumsum()]
-            from_mask.fill(retiled, offsets, raw_bits(weight[weight != 0]), runtime())
-            for found in (layout.pack_dense(bits, mask, depth, runtime()), retiled):
+            offsets, values = np.r_[0, matrix.row_counts.cumsum()], raw_bits(weight[weight != 0])
+            by_mask = layout.pack(
+                from_mask(mask, offsets, values, shape[1], runtime()), depth, runtime()
+            )
+            for found in (layout.pack_dense(bits, mask, depth, runtime()), by_mask):
                 for name, ours, theirs in zip(found._fields, found, expected, strict=True):
                     assert np.array_equal(ours, theirs), (name, shape, share)

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from sparsekit.kernels.cpu.jit.control import span
 from sparsekit.kernels.cpu.jit.job import reader, record
 from sparsekit.kernels.cpu.jit.runtime import Runtime
 from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target, host_target
 from sparsekit.kernels.cpu.jit.threads import Threads
-from sparsekit.kernels.cpu.jit.tracer import span, tile
+from sparsekit.kernels.cpu.jit.tracer import tile
 from sparsekit.kernels.cpu.simd.floats import Simd
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 

@@ -1,6 +1,6 @@
 """The numba kernels on the bitmask layout, the smallest for moderate sparsity."""
 
-from ...kernels.cpu.bitmask import from_mask, gemm, gemv, tiles
+from ...kernels.cpu.bitmask import gemm, gemv, tiles
 from ...kernels.cpu.bitmask import layout as bitmask
 from ...kernels.cpu.frame.blocks import GROUP, ceil_div, round_up
 from ...kernels.cpu.frame.product import Tiling
@@ -8,15 +8,8 @@ from ...kernels.cpu.simd.floats import Simd
 from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
-from .numba_base import (
-    Arrays,
-    ArraysLayout,
-    NumbaBackend,
-    fastest_simd_for,
-    panel_operations,
-    past_whole_vectors,
-    too_empty,
-)
+from .arrays import Arrays, ArraysLayout, fastest_simd_for
+from .numba_base import NumbaBackend, panel_operations, past_whole_vectors, too_empty
 from .panels import PanelBackend
 
 
@@ -40,11 +33,7 @@ class BitmaskLayout(ArraysLayout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Arrays:
         matrix, depth = source.matrix, _depth(problem)
-        if isinstance(matrix, MaskedMatrix):
-            bits = raw_bits(matrix.values)
-            packed = bitmask.with_mask(matrix.mask, matrix.shape[1], depth, bits.dtype)
-            from_mask.fill(packed, matrix.offsets, bits, runtime())
-        elif isinstance(matrix, DenseMatrix):
+        if isinstance(matrix, DenseMatrix) and not isinstance(matrix, MaskedMatrix):
             packed = bitmask.pack_dense(raw_bits(matrix.tensor), matrix.mask, depth, runtime())
         else:
             packed = bitmask.pack(source.csr, depth, runtime())

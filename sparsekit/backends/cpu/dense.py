@@ -16,7 +16,8 @@ from ..contract import Problem, Run, Work, matrices_only, per_problem
 from ..counting import beyond
 from ..dense import Dense
 from ..source import runtime
-from .numba_base import NumbaBackend, fastest_simd_for
+from .arrays import fastest_simd_for
+from .numba_base import NumbaBackend
 
 BY_PANELS = 0.82  # what a row costs by panels, over its cost by bands. Measured on Zen 5.
 

@@ -19,7 +19,8 @@ from ...weights.formats.quantized import QuantizedMatrix
 from ...weights.matrix import DenseMatrix
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
-from .numba_base import Arrays, ArraysLayout, NumbaBackend, too_empty
+from .arrays import Arrays, ArraysLayout
+from .numba_base import NumbaBackend, too_empty
 
 # What a product costs without a dot-product instruction, where one with it costs 1. Counting that
 # here lets one CPU's prices serve another of the same width. Measured on Zen 5.

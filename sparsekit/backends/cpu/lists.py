@@ -20,7 +20,8 @@ from ...weights.structure import Structure
 from ..contract import Problem, Work, per_problem
 from ..counting import beyond
 from ..source import Source, runtime
-from .numba_base import Arrays, ArraysLayout, NumbaBackend, simd_for, too_empty, too_few_registers
+from .arrays import Arrays, ArraysLayout, simd_for
+from .numba_base import NumbaBackend, too_empty, too_few_registers
 from .panels import PanelBackend
 
 ENTRIES_PER_DEEP_COLUMN_BLOCK = 12  # in a row, on average: enough to pay for entering its loop

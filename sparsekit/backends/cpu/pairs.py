@@ -9,14 +9,11 @@ from ...kernels.cpu.simd.floats import Simd
 from ...weights.formats import FLOAT_FORMATS
 from ..contract import NEEDS_2_4, Problem, Work, per_problem
 from ..source import Source, runtime
+from .arrays import Arrays, ArraysLayout, fastest_simd_for, simd_for
 from .numba_base import (
-    Arrays,
-    ArraysLayout,
     NumbaBackend,
-    fastest_simd_for,
     panel_operations,
     past_whole_vectors,
-    simd_for,
     too_empty,
     too_few_registers,
 )

@@ -15,14 +15,8 @@ from ..convolution import bind_unfolded, image_maker, moving_work
 from ..counting import traffic
 from ..source import runtime
 from ..transposing import transpose_matrices
-from .numba_base import (
-    Arrays,
-    NumbaBackend,
-    panel_operations,
-    past_whole_vectors,
-    simd_for,
-    threads_worth,
-)
+from .arrays import Arrays, simd_for
+from .numba_base import NumbaBackend, panel_operations, past_whole_vectors, threads_worth
 
 # What gathering one vector of a line costs, counted in products, at strides of 1, 2 and more.
 # Measured on Zen 4.

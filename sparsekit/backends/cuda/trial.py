@@ -6,13 +6,12 @@ kernel can be right in the interpreter and wrong once it is compiled.
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
 
-from ...errors import GpuKernelError, SparsekitWarning
+from ...errors import GpuKernelError, warn
 from ...host.concurrency import Lock
 from ...host.modes import unwatched
 from ...host.quiet import quietly
@@ -39,7 +38,7 @@ def failure(backend: Backend, problem: Problem) -> str | None:
             if fault := first_fault(lambda: _library_fault(backend, problem)):
                 _failed[place] = f"it failed a trial in {dtype_name(problem.dtype)}: {fault}"
                 message = f"{backend.name} is disabled on {problem.device}: {_failed[place]}"
-                warnings.warn(message, SparsekitWarning, stacklevel=2)
+                warn(message)
             else:
                 _passed.add((*place, problem.dtype))
     return _failed.get(place)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...backends.source import runtime
 from ...errors import InvalidValueError, KernelError
-from ...kernels.cpu.dense.unmasking import Unmasking, unmask
+from ...kernels.cpu.csr import layout
+from ...kernels.cpu.csr.from_mask import from_mask
 from ...weights.filters import Filter, flattened, matrix_shape
 from ...weights.matrix import (
     FLOATS,
@@ -22,6 +23,7 @@ from ...weights.matrix import (
     from_raw_bits,
     raw_bits,
 )
+from ...weights.memory import zeroed
 
 PARTS = {
     "dense": ("values",),
@@ -169,16 +171,14 @@ def _checked_offsets(mask: Tensor, count: int, shape: tuple[int, int]) -> np.nda
 def _expanded(
     bits: np.ndarray, offsets: np.ndarray, values: Tensor, shape: tuple[int, int]
 ) -> Tensor:
-    (n_out, n_in), count = shape, len(values)
+    (n_out, n_in), count, dense = shape, len(values), zeroed(shape, values.dtype)
     if count and n_out * n_in >= _WORTH_A_KERNEL:
         with contextlib.suppress(KernelError):
-            dense, source = values.new_empty(shape), np.ascontiguousarray(raw_bits(values))
-            job = Unmasking(*shape, offsets, np.ascontiguousarray(bits), source, raw_bits(dense))
-            runtime().run(unmask, [source.dtype], job)
+            entries = from_mask(bits, offsets, raw_bits(values), n_in, runtime())
+            layout.unpack(entries, raw_bits(dense), runtime())
             return dense
-    dense, done = values.new_zeros(shape), 0
     if count:
-        source, target = raw_bits(values), raw_bits(dense)
+        done, source, target = 0, raw_bits(values), raw_bits(dense)
         for rows, places in _places(bits, n_in):
             target[rows].reshape(-1)[places] = source[done : done + len(places)]
             done += len(places)

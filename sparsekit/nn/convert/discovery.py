@@ -2,7 +2,6 @@
 
 import fnmatch
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ...backends.registry import DENSE_SIMD
-from ...errors import InvalidTypeError, SparsekitWarning
+from ...errors import InvalidTypeError, warn
 from ...options import Options
 from ...weights.matrix import FLOATS, dtype_name
 from ...weights.memory import extent, is_plain
@@ -170,11 +169,9 @@ def _ancestors(name: str) -> list[str]:
 def warn_of_idle_globs(globs: list[str], names: list[str]) -> None:
     for glob in globs:
         if names and not any(is_chosen(name, [glob]) for name in names):
-            warnings.warn(
+            warn(
                 f"{glob!r} matches no linear layer or convolution. A glob is matched against whole "
-                f"names, such as {names[0]!r}; start it with * to match their ends.",
-                SparsekitWarning,
-                stacklevel=5,
+                f"names, such as {names[0]!r}; start it with * to match their ends."
             )
 
 

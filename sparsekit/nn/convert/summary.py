@@ -1,12 +1,11 @@
 """What became of a model's layers, for one warning in place of many."""
 
-import warnings
 from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import SparsekitWarning
+from ...errors import warn
 from ...files.roles import without_numbers
 from ...host.modes import unwatched
 from ...weights.matrix import FLOATS
@@ -65,30 +64,30 @@ class Summary:
 
     def warn(self) -> None:
         if self.over_budget:
-            _warn(
+            warn(
                 f"no layout fits the memory budget for {len(self.over_budget)} of the layers, such "
                 f"as {self.over_budget[0]!r}, so they hold the smallest. Raise the budget, or "
                 "prune further."
             )
         if self.in_shared_memory:
-            _warn(
+            warn(
                 f"{len(self.in_shared_memory)} of the layers, such as "
                 f"{self.in_shared_memory[0]!r}, run dense, since another process may write to "
                 "their shared memory. For a fast, private model, convert a copy.deepcopy of it."
             )
         for why, names in self.unrounded.items():
-            _warn(f"{len(names)} of the layers stay in floats. For {names[0] or 'one'!r}, {why}.")
+            warn(f"{len(names)} of the layers stay in floats. For {names[0] or 'one'!r}, {why}.")
         if not self.converted and sum(map(len, self.unrounded.values())) == self.left.total() > 0:
             return
         if not self.converted:
             left = [f"left {count} because {why}" for why, count in self.left.most_common(3)]
             why = "; ".join(left) or "the model has no linear layer or convolution"
-            _warn(f"no layer was converted: {why}. sparsekit.explain(model) has the details.")
+            warn(f"no layer was converted: {why}. sparsekit.explain(model) has the details.")
         elif (zeros := sum(self._zeros_left.values())) > self._zeros_used:
             by_group: Counter[str] = Counter()
             for name, count in self._zeros_left.items():
                 by_group[without_numbers(name)] += round(count)
-            _warn(
+            warn(
                 f"most of the pruned weights ({zeros / (zeros + self._zeros_used):.0%}) are in "
                 f"layers that are left as they are, such as {by_group.most_common(1)[0][0]!r}, so "
                 "those zeros bring nothing. sparsekit.explain(model) has the details."
@@ -110,7 +109,3 @@ def _zeros_of(tensor: Tensor) -> float:
         places = torch.randint(tensor.numel(), (SAMPLE,), generator=generator, device="cpu")
         share = 1 - int(tensor.take(places.to(tensor.device)).count_nonzero()) / SAMPLE
     return share * tensor.numel() if LEAST_PRUNED <= share < 1 else 0.0
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SparsekitWarning, stacklevel=5)

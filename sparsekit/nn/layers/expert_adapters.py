@@ -6,10 +6,9 @@ this, so its method that adds an adapter is wrapped, once any experts have been 
 
 import functools
 import importlib
-import warnings
 from typing import Any
 
-from ...errors import SparsekitWarning
+from ...errors import warn
 from ...host.imports import when_imported
 
 _TUNERS = "peft.tuners.tuners_utils"
@@ -40,11 +39,9 @@ def _restore_targets(model: Any, config: Any) -> None:
 
     found = [m for name, m in model.named_modules() if is_split(m) and _is_target(name, config)]
     if found:
-        warnings.warn(
+        warn(
             "the adapter may change the experts, so they are stock parameters again and run dense. "
-            "For speed, merge it into the original model, and convert that",
-            SparsekitWarning,
-            stacklevel=2,
+            "For speed, merge it into the original model, and convert that"
         )
     for module in found:
         restore(module)

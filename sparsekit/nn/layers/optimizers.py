@@ -6,7 +6,6 @@ warns of an optimiser that holds parameters which a model no longer uses.
 """
 
 import functools
-import warnings
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...errors import SparsekitWarning
+from ...errors import warn
 from ...host.concurrency import Lock
 from ...host.modes import uncompiled
 from ...ops.planned import PlannedWeight
@@ -135,9 +134,7 @@ def _warn_of_replaced(optimizer: Optimizer, *_: Any) -> None:
     if _replaced and any(
         each.grad is None and each in _replaced for each in _parameters(optimizer)
     ):
-        warnings.warn(
+        warn(
             "this optimiser holds weights that sparsekit has since replaced, and will not train "
-            "them; make it again from model.parameters()",
-            SparsekitWarning,
-            stacklevel=2,
+            "them; make it again from model.parameters()"
         )

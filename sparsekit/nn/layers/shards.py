@@ -6,14 +6,13 @@ shard inside it is packed. So every operation on it reaches the shard as it woul
 
 import sys
 import types
-import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import SparsekitWarning
+from ...errors import warn
 from ...host import torch_private
 from ...ops.linear import LINEAR
 
@@ -70,7 +69,7 @@ def warn_if_dense(layer: nn.Module, weight: Tensor) -> None:
     if layer not in _warned:
         _warned.add(layer)
         message = f"a converted layer runs dense: {cause} call sparsekit.convert(model)."
-        warnings.warn(message, SparsekitWarning, stacklevel=2)
+        warn(message)
 
 
 def wrapped_forward(layer: nn.Module) -> types.CellType | None:

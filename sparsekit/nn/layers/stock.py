@@ -1,6 +1,5 @@
 """Read the parameters that a stock layer would really use."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ...errors import InvalidValueError, SparsekitWarning
+from ...errors import InvalidValueError, warn
 from ...weights.memory import check_memory, is_plain
 from . import shards
 
@@ -120,4 +119,4 @@ def warn_of_hooks(linear: nn.Module) -> None:
     hooks = [*linear._forward_pre_hooks.values(), *linear._forward_hooks.values()]
     if any(not isinstance(hook, _FOLDED_IN) for hook in hooks):
         message = "the layer has forward hooks, which are not copied; register them again"
-        warnings.warn(message, SparsekitWarning, stacklevel=3)
+        warn(message)

@@ -1,9 +1,8 @@
 """Warn, once, when writes have filled the zeros that made a layer fast."""
 
-import warnings
 from dataclasses import dataclass, field
 
-from ...errors import SparsekitWarning
+from ...errors import warn
 from ...ops.planned import PlannedWeight
 
 
@@ -27,7 +26,7 @@ class PatternWatch:
         self.note(planned)
         if message is not None:
             self.warned.append(True)
-            warnings.warn(message, SparsekitWarning, stacklevel=2)
+            warn(message)
 
     def _loss(self, planned: PlannedWeight) -> str | None:
         if self.density is None or planned.structure.density <= self.density:

@@ -6,53 +6,29 @@ first, and one that is not finite is multiplied in CSR.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from ...backends.contract import LINEAR, Operation, Problem, Run, Stored
-from ...backends.source import Source, runtime, warn_of_failure
-from ...backends.torch_csr import TorchCsr
+from ...backends.contract import LINEAR, Problem, Run
+from ...backends.source import runtime, warn_of_failure
 from ...errors import KernelError
-from ...host.modes import unwatched
 from ...kernels.cpu.dense import finite
-from ...weights.matrix import as_matrix, dtype_name
+from ...weights.matrix import dtype_name
 from .entries import Entries
 from .linear import linear
-from .pattern import Pattern
 
 
-class InCsr:
-    """A packed matrix's entries, which are unpacked when they are first needed, and kept."""
+def guarded(run: Run, problem: Problem, shape: Any, entries: Callable[[], Entries]) -> Run:
+    """`run` for operands that are finite, and for any others a product with the `entries`."""
+    are_finite = _test_for(problem, math.prod(shape) * problem.structure.shape[1])
 
-    def __init__(self, stored: Stored, problem: Problem) -> None:
-        self._stored, self._problem = stored, problem
-        self._entries: Entries | None = None
+    def in_csr(x: Tensor, bias: Tensor | None) -> Tensor:
+        if problem.operation is LINEAR:
+            return linear(x, entries(), bias)
+        return entries().times(x.view(len(x), -1)).view(-1, *shape)
 
-    @property
-    def nbytes(self) -> int:
-        held = self._entries
-        return held.pattern.nbytes + held.values.nbytes if held else 0
-
-    def guarding(self, run: Run, operation: Operation, leading: tuple[int, ...]) -> Run:
-        """`run`, for operands that are finite."""
-        are_finite = _test_for(self._problem, math.prod(leading) * self._problem.structure.shape[1])
-        in_csr = self._linear if operation is LINEAR else self._matmul
-        return lambda x, bias: run(x, bias) if are_finite(x) else in_csr(x, bias)
-
-    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return linear(x, self._unpacked(), bias)
-
-    def _matmul(self, b: Tensor, _: Tensor | None) -> Tensor:
-        return self._unpacked().times(b.view(len(b), -1)).view(-1, *b.shape[1:])
-
-    def _unpacked(self) -> Entries:
-        if self._entries is None:
-            with unwatched():
-                source = Source(as_matrix(self._stored.to_sparse()))
-                offsets, columns, values = TorchCsr.layout.pack(source, self._problem, ()).arrays
-            pattern = Pattern(offsets, columns, self._problem.structure.shape, is_private=True)
-            self._entries = Entries(pattern, values)
-        return self._entries
+    return lambda x, bias: run(x, bias) if are_finite(x) else in_csr(x, bias)
 
 
 def _test_for(problem: Problem, size: int) -> Callable[[Tensor], bool]:

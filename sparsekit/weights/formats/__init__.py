@@ -4,7 +4,6 @@ The command line's choices, calibration's sections, the layouts' sizes and the k
 all come from it. It imports nothing heavy, since `sparsekit --help` reads it.
 """
 
-import functools
 import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -34,7 +33,7 @@ class Format:
         """The bytes that a value takes by itself."""
         return -(-self.bits // 8)
 
-    @functools.cached_property
+    @property
     def codec(self) -> "Codec":
         """How a quantised format is rounded and read back."""
         assert self.codec_class is not None

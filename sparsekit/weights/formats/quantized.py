@@ -4,7 +4,6 @@ Once a weight is rounded, its codes and scales are its state. Packing, copies, p
 carry them as they are, so rounding need not give the same codes a second time.
 """
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -86,11 +85,11 @@ class QuantizedMatrix(Matrix):
         ).coalesce()
 
     def to(self, device: torch.device) -> "QuantizedMatrix":
-        moved = copy.copy(self)
-        if device != self.device:
-            moved.codes = DenseMatrix(self.dense_codes.to(device), owned=True)
-            moved.scales, moved.device = self.scales.to(device), device
-        return moved
+        """A new matrix, which shares the codes if they are there already."""
+        codes = (
+            self.codes if device == self.device else DenseMatrix(self.dense_codes.to(device), True)
+        )
+        return _like(self, QuantizedMatrix(self.format, codes, self.scales.to(device), self.dtype))
 
     def has_values(self, values: Tensor) -> bool:
         """Whether a tensor on its device equals it."""
@@ -105,11 +104,6 @@ class QuantizedMatrix(Matrix):
     def has_codes_of(self, other: "QuantizedMatrix") -> bool:
         is_scaled_alike = torch.equal(self.scales, other.scales)
         return is_scaled_alike and torch.equal(self.dense_codes, other.dense_codes)
-
-    def __copy__(self) -> "QuantizedMatrix":
-        twin = object.__new__(QuantizedMatrix)
-        vars(twin).update(vars(self))
-        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.format.name, self.dense_codes, self.scales, self.dtype

@@ -7,8 +7,9 @@ import numpy as np
 from llvmlite import ir
 
 from ..csr.layout import Strided
+from ..jit.control import span
 from ..jit.target import Target
-from ..jit.tracer import I8, Value, Variable, constant_table, count_ones, span, tile
+from ..jit.tracer import I8, Value, Variable, constant_table, count_ones, tile
 from ..simd.floats import ZERO_BYTE, shuffle_bytes
 
 

@@ -9,19 +9,14 @@ from typing import Any, NamedTuple
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import (
-    TileWork,
-    Totals,
-    chunk_size,
-    fitting_vectors,
-    panel_kernel,
-    vectors_in_l1,
-)
+from ..frame.panels import chunk_size, fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import tiles_of_group
 from ..images.product import image_kernel
+from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, choose, count_ones, lowest_one, span
+from ..jit.tracer import Pointer, Value, Variable, choose, count_ones, lowest_one
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from . import gemv, tiles

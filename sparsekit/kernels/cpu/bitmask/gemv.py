@@ -13,8 +13,9 @@ from ..frame.blocks import GROUP
 from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, clear, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
+from ..jit.control import cases, span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, cases, count_ones, span, when
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, count_ones
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from .expand import expand_run

@@ -71,14 +71,7 @@ def pack(csr: Csr, depth: int, runtime: Runtime) -> Bitmask:
 
 def pack_dense(dense: np.ndarray, mask: np.ndarray, depth: int, runtime: Runtime) -> Bitmask:
     """Pack a matrix of raw bits, given the row-major mask of its non-zeros. It needs no `Csr`."""
-    packed = with_mask(mask, dense.shape[1], depth, dense.dtype)
-    runtime.run(refill_bitmask, [dense.dtype], packed, Strided.of(dense))
-    return packed
-
-
-def with_mask(mask: np.ndarray, n_in: int, depth: int, bits: np.dtype) -> Bitmask:
-    """The layout of a row-major mask, with its values still to be filled in."""
-    n_out = len(mask)
+    n_out, n_in = dense.shape
     row_blocks, column_blocks = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
     whole = np.zeros((row_blocks * GROUP, column_blocks * depth // 8), np.uint8)
     whole[:n_out, : mask.shape[1]] = mask
@@ -86,8 +79,9 @@ def with_mask(mask: np.ndarray, n_in: int, depth: int, bits: np.dtype) -> Bitmas
     masks = by_tile.flatten().view(np.uint8)
     words = masks.view(np.uint64).reshape(row_blocks * column_blocks, GROUP * depth // 64)
     counts = np.bitwise_count(words).sum(1, dtype=np.int64)
-    packed = _blank(n_out, n_in, depth, counts.sum(), bits)
+    packed = _blank(n_out, n_in, depth, counts.sum(), dense.dtype)
     packed.starts[:-1], packed.masks[:-MASK_SLACK] = LEAD + counts.cumsum() - counts, masks
+    runtime.run(refill_bitmask, [dense.dtype], packed, Strided.of(dense))
     return packed
 
 

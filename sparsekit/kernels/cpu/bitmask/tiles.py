@@ -1,6 +1,6 @@
 """When the bitmask layout is multiplied in register tiles, and how its rows are read for them."""
 
-from ..frame.panels import TileWork, Totals
+from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import Row, add_tile, fitting_height
 from ..jit.tracer import Pointer, Value, Variable, count_ones
 from ..simd.floats import Simd

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from ..jit.control import span
 from ..jit.tracer import (
     CACHE_LINE,
     I1,
@@ -15,7 +16,6 @@ from ..jit.tracer import (
     constant,
     least,
     shuffle,
-    span,
     tile,
 )
 

@@ -7,21 +7,11 @@ import numpy as np
 from llvmlite import ir
 
 from ..frame.traversal import unit_kernel
+from ..jit.control import span, when
 from ..jit.job import Buffer, Count, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
-from ..jit.tracer import (
-    I32,
-    Value,
-    Variable,
-    builder,
-    constant,
-    constant_table,
-    count_ones,
-    span,
-    tile,
-    when,
-)
+from ..jit.tracer import I32, Value, Variable, builder, constant, constant_table, count_ones, tile
 from .layout import Csr
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..jit.control import span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, least
 from ..simd.floats import Simd
 from .frame import Call, Lines, Piece, compressed_kernel, end_of_row
 

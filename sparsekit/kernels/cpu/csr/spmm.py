@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..jit.control import cases, span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, cases, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, least
 from ..simd.floats import Simd
 from .frame import Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 

@@ -10,17 +10,12 @@ from typing import Any
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import copy
-from ..frame.panels import (
-    TileWork,
-    Totals,
-    chunk_size,
-    fitting_vectors,
-    panel_kernel,
-    rows_together,
-)
+from ..frame.panels import chunk_size, fitting_vectors, panel_kernel
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals, rows_together
+from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, least, span
+from ..jit.tracer import I64, Pointer, Value, Variable, least
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from .layout import RowMajor, row_major_record

@@ -9,7 +9,8 @@ Each row of x has a vector of partial sums for each band of the row block.
 
 from typing import Any, NamedTuple
 
-from ..jit.tracer import Pointer, Value, Variable, cases, choose, span, when
+from ..jit.control import cases, span, when
+from ..jit.tracer import Pointer, Value, Variable, choose
 from ..simd.bfloat16_pairs import SubnormalSearch
 from ..simd.floats import Simd
 from . import interleaved_reads

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from ..jit.tracer import I16, Pointer, Value, shuffle, span
+from ..jit.control import span
+from ..jit.tracer import I16, Pointer, Value, shuffle
 from ..simd.floats import Simd
 
 LANES = 16  # only AVX-512 has these dot products

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..jit.tracer import Pointer, Value, Variable, choose, either, least, shuffle, span, when
+from ..jit.control import span, when
+from ..jit.tracer import Pointer, Value, Variable, choose, either, least, shuffle
 from ..simd.floats import Simd
 from .operands import Call, Unit, clear, copy, pieces
 

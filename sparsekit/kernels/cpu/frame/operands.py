@@ -7,9 +7,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from ..jit.control import span
 from ..jit.job import Buffer, Count, record
 from ..jit.target import Precision
-from ..jit.tracer import Pointer, Value, Variable, span
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 
 

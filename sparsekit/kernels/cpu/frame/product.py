@@ -9,11 +9,12 @@ import numpy as np
 from numba.core import types
 
 from ..jit import compiler
+from ..jit.control import when
 from ..jit.job import Team, reader, record, words
 from ..jit.runtime import Runtime
 from ..jit.schedule import each_unit
 from ..jit.target import Precision
-from ..jit.tracer import Value, Variable, least, tile, when
+from ..jit.tracer import Value, Variable, least, tile
 from ..simd.floats import Simd
 from . import memory
 from .blocks import GROUP, ceil_div, round_up

@@ -8,10 +8,11 @@ Sparse Register Tiling (Wilkinson, Cheshmi and Dehnavi, 2023).
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one, repeat, span
+from ..jit.control import repeat, span
+from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one
 from ..simd.floats import Simd
 from .blocks import GROUP
-from .panels import TileWork, Totals
+from .tile_work import TileWork, Totals
 
 
 class AnyRow(Protocol):

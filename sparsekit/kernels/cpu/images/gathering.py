@@ -13,6 +13,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from ..frame.operands import Call, Unit, clear
+from ..jit.control import repeat, span, when
 from ..jit.tracer import (
     I32,
     I64,
@@ -23,10 +24,7 @@ from ..jit.tracer import (
     choose,
     constant,
     least,
-    repeat,
     shuffle,
-    span,
-    when,
 )
 from ..simd.floats import Simd
 from ..simd.masked_loads import masked_read

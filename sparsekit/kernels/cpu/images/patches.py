@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..frame.operands import copy, pieces
+from ..jit.control import span, when
 from ..jit.job import Buffer, Count, reader, record
 from ..jit.schedule import next_unit
 from ..jit.target import Precision, Target
-from ..jit.tracer import Value, constant, span, tile, when
+from ..jit.tracer import Value, constant, tile
 from ..simd.floats import Simd
 from .geometry import Geometry
 

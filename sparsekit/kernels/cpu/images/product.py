@@ -11,7 +11,6 @@ from ..frame.epilogue import Epilogue
 from ..frame.operands import Call, Unit
 from ..frame.panels import (
     TALLEST_BLOCK,
-    TileWork,
     clear_chunk,
     grain,
     line_widths,
@@ -21,7 +20,9 @@ from ..frame.panels import (
     sweep_column_block,
 )
 from ..frame.product import Tiling, product_kernel
-from ..jit.tracer import Variable, least, repeat, span, when
+from ..frame.tile_work import TileWork
+from ..jit.control import repeat, span, when
+from ..jit.tracer import Variable, least
 from ..simd.floats import Simd
 from . import gathering
 from .geometry import Geometry

@@ -16,6 +16,7 @@ from llvmlite import ir
 
 from ....weights.formats import INT8_LEVELS
 from ..frame.operands import Call, Unit, clear, copy
+from ..jit.control import span, when
 from ..jit.tracer import (
     CACHE_LINE,
     I8,
@@ -30,8 +31,6 @@ from ..jit.tracer import (
     joined,
     least,
     shuffle,
-    span,
-    when,
 )
 from ..simd.floats import Simd
 from ..simd.half_precision import F32

@@ -10,8 +10,9 @@ from llvmlite import ir
 
 from ..frame.blocks import GROUP
 from ..frame.columns import operands, zipped
-from ..frame.panels import TileWork, Totals, rows_together
-from ..jit.tracer import I16, Pointer, Value, choose, least, span
+from ..frame.tile_work import TileWork, Totals, rows_together
+from ..jit.control import span
+from ..jit.tracer import I16, Pointer, Value, choose, least
 from .groups import each_group
 from .layout import Lists
 from .lookahead import indices_for

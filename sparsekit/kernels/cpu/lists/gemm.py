@@ -7,11 +7,13 @@ import numpy as np
 
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import TileWork, Totals, fitting_vectors, grain, panel_kernel, rows_together
+from ..frame.panels import fitting_vectors, grain, panel_kernel
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals, rows_together
 from ..images.product import image_kernel
+from ..jit.control import span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, span, when
+from ..jit.tracer import Pointer, Value
 from ..simd.bfloat16_pairs import coupling_simd
 from ..simd.floats import Simd
 from ..simd.table_lookup import planes_pay

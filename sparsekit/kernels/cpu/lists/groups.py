@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ..frame.blocks import GROUP
 from ..frame.operands import clear
-from ..frame.panels import TileWork
-from ..jit.tracer import Pointer, Value, Variable, span, when
+from ..frame.tile_work import TileWork
+from ..jit.control import span, when
+from ..jit.tracer import Pointer, Value, Variable
 from .layout import Lists
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from llvmlite import ir
 
 from ..frame.blocks import GROUP
-from ..frame.panels import TileWork
+from ..frame.tile_work import TileWork
 from ..jit.tracer import (
     I8,
     I32,

@@ -12,12 +12,14 @@ from llvmlite import ir
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import TileWork, Totals, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
 from ..images.product import image_kernel
+from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, builder, constant, span
+from ..jit.tracer import I64, Pointer, Value, Variable, builder, constant
 from ..simd.floats import Simd
 from . import gemv
 from .gemm import most_leftover

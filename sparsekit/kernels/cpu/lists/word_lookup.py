@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from llvmlite import ir
 
 from ..frame.blocks import GROUP
-from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder, shuffle, span
+from ..jit.control import span
+from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder, shuffle
 from ..simd.floats import Simd, look_up
 
 COUNT = 2 * GROUP  # words in a vector

@@ -9,7 +9,8 @@ from llvmlite import ir
 from ..frame.blocks import GROUP
 from ..frame.columns import zipped
 from ..frame.operands import Unit
-from ..jit.tracer import I16, Pointer, Value, Variable, span
+from ..jit.control import span
+from ..jit.tracer import I16, Pointer, Value, Variable
 from ..simd.bfloat16_pairs import pick_couples, picking_order
 from ..simd.floats import Simd
 from .layout import DEPTH, TILE, Pairs

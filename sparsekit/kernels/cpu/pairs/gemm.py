@@ -7,19 +7,13 @@ from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.columns import operands
 from ..frame.operands import widened
-from ..frame.panels import (
-    TileWork,
-    Totals,
-    chunk_size,
-    fitting_vectors,
-    grain,
-    panel_kernel,
-    rows_together,
-)
+from ..frame.panels import chunk_size, fitting_vectors, grain, panel_kernel
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals, rows_together
 from ..images.product import image_kernel
+from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import I16, Pointer, Value, Variable, bit_field, opaque, span
+from ..jit.tracer import I16, Pointer, Value, Variable, bit_field, opaque
 from ..simd.bfloat16_pairs import coupling_simd
 from ..simd.floats import Simd
 from . import gemv

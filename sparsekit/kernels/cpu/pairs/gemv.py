@@ -8,8 +8,9 @@ from ..frame.blocks import GROUP
 from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
+from ..jit.control import cases, each_way, span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, cases, each_way, least, span, when
+from ..jit.tracer import Pointer, Value, Variable, least
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from . import bfloat16_gemv

@@ -11,29 +11,13 @@ from llvmlite import ir
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import (
-    TileWork,
-    Totals,
-    chunk_size,
-    fitting_vectors,
-    panel_kernel,
-    vectors_in_l1,
-)
+from ..frame.panels import chunk_size, fitting_vectors, panel_kernel, vectors_in_l1
 from ..frame.product import Tiling
+from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
+from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import (
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    choose,
-    count_ones,
-    least,
-    span,
-)
+from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, choose, count_ones, least
 from ..simd.floats import Simd
 from . import gemv, layout
 from .gemm import OVERFLOW, VECTORS, most_leftover

@@ -17,20 +17,9 @@ from ..int8.column_blocks import DEEPEST, steps_for
 from ..int8.interleaved_reads import STREAMS, Stream
 from ..int8.quantize_inputs import HEADER, SPARE, Lines
 from ..int8.rescale_sums import Totals
+from ..jit.control import cases, span, when
 from ..jit.target import Precision, Target
-from ..jit.tracer import (
-    CACHE_LINE,
-    I8,
-    Pointer,
-    Value,
-    Variable,
-    cases,
-    choose,
-    least,
-    raw,
-    span,
-    when,
-)
+from ..jit.tracer import CACHE_LINE, I8, Pointer, Value, Variable, choose, least, raw
 from ..simd.floats import Simd
 from ..simd.int8 import QUAD, byte_simd
 from .layout import QUADS, Quads

@@ -11,10 +11,11 @@ from ..frame import memory
 from ..frame.blocks import ceil_div
 from ..frame.traversal import unit_kernel
 from ..int8.column_blocks import depth_for, padded, steps_for
+from ..jit.control import span
 from ..jit.job import at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
-from ..jit.tracer import I32, Pointer, Value, span, tile
+from ..jit.tracer import I32, Pointer, Value, tile
 from ..simd.int8 import QUAD
 from .layout import QUADS, SLACK, Quads
 

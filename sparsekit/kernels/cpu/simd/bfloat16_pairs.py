@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from llvmlite import ir
 
+from ..jit.control import span, when
 from ..jit.target import Precision, Target
 from ..jit.tracer import (
     I8,
@@ -25,8 +26,6 @@ from ..jit.tracer import (
     count_ones,
     least,
     shuffle,
-    span,
-    when,
 )
 from .floats import Simd, expand_lanes, pick_lanes, shuffle_bytes
 

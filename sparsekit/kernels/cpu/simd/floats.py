@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
+from ..jit.control import span, when
 from ..jit.target import Precision, Target, lanes_of
 from ..jit.tracer import (
     I1,
@@ -24,8 +25,6 @@ from ..jit.tracer import (
     hidden,
     opaque,
     shuffle,
-    span,
-    when,
 )
 from ..jit.tuning import tuning_for
 from . import half_precision

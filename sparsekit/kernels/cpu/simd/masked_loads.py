@@ -2,8 +2,9 @@
 
 from llvmlite import ir
 
+from ..jit.control import when
 from ..jit.target import Target
-from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, call, choose, constant, when
+from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, call, choose, constant
 
 
 def masked_read(
