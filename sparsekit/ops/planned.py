@@ -85,7 +85,7 @@ class PlannedWeight:
             self._fall_back(source, error)
 
     def _forget_runs(self) -> None:
-        self.routes: dict[Hashable, Route] = {}  # filled by `dispatch`
+        self.routes: dict[Hashable, Route] = {}  # filled by `routes.add`
         self.last_route: Route | None = None
         self._runs: dict[Hashable, Run] = {}
 
@@ -191,7 +191,10 @@ class PlannedWeight:
         return estimator_for(dataclasses.replace(problem, threads=threads))
 
     def run_for(self, shape: Any, operation: Operation | None = None) -> Run:
-        """The fastest backend, bound for one `shape` of an operation; by default, of its own."""
+        """The fastest backend, bound for one `shape` of an operation; by default, of its own.
+
+        `Problem.bind` asks the operation, which asks the backend.
+        """
         key = shape, operation, torch.get_num_threads()
         run = self._runs.get(key)
         if run is None:

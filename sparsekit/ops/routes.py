@@ -43,6 +43,7 @@ def _key(op: Hashable, x: Tensor, bias: Bias) -> Hashable:
 def _acceptor(x: Tensor, bias: Bias) -> Check | None:
     """A test that other operands are like these, have their memory, and get as many threads.
 
+    It also fails under other autocast, tracing or dispatch modes, so no route can bypass them.
     `is_like` would abort the process on a tensor that has no strides, so that is ruled out first.
     `check_memory` is written out, since a small layer would notice the calls.
     """

@@ -14,7 +14,9 @@ def checksum(state: State) -> int:
     values = state.dense_codes if isinstance(state, QuantizedMatrix) else state
     with unwatched():
         values = values._values() if values.is_sparse else values
-        bits = values.flatten().contiguous().view(torch.uint8)
+        bits = (
+            values.flatten().contiguous().view(torch.int16 if values.itemsize > 1 else torch.int8)
+        )
         return 0 if values.is_meta else sum(int(part.sum()) for part in bits.split(1 << 20))
 
 
