@@ -32,6 +32,7 @@ class Item(NamedTuple):
     matrix: Callable[[], Matrix | None] | None = None  # a compact file's `Reader.matrix`
     entries: Callable[[], Tensor] | None = None  # `read`, but COO where the file has only indices
     parts: tuple["Item", ...] = ()  # of fused experts, where the file has each by itself
+    crc32: int | None = None  # in a compact file, by which `load` tells equal tensors
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Item":

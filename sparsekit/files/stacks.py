@@ -5,14 +5,13 @@ A compact file stores converted experts apart, as `NAME[0]`, `NAME[1]` and so on
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from ..errors import InvalidValueError
-from ..weights.matrix import Matrix
 from .archive import Archive, Item, check_room
 from .compact.file import Reader
 
@@ -25,9 +24,7 @@ def part_name(stack: str, index: int) -> str:
 
 def join(archive: Archive) -> None:
     """Put one item in the place of each set of experts that are stored apart."""
-    counts: dict[str, int] = defaultdict(int)
-    for found in filter(None, map(_PART.fullmatch, archive.items)):
-        counts[found[1]] += 1
+    counts = Counter(found[1] for found in map(_PART.fullmatch, archive.items) if found)
     for stack, count in counts.items():
         parts = tuple(filter(None, (archive.items.get(part_name(stack, i)) for i in range(count))))
         if len(parts) != count or len({(each.shape, each.dtype) for each in parts}) > 1:
@@ -50,40 +47,30 @@ class Slicer:
         self._read = functools.lru_cache(1)(lambda read: read().to_dense())
 
     def parts_of(self, item: Item) -> tuple[Item, ...]:
-        reads = (functools.partial(self.part, item.read, i) for i in range(item.shape[0]))
-        part = functools.partial(Item, item.shape[1:], item.dtype, scaled=item.scaled)
+        def read(index: int) -> Tensor:
+            return self._read(item.read)[index].clone()
+
+        shape, reads = item.shape[1:], (functools.partial(read, i) for i in range(item.shape[0]))
+        part = functools.partial(Item, shape, item.dtype, scaled=item.scaled, crc32=item.crc32)
         return item.parts or tuple(map(part, reads))
 
-    def part(self, read: Callable[[], Tensor], index: int) -> Tensor:
-        return self._read(read)[index].clone()
 
+def by_layers(reader: Reader, stacks: Iterable[tuple[str, int]]) -> dict[str, Item]:
+    """A compact file's tensors, with each expert under the name of its layer's weight.
 
-class ByLayers:
-    """A compact file's `Reader`, with each expert under the name of its layer's weight."""
-
-    def __init__(self, reader: Reader, stacks: Iterable[tuple[str, int]]) -> None:
-        """`stacks` has the name and the number of each projection's experts."""
-        self.entries, self._reader = dict(reader.entries), reader
-        self._stored_as: dict[str, str] = {}
-        self._sliced: dict[str, Callable[[], Tensor]] = {}
-        slicer = Slicer()
-        for stack, count in stacks:
-            whole, read = self.entries.get(stack), functools.partial(reader.read, stack)
-            if whole and whole.shape[:1] == (count,):
-                del self.entries[stack]
-            for i, name in enumerate(f"{stack}.{i}.weight" for i in range(count)):
-                if whole and stack not in self.entries:
-                    self.entries[name] = whole._replace(shape=whole.shape[1:], scaled=None)
-                    self._sliced[name] = functools.partial(slicer.part, read, i)
-                elif (stored := part_name(stack, i)) in self.entries:
-                    self.entries[name], self._stored_as[name] = self.entries.pop(stored), stored
-
-    def read(self, name: str) -> Tensor:
-        if name in self._sliced:
-            return self._sliced[name]()
-        return self._reader.read(self._stored_as.get(name, name))
-
-    def matrix(self, name: str) -> Matrix | None:
-        return (
-            None if name in self._sliced else self._reader.matrix(self._stored_as.get(name, name))
+    `stacks` has the name and the number of each projection's experts.
+    """
+    items, slicer = {}, Slicer()
+    for name, entry in reader.entries.items():
+        read, matrix = functools.partial(reader.read, name), functools.partial(reader.matrix, name)
+        items[name] = Item(
+            entry.shape, entry.dtype, read, entry.scaled, matrix=matrix, crc32=entry.crc32
         )
+    for stack, count in stacks:
+        if stack in items and items[stack].shape[:1] == (count,):
+            parts = dict(enumerate(slicer.parts_of(items.pop(stack)._replace(scaled=None))))
+        else:
+            names = {i: part_name(stack, i) for i in range(count)}
+            parts = {i: items.pop(name) for i, name in names.items() if name in items}
+        items |= {f"{stack}.{i}.weight": part for i, part in parts.items()}
+    return items

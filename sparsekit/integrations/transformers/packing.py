@@ -14,7 +14,6 @@ from ...files.stacks import Slicer
 from ...host import pages
 from ...host.modes import unwatched
 from ...nn.convert import discovery, load_layer, split_experts, swap
-from ...nn.convert.decide import LayerPlan, decide_for
 from ...nn.convert.discovery import Site
 from ...nn.convert.request import Request, last_request
 from ...nn.convert.run import convert_site
@@ -95,18 +94,16 @@ class Packing:
 
     def _weight(self, site: Site, given: Tensor, item: Item | None, dtype: torch.dtype) -> Tensor:
         """One layer's weight: packed if it gains by that, and else mapped if it can be."""
-        options, matrix = self._options(site), None
-        if item and item.dtype is dtype:
-            matrix = load_layer.stored_matrix(site, options, item.scaled, item.matrix, given.device)
 
         @functools.cache
         def values() -> Tensor:
             return ((item.map or item.read)().to_dense() if item else given).to(given.device, dtype)
 
-        self._summary.add(site, decision := decide_for(site, matrix or values(), options))
-        if decision.refusal or not isinstance(decision, LayerPlan):
+        stored, options = item if item and item.dtype is dtype else None, self._options(site)
+        plan = load_layer.plan_stored(site, options, stored, values, given.device, self._summary)
+        if plan is None:
             return values()
-        let_train(weight := decision.parameter(site, self._summary.warned), True)
+        let_train(weight := plan.parameter(site, self._summary.warned), True)
         return weight
 
     def _items_of(self, name: str) -> Sequence[Item | None]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InvalidValueError, UnsupportedError, naming_lack_of_memory
-from ...files.archive import some
+from ...files.archive import Item, some
 from ...files.compact.file import Reader, Writer, check_storable, open_compact
 from ...files.compact.scaled import Scaling
 from ...files.reading import checked_path
-from ...files.stacks import ByLayers, part_name
+from ...files.stacks import by_layers, part_name
 from ...host import pages
 from ...host.concurrency import complete
 from ...host.modes import unwatched
@@ -51,8 +51,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     first_names: dict[Tensor, str] = {}
     of_experts = {
         f"{name}.{i}.weight": part_name(name, i)
-        for name, layers in _experts_of(model)
-        for i in range(len(layers))
+        for name, count in _stacks(model)
+        for i in range(count)
     }
     with unwatched():
         for name, (tensor, optional) in progress(list(_tensors(model).items()), "saving"):
@@ -72,11 +72,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def _write(writer: Writer, name: str, tensor: Any, optional: bool) -> None:
     if not is_quantized(tensor):
         return writer.add(name, _snapshot(name, tensor), optional)
-    codes, scaling = (
-        codes_of(tensor),
-        Scaling(tensor.backing.options.quantize, tensor.use.transposed),
-    )
-    if codes is None:  # it has been written to, and may turn out to need floats
+    scaling = Scaling(tensor.backing.options.quantize, tensor.use.transposed)
+    if (
+        codes := codes_of(tensor)
+    ) is None:  # it has been written to, and may turn out to need floats
         tensor = _snapshot(name, tensor)
         with naming(name):
             codes, erased = unless_erasing(scaling.matrix_of(tensor), scaling.format)
@@ -123,11 +122,12 @@ def load(
 
 def _fill(model: Model, file: Reader, request: Request) -> tuple[Model, Summary]:
     """The model that is returned is new if it is a bare layer."""
-    reader = ByLayers(file, [(name, len(layers)) for name, layers in _experts_of(model)])
+    items = by_layers(file, _stacks(model))
+    optional = {name for name, entry in file.entries.items() if entry.optional}
     summary, found = Summary(), discovery.find(model, request.include, request.exclude)
     with unwatched():
-        wanted = _match(_tensors(model), reader, _head_names(found))
-        staged = stage(model, found, wanted, reader, request, summary)
+        wanted = _match(_tensors(model), items, optional, _head_names(found))
+        staged = stage(model, found, wanted, items, request, summary)
     del found, wanted  # each site is dropped in its turn, and the old weight with it
     with without_nesting(model):
         complete(staged.commit)
@@ -136,9 +136,10 @@ def _fill(model: Model, file: Reader, request: Request) -> tuple[Model, Summary]
     return staged.model, summary
 
 
-def _experts_of(model: nn.Module) -> list[tuple[str, ExpertLayers]]:
+def _stacks(model: nn.Module) -> list[tuple[str, int]]:
+    """The name and the number of each projection's experts."""
     named = model.named_modules(remove_duplicate=False)
-    return [(name, each) for name, each in named if isinstance(each, ExpertLayers)]
+    return [(name, len(each)) for name, each in named if isinstance(each, ExpertLayers)]
 
 
 def _tensors(model: nn.Module) -> dict[str, _Held]:
@@ -166,18 +167,19 @@ def _head_names(found: list[Site]) -> set[str]:
     return {name for site in tied for name in weight_names(site)}
 
 
-def _match(held: dict[str, _Held], reader: ByLayers, heads: set[str]) -> dict[Tensor, str]:
+def _match(
+    held: dict[str, _Held], entries: dict[str, Item], optional: set[str], heads: set[str]
+) -> dict[Tensor, str]:
     """Which entry fills each tensor; or an error that lists all that does not fit.
 
     `heads` name layers that are tied to an embedding here. In the file they may not be, since
     quantising parts them. So their entries fill the embedding only if it has none of its own.
     """
-    entries = reader.entries
     wanted: dict[Tensor, str] = {}
     held = {name: own for name, own in held.items() if own.tensor.is_meta or not own.optional}
     filled = {own.tensor for name, own in held.items() if name in entries}  # under any one name
     missing = [name for name, own in held.items() if own.tensor not in filled]
-    extra = [name for name, entry in entries.items() if name not in held and not entry.optional]
+    extra = [name for name in entries if name not in held and name not in optional]
     faults = [f"it lacks {some(missing)}"] if missing else []
     if missing and all(held[name].optional for name in missing):
         faults.append("only sparsekit.save stores such buffers, so make the model on the CPU")

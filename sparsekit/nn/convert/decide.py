@@ -82,15 +82,6 @@ def decide(site: Site, request: Request, options: Options) -> Decision:
     return plan_layer(site, stock.current_weight(site.layer), options)
 
 
-def decide_for(site: Site, values: Tensor | Matrix, options: Options) -> Decision:
-    """The decision for a layer that is about to be given these values, from a file."""
-    if refusal := site.refusal_with(options):
-        return Unplanned(refusal)
-    if stock.is_masked(site.layer):
-        return Unplanned("it has a pruning mask, which convert would fold in")
-    return plan_layer(site, values, options)
-
-
 def plan_layer(site: Site, values: Tensor | Matrix, options: Options) -> LayerPlan:
     """Plan a layer. `values` is its weight with any mask applied, and is only read.
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...files.compact.scaled import Scaling
-from ...files.stacks import ByLayers
+from ...files.archive import Item
 from ...host import pages
 from ...host.progress import progress
 from ...options import Options
@@ -20,8 +19,8 @@ from ...weights.memory import check_memory, is_plain
 from ..layers import kinds, stock
 from ..tensor import aliases
 from ..tensor.weight import SparseWeight
-from . import swap
-from .decide import LayerPlan, decide_for
+from . import decide, swap
+from .decide import LayerPlan, Unplanned
 from .discovery import Site
 from .request import Request
 from .summary import Summary
@@ -73,26 +72,23 @@ def stage(
     model: nn.Module,
     found: list[Site],
     wanted: dict[Tensor, str],
-    reader: ByLayers,
+    items: dict[str, Item],
     request: Request,
     summary: Summary,
 ) -> Staged:
-    """Read the entry that is `wanted` for each of the model's tensors, and pack those that gain."""
+    """Read the item that is `wanted` for each of the model's tensors, and pack those that gain."""
     by_weight = {stock.source(site.layer, "weight"): site for site in found}
-    size = sum(
-        tensor.numel() * reader.entries[name].dtype.itemsize
-        for tensor, name in wanted.items()
-        if isinstance(tensor, nn.Parameter)
-    )
+    size = sum(items[name].nbytes for t, name in wanted.items() if isinstance(t, nn.Parameter))
     staged, releaser = Staged(model), pages.Releaser()
     for tensor, name in progress(list(wanted.items()), "loading"):
+        item = items[name]
         if (site := by_weight.get(tensor)) is None:
-            staged.add(tensor, _read(reader, name, tensor))
+            staged.add(tensor, _read(item, tensor))
             continue
-        entry = _entry_name(site, reader)
-        options = request.for_site(site, size, reader.entries[entry].scaled if entry else None)
-        _stage_layer(staged, site, tensor, name, reader, options, summary)
-        releaser.count(tensor.numel() * reader.entries[name].dtype.itemsize)
+        own = next((items[each] for each in weight_names(site) if each in items), None)
+        options = request.for_site(site, size, own.scaled if own else None)
+        _stage_layer(staged, site, tensor, item, own or item, options, summary)
+        releaser.count(item.nbytes)
     return staged
 
 
@@ -100,69 +96,82 @@ def _stage_layer(
     staged: Staged,
     site: Site,
     tensor: Tensor,
-    name: str,
-    reader: ByLayers,
+    item: Item,
+    own: Item,
     options: Options,
     summary: Summary,
 ) -> None:
-    """Stage a layer whose weight is `tensor`, which the entry `name` fills."""
-    is_shared, entry = aliases.is_in_shared_memory(tensor), _entry_name(site, reader) or name
+    """Stage a layer whose weight is `tensor`, which `item` fills.
+
+    `own` is stored under the layer's name. In the file, a head's may differ from its embedding's.
+    """
+    values = functools.cache(lambda: _read(item, tensor))
 
     @functools.cache
-    def values() -> Tensor:
-        return _read(reader, name, tensor)
-
-    @functools.cache
-    def own() -> Tensor:
-        """The layer's values. In the file, a head's may differ from its embedding's."""
-        if reader.entries[entry].crc32 == reader.entries[name].crc32:
+    def own_values() -> Tensor:
+        if own.crc32 == item.crc32:
             return values()
-        apart = reader.read(entry).to_dense().to(values().device, values().dtype)
+        apart = own.read().to_dense().to(values().device, values().dtype)
         return values() if torch.equal(apart, values()) else apart
 
-    is_as_stored = not is_shared and reader.entries[entry].dtype == reader.entries[name].dtype
-    read = functools.partial(reader.matrix, entry) if is_as_stored else None
+    is_shared, weight = aliases.is_in_shared_memory(tensor), None
+    stored = own if own.dtype == item.dtype and not is_shared else None
     device = torch.device("cpu") if tensor.is_meta else tensor.device
-    matrix = stored_matrix(site, options, reader.entries[entry].scaled, read, device)
-    decision, weight = decide_for(site, matrix or own(), options), None
-    summary.add(site, decision)
-    if isinstance(decision, LayerPlan) and decision.refusal is None:
-        if decision.stays_in_place:
-            staged.in_place.append((site, decision.options))
-        else:
-            weight = decision.parameter(site, summary.warned)
-            staged.weights.append((site, weight))
-    del matrix, decision
-    if weight is None and own() is not values():
-        staged.untied.append((site, swap.inherit(nn.Parameter(own(), False), tensor)))
+    plan = plan_stored(site, options, stored, own_values, device, summary)
+    if plan and plan.stays_in_place:
+        staged.in_place.append((site, plan.options))
+    elif plan:
+        weight = plan.parameter(site, summary.warned)
+        staged.weights.append((site, weight))
+    del plan
+    if weight is None and own_values() is not values():
+        staged.untied.append((site, swap.inherit(nn.Parameter(own_values(), False), tensor)))
     if is_shared or site.tied_to or weight is None:
         staged.add(tensor, values())
 
 
-def stored_matrix(
+def plan_stored(
     site: Site,
     options: Options,
-    scaling: Scaling | None,
-    read: Callable[[], Matrix | None] | None,
+    item: Item | None,
+    values: Callable[[], Tensor],
     device: torch.device,
-) -> Matrix | None:
+    summary: Summary,
+) -> LayerPlan | None:
+    """The plan for a layer that is to get a file's values, or None if it is not to be converted.
+
+    `values` is called only if the layer cannot pack `item` as that is stored.
+    """
+    refusal = site.refusal_with(options)
+    if refusal is None and stock.is_masked(site.layer):
+        refusal = "it has a pruning mask, which convert would fold in"
+    if refusal:
+        summary.add(site, Unplanned(refusal))
+        return None
+    plan = decide.plan_layer(site, _matrix(site, options, item, device) or values(), options)
+    summary.add(site, plan)
+    return None if plan.refusal else plan
+
+
+def _matrix(site: Site, options: Options, item: Item | None, device: torch.device) -> Matrix | None:
     """A file's matrix, if the layer can pack that as it is. Codes are then not rounded again."""
-    if read is None or site.refusal_with(options) or site.stays_in_place(options):
+    if not (item and item.matrix) or site.stays_in_place(options):
         return None
     use = kinds.use_of(site.layer)
-    if scaling is None:
-        return read() if device.type == "cpu" and not (use.transposed or use.stride) else None
-    if scaling != (options.quantize, use.transposed):
+    if item.scaled is None:
+        is_as_stored = device.type == "cpu" and not (use.transposed or use.stride)
+        return item.matrix() if is_as_stored else None
+    if item.scaled != (options.quantize, use.transposed):
         return None
-    if not isinstance(codes := read(), QuantizedMatrix):
+    if not isinstance(codes := item.matrix(), QuantizedMatrix):
         return None
     codes.filter = Filter.of(stock.held_weight(site.layer), use.stride) if use.stride else None
     return codes.to(device)
 
 
-def _read(reader: ByLayers, name: str, like: Tensor) -> Tensor:
-    """An entry's values, on the device and in the memory format of the tensor that they are for."""
-    values = reader.read(name).to_dense().to("cpu" if like.is_meta else like.device)
+def _read(item: Item, like: Tensor) -> Tensor:
+    """An item's values, on the device and in the memory format of the tensor that they are for."""
+    values = item.read().to_dense().to("cpu" if like.is_meta else like.device)
     if aliases.is_in_shared_memory(like):
         values = values.to(like.dtype)
     return values.to(memory_format=torch.channels_last) if is_channels_last(like) else values
@@ -170,12 +179,6 @@ def _read(reader: ByLayers, name: str, like: Tensor) -> Tensor:
 
 def weight_names(site: Site) -> list[str]:
     return [f"{name}.weight".lstrip(".") for name in site.layers]
-
-
-def _entry_name(site: Site, reader: ByLayers) -> str | None:
-    """The first of a weight's names under which the file has it."""
-    stored = [name for name in weight_names(site) if name in reader.entries]
-    return stored[0] if stored else None
 
 
 def _fill(tensor: Tensor, values: Tensor) -> None:
