@@ -39,11 +39,11 @@ class PackedWeight:
     __array_ufunc__ = None  # so that `array @ packed` comes here
     __array_priority__ = 100
 
-    def __init__(self, planned: PlannedWeight) -> None:
-        self._operand: products.Own = planned
-        self.shape: tuple[int, int] = planned.shape
-        self.dtype: torch.dtype = planned.dtype
-        self.device: torch.device = planned.device
+    def __init__(self, operand: products.Own) -> None:
+        self._operand = operand
+        self.shape: tuple[int, int] = operand.shape
+        self.dtype: torch.dtype = operand.dtype
+        self.device: torch.device = operand.device
 
     @property
     def _planned(self) -> PlannedWeight:
@@ -150,10 +150,6 @@ class _Revalued(PackedWeight):
     """What `with_values` returns. It runs on the shared pattern, with nothing planned or packed."""
 
     _operand: Entries
-
-    def __init__(self, entries: Entries) -> None:
-        self._operand = entries
-        self.shape, self.dtype, self.device = entries.shape, entries.dtype, entries.device
 
     @functools.cached_property
     def _planned(self) -> PlannedWeight:

@@ -103,11 +103,7 @@ def _in_zip(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as file:
             names = file.namelist()
-    except (
-        NotImplementedError,
-        ValueError,
-        zipfile.BadZipFile,
-    ):  # its reader will say what is wrong
+    except (NotImplementedError, ValueError, zipfile.BadZipFile):  # its reader will say why
         return NPZ if by_name(path.name) == NPZ else TORCH
     if any(name.endswith("/data.pkl") for name in names):
         return TORCH

@@ -57,17 +57,12 @@ def _compressed(archive: Archive, items: dict[str, Item]) -> Writer:
         optional = name in archive.buffers
         if name in archive.ties:
             writer.tie(name, archive.ties[name], optional)
-        elif parts := items[name].parts:
-            for i, part in enumerate(parts):
-                _add(writer, stacks.part_name(name, i), part, optional)
-        else:
-            _add(writer, name, items[name], optional)
+            continue
+        parts = {stacks.part_name(name, i): part for i, part in enumerate(items[name].parts)}
+        for key, item in (parts or {name: items[name]}).items():
+            codes = item.matrix() if item.scaled and item.matrix else None
+            writer.add(key, item.read(), optional, item.scaled, codes)
     return writer
-
-
-def _add(writer: Writer, name: str, item: Item, optional: bool) -> None:
-    codes = item.matrix() if item.scaled and item.matrix else None
-    writer.add(name, item.read(), optional, item.scaled, codes)
 
 
 def _to_round(archive: Archive, format: str) -> dict[str, Item]:

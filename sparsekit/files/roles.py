@@ -54,7 +54,7 @@ def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
             left_out[kind] += items[key].nbytes
         if users:
             holder = next((each for each in tied if each not in users), None)
-            refusal = _tied_to(holder) if holder else _in_attention(archive, key)
+            refusal = needed_dense(holder) if holder else _in_attention(archive, key)
             is_transposed = transposes and bool(_CONV1D.search(key))
             name = users[0].removesuffix(".weight")
             is_head = holder is not None and kinds[holder] == EMBEDDINGS
@@ -121,8 +121,8 @@ def _has_transposed_bias(archive: Archive, key: str) -> bool:
     return shape[:1] != shape[1:] == _bias(archive, key)
 
 
-def _tied_to(key: str) -> str:
-    return f"its weight is tied to {key}, which needs it dense"
+def needed_dense(holder: str | None) -> str:
+    return f"its weight is tied to {holder}, which needs it dense"
 
 
 def _in_attention(archive: Archive, key: str) -> str | None:
@@ -142,5 +142,5 @@ def _unsaved_head(archive: Archive) -> list[Role]:
     """The tied output layer, if there is one. Hugging Face does not save it, but it takes time."""
     table, kinds = lacks_a_head(archive), str(archive.config.get("architectures"))
     if table and archive.config.get("tie_word_embeddings", True) and _WRITES_WORDS.search(kinds):
-        return [Role(table, "lm_head", refusal=_tied_to(table), is_tied_to_a_table=True)]
+        return [Role(table, "lm_head", refusal=needed_dense(table), is_tied_to_a_table=True)]
     return []

@@ -149,9 +149,7 @@ def samples(layers: Iterable[nn.Module], call: Callable[[], object]) -> dict[nn.
 
 def agree(found: dict[nn.Module, Tensor], expected: dict[nn.Module, Tensor]) -> bool:
     def are_close(one: Tensor, other: Tensor) -> bool:
+        one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
         return one.shape == other.shape and not (one - other).norm() > 1e-4 * other.norm()
 
-    finite = [{k: v.nan_to_num(0, 0, 0) for k, v in each.items()} for each in (found, expected)]
-    return found.keys() == expected.keys() and all(
-        are_close(finite[0][k], finite[1][k]) for k in found
-    )
+    return found.keys() == expected.keys() and all(are_close(found[k], expected[k]) for k in found)

@@ -6,7 +6,7 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from ..host.modes import unwatched
 from ..host.progress import Bar
 from ..nn.convert import split_experts
 from ..nn.convert.discovery import Globs, checked_globs
-from ..nn.convert.request import check_model
+from ..nn.convert.request import Model, check_model
 from ..nn.example.batches import Batch, Call, calls_of
 from ..nn.example.sandbox import sandbox
 from ..nn.layers import kinds
@@ -32,7 +32,6 @@ from .sweeps import Inputs, Sweeps, sweeps_for
 from .targets import Target
 from .trace import Run, Scopes, Trace
 
-Model = TypeVar("Model", bound=nn.Module)
 _ByBatch = dict[int, Tensor]
 _Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -123,32 +122,32 @@ class _Pruning:
         self.sparsity, self.method, self.count = sparsity, method, len(found)
         self.waiting = {target.layer: target for target in found}
         self.notes: dict[str, list[str]] = defaultdict(list)  # the layers of which each is true
+        self.bar = Bar(desc="pruning", total=self.count, file=sys.stderr, disable=None, leave=False)
 
     def run(self, model: nn.Module, calls: Sequence[Call]) -> None:
-        bar = Bar(desc="pruning", total=self.count, file=sys.stderr, disable=None, leave=False)
         try:
             if calls:
                 with sandbox(model), without_nesting(model):
-                    self._prune_by_data(model.eval(), calls, bar)
+                    self._prune_by_data(model.eval(), calls)
             for target in list(self.waiting.values()):
                 if calls and target.has_inputs:
                     self.notes["were never called, so they were pruned by magnitude"].append(
                         target.name
                     )
-                self._finish(target, self._pruned(target, None), bar)
+                self._finish(target, self._pruned(target, None))
         except Exception as error:
             done = self.count - len(self.waiting)
             error.add_note(f"sparsekit had pruned {done} of {self.count} layers. The model works.")
             raise
         finally:
-            bar.close()
+            self.bar.close()
 
-    def _finish(self, target: Target, matrix: Tensor, bar: Bar) -> None:
+    def _finish(self, target: Target, matrix: Tensor) -> None:
         target.write(matrix)
         del self.waiting[target.layer]
-        bar.update()
+        self.bar.update()
 
-    def _prune_by_data(self, model: nn.Module, calls: Sequence[Call], bar: Bar) -> None:
+    def _prune_by_data(self, model: nn.Module, calls: Sequence[Call]) -> None:
         """Prune each layer on what the pruned ones before it give."""
         # A language model's logits may be larger than all of its weights.
         heads = [head for head in targets.named_heads(model) if head not in self.waiting]
@@ -161,19 +160,17 @@ class _Pruning:
 
         with sandbox(model):
             traces = [Trace(model, call, run) for call in calls]
-        self._prune_repeated(model, traces, run, bar)
+        self._prune_repeated(model, traces, run)
         called = {layer for trace in traces for layer in trace.scopes}
         if needed := set(self._with_inputs(called)):
             sweeps = sweeps_for(model, traces, run, needed)
             for stage in sweeps.stages:
-                self._prune_stage(stage, sweeps, traces, bar)
+                self._prune_stage(stage, sweeps, traces)
 
     def _with_inputs(self, layers: Iterable[nn.Module]) -> list[nn.Module]:
         return [each for each in layers if each in self.waiting and self.waiting[each].has_inputs]
 
-    def _prune_repeated(
-        self, model: nn.Module, traces: Sequence[Trace], run: Run, bar: Bar
-    ) -> None:
+    def _prune_repeated(self, model: nn.Module, traces: Sequence[Trace], run: Run) -> None:
         """Prune the layers that a pass calls more than once, on the inputs of all their calls."""
         repeated = [layer for trace in traces for layer, n in trace.counts.items() if n > 1]
         layers = dict.fromkeys(self._with_inputs(repeated))
@@ -188,12 +185,12 @@ class _Pruning:
                 with passes.watching(sums, functools.partial(add, trace)):
                     run(trace.call)
         for layer, moments in sums.items():
-            self._finish(self.waiting[layer], self._pruned(self.waiting[layer], moments), bar)
+            self._finish(self.waiting[layer], self._pruned(self.waiting[layer], moments))
 
     def _blank(self, target: Target) -> Moments:
         return Moments(target.read(), has_products=self.method == ADMM)
 
-    def _prune_stage(self, stage: Stage, sweeps: Sweeps, traces: Sequence[Trace], bar: Bar) -> None:
+    def _prune_stage(self, stage: Stage, sweeps: Sweeps, traces: Sequence[Trace]) -> None:
         """ADMM also takes the dense model's inputs, to make up for the errors of earlier layers."""
         steps = list(filter(None, map(self._with_inputs, stage.steps)))
         dense: Inputs = {}
@@ -206,7 +203,7 @@ class _Pruning:
                 matrix = self._pruned(target, self._moments(target, *inputs, traces))
                 if self.method == ADMM:
                     sweeps.remember(target)
-                self._finish(target, matrix, bar)
+                self._finish(target, matrix)
                 del inputs, matrix
                 pages.release_freed_memory()
 

@@ -1,6 +1,7 @@
 """Which of a model's weights are pruned, and how each is read and written."""
 
 import fnmatch
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,13 +130,8 @@ def _refusal(target: Target, sparsity: Sparsity) -> str | None:
 
 def _tied(model: nn.Module, layers: dict[str, nn.Module]) -> set[str]:
     """The layers whose weight another module has too."""
-    holders: dict[int, int] = {}
-    for module in model.modules():
-        for each in module.parameters(recurse=False):
-            holders[id(each)] = holders.get(id(each), 0) + 1
-    return {
-        n for n, layer in layers.items() if holders.get(id(stock.source(layer, "weight")), 0) > 1
-    }
+    holders = Counter(id(t) for module in model.modules() for t in module.parameters(recurse=False))
+    return {n for n, layer in layers.items() if holders[id(stock.source(layer, "weight"))] > 1}
 
 
 def named_heads(model: Any) -> list[nn.Module]:

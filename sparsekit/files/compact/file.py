@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ...errors import InvalidValueError, UnsupportedError
 from ...host import disk
-from ...weights.filters import matrix_shape
 from ...weights.formats import INT8, quantized_names
 from ...weights.formats.quantized import quantized
 from ...weights.matrix import Matrix, dtype_name
@@ -193,9 +192,8 @@ class Reader:
         with self._parts(name, self._file) as parts:
             if entry.scaled:
                 return scaled.decode(entry.encoding, parts, entry.shape, entry.dtype, entry.scaled)
-            return encodings.decode_matrix(
-                entry.encoding, parts, matrix_shape(entry.shape), entry.dtype
-            )
+            n_out, n_in = entry.shape
+            return encodings.decode_matrix(entry.encoding, parts, (n_out, n_in), entry.dtype)
 
     @contextlib.contextmanager
     def _parts(self, name: str, file: Any) -> Iterator[dict[str, Tensor]]:

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from ...backends.registry import DENSE_SIMD
 from ...errors import InvalidTypeError, warn
+from ...files.roles import needed_dense as needed_dense
 from ...options import Options
 from ...weights.matrix import FLOATS, dtype_name
 from ...weights.memory import extent, is_plain
@@ -98,13 +99,6 @@ class Site:
         if self.is_in_shared_memory:
             return "its weight is in shared memory, where rounding would change it for others"
         return None
-
-    def refusal_now(self, options: Options) -> str | None:
-        """Why it cannot be converted with the values that it has. A file could bring others."""
-        refusal = self.refusal_with(options)
-        if refusal is None and stock.source(self.layer, "weight").is_meta:
-            return "its weight is on the meta device"
-        return refusal
 
 
 def allow_in_place(options: Options) -> bool:
@@ -242,10 +236,6 @@ def _in_layer(layer: nn.Module) -> Iterator[str]:
 
 def is_table(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
-
-
-def needed_dense(holder: str | None) -> str:
-    return f"its weight is tied to {holder}, which needs it dense"
 
 
 def _by_sharing(site: Site, sharers: list[tuple[str, nn.Module, Tensor]]) -> Iterator[str]:

@@ -89,9 +89,12 @@ class Request:
 
     def refusal_for(self, site: Site, options: Options) -> str | None:
         """Why a layer is not to be converted now, whatever its plan would be."""
+        if refusal := site.refusal_with(options):
+            return refusal
+        if stock.source(site.layer, "weight").is_meta:
+            return "its weight is on the meta device"
         usage = self.usages.get(site.name) if self.usages else None
-        by_example = usage.refusal if usage and not isinstance(site.layer, SparseLayer) else None
-        return site.refusal_now(options) or by_example
+        return usage.refusal if usage and not isinstance(site.layer, SparseLayer) else None
 
 
 def positions_for(rows: Iterable[int]) -> tuple[int, ...]:

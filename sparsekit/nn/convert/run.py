@@ -1,5 +1,6 @@
 """`convert` and `freeze`: find a model's layers, and for each in turn, decide and swap."""
 
+import contextlib
 import dataclasses
 from typing import Any, Unpack
 
@@ -127,7 +128,9 @@ def convert_site(
     model: Any, site: Site, request: Request, options: Options, summary: Summary
 ) -> Any:
     """Convert one weight's layers if they gain. Return the model, which is new if it is one."""
-    with swap.without_writes(site):
+    # No write to a packed weight may begin between reading it and replacing it.
+    packed = site.packed_weight
+    with contextlib.nullcontext() if packed is None else packed.backing.lock.current:
         decision = decide(site, request, options)
         summary.add(site, decision)
         model = swap.apply(model, site, decision, summary.warned)

@@ -10,7 +10,6 @@ after Ctrl-C.
 
 import copy
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,12 +28,6 @@ from ..tensor.trainable import is_frozen, is_meant_to_train, is_quantized, let_t
 from ..tensor.weight import SparseWeight, attributes
 from .decide import Decision, Unplanned
 from .discovery import Site
-
-
-def without_writes(site: Site) -> AbstractContextManager[Any]:
-    """Let no write to a packed weight begin, between reading it and replacing it."""
-    weight = site.packed_weight
-    return nullcontext() if weight is None else weight.backing.lock.current
 
 
 def apply(model: Any, site: Site, decision: Decision, warned: list[bool]) -> Any:

@@ -28,20 +28,16 @@ _CACHES = ("use_cache", "cache", "past_key_values")
 
 def arguments_of(name: str, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A copy of a batch, as arguments and keywords. A model may write to them, as to a cache."""
-    args, kwargs = _split(name, batch)
-    with _Copying():
-        return copy.deepcopy((args, kwargs))
-
-
-def _split(name: str, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(batch, Tensor | tuple | list | Mapping):
         raise InvalidTypeError(
             f"{name} is a {type(batch).__name__}; give a tensor, a tuple of arguments, or a "
             "mapping of keywords such as a tokenizer returns"
         )
-    if isinstance(batch, Mapping):
-        return (), dict(batch)
-    return (batch,) if isinstance(batch, Tensor) else tuple(batch), {}
+    if isinstance(batch, Tensor):
+        batch = (batch,)
+    arguments = ((), dict(batch)) if isinstance(batch, Mapping) else (tuple(batch), {})
+    with _Copying():
+        return copy.deepcopy(arguments)
 
 
 class _Copying(TorchFunctionMode):

@@ -4,8 +4,7 @@ Copying every weight beforehand would double the model's memory. So a pass is wa
 one is copied just before the first write to it.
 """
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...host import nested
-from ...host.concurrency import complete
 from ...host.modes import unwatched
 from ...weights.memory import is_plain
 from ..layers import shards
@@ -89,12 +87,3 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     if name in ("batch_norm", "instance_norm"):
         return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
     return nested.leaves(kwargs.get("out", []))
-
-
-@contextlib.contextmanager
-def undoing_writes() -> Iterator[Journal]:
-    journal = Journal()
-    try:
-        yield journal
-    finally:
-        complete(journal.undo)

@@ -17,7 +17,7 @@ from ...host import torch_private
 from ...host.concurrency import complete
 from ...weights.memory import extent, is_plain
 from ..layers import stock
-from .journal import Journal, undoing_writes
+from .journal import Journal
 from .snapshot import LARGEST, TABLES, Snapshot
 
 
@@ -58,15 +58,16 @@ def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[Journal]:
     before, generators = State(model), (random.getstate(), np.random.get_state())
     places = {each.device for each in tensors if each.device.type != "cpu"}
     kind = next((place.type for place in places), "cpu")
-    snapshot = Snapshot(model)
+    snapshot, journal = Snapshot(model), Journal()
     try:
         before.enter_a_copy()
         with (
-            undoing_writes() as journal,
+            contextlib.ExitStack() as undoing,
             torch.random.fork_rng([place.index or 0 for place in places], device_type=kind),
             torch.no_grad(),
             _eagerly() if is_eager else contextlib.nullcontext(),
         ):
+            undoing.callback(complete, journal.undo)
             journal.follow(snapshot.tensors)
             for tensor in _apart_from_weights(model, snapshot.tensors):
                 journal.save(tensor)

@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...errors import warn
@@ -48,13 +45,14 @@ _lock = Lock()
 _keeping: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _replaced = WeakIdKeyDictionary()
 _shelves = WeakIdKeyDictionary()  # by optimiser
+_register_once = functools.cache(register_optimizer_step_pre_hook)
 
 
 def set_keep_pattern(layer: nn.Module, keep_pattern: bool) -> None:
     """Start or stop keeping a layer's zeros through optimisers' steps."""
     with _lock.current:
         if keep_pattern:
-            _register_keeping()
+            _register_once(_surround_step)
             _keeping[id(layer)] = layer
         else:
             _keeping.pop(id(layer), None)
@@ -63,18 +61,8 @@ def set_keep_pattern(layer: nn.Module, keep_pattern: bool) -> None:
 def note_replaced(parameter: Tensor) -> None:
     """From now on, warn when an optimiser that holds this parameter takes a step."""
     with _lock.current:
-        _register_warning()
+        _register_once(_warn_of_replaced)
         _replaced[parameter] = True
-
-
-@functools.cache
-def _register_keeping() -> None:
-    register_optimizer_step_pre_hook(_surround_step)
-
-
-@functools.cache
-def _register_warning() -> None:
-    register_optimizer_step_pre_hook(_warn_of_replaced)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
