@@ -39,7 +39,10 @@ class DenseSimd(NumbaBackend):
         return gemv.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
 
     def tiling_for(self, problem: Problem, rows: int) -> Tiling:
-        return _panel_tiling(problem) if _as_panels(problem, rows) else self.tiling(problem)
+        if not _as_panels(problem, rows):
+            return self.tiling(problem)
+        n_in = problem.structure.shape[1]
+        return gemm.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         if fewer := _as_panels(problem, rows):
@@ -78,11 +81,6 @@ class DenseSimd(NumbaBackend):
         super().load(problem)
         if gemm.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
             compiler.load(gemm.dense_gemm, runtime().target, simd.precision)
-
-
-def _panel_tiling(problem: Problem) -> Tiling:
-    n_in = problem.structure.shape[1]
-    return gemm.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
 
 
 def _as_panels(problem: Problem, rows: int) -> int | None:

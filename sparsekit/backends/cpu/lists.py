@@ -49,7 +49,7 @@ class ListsLayout(ArraysLayout):
 
         With no `depth`, they grow with the sparsity, so that the size follows the entries alone.
         """
-        self._depth = depth
+        self._depth, self.in_registers = depth, depth is not None
         self.label = str(depth or "deep")
         self.name = f"lists_{self.label}"
 
@@ -83,6 +83,9 @@ class ListsLayout(ArraysLayout):
         return int(
             slots * (problem.format.value_bytes + index) + row_steps * (1 + index) + tiles * 16
         )
+
+    def simd(self, problem: Problem) -> Simd:
+        return gemv.lists_simd(simd_for(problem), self.in_registers)
 
     def most_leftover(self, problem: Problem, bundle: int = 1) -> int:
         return gemm.most_leftover(simd_for(problem), self._depth, bundle)
@@ -120,19 +123,16 @@ class ListsGemv(_OnLists):
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        depth, in_registers = self.layout.depth(problem.structure), self.layout is not DEEP
-        return gemv.tiling(self._simd(problem), depth, in_registers)
-
-    def _simd(self, problem: Problem) -> Simd:
-        return gemv.lookup_simd(simd_for(problem), self.layout is not DEEP)
+        depth, in_registers = self.layout.depth(problem.structure), self.layout.in_registers
+        return gemv.tiling(self.layout.simd(problem), depth, in_registers)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         depth, slots, row_steps, _ = self.layout.extent(problem)
         slots /= 2  # a lookup is about half the work of a panel's product
-        simd = self._simd(problem)
-        if self.layout is not DEEP and word_lookup.words_pay(simd):
+        simd = self.layout.simd(problem)
+        if self.layout.in_registers and word_lookup.words_pay(simd):
             slots *= BY_COUPLES if simd.couples_any_columns else BY_WORDS
-        if rows > 1 and gemv.shares_decoding(simd, self.layout is not DEEP):
+        if rows > 1 and gemv.shares_decoding(simd, self.layout.in_registers):
             rows = _padded(simd, rows, batches)
             return {
                 "shared_entries": slots * batches,
@@ -165,15 +165,12 @@ class ListsGemm(_OnLists, PanelBackend):
     added_work: ClassVar = {3: (), 4: ()}  # only the panels and the leftover rows differ
 
     def panel_simd(self, problem: Problem) -> Simd:
-        return gemm.panel_simd(simd_for(problem), self.layout is not DEEP)
+        return self.layout.simd(problem)
 
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
-        structure = problem.structure
-        depth = self.layout.depth(structure)
-        return gemm.tiling(
-            simd_for(problem), structure.shape[1], depth, self.bundle, self.layout is not DEEP
-        )
+        n_in, depth = problem.structure.shape[1], self.layout.depth(problem.structure)
+        return gemm.tiling(simd_for(problem), n_in, depth, self.bundle, self.layout.in_registers)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         extent = self.layout.extent(problem)
@@ -196,7 +193,7 @@ class ListsGemm(_OnLists, PanelBackend):
         return ListsGemv(self.layout)
 
     def leftover_products(self, problem: Problem, leftover: int) -> float:
-        if gemv.shares_decoding(simd_for(problem), self.layout is not DEEP):
+        if gemv.shares_decoding(simd_for(problem), self.layout.in_registers):
             return self.layout.as_vectors(problem, leftover) * self.layout.extent(problem).slots
         return super().leftover_products(problem, leftover)
 

@@ -46,6 +46,9 @@ class _OnPairs(NumbaBackend):
             return NEEDS_2_4
         return super().refusal(problem) or too_empty(problem)
 
+    def for_few_rows(self) -> NumbaBackend:
+        return PairsGemv()
+
 
 class PairsGemv(_OnPairs):
     name = "numba_2_4_gemv"
@@ -80,9 +83,6 @@ class PairsGemm(_OnPairs, PanelBackend):
     def leftover(self, problem: Problem, rows: int) -> int:
         return self.past_whole_panels(problem, rows, gemm.most_leftover(simd_for(problem)))
 
-    def for_few_rows(self) -> NumbaBackend:
-        return PairsGemv()
-
 
 class PairsTiled(_OnPairs):
     name = "numba_2_4_tiled"
@@ -105,6 +105,3 @@ class PairsTiled(_OnPairs):
     def leftover(self, problem: Problem, rows: int) -> int:
         simd = simd_for(problem)
         return past_whole_vectors(rows, simd.lanes, gemm.most_leftover(simd))
-
-    def for_few_rows(self) -> NumbaBackend:
-        return PairsGemv()

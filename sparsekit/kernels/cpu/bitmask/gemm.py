@@ -4,12 +4,13 @@ With AVX-512, several weight rows walk together, in the register tiles of `tiles
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import chunk_size, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import chunk_size, panel_kernel, panel_tiling, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import tiles_of_group
@@ -27,14 +28,6 @@ OVERFLOW = 2
 NARROW = 5  # up to this many vectors, two sets of sums take turns
 
 
-class _Cursor(NamedTuple):
-    """A place in a tile's values."""
-
-    values: Pointer
-    done: Variable
-    ahead: Pointer  # the next tile's values
-
-
 def fitting_depth(simd: Simd, caches: Caches) -> int:
     """The deepest column block whose lines fit L1."""
     lines = vectors_in_l1(simd, caches) // VECTORS
@@ -42,20 +35,10 @@ def fitting_depth(simd: Simd, caches: Caches) -> int:
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int, depth: int) -> Tiling:
-    row_blocks = chunk_size(simd, caches, VECTORS, GROUP)
-    batch = fitting_vectors(simd, n_in, VECTORS)
-    overflow = OVERFLOW if batch == VECTORS else 0
-    return Tiling(
-        recipe=bitmask_gemm,
-        settings=(depth,),
-        grain=simd.lanes,
-        batch=batch,
-        overflow=overflow,
-        row_blocks=row_blocks,
-        sums=row_blocks * GROUP,
-        spare=GROUP * depth,
-        last_rows=gemv.tiling(simd, caches, depth),
-    )
+    row_blocks = chunk_size(simd, caches, VECTORS)
+    usual = panel_tiling(bitmask_gemm, simd, n_in, VECTORS, OVERFLOW, row_blocks)
+    last_rows = gemv.tiling(simd, caches, depth)
+    return replace(usual, settings=(depth,), spare=GROUP * depth, last_rows=last_rows)
 
 
 def bitmask_gemm(
@@ -63,29 +46,29 @@ def bitmask_gemm(
 ) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
 
-    def add_rows(weight: Bitmask, work: TileWork, cursor: _Cursor, top: Value, height: int) -> None:
-        """Add the products of `height` of the row block's rows, from `top` on."""
-        values, done, ahead = cursor
-        rows, sums = [], work.sums + top * work.width
-        for r in range(height):
-            (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
-            mask = mask_row(weight, work.tile, top + r, depth)
-            rows.append(tiles.read_row(work, mask, depth, values, done, work.spare + r * depth))
-        if tiles.is_tiled(simd, work.vectors):
-            tiles.add_rows(work, rows, sums)
-        else:
-            _walk_row(simd, work, rows[0].lines, rows[0].weights, sums)
-
     def sweep(weight: Bitmask, work: TileWork) -> None:
         start = weight.starts[work.tile]
         values = weight.values + start
         if not tiles.spreads_weights(work):
             values = widened(simd, values, weight.starts[work.tile + 1] - start, work.spare)
-        cursor = _Cursor(values, Variable(0), _prefetch_below(weight, work.tile, depth))
+        done, ahead = Variable(0), _prefetch_below(weight, work.tile, depth)
+
+        def add_rows(work: TileWork, top: Value, height: int) -> None:
+            """Add the products of `height` of the row block's rows, from `top` on."""
+            rows, sums = [], work.sums + top * work.width
+            for r in range(height):
+                (ahead + done).prefetch(size=depth * precision.itemsize * 5 // 8)
+                mask = mask_row(weight, work.tile, top + r, depth)
+                rows.append(tiles.read_row(work, mask, depth, values, done, work.spare + r * depth))
+            if tiles.is_tiled(simd, work.vectors):
+                tiles.add_rows(work, rows, sums)
+            else:
+                _walk_row(simd, work, rows[0].lines, rows[0].weights, sums)
+
         for way in simd.ways(work.subnormals + weight.subnormals):
             height = tiles.tile_height(simd, work.vectors) if way is simd else 1
             for top, count in tiles_of_group(height):
-                add_rows(weight, work._replace(simd=way), cursor, top, count)
+                add_rows(work._replace(simd=way), top, count)
 
     layout, widest = bitmask_record(precision.stored), VECTORS + OVERFLOW
     if takes_images:

@@ -13,9 +13,10 @@ from numba.core import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
+from ..dense.layout import describe
 from ..frame import memory
 from ..frame.blocks import GROUP, SLACK, ceil_div
-from ..frame.traversal import tile_kernel, unit_kernel
+from ..frame.traversal import row_block_kernel, tile_kernel
 from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
@@ -49,23 +50,19 @@ def bitmask_record(values: np.dtype) -> types.Type:
 
 
 def _blank(n_out: int, n_in: int, depth: int, nnz: int, bits: np.dtype) -> Bitmask:
-    row_blocks, column_blocks = ceil_div(n_out, GROUP), ceil_div(n_in, depth)
+    grid = describe(n_out, n_in, depth)
+    tiles = grid.row_blocks * grid.column_blocks
     return Bitmask(
-        n_out,
-        n_in,
-        depth,
-        row_blocks,
-        column_blocks,
-        first_rows=np.arange(row_blocks + 1, dtype=np.int64) * GROUP,
-        starts=np.full(row_blocks * column_blocks + 1, LEAD + nnz, np.int64),
-        masks=memory.zeros(row_blocks * column_blocks * GROUP * depth // 8 + MASK_SLACK, np.uint8),
+        *grid,
+        starts=np.full(tiles + 1, LEAD + nnz, np.int64),
+        masks=memory.zeros(tiles * GROUP * depth // 8 + MASK_SLACK, np.uint8),
         values=memory.zeros(LEAD + nnz + 2 * SLACK, bits),
     )
 
 
 def pack(csr: Csr, depth: int, runtime: Runtime) -> Bitmask:
     packed = _blank(csr.n_out, csr.n_in, depth, csr.offsets[-1], csr.values.dtype)
-    runtime.run(pack_bitmask, [csr.values.dtype], csr, Cursors(csr.offsets.copy()), packed)
+    runtime.run(pack_bitmask, [csr.values.dtype], packed, csr, Cursors(csr.offsets.copy()))
     return packed
 
 
@@ -110,7 +107,7 @@ def entries(packed: Bitmask) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
 
     def visit(given: tuple, row_block: int) -> None:
-        csr, cursors, packed = given
+        packed, csr, cursors = given
         top = row_block * GROUP
         slot = LEAD + csr.offsets[top]
         for column_block in range(packed.column_blocks):
@@ -130,9 +127,7 @@ def pack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                         masks[column >> 3] = mask >> (column & 63)
                 cursors.entries[row] = entry
 
-    return unit_kernel(
-        visit, lambda given: given[2].row_blocks, csr_record(bits), CURSORS, bitmask_record(bits)
-    )
+    return row_block_kernel(visit, bitmask_record(bits), csr_record(bits), CURSORS)
 
 
 def unpack_bitmask(_: Target, bits: np.dtype) -> Callable[[Any], None]:

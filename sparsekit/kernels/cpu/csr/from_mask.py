@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from ..frame.traversal import unit_kernel
+from ..frame.traversal import row_kernel
 from ..jit.control import span, when
 from ..jit.job import Buffer, Count, record
 from ..jit.runtime import Runtime
@@ -58,6 +58,4 @@ def list_columns(_: Target) -> Callable[[Any], None]:
             left += 8
 
     listing = record(Listing, offsets=np.int64, mask=np.uint8, columns=np.int32)
-    return unit_kernel(
-        lambda given, row: list_row(given[0], row), lambda given: given[0].n_out, listing
-    )
+    return row_kernel(lambda given, row: list_row(given[0], row), listing)

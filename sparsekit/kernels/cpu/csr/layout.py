@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import types
 
-from ..frame.traversal import unit_kernel
+from ..frame.traversal import row_kernel
 from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
@@ -59,7 +59,7 @@ def compress(dense: np.ndarray, row_counts: np.ndarray, runtime: Runtime) -> Csr
     # Zeroed, so that the columns stay in range even if another thread writes to `dense` meanwhile.
     columns, values = np.zeros(offsets[-1], np.int32), np.zeros(offsets[-1], dense.dtype)
     csr = Csr(len(dense), dense.shape[1], offsets, columns, values)
-    runtime.run(compress_rows, [dense.dtype], Dense(np.ascontiguousarray(dense)), csr)
+    runtime.run(compress_rows, [dense.dtype], csr, Dense(np.ascontiguousarray(dense)))
     return csr
 
 
@@ -67,7 +67,7 @@ def compress_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
     all_but_sign = bits.type(np.iinfo(bits).max >> 1)
 
     def visit(given: tuple, row: int) -> None:
-        dense, csr = given
+        csr, dense = given
         source = at(dense.values, row * csr.n_in)
         entry, end = csr.offsets[row], csr.offsets[row + 1]
         for column in range(csr.n_in):
@@ -77,9 +77,7 @@ def compress_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
             csr.values[entry], csr.columns[entry] = value, column
             entry += (value & all_but_sign) != 0  # a zero is overwritten: nothing to mispredict
 
-    return unit_kernel(
-        visit, lambda given: given[1].n_out, record(Dense, values=bits), csr_record(bits)
-    )
+    return row_kernel(visit, csr_record(bits), record(Dense, values=bits))
 
 
 def unpack(csr: Csr, dense: np.ndarray, runtime: Runtime) -> None:
@@ -94,6 +92,4 @@ def unpack_rows(_: Target, bits: np.dtype) -> Callable[[Any], None]:
         for entry in range(csr.offsets[row], csr.offsets[row + 1]):
             target[csr.columns[entry]] = csr.values[entry]
 
-    return unit_kernel(
-        visit, lambda given: given[0].n_out, csr_record(bits), record(Dense, values=bits)
-    )
+    return row_kernel(visit, csr_record(bits), record(Dense, values=bits))

@@ -5,12 +5,13 @@ of x stays in L1 where that kernel reads it from L2.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import copy
-from ..frame.panels import chunk_size, fitting_vectors, panel_kernel
+from ..frame.panels import chunk_size, panel_kernel, panel_tiling
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..jit.control import span
@@ -42,17 +43,9 @@ def fitting_depth(simd: Simd, caches: Caches) -> int:
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    row_blocks = chunk_size(simd, caches, VECTORS, GROUP)
-    batch = fitting_vectors(simd, n_in, VECTORS)
-    return Tiling(
-        recipe=dense_gemm,
-        grain=simd.lanes,
-        batch=batch,
-        overflow=OVERFLOW if batch == VECTORS else 0,
-        row_blocks=row_blocks,
-        sums=row_blocks * GROUP,
-        spare=GROUP * fitting_depth(simd, caches) if _widens(simd) else 0,
-    )
+    row_blocks = chunk_size(simd, caches, VECTORS)
+    usual = panel_tiling(dense_gemm, simd, n_in, VECTORS, OVERFLOW, row_blocks)
+    return replace(usual, spare=GROUP * fitting_depth(simd, caches) if _widens(simd) else 0)
 
 
 def dense_gemm(target: Target, precision: Precision) -> Callable[[Any], None]:

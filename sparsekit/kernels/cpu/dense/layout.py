@@ -26,6 +26,7 @@ def row_major_record() -> types.Type:
 
 
 def describe(n_out: int, n_in: int, depth: int) -> RowMajor:
+    """Cut a weight into row blocks of GROUP rows. Bitmasks and pairs start with these fields."""
     row_blocks = ceil_div(n_out, GROUP)
     first_rows = np.arange(row_blocks + 1, dtype=np.int64) * GROUP
     return RowMajor(n_out, n_in, depth, row_blocks, ceil_div(n_in, depth), first_rows)

@@ -11,13 +11,15 @@ from typing import Any
 from numba.core import types
 
 from ....host.machine import Caches
+from ..jit.compiler import Recipe
 from ..jit.control import cases, span, when
 from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, joined, least
 from ..simd.floats import Simd
+from .blocks import GROUP
 from .columns import part_columns
 from .epilogue import Epilogue
 from .operands import Call, Unit, clear, move
-from .product import Stage, product_kernel
+from .product import Stage, Tiling, product_kernel
 from .tile_work import TileWork
 
 LARGEST_PANEL = 8 << 20  # bytes: bounds a thread's scratch for very wide weights
@@ -27,8 +29,19 @@ STORED_ROWS = 8  # at once
 STORED_RUN = 128  # outputs: their sums stay in L1, if it takes two passes to read each vector
 
 
-def fitting_vectors(simd: Simd, n_in: int, vectors: int) -> int:
-    return max(1, min(vectors, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
+def panel_tiling(
+    recipe: Recipe, simd: Simd, n_in: int, grains: int, overflow: int, row_blocks: int
+) -> Tiling:
+    """Panels `grains` wide if `LARGEST_PANEL` allows, and chunks of `row_blocks` of GROUP rows."""
+    batch = max(1, min(grains, LARGEST_PANEL // (max(n_in, 1) * simd.target.vector_bytes)))
+    return Tiling(
+        recipe=recipe,
+        grain=grain(simd),
+        batch=batch,
+        overflow=overflow if batch == grains else 0,
+        row_blocks=row_blocks,
+        sums=row_blocks * GROUP,
+    )
 
 
 def vectors_in_l1(simd: Simd, caches: Caches) -> int:
@@ -36,10 +49,10 @@ def vectors_in_l1(simd: Simd, caches: Caches) -> int:
     return caches.l1 * 3 // 4 // simd.target.vector_bytes
 
 
-def chunk_size(simd: Simd, caches: Caches, vectors: int, height: int) -> int:
+def chunk_size(simd: Simd, caches: Caches, vectors: int) -> int:
     """The row blocks in a chunk: 128 to 512 rows, whose sums fill about an eighth of L2."""
     rows = caches.l2 // 8 // (vectors * simd.target.vector_bytes)
-    return min(max(rows, 128), TALLEST_BLOCK) // height
+    return min(max(rows, 128), TALLEST_BLOCK) // GROUP
 
 
 def panel_kernel(
@@ -85,7 +98,21 @@ def panel_kernel(
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
         for used, most in widths(unit):
             clear_chunk(used, weight, unit, stores_first)
-            _sum_chunk(used, call, weight, unit, most, sweep, column_blocks_at_once)
+            for vectors in line_widths(used, unit, most):
+                line = vectors * used.lanes // used.per_lane
+                for block in span(0, weight.column_blocks, column_blocks_at_once):
+                    lines = unit.inputs + block * weight.depth * line
+                    sweep_column_block(
+                        used,
+                        call,
+                        weight,
+                        unit,
+                        block,
+                        vectors,
+                        lines,
+                        sweep,
+                        column_blocks_at_once,
+                    )
             store_chunk(used, call, weight, unit)
 
     return product_kernel(plain, layout, grain(simd), load, multiply, last_rows)
@@ -113,25 +140,6 @@ def clear_chunk(simd: Simd, weight: Any, unit: Unit, stores_first: bool) -> None
     with when(weight.column_blocks.equals(0) | int(not stores_first)):
         height = weight.first_rows[unit.end_row_block] - weight.first_rows[unit.first_row_block]
         clear(simd, unit.sums, height * panel_width(simd, unit))
-
-
-def _sum_chunk(
-    simd: Simd,
-    call: Call,
-    weight: Any,
-    unit: Unit,
-    widest: int,
-    sweep: Callable[[Any, TileWork], None],
-    column_blocks: int,
-) -> None:
-    for vectors in line_widths(simd, unit, widest):
-        for column_block in span(0, weight.column_blocks, column_blocks):
-            lines = unit.inputs + column_block * weight.depth * (
-                vectors * simd.lanes // simd.per_lane
-            )
-            sweep_column_block(
-                simd, call, weight, unit, column_block, vectors, lines, sweep, column_blocks
-            )
 
 
 def sweep_column_block(

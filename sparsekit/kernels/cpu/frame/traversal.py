@@ -17,7 +17,7 @@ Visit = Callable[..., None]
 inlined = numba.njit(inline="always")
 
 
-def unit_kernel(visit: Visit, count: Callable[[Any], int], *records: types.Type) -> Visit:
+def _unit_kernel(visit: Visit, count: Callable[[Any], int], *records: types.Type) -> Visit:
     """Make a kernel whose threads call `visit(given, unit)` until `count(given)` units are taken.
 
     `given` is the tuple of the kernel's arguments, whose types are `records`.
@@ -36,6 +36,16 @@ def unit_kernel(visit: Visit, count: Callable[[Any], int], *records: types.Type)
     return kernel
 
 
+def row_kernel(visit: Visit, *records: types.Type) -> Visit:
+    """Make a kernel that calls `visit(given, row)` for each row of its first argument."""
+    return _unit_kernel(visit, lambda given: given[0].n_out, *records)
+
+
+def row_block_kernel(visit: Visit, *records: types.Type) -> Visit:
+    """Likewise, for each of its row blocks."""
+    return _unit_kernel(visit, lambda given: given[0].row_blocks, *records)
+
+
 def tile_kernel(visit: Visit, *records: types.Type) -> Visit:
     """Make a kernel that calls `visit(packed, others, row_block, column_block)` for each tile.
 
@@ -47,7 +57,7 @@ def tile_kernel(visit: Visit, *records: types.Type) -> Visit:
         for column_block in range(given[0].column_blocks):
             visit(given[0], given[1:], row_block, column_block)
 
-    return unit_kernel(visit_row_block, lambda given: given[0].row_blocks, *records)
+    return row_block_kernel(visit_row_block, *records)
 
 
 def flat_kernel(visit: Visit, run: int, kind: types.Type) -> Visit:
@@ -57,4 +67,4 @@ def flat_kernel(visit: Visit, run: int, kind: types.Type) -> Visit:
     def visit_run(given: tuple, number: int) -> None:
         visit(given[0], number * run, min(run, given[0].size - number * run))
 
-    return unit_kernel(visit_run, lambda given: (given[0].size + run - 1) // run, kind)
+    return _unit_kernel(visit_run, lambda given: (given[0].size + run - 1) // run, kind)

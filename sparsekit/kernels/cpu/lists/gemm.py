@@ -1,20 +1,20 @@
 """Many rows on the lists layout: several weight rows share one loop."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import fitting_vectors, grain, panel_kernel
+from ..frame.panels import panel_kernel, panel_tiling
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..images.product import image_kernel
 from ..jit.control import span, when
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value
-from ..simd.bfloat16_pairs import coupling_simd
 from ..simd.floats import Simd
 from ..simd.table_lookup import planes_pay
 from . import bfloat16_gemm, gemv, word_lookup
@@ -27,11 +27,6 @@ OVERFLOW = 1
 NARROW = 2  # vectors: up to this many, each trip prefetches. A wider panel has no load to spare.
 LONG_ROW = 10  # entries in a tile's row, from which it prefetches
 FETCHED = 24  # entries that it then prefetches
-
-
-def panel_simd(simd: Simd, in_registers: bool) -> Simd:
-    """The vector layer for panels. Deep lists take no couples, since their depth may be odd."""
-    return coupling_simd(simd.target, simd.precision) if in_registers else simd
 
 
 def _grains(simd: Simd, bundle: int) -> int:
@@ -67,22 +62,14 @@ def most_leftover(simd: Simd, window: int | None, bundle: int) -> int:
 
 def tiling(simd: Simd, n_in: int, depth: int, bundle: int, in_registers: bool) -> Tiling:
     """How to cut a product. If a column block fits `in_registers`, leftover rows use the gemv."""
-    for_panels = panel_simd(simd, in_registers)
+    for_panels = gemv.lists_simd(simd, in_registers)
     grains = _grains(for_panels, bundle)
-    batch = fitting_vectors(simd, n_in, grains)
-    overflow = OVERFLOW if batch == grains else 0
-    spare = GROUP * depth if simd.precision.itemsize == 2 else 0
     looks_up = most_leftover(simd, depth if in_registers else None, bundle) > 0
-    settings = (index_type(depth), bundle, depth if looks_up else None, in_registers)
-    return Tiling(
-        recipe=lists_gemm,
-        settings=settings,
-        grain=grain(for_panels),
-        batch=batch,
-        overflow=overflow,
-        row_blocks=1,
+    return replace(
+        panel_tiling(lists_gemm, for_panels, n_in, grains, OVERFLOW, row_blocks=1),
+        settings=(index_type(depth), bundle, depth if looks_up else None, in_registers),
         sums=TALLEST,
-        spare=spare,
+        spare=GROUP * depth if simd.precision.itemsize == 2 else 0,
         last_rows=gemv.tiling(simd, depth, in_registers) if looks_up else None,
     )
 
@@ -98,7 +85,7 @@ def lists_gemm(
 ) -> Callable[[Any], None]:
     """Make the kernel. Each run of `bundle` rows in a group must have the same columns, or none."""
     simd = Simd(target, precision)
-    for_panels, ahead = panel_simd(simd, in_registers), simd.tuning.prefetch_entries
+    for_panels, ahead = gemv.lists_simd(simd, in_registers), simd.tuning.prefetch_entries
 
     def sweep(weight: Lists, work: TileWork) -> None:
         if work.simd.couples_any_columns:

@@ -23,8 +23,11 @@ BATCH = 4
 COUPLED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # of rows; any other takes as long as the next
 
 
-def lookup_simd(simd: Simd, in_registers: bool) -> Simd:
-    """The kernel's vector layer. Couples need a column block of x to fit `in_registers`."""
+def lists_simd(simd: Simd, in_registers: bool) -> Simd:
+    """The vector layer for lookups and for panels.
+
+    Couples need a column block of x to fit `in_registers`. A deep one's depth may also be odd.
+    """
     return coupling_simd(simd.target, simd.precision) if in_registers else simd
 
 
@@ -52,7 +55,7 @@ def shares_decoding(simd: Simd, in_registers: bool) -> bool:
 def lists_gemv(
     target: Target, precision: Precision, index: np.dtype, window: int | None
 ) -> Callable[[Any], None]:
-    simd = lookup_simd(Simd(target, precision), window is not None)
+    simd = lists_simd(Simd(target, precision), window is not None)
     layout = lists_record(precision.stored, index)
     return product_kernel(simd, layout, 1, load_rows, stage(simd, window, row_counts(simd)))
 

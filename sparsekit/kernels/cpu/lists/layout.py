@@ -15,7 +15,7 @@ from numba.core import types
 from ..csr.layout import CURSORS, Csr, Cursors, Dense, Strided, csr_record
 from ..frame import memory
 from ..frame.blocks import GROUP, SLACK, ceil_div, round_up
-from ..frame.traversal import inlined, tile_kernel, unit_kernel
+from ..frame.traversal import inlined, row_kernel, tile_kernel
 from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
@@ -154,12 +154,10 @@ def count_entries(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any],
                 entry += 1
             table.cells[row * table.column_blocks + column_block] = entry - first
 
-    return unit_kernel(
-        visit, lambda given: given[0].n_out, csr_record(bits), record(Table, cells=index)
-    )
+    return row_kernel(visit, csr_record(bits), record(Table, cells=index))
 
 
-def _row_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:
+def _list_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:
     """A `tile_kernel` that calls `visit(packed, others, row, left, slot, count)` for each row.
 
     The row has `count` entries, GROUP apart from `slot` on, with columns counted from `left`.
@@ -191,7 +189,7 @@ def pack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], No
             packed.values[slot + i * GROUP] = csr.values[entry + i]
         cursors.entries[row] = entry + count
 
-    return _row_kernel(pack_row, lists_record(bits, index), csr_record(bits), CURSORS)
+    return _list_kernel(pack_row, lists_record(bits, index), csr_record(bits), CURSORS)
 
 
 def unpack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
@@ -200,7 +198,7 @@ def unpack_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], 
         for i in range(count):
             target[packed.columns[slot + i * GROUP]] = packed.values[slot + i * GROUP]
 
-    return _row_kernel(write_row, lists_record(bits, index), record(Dense, values=bits))
+    return _list_kernel(write_row, lists_record(bits, index), record(Dense, values=bits))
 
 
 def refill_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], None]:
@@ -211,4 +209,4 @@ def refill_lists(_: Target, bits: np.dtype, index: np.dtype) -> Callable[[Any], 
             column = np.int64(packed.columns[slot + i * GROUP])
             packed.values[slot + i * GROUP] = source[column * dense.column_stride]
 
-    return _row_kernel(read_row, lists_record(bits, index), record(Strided, values=bits))
+    return _list_kernel(read_row, lists_record(bits, index), record(Strided, values=bits))

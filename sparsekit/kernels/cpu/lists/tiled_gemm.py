@@ -5,6 +5,7 @@ bitmask's is. The values are read where they lie.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llvmlite import ir
@@ -12,14 +13,14 @@ from llvmlite import ir
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import panel_kernel, panel_tiling, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import Row, add_tile, fitting_height, tiles_of_group
 from ..images.product import image_kernel
 from ..jit.control import span
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, builder, constant
+from ..jit.tracer import I64, Value, Variable, builder, constant
 from ..simd.floats import Simd
 from . import gemv
 from .gemm import most_leftover
@@ -36,17 +37,9 @@ _MASKS = ir.VectorType(I64, GROUP)
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
     """How to cut a product: in panels of which one column block fits L1."""
     vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
-    batch = fitting_vectors(simd, n_in, vectors)
-    return Tiling(
-        recipe=lists_tiled_gemm,
-        grain=simd.lanes,
-        batch=batch,
-        overflow=OVERFLOW if batch == vectors else 0,
-        row_blocks=1,
-        sums=TALLEST,
-        spare=GROUP * (DEPTH + 2),
-        last_rows=gemv.tiling(simd, DEPTH, in_registers=True),
-    )
+    last_rows = gemv.tiling(simd, DEPTH, in_registers=True)
+    usual = panel_tiling(lists_tiled_gemm, simd, n_in, vectors, OVERFLOW, row_blocks=1)
+    return replace(usual, sums=TALLEST, spare=GROUP * (DEPTH + 2), last_rows=last_rows)
 
 
 def lists_tiled_gemm(
@@ -62,13 +55,11 @@ def lists_tiled_gemm(
             for top, count in tiles_of_group(height):
                 masks = [words[top + r] for r in range(count)]
                 rows = [Row(mask, values + top + r, stride=GROUP) for r, mask in enumerate(masks)]
-                add_rows(work, rows, [group.sums(work, top + r) for r in range(count)])
-
-    def add_rows(work: TileWork, rows: list[Row], sums: list[Pointer]) -> None:
-        totals = [Totals(work) for _ in rows]
-        add_tile(work, rows, totals)
-        for own, line in zip(totals, sums, strict=True):
-            own.add_to(line)
+                sums = [group.sums(work, top + r) for r in range(count)]
+                totals = [Totals(work) for _ in rows]
+                add_tile(work, rows, totals)
+                for own, line in zip(totals, sums, strict=True):
+                    own.add_to(line)
 
     layout, widest = lists_record(precision.stored, index_type(DEPTH)), VECTORS + OVERFLOW
     if takes_images:

@@ -1,13 +1,14 @@
 """Many rows on the pairs layout: every weight row's loop has the same length."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.columns import operands
 from ..frame.operands import widened
-from ..frame.panels import chunk_size, fitting_vectors, grain, panel_kernel
+from ..frame.panels import chunk_size, panel_kernel, panel_tiling
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..images.product import image_kernel
@@ -29,21 +30,11 @@ def most_leftover(simd: Simd) -> int:
 
 
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
-    row_blocks = chunk_size(simd, caches, VECTORS, GROUP)
+    row_blocks = chunk_size(simd, caches, VECTORS)
     for_panels = coupling_simd(simd.target, simd.precision)
-    grains = VECTORS // for_panels.per_lane
-    batch = fitting_vectors(simd, n_in, grains)
-    overflow = OVERFLOW // for_panels.per_lane if batch == grains else 0
-    return Tiling(
-        recipe=pairs_gemm,
-        grain=grain(for_panels),
-        batch=batch,
-        overflow=overflow,
-        row_blocks=row_blocks,
-        sums=row_blocks * GROUP,
-        spare=TILE,
-        last_rows=gemv.tiling(simd),
-    )
+    grains, overflow = VECTORS // for_panels.per_lane, OVERFLOW // for_panels.per_lane
+    usual = panel_tiling(pairs_gemm, for_panels, n_in, grains, overflow, row_blocks)
+    return replace(usual, spare=TILE, last_rows=gemv.tiling(simd))
 
 
 def pairs_gemm(

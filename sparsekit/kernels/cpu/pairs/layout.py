@@ -13,9 +13,10 @@ import numpy as np
 from numba.core import types
 
 from ..csr.layout import Csr, Dense, Strided, csr_record
+from ..dense.layout import describe
 from ..frame import memory
-from ..frame.blocks import GROUP, ceil_div
-from ..frame.traversal import inlined, tile_kernel, unit_kernel
+from ..frame.blocks import GROUP
+from ..frame.traversal import inlined, row_block_kernel, tile_kernel
 from ..jit.job import Buffer, Count, at, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
@@ -42,18 +43,11 @@ def pairs_record(values: np.dtype) -> types.Type:
 
 def pack(csr: Csr, runtime: Runtime) -> Pairs:
     """Pack a matrix, which must be 2:4."""
-    row_blocks, column_blocks = ceil_div(csr.n_out, GROUP), ceil_div(csr.n_in, DEPTH)
-    packed = Pairs(
-        csr.n_out,
-        csr.n_in,
-        DEPTH,
-        row_blocks,
-        column_blocks,
-        first_rows=np.arange(row_blocks + 1, dtype=np.int64) * GROUP,
-        selectors=memory.zeros(row_blocks * column_blocks * GROUP, np.uint32),
-        values=memory.zeros(row_blocks * column_blocks * TILE, csr.values.dtype),
-    )
-    runtime.run(pack_pairs, [csr.values.dtype], csr, packed)
+    grid = describe(csr.n_out, csr.n_in, DEPTH)
+    tiles = grid.row_blocks * grid.column_blocks
+    selectors = memory.zeros(tiles * GROUP, np.uint32)
+    packed = Pairs(*grid, selectors, values=memory.zeros(tiles * TILE, csr.values.dtype))
+    runtime.run(pack_pairs, [csr.values.dtype], packed, csr)
     return packed
 
 
@@ -85,7 +79,7 @@ def entries(packed: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
     def visit(given: tuple, row_block: int) -> None:
-        csr, packed = given
+        packed, csr = given
         for lane in range(min(GROUP, csr.n_out - row_block * GROUP)):
             row, previous = row_block * GROUP + lane, -1
             for entry in range(csr.offsets[row], csr.offsets[row + 1]):
@@ -96,9 +90,7 @@ def pack_pairs(_: Target, bits: np.dtype) -> Callable[[Any], None]:
                 packed.selectors[tile * GROUP + lane] |= (column & 3) << 2 * i
                 previous = four
 
-    return unit_kernel(
-        visit, lambda given: given[1].row_blocks, csr_record(bits), pairs_record(bits)
-    )
+    return row_block_kernel(visit, pairs_record(bits), csr_record(bits))
 
 
 def _entry_kernel(visit: Callable[..., None], *records: types.Type) -> Callable[[Any], None]:

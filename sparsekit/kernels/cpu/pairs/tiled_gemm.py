@@ -4,6 +4,7 @@ Two column blocks are taken at once, so that each weight row's columns make one 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,7 +12,7 @@ from llvmlite import ir
 from ....host.machine import Caches
 from ..frame.blocks import GROUP
 from ..frame.operands import widened
-from ..frame.panels import chunk_size, fitting_vectors, panel_kernel, vectors_in_l1
+from ..frame.panels import chunk_size, panel_kernel, panel_tiling, vectors_in_l1
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
@@ -46,18 +47,9 @@ class _Row(NamedTuple):
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
     """How to cut a product: in panels of which two column blocks fit L1."""
     vectors = min(VECTORS, vectors_in_l1(simd, caches) // DEPTH)
-    batch = fitting_vectors(simd, n_in, vectors)
-    row_blocks = chunk_size(simd, caches, vectors, GROUP)
-    return Tiling(
-        recipe=pairs_tiled_gemm,
-        grain=simd.lanes,
-        batch=batch,
-        overflow=OVERFLOW if batch == vectors else 0,
-        row_blocks=row_blocks,
-        sums=row_blocks * GROUP,
-        spare=_MASK_ROOM + COLUMN_BLOCKS * TILE,
-        last_rows=gemv.tiling(simd),
-    )
+    row_blocks = chunk_size(simd, caches, vectors)
+    usual = panel_tiling(pairs_tiled_gemm, simd, n_in, vectors, OVERFLOW, row_blocks)
+    return replace(usual, spare=_MASK_ROOM + COLUMN_BLOCKS * TILE, last_rows=gemv.tiling(simd))
 
 
 def pairs_tiled_gemm(target: Target, precision: Precision) -> Callable[[Any], None]:

@@ -9,7 +9,7 @@ from ..bitmask.compress import sifter
 from ..csr.layout import Dense, Strided
 from ..frame import memory
 from ..frame.blocks import ceil_div
-from ..frame.traversal import unit_kernel
+from ..frame.traversal import row_block_kernel
 from ..int8.column_blocks import depth_for, padded, steps_for
 from ..jit.control import span
 from ..jit.job import at, record
@@ -72,9 +72,7 @@ def interleave_quads(_: Target) -> Callable[[Any], None]:
                     total += codes[column]
                 packed.code_sums[column_block * packed.row_blocks * height + row] = total
 
-    return unit_kernel(
-        visit, lambda given: given[0].row_blocks, QUADS, record(Dense, values=np.int8)
-    )
+    return row_block_kernel(visit, QUADS, record(Dense, values=np.int8))
 
 
 def sift_quads(target: Target) -> Callable[[Any], None]:
@@ -93,6 +91,4 @@ def sift_quads(target: Target) -> Callable[[Any], None]:
             packed.values[slot] = whole.values[code]
             slot, code = slot + (whole.values[code] != 0), code + 1
 
-    return unit_kernel(
-        visit, lambda given: given[0].row_blocks, QUADS, record(Strided, values=np.int8)
-    )
+    return row_block_kernel(visit, QUADS, record(Strided, values=np.int8))

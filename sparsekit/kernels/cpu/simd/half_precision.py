@@ -5,7 +5,7 @@ from llvmlite import ir
 from ..jit.target import Precision, Target
 from ..jit.tracer import I16, I32, Value, builder, choose, constant
 
-F32 = ir.FloatType()
+F16, F32 = ir.HalfType(), ir.FloatType()
 INFINITY = 0x7F800000
 REBIAS = (127 - 15) << 23  # float32's exponent bias less float16's
 SMALLEST_NORMAL_HALF = REBIAS + (1 << 23)
@@ -13,19 +13,12 @@ HALF_OVERFLOW = (127 + 16) << 23
 ONE_HALF = 126 << 23  # next to 0.5, float32 steps by 2^-24, as subnormal float16 does
 
 
-class _Half(ir.Type):
-    """LLVM's float16."""
-
-    def _to_string(self) -> str:
-        return "half"
-
-
 def widen(halves: Value, precision: Precision, target: Target) -> Value:
     """A vector of uint16 bit patterns as float32, exactly."""
     count = halves.llvm.type.count
     floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count)
     if precision.name == "float16" and _converts_float16(target):
-        return Value(builder().fpext(halves.view(ir.VectorType(_Half(), count)).llvm, floats))
+        return Value(builder().fpext(halves.view(ir.VectorType(F16, count)).llvm, floats))
     bits = Value(builder().zext(halves.llvm, words))
     if precision.name == "bfloat16":
         return (bits << 16).view(floats)
@@ -41,7 +34,7 @@ def narrow(floats: Value, precision: Precision, target: Target) -> Value:
     count = floats.llvm.type.count
     halves, words = ir.VectorType(I16, count), ir.VectorType(I32, count)
     if precision.name == "float16" and _converts_float16(target):
-        return Value(builder().fptrunc(floats.llvm, ir.VectorType(_Half(), count))).view(halves)
+        return Value(builder().fptrunc(floats.llvm, ir.VectorType(F16, count))).view(halves)
     bits = floats.view(words)
     size = bits & 0x7FFFFFFF
     if precision.name == "bfloat16":

@@ -18,7 +18,7 @@ import numpy as np
 from ..csr.layout import Csr, csr_record
 from ..frame import memory
 from ..frame.blocks import ceil_div
-from ..frame.traversal import inlined, unit_kernel
+from ..frame.traversal import inlined, row_block_kernel
 from ..int8.column_blocks import SCALES, depth_for, padded, steps_for
 from ..int8.quantize_inputs import Lines
 from ..jit.job import Buffer, Count, at, record
@@ -103,7 +103,7 @@ def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windo
     def run(is_counting: bool) -> None:
         progress = Progress(is_counting, csr.offsets.copy())
         # An entry's branches take about as long as moving 16 bytes.
-        runtime.run(pack_windows, [is_wide], csr, progress, packed, size=16 * len(csr.values))
+        runtime.run(pack_windows, [is_wide], packed, csr, progress, size=16 * len(csr.values))
 
     run(is_counting=True)
     count = packed.starts.cumsum(out=packed.starts)[-1]
@@ -188,7 +188,7 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
         return total
 
     def visit(given: tuple, row_block: int) -> None:
-        csr, progress, packed = given
+        packed, csr, progress = given
         top = row_block * height
         bottom = min(top + height, csr.n_out)
         for column_block in range(packed.column_blocks):
@@ -219,5 +219,5 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
             if progress.is_counting:
                 packed.starts[tile + 1] = window
 
-    records = csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64), WINDOWS
-    return unit_kernel(visit, lambda given: given[2].row_blocks, *records)
+    records = WINDOWS, csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64)
+    return row_block_kernel(visit, *records)
