@@ -33,10 +33,10 @@ from ..weights import synthetic
 from ..weights.formats import Format
 from ..weights.formats.quantized import in_format
 from ..weights.matrix import SparseMatrix
-from .cases import between, rounded_to
+from .cases import between, in_bands, rounded_to, shape_of, spread_points
 from .fitting import HELD_OUT
 from .regression import fit
-from .sampling import control_call, layer_overhead
+from .sampling import collect, control_call, layer_overhead
 
 WEIGHTS = 1e6, 2e8
 ROW_BANDS = [(1, 1), (2, 2), (3, 8), (9, 16), (17, 32), (33, 160), (161, 800), (801, 8192)]
@@ -76,27 +76,21 @@ class Sample(NamedTuple):
 
 def cases() -> Iterator[Case]:
     """Yield an evenly spread series of weights without end. One in three is 2:4."""
-    strides = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31])
-    for number in itertools.count():
-        size, aspect, density, *places = (0.5 + number * strides) % 1
+    for number, (size, aspect, density, *places) in enumerate(spread_points(11)):
         weights = between(*WEIGHTS, size)
-        n_out = (weights * between(1 / 5, 5, aspect)) ** 0.5
         multiple = 8 if number % 7 == 6 else 256 if weights > 4e6 else 64
-        shape = rounded_to(n_out, multiple), rounded_to(weights / n_out, multiple)
-        rows = [round(between(*band, at)) for band, at in zip(ROW_BANDS, places, strict=True)]
-        rows = [rounded_to(count, 8) if count > 32 else count for count in rows]
+        shape = shape_of(weights, aspect, multiple)
+        rows = [rounded_to(n, 8) if n > 32 else n for n in in_bands(ROW_BANDS, places)]
         zeros = 1 - between(0.75, 0.01, density**2)
         yield Case(shape, zeros if number % 3 else "2:4", tuple(rows))
 
 
 def matrix_cases() -> Iterator[Case]:
     """Likewise, sparse matrices: graphs, and one band in three. `rows` are the widths of b."""
-    strides = np.sqrt([2, 3, 5, 7, 11, 13])
-    for number in itertools.count():
-        size, degree, *places = (0.5 + number * strides) % 1
+    for number, (size, degree, *places) in enumerate(spread_points(6)):
         entries = between(*ENTRIES, size)
         nodes = max(round(entries / between(3, 100, degree)), 128)
-        widths = [round(between(*band, at)) for band, at in zip(WIDTH_BANDS, places, strict=True)]
+        widths = in_bands(WIDTH_BANDS, places)
         widths = [count if count < 8 or number % 2 else rounded_to(count, 4) for count in widths]
         yield Case(
             (nodes, nodes), "band" if number % 3 == 2 else "graph", (1, *widths), round(entries)
@@ -114,7 +108,8 @@ def measure_section(
 
     `priors` settle the prices that so few timings leave open.
     """
-    weights = measure(format, seconds, device, advance)
+    timed = _weights(format, device, overhead=layer_overhead(Timer(15, 0.001), 0))
+    weights = collect(timed, seconds, FEWEST_WEIGHTS, advance, time.perf_counter)
     problem = weights[0][0].problem
     control = gpu_timing.on_the_device({0: [control_call(problem)]}, device)[0]
     return Section(
@@ -128,28 +123,21 @@ def measure_section(
     )
 
 
-def measure(
-    format: Format, seconds: float, device: torch.device, advance: Callable[[float], object]
-) -> list[list[Sample]]:
-    """The samples of each weight that there is time for."""
-    overhead, spent = layer_overhead(Timer(15, 0.001), 0), 0.0
-    weights: list[list[Sample]] = []
+def _weights(
+    format: Format, device: torch.device, overhead: float
+) -> Iterator[list[Sample] | None]:
+    """Yield each weight's samples without end, or None for one that the card has no room for."""
     dropped: set[str] = set()
     # In float32 only cuBLAS and CSR can run, so half the cases are sparse matrices.
     both = itertools.chain.from_iterable(zip(cases(), matrix_cases(), strict=True))
     for case in both if format.name == MATRIX_FORMAT else cases():
-        if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
-            break
-        start = time.perf_counter()
         try:
-            weights.append(list(_samples(case, format, device, overhead, dropped)))
+            samples = list(_samples(case, format, device, overhead, dropped))
         except torch.OutOfMemoryError:  # a small card is calibrated on the smaller weights
             if not case.entries and np.prod(case.shape) < 10 * WEIGHTS[0]:
                 raise
-        step = time.perf_counter() - start
-        advance(min(step, max(seconds - spent, 0)) / seconds)
-        spent += step
-    return weights
+            samples = None
+        yield samples
 
 
 def _samples(
@@ -216,7 +204,8 @@ def fit_models(samples: Sequence[Sample], priors: Mapping[str, Model]) -> dict[s
         tied = _tied_knots(own)
         timings = [(_merged(on_the_device(each.work), tied), each.device) for each in own]
         device = fit(timings, revision, prior)
-        host = fit([(_on_the_host(each.work), each.host) for each in own], revision)
+        queueing = [({k: n for k, n in s.work.items() if k in HOST}, s.host) for s in own]
+        host = fit(queueing, revision)
         prices = {**device.prices, **{kind: device.prices[last] for kind, last in tied.items()}}
         models[name] = dataclasses.replace(device, prices=prices | dict(host.prices))
     return models
@@ -240,10 +229,6 @@ def _merged(work: Work, tied: Mapping[str, str]) -> Work:
     for kind, count in work.items():
         merged[tied.get(kind, kind)] += count
     return merged
-
-
-def _on_the_host(work: Work) -> Work:
-    return {kind: count for kind, count in work.items() if kind in HOST}
 
 
 def held_out_error(weights: Sequence[Sequence[Sample]], priors: Mapping[str, Model]) -> float:

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..backends.contract import Work
@@ -22,7 +20,7 @@ from ..planning.analysis import problem_of
 from ..planning.measuring import Contest, operands
 from ..weights import synthetic
 from ..weights.matrix import DenseMatrix, SparseMatrix
-from .cases import Case, between, cases
+from .cases import Case, between, cases, in_bands, spread_points
 from .sampling import Race, Sample
 
 FEWEST_NODES, MOST_NODES, MOST_ENTRIES = 2e2, 2e6, 4e6
@@ -45,16 +43,11 @@ class MatrixCase:
 
 def matrix_cases() -> Iterator[MatrixCase]:
     """Yield cases without end. The first few already cover the whole range."""
-    strides = np.sqrt([2, 3, 5, 7, 11, 13])
-    for number in itertools.count():
-        size, degree, skew, *places = (0.5 + number * strides) % 1
+    for number, (size, degree, skew, *places) in enumerate(spread_points(6)):
         nodes = round(between(FEWEST_NODES, MOST_NODES, size**1.2))
         entries = round(min(nodes * between(3, 200, degree**2), MOST_ENTRIES, nodes**2 / 8))
         most = int(min(LARGEST_PRODUCT / entries, LARGEST_RESULT / nodes))
-        columns = {
-            min(round(between(*band, at)), most)
-            for band, at in zip(_COLUMN_BANDS, [0, *places], strict=True)
-        }
+        columns = {min(count, most) for count in in_bands(_COLUMN_BANDS, [0, *places])}
         if number % 4 > 1:  # real widths are often whole vectors
             columns = {count // 16 * 16 or count for count in columns}
         yield MatrixCase(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,7 @@ from ..errors import InvalidValueError, warn
 from ..host import devices
 from ..host.progress import Bar
 from ..host.timing import Timer
-from ..kernels.cpu.jit.compiler import working_clock
 from ..planning import store
-from ..planning.cost_model import Model
 from ..planning.prices import MATRIX_FORMAT, Pricing, price, timed_in
 from ..planning.profiles import Profile, Section, this_machine
 from ..weights.formats import FORMATS, Format
@@ -24,7 +22,7 @@ from . import gpu as on_a_gpu
 from .cases import cases
 from .fitting import control_seconds, fit_models, held_out_error
 from .matrices import matrix_races
-from .sampling import Race, layer_overhead, sample
+from .sampling import collect, layer_overhead, sample
 
 SECONDS = {"quick": 10, "default": 62, "thorough": 400}  # of timing weights, compilation aside
 GPU_SECONDS = {"quick": 8, "default": 36, "thorough": 240}  # compilation included
@@ -100,45 +98,26 @@ def measure_section(
     With no `guide`, every backend is timed, and the fit starts from nothing.
     """
     timer = Timer(rounds=4, slot=0.0004)
-    weights: list[list[Race]] = []
-    spent, overhead = 0.0, functools.cache(functools.partial(layer_overhead, Timer(15, 0.001)))
-    for case in cases():
-        if spent >= seconds and len(weights) >= FEWEST_WEIGHTS:
-            break
-        start = working_clock()
-        weights.append(list(sample(case, format, guide, timer, overhead(case.working_set))))
-        step = working_clock() - start
-        advance(min(step, max(seconds - spent, 0)) / seconds)
-        spent += step
-    has_matrices = format.name == MATRIX_FORMAT
-    matrices = _time_matrices(seconds * MATRIX_SHARE, timer, overhead(0)) if has_matrices else []
+    overhead = functools.cache(functools.partial(layer_overhead, Timer(15, 0.001)))
+    timed = (list(sample(c, format, guide, timer, overhead(c.working_set))) for c in cases())
+    weights, matrices = collect(timed, seconds, FEWEST_WEIGHTS, advance), []
+    if format.name == MATRIX_FORMAT:
+        matrices = collect(
+            matrix_races(timer, overhead(0)), seconds * MATRIX_SHARE, FEWEST_MATRICES
+        )
     priors = guide.models if guide else {}
+    # A backend that was too slow to time in any case keeps its prior.
+    kept = {name: priors[name] for name in timed_in(format) if name in priors}
     raced = [race for races in weights for race in races[1:]]
     return Section(
         device="cpu",
         dtype=format.name,
         threads=torch.get_num_threads(),
         control=control_seconds(weights),
-        models=_completed(fit_models(weights + matrices, priors), priors, format),
+        models=kept | fit_models(weights + matrices, priors),
         held_out_error=held_out_error(weights, priors),
         busy=sum(race.busy for race in raced) * 4 > len(raced),
     )
-
-
-def _time_matrices(seconds: float, timer: Timer, overhead: float) -> list[list[Race]]:
-    start, matrices = working_clock(), []
-    for races in matrix_races(timer, overhead):
-        matrices.append(races)
-        if working_clock() - start >= seconds and len(matrices) >= FEWEST_MATRICES:
-            break
-    return matrices
-
-
-def _completed(
-    models: dict[str, Model], priors: Mapping[str, Model], format: Format
-) -> dict[str, Model]:
-    """The models, and the prior of each backend that was too slow to time in any case."""
-    return {name: priors[name] for name in timed_in(format) if name in priors} | models
 
 
 def _formats(dtypes: Any) -> list[Format]:

@@ -1,8 +1,9 @@
 """Time every backend on one case."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -27,6 +28,8 @@ from ..weights.formats.quantized import in_format
 from ..weights.matrix import DenseMatrix
 from .cases import Case
 
+T = TypeVar("T")
+
 CONTROL = "control"
 HOPELESS = 5  # times the best prediction: not worth the time to measure, unless it is brief
 BRIEF = 0.001  # seconds
@@ -47,6 +50,25 @@ class Race:
     samples: list[Sample]
     control: float | None = None  # the dense control's seconds in the same rounds
     busy: bool = False
+
+
+def collect(
+    results: Iterable[T | None],
+    seconds: float,
+    fewest: int,
+    advance: Callable[[float], object] = lambda share: None,
+    clock: Callable[[], float] = working_clock,
+) -> list[T]:
+    """Take results for about `seconds`, and until there are `fewest`. None does not count."""
+    taken, start, spent = [], clock(), 0.0
+    for result in results:
+        if result is not None:
+            taken.append(result)
+        before, spent = spent, clock() - start
+        advance((min(spent, seconds) - min(before, seconds)) / seconds)
+        if spent >= seconds and len(taken) >= fewest:
+            break
+    return taken
 
 
 def control_call(problem: Problem) -> Callable[[], object]:

@@ -8,9 +8,10 @@ import dataclasses
 import functools
 import math
 
-from ..backends.contract import Backend
+from ..backends.contract import Backend, Problem
 from ..weights.spread import Spread
 from .estimator import Estimate, Estimator
+from .prices import Pricing
 
 STEP = 0.02  # of the non-zeros, of their padding, and of the empty rows and columns
 IMBALANCE_STEP = 0.1
@@ -20,34 +21,22 @@ def times(estimator: Estimator, backend: Backend, rows: tuple[int, ...]) -> list
     """A backend's time at each row count, in each operation that the weight is planned for."""
     if estimator.known or estimator.problem.is_matrix:
         return [each(backend, count) for each in estimator.uses for count in rows]
-    return list(_remembered(_rounded(_Keyed(estimator)), backend, rows))
-
-
-class _Keyed:
-    """An estimator that is equal to those with the same problem and prices."""
-
-    def __init__(self, estimator: Estimator) -> None:
-        self.estimator, self._key = estimator, (estimator.problem, estimator.pricing)
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self._key == other._key
+    return list(_remembered(_rounded(estimator.problem), estimator.pricing, backend, rows))
 
 
 @functools.lru_cache(1024)
-def _remembered(keyed: _Keyed, backend: Backend, rows: tuple[int, ...]) -> tuple[Estimate, ...]:
-    return tuple(keyed.estimator(backend, count) for count in rows)
+def _remembered(
+    problem: Problem, pricing: Pricing, backend: Backend, rows: tuple[int, ...]
+) -> tuple[Estimate, ...]:
+    estimator = Estimator(problem, pricing)
+    return tuple(estimator(backend, count) for count in rows)
 
 
 @functools.lru_cache(8)
-def _rounded(keyed: _Keyed) -> _Keyed:
-    problem = keyed.estimator.problem
+def _rounded(problem: Problem) -> Problem:
     structure, (n_out, n_in) = problem.structure, problem.structure.shape
     if structure.nnz == 0:
-        return keyed
+        return problem
     nnz = max(round(problem.weights * _in_ratios(structure.density, STEP)), 1)
     structure = dataclasses.replace(
         structure,
@@ -57,8 +46,7 @@ def _rounded(keyed: _Keyed) -> _Keyed:
         row_imbalance=_in_ratios(structure.row_imbalance, IMBALANCE_STEP),
     )
     padding = round(problem.spread.padding / problem.structure.nnz / STEP) * STEP * nnz
-    rounded = dataclasses.replace(problem, structure=structure, spread=Spread(round(padding)))
-    return _Keyed(Estimator(rounded, keyed.estimator.pricing))
+    return dataclasses.replace(problem, structure=structure, spread=Spread(round(padding)))
 
 
 def _in_ratios(value: float, step: float) -> float:
