@@ -125,3 +125,13 @@ def test_a_release_without_the_format_says_so(tmp_path, monkeypatch):
 def test_a_prepared_weight_refuses_the_legacy_format_which_reads_its_values_too_late():
     with pytest.raises(sk.SparsekitError, match="legacy format"):
         through_torch(sk.prepare(torch.rand(90, 40)), _use_new_zipfile_serialization=False)
+
+
+def test_new_data_may_replace_a_buffer_that_was_freed():
+    model = sk.convert(stock(), quantize="toy")
+    lent = model[2].weight.data
+    values = lent * 2
+    lent.untyped_storage().resize_(0)
+    model[2].weight.data = values
+    model(X)
+    assert torch.equal(model[2].weight, sk.prepare(values, quantize="toy").to_dense())

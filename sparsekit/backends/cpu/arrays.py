@@ -27,7 +27,7 @@ class Arrays(Stored):
 
     fields: Any
     dtype: torch.dtype
-    layout: ModuleType  # which has `unpack`, `entries` and `refilled`
+    module: ModuleType  # which has `unpack`, `entries` and `refilled`
     notes_subnormals: bool = False
 
     def ready_for(self, problem: Problem) -> "Arrays":
@@ -60,15 +60,15 @@ class Arrays(Stored):
             return dense
         bits = raw_bits(dense)
         try:
-            self.layout.unpack(self.fields, bits, runtime())
+            self.module.unpack(self.fields, bits, runtime())
         except KernelError as error:  # this is the only copy of the values, so it must not fail
             warn_of_failure(error)
-            rows, columns, values = self.layout.entries(self.fields)
+            rows, columns, values = self.module.entries(self.fields)
             bits[rows, columns] = values
         return dense
 
     def to_sparse(self) -> torch.Tensor:
-        rows, columns, bits = self.layout.entries(self.fields)
+        rows, columns, bits = self.module.entries(self.fields)
         indices, values = torch.from_numpy(np.stack([rows, columns])), bits.copy()
         return torch.sparse_coo_tensor(
             indices,
@@ -79,7 +79,7 @@ class Arrays(Stored):
         )
 
     def refilled(self, values: torch.Tensor, nnz: int) -> "Arrays | None":
-        fields = self.layout.refilled(self.fields, raw_bits(values), runtime())
+        fields = self.module.refilled(self.fields, raw_bits(values), runtime())
         is_whole = zeros.count_nonzeros(fields.values, runtime()) == nnz
         return self._holding(fields) if is_whole else None
 

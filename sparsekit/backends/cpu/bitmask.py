@@ -9,8 +9,8 @@ from ...weights.matrix import DenseMatrix, MaskedMatrix, raw_bits
 from ..contract import Problem, Work, per_problem
 from ..source import Source, runtime
 from .arrays import Arrays, ArraysLayout, fastest_simd_for
-from .numba_base import NumbaBackend, panel_operations, past_whole_vectors, too_empty
-from .panels import PanelBackend
+from .numba_base import NumbaBackend, past_whole_vectors, too_empty
+from .panels import PanelBackend, panel_operations
 
 
 def _depth(problem: Problem) -> int:

@@ -38,7 +38,7 @@ class Codes(Arrays):
         return QuantizedMatrix(INT8, codes, torch.from_numpy(scales), self.dtype).to_dense()
 
     def to_codes(self) -> torch.Tensor:
-        return torch.from_numpy(self.layout.unpack(self.fields)).contiguous()
+        return torch.from_numpy(self.module.unpack(self.fields)).contiguous()
 
     def to_sparse(self) -> torch.Tensor:
         return self.to_dense().to_sparse()

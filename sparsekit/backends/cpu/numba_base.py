@@ -1,4 +1,4 @@
-"""What the numba backends share: the call from torch, and the count of a panel's work."""
+"""What the numba backends share: the call from torch, and the count of its work."""
 
 import math
 from abc import abstractmethod
@@ -13,7 +13,7 @@ from ...kernels.cpu.frame.product import Tiling
 from ...kernels.cpu.jit import compiler
 from ...weights.memory import maker
 from ..contract import Backend, Problem, Run, Work, cpu_only
-from ..counting import beyond, traffic
+from ..counting import traffic
 from ..source import WIDEST, runtime
 from .arrays import Arrays, simd_for
 
@@ -123,27 +123,3 @@ def too_empty(problem: Problem) -> str | None:
 def too_few_registers(problem: Problem) -> str | None:
     """The refusal by a backend that works in register tiles alone."""
     return None if problem.cpu.target.name == "avx512" else "needs AVX-512's 32 registers"
-
-
-def panel_operations(
-    problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
-) -> Work:
-    """Count a many-row kernel's work.
-
-    `row_steps` is the number of pairs of a weight row and a step that the kernel visits.
-    """
-    simd, caches = simd_for(problem), problem.cpu.caches
-    vectors = ceil_div(rows, simd.lanes)
-    line = vectors / panels * simd.target.vector_bytes
-    n_out, n_in = problem.structure.shape
-    return {
-        "entries": entries * panels,
-        "products": entries * vectors,
-        "products_from_l2": entries * vectors * beyond(min(depth, n_in) * line, caches.l1),
-        "products_from_l3": entries * vectors * beyond(min(depth, n_in) * line, caches.l2),
-        "row_steps": row_steps * panels,
-        "sums": row_steps * vectors,
-        "lines": n_in * vectors * ceil_div(n_out, 256),
-        "lines_from_l3": n_in * vectors * ceil_div(n_out, 256) * beyond(n_in * line, caches.l2),
-        "transposes": (n_in + n_out) * vectors,
-    }

@@ -10,14 +10,8 @@ from ...weights.formats import FLOAT_FORMATS
 from ..contract import NEEDS_2_4, Problem, Work, per_problem
 from ..source import Source, runtime
 from .arrays import Arrays, ArraysLayout, fastest_simd_for, simd_for
-from .numba_base import (
-    NumbaBackend,
-    panel_operations,
-    past_whole_vectors,
-    too_empty,
-    too_few_registers,
-)
-from .panels import PanelBackend
+from .numba_base import NumbaBackend, past_whole_vectors, too_empty, too_few_registers
+from .panels import PanelBackend, panel_operations
 
 
 def _row_steps(problem: Problem) -> int:

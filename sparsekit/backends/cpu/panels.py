@@ -12,11 +12,11 @@ from ...kernels.cpu.simd.floats import Simd
 from ...weights.memory import fresh
 from ..contract import Problem, Run, Work
 from ..convolution import bind_unfolded, image_maker, moving_work
-from ..counting import traffic
+from ..counting import beyond, traffic
 from ..source import runtime
 from ..transposing import transpose_matrices
 from .arrays import Arrays, simd_for
-from .numba_base import NumbaBackend, panel_operations, past_whole_vectors, threads_worth
+from .numba_base import NumbaBackend, past_whole_vectors, threads_worth
 
 # What gathering one vector of a line costs, counted in products, at strides of 1, 2 and more.
 # Measured on Zen 4.
@@ -89,3 +89,27 @@ class PanelBackend(NumbaBackend):
         if problem.filter is not None:
             tiling, precision = self.tiling(problem), simd_for(problem).precision
             compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings, True)
+
+
+def panel_operations(
+    problem: Problem, rows: int, panels: int, depth: int, entries: float, row_steps: float
+) -> Work:
+    """Count a many-row kernel's work.
+
+    `row_steps` is the number of pairs of a weight row and a step that the kernel visits.
+    """
+    simd, caches = simd_for(problem), problem.cpu.caches
+    vectors = ceil_div(rows, simd.lanes)
+    line = vectors / panels * simd.target.vector_bytes
+    n_out, n_in = problem.structure.shape
+    return {
+        "entries": entries * panels,
+        "products": entries * vectors,
+        "products_from_l2": entries * vectors * beyond(min(depth, n_in) * line, caches.l1),
+        "products_from_l3": entries * vectors * beyond(min(depth, n_in) * line, caches.l2),
+        "row_steps": row_steps * panels,
+        "sums": row_steps * vectors,
+        "lines": n_in * vectors * ceil_div(n_out, 256),
+        "lines_from_l3": n_in * vectors * ceil_div(n_out, 256) * beyond(n_in * line, caches.l2),
+        "transposes": (n_in + n_out) * vectors,
+    }

@@ -103,7 +103,7 @@ class Packing:
         plan = load_layer.plan_stored(site, options, stored, values, given.device, self._summary)
         if plan is None:
             return values()
-        let_train(weight := plan.parameter(site, self._summary.warned), True)
+        let_train(weight := plan.pack(site, self._summary.warned), True)
         return weight
 
     def _items_of(self, name: str) -> Sequence[Item | None]:

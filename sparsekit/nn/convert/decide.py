@@ -49,7 +49,7 @@ class LayerPlan:
     stays_in_place: bool = False  # the layer keeps its own parameter, which is tied
     erasure: str | None = None  # why it is not to be rounded, though that was asked for
 
-    def parameter(self, site: Site, warned: list[bool]) -> SparseWeight:
+    def pack(self, site: Site, warned: list[bool]) -> SparseWeight:
         """The weight to install: packed, unless another process shares the one that is there.
 
         `warned` is for its `PatternWatch`.

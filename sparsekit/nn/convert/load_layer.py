@@ -121,7 +121,7 @@ def _stage_layer(
     if plan and plan.stays_in_place:
         staged.in_place.append((site, plan.options))
     elif plan:
-        weight = plan.parameter(site, summary.warned)
+        weight = plan.pack(site, summary.warned)
         staged.weights.append((site, weight))
     del plan
     if weight is None and own_values() is not values():

@@ -43,7 +43,7 @@ def apply(model: Any, site: Site, decision: Decision, warned: list[bool]) -> Any
     elif decision.refusal is None and decision.stays_in_place:
         make_sparse_in_place(site, decision.options)
     elif decision.refusal is None:
-        weight = decision.parameter(site, warned)
+        weight = decision.pack(site, warned)
         if old is not None and weight.backing.planned is not None:
             old.backing.watch.compare(weight.backing.planned)
         return install(model, site, weight, with_values=not is_borrowed)

@@ -28,7 +28,7 @@ from ...options import Options, Use
 from ...weights.filters import Filter, flattened
 from ...weights.formats.quantized import QuantizedMatrix, unless_erasing
 from ...weights.matrix import DenseMatrix, Matrix, row_major_copy
-from ...weights.memory import check_memory
+from ...weights.memory import check_memory, has_memory
 from ..frozen.flat import Flat, flatten
 from ..frozen.read_only import ReadOnly
 from . import aliases
@@ -60,7 +60,7 @@ class Shelf:
 
 
 class WeightStorage:
-    """Holds the values: in `planned`, which is (out, in), or else in a loan.
+    """Holds the values: in `planned`, which is (out, in); in a loan; or as unpickled codes.
 
     Each change of state takes effect with one assignment to `planned`. A fork or Ctrl-C at any
     moment therefore leaves either the old state or the new one.
@@ -313,8 +313,8 @@ class WeightStorage:
     def _unchanged_codes(self, loan: _Loan) -> QuantizedMatrix | None:
         if loan.codes is None or loan.codes.format.name != self.options.quantize:
             return None
-        check_memory("the weight", loan.buffer)
-        return loan.codes if loan.codes.has_values(self._as_matrix(loan.buffer)) else None
+        is_same = has_memory(loan.buffer) and loan.codes.has_values(self._as_matrix(loan.buffer))
+        return loan.codes if is_same else None
 
     def _rounded(self, loan: _Loan) -> PlannedWeight | None:
         """The plan for a lent buffer's codes. If it was written to, it is rounded if it may be.

@@ -49,7 +49,7 @@ class Change:
     def of(cls, site: Site, layer_plan: LayerPlan) -> "Change":
         if layer_plan.stays_in_place:
             return cls(site, functools.partial(swap.take_sparse_class, site, layer_plan.options))
-        weight = layer_plan.parameter(site, [True])
+        weight = layer_plan.pack(site, [True])
 
         def make() -> None:
             for layer in site.modules:

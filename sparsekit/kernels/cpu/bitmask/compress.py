@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from ..csr.layout import Strided
 from ..jit.control import span
+from ..jit.instructions import constant_table, count_ones
 from ..jit.target import Target
-from ..jit.tracer import I8, Value, Variable, constant_table, count_ones, tile
+from ..jit.tracer import I8, Value, Variable, tile
 from ..simd.floats import ZERO_BYTE, shuffle_bytes
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from ..jit.tracer import I16, Pointer, Value, Variable, count_ones
+from ..jit.instructions import count_ones
+from ..jit.tracer import I16, Pointer, Value, Variable
 from ..simd.floats import Simd, expand_lanes
 
 

@@ -16,8 +16,9 @@ from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import tiles_of_group
 from ..images.product import image_kernel
 from ..jit.control import span
+from ..jit.instructions import choose, count_ones, lowest_one
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, choose, count_ones, lowest_one
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from . import gemv, tiles

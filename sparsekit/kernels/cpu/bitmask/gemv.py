@@ -14,8 +14,9 @@ from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, clear, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..jit.control import cases, span, when
+from ..jit.instructions import count_ones
 from ..jit.target import Precision, Target
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, count_ones
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from .expand import expand_run

@@ -2,7 +2,8 @@
 
 from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import Row, add_tile, fitting_height
-from ..jit.tracer import Pointer, Value, Variable, count_ones
+from ..jit.instructions import count_ones
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 from .expand import spread_row
 

@@ -5,19 +5,8 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from ..jit.control import span
-from ..jit.tracer import (
-    CACHE_LINE,
-    I1,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    choose,
-    constant,
-    least,
-    shuffle,
-    tile,
-)
+from ..jit.instructions import choose, least, shuffle
+from ..jit.tracer import CACHE_LINE, I1, Pointer, Value, Variable, builder, constant, tile
 
 AHEAD = 2048  # bytes
 

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
+from ..jit.instructions import least
 from ..jit.job import Buffer, Count, at, reader, record
 from ..jit.schedule import count_finished, next_unit
 from ..jit.target import Precision
-from ..jit.tracer import Value, least, tile
+from ..jit.tracer import Value, tile
 from .checks import count_falls, count_strays
 
 ROW_LOAD = 4

@@ -8,10 +8,11 @@ from llvmlite import ir
 
 from ..frame.traversal import row_kernel
 from ..jit.control import span, when
+from ..jit.instructions import constant_table, count_ones
 from ..jit.job import Buffer, Count, record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
-from ..jit.tracer import I32, Value, Variable, builder, constant, constant_table, count_ones, tile
+from ..jit.tracer import I32, Value, Variable, builder, constant, tile
 from .layout import Csr
 
 

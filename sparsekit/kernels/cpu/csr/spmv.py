@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..jit.control import repeat, span, when
+from ..jit.instructions import least
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, least
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 from .frame import SPARE, Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 

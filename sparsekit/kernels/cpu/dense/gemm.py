@@ -15,8 +15,9 @@ from ..frame.panels import chunk_size, panel_kernel, panel_tiling
 from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..jit.control import span
+from ..jit.instructions import least
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, least
+from ..jit.tracer import I64, Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from .layout import RowMajor, row_major_record

@@ -12,8 +12,9 @@ from ..frame.interleaved_reads import STREAMS, WIDE_ROW, streams_floats
 from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
 from ..frame.product import Tiling, product_kernel
 from ..jit.control import each_way, repeat, span, when
+from ..jit.instructions import choose, either, greatest, least, shuffle
 from ..jit.target import Precision, Target
-from ..jit.tracer import I64, Pointer, Value, Variable, choose, either, greatest, least, shuffle
+from ..jit.tracer import I64, Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from . import prefetch

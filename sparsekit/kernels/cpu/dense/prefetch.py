@@ -5,7 +5,8 @@ from typing import NamedTuple
 from ..frame.bands import Ahead, band_height, count_tiles
 from ..frame.blocks import GROUP
 from ..frame.operands import Call, Unit
-from ..jit.tracer import Pointer, Value, Variable, choose
+from ..jit.instructions import choose
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 from .layout import RowMajor
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..jit.control import span
+from ..jit.instructions import least
 from ..jit.job import Buffer, Count, at, reader, record
 from ..jit.schedule import next_unit
 from ..jit.target import Precision, Target
-from ..jit.tracer import Value, least, tile
+from ..jit.tracer import Value, tile
 from ..simd.floats import Simd
 
 BLOCK = 128  # rows and columns that one thread takes at a time

@@ -10,7 +10,8 @@ Each row of x has a vector of partial sums for each band of the row block.
 from typing import Any, NamedTuple
 
 from ..jit.control import cases, span, when
-from ..jit.tracer import Pointer, Value, Variable, choose
+from ..jit.instructions import choose
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.bfloat16_pairs import SubnormalSearch
 from ..simd.floats import Simd
 from . import interleaved_reads

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from ..jit.control import span
-from ..jit.tracer import I16, Pointer, Value, shuffle
+from ..jit.instructions import shuffle
+from ..jit.tracer import I16, Pointer, Value
 from ..simd.floats import Simd
 
 LANES = 16  # only AVX-512 has these dot products

@@ -1,9 +1,10 @@
-"""Turn finished sums into outputs. Every dense, bitmask, list, 2:4 and int8 product ends here."""
+"""Turn finished sums into outputs. int8 scales its sums first, in `int8/rescale_sums.py`."""
 
 from typing import Any
 
 from ..jit.control import span, when
-from ..jit.tracer import Pointer, Value, Variable, choose, either, least, shuffle
+from ..jit.instructions import choose, either, least, shuffle
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 from .operands import Call, Unit, clear, copy, pieces
 

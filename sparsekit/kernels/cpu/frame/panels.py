@@ -13,7 +13,8 @@ from numba.core import types
 from ....host.machine import Caches
 from ..jit.compiler import Recipe
 from ..jit.control import cases, span, when
-from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable, joined, least
+from ..jit.instructions import joined, least
+from ..jit.tracer import CACHE_LINE, Pointer, Value, Variable
 from ..simd.floats import Simd
 from .blocks import GROUP
 from .columns import part_columns

@@ -10,11 +10,12 @@ from numba.core import types
 
 from ..jit import compiler
 from ..jit.control import when
+from ..jit.instructions import least
 from ..jit.job import Team, reader, record, words
 from ..jit.runtime import Runtime
 from ..jit.schedule import each_unit
 from ..jit.target import Precision
-from ..jit.tracer import Value, Variable, least, tile
+from ..jit.tracer import Value, Variable, tile
 from ..simd.floats import Simd
 from . import memory
 from .blocks import GROUP, ceil_div, round_up
@@ -101,7 +102,7 @@ def product_kernel(
 class Tiling:
     """A kernel, and the limits within which a product must be cut for it."""
 
-    recipe: compiler.Recipe
+    recipe: compiler.Recipe  # makes the kernel, from the target, the precision and `settings`
     settings: tuple[Hashable, ...] = ()  # after the target and the precision
     grain: int = 1  # rows are taken in multiples of this
     batch: int  # grains in a batch, ideally

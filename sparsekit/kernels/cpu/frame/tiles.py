@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from ..jit.control import repeat, span
-from ..jit.tracer import I64, Pointer, Value, Variable, count_ones, lowest_one
+from ..jit.instructions import count_ones, lowest_one
+from ..jit.tracer import I64, Pointer, Value, Variable
 from ..simd.floats import Simd
 from .blocks import GROUP
 from .tile_work import TileWork, Totals

@@ -14,18 +14,8 @@ from llvmlite import ir
 
 from ..frame.operands import Call, Unit, clear
 from ..jit.control import repeat, span, when
-from ..jit.tracer import (
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    choose,
-    constant,
-    least,
-    shuffle,
-)
+from ..jit.instructions import choose, least, shuffle
+from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, constant
 from ..simd.floats import Simd
 from ..simd.masked_loads import masked_read
 from .geometry import LONGEST_SIDE, Geometry

@@ -6,23 +6,15 @@ from typing import Any
 
 from numba.core import types
 
+from ..frame import panels
 from ..frame.blocks import GROUP, round_up
 from ..frame.epilogue import Epilogue
 from ..frame.operands import Call, Unit
-from ..frame.panels import (
-    TALLEST_BLOCK,
-    clear_chunk,
-    grain,
-    line_widths,
-    make_ready,
-    panel_width,
-    store_chunk,
-    sweep_column_block,
-)
 from ..frame.product import Tiling, product_kernel
 from ..frame.tile_work import TileWork
 from ..jit.control import repeat, span, when
-from ..jit.tracer import Variable, least
+from ..jit.instructions import least
+from ..jit.tracer import Variable
 from ..simd.floats import Simd
 from . import gathering
 from .geometry import Geometry
@@ -31,7 +23,7 @@ from .geometry import Geometry
 def tiling_for_images(simd: Simd, usual: Tiling, weight: Any) -> Tiling:
     """How to cut a convolution, from how its kernel cuts an ordinary product."""
     tallest = int((weight.first_rows[1:] - weight.first_rows[:-1]).max())
-    row_blocks = max(TALLEST_BLOCK // tallest, 1)  # which share one gathering of the image
+    row_blocks = max(panels.TALLEST_BLOCK // tallest, 1)  # which share one gathering of the image
     return dataclasses.replace(
         usual,
         settings=(*usual.settings, True),
@@ -56,27 +48,29 @@ def image_kernel(
         gathering.find_pieces(simd, Geometry.at(call.geometry), unit)
 
     def multiply(_: Simd, call: Call, weight: Any, unit: Unit) -> None:
-        image, width = Geometry.at(call.geometry), panel_width(simd, unit)
+        image, width = Geometry.at(call.geometry), panels.panel_width(simd, unit)
         lines = gathering.lines_of(simd, unit, width)
-        clear_chunk(simd, weight, unit, stores_first)
+        panels.clear_chunk(simd, weight, unit, stores_first)
         for column_block in span(0, weight.column_blocks):
             left = column_block * weight.depth
             columns = least(weight.n_in - left, weight.depth)
             gathering.gather(simd, call, image, unit, width, left, columns)
-            own = unit._replace(subnormals=make_ready(simd, unit, lines, columns, widest))
-            for vectors in line_widths(simd, unit, widest):
-                sweep_column_block(simd, call, weight, own, column_block, vectors, lines, sweep)
+            own = unit._replace(subnormals=panels.make_ready(simd, unit, lines, columns, widest))
+            for vectors in panels.line_widths(simd, unit, widest):
+                panels.sweep_column_block(
+                    simd, call, weight, own, column_block, vectors, lines, sweep
+                )
         with when(image.is_channels_last > 0):
-            store_chunk(simd, call, weight, unit)
+            panels.store_chunk(simd, call, weight, unit)
         with when(image.is_channels_last.equals(0)):
             _store_planes(simd, call, image, weight, unit)
 
-    return product_kernel(simd, layout, grain(simd), load, multiply)
+    return product_kernel(simd, layout, panels.grain(simd), load, multiply)
 
 
 def _store_planes(simd: Simd, call: Call, image: Geometry, weight: Any, unit: Unit) -> None:
     """Store a chunk's sums in a channels-first y, one image at a time."""
-    top, width = weight.first_rows[unit.first_row_block], panel_width(simd, unit)
+    top, width = weight.first_rows[unit.first_row_block], panels.panel_width(simd, unit)
     outputs = least(weight.first_rows[unit.end_row_block], weight.n_out) - top
     lane = Variable(0)
     for _ in repeat(lambda: lane < unit.rows):

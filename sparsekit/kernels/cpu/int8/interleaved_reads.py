@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from ..frame.interleaved_reads import STREAMS, row_block_at
 from ..frame.operands import Call, Unit
 from ..jit.control import each_way
+from ..jit.instructions import least
 from ..jit.target import Target
-from ..jit.tracer import Value, least
+from ..jit.tracer import Value
 from ..simd.floats import Simd
 from ..simd.int8 import byte_simd
 from .quantize_inputs import SPARE

@@ -17,21 +17,8 @@ from llvmlite import ir
 from ....weights.formats import INT8_LEVELS
 from ..frame.operands import Call, Unit, clear, copy
 from ..jit.control import span, when
-from ..jit.tracer import (
-    CACHE_LINE,
-    I8,
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    constant,
-    greatest,
-    joined,
-    least,
-    shuffle,
-)
+from ..jit.instructions import greatest, joined, least, shuffle
+from ..jit.tracer import CACHE_LINE, I8, I32, I64, Pointer, Value, Variable, builder, constant
 from ..simd.floats import Simd
 from ..simd.half_precision import F32
 from ..simd.int8 import QUAD

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ..frame.epilogue import SumsFromBias
-from ..jit.tracer import Pointer, Value, builder, choose, either
+from ..jit.instructions import choose, either
+from ..jit.tracer import Pointer, Value, builder
 from .quantize_inputs import Lines, header
 
 

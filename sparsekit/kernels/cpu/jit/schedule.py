@@ -9,8 +9,9 @@ slower core or a busy neighbour does not hold up the rest.
 from collections.abc import Iterator
 
 from .control import repeat, when
+from .instructions import choose
 from .job import COUNTER_STRIDE, Team
-from .tracer import Value, Variable, choose, tile
+from .tracer import Value, Variable, tile
 
 
 def _next_unit(team: Team, units: Value) -> Value:

@@ -12,7 +12,8 @@ from ..frame.blocks import GROUP
 from ..frame.columns import operands, zipped
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..jit.control import span
-from ..jit.tracer import I16, Pointer, Value, choose, least
+from ..jit.instructions import choose, least
+from ..jit.tracer import I16, Pointer, Value
 from .groups import each_group
 from .layout import Lists
 from .lookahead import indices_for

@@ -11,8 +11,9 @@ from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, clear, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..jit.control import span, when
+from ..jit.instructions import align_stack, least, shuffle
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, align_stack, least, shuffle
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.bfloat16_pairs import coupling_simd
 from ..simd.floats import Simd
 from ..simd.table_lookup import Planes, planes_pay

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from ..frame.blocks import GROUP
 from ..frame.tile_work import TileWork
+from ..jit.instructions import shuffle
 from ..jit.tracer import (
     I8,
     I32,
@@ -20,7 +21,6 @@ from ..jit.tracer import (
     builder,
     constant,
     hidden,
-    shuffle,
 )
 from ..simd.floats import Simd
 from .groups import Group

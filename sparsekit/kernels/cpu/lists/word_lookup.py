@@ -10,7 +10,8 @@ from llvmlite import ir
 
 from ..frame.blocks import GROUP
 from ..jit.control import span
-from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder, shuffle
+from ..jit.instructions import shuffle
+from ..jit.tracer import I16, I32, Pointer, Value, Variable, builder
 from ..simd.floats import Simd, look_up
 
 COUNT = 2 * GROUP  # words in a vector

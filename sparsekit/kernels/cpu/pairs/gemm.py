@@ -13,8 +13,9 @@ from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals, rows_together
 from ..images.product import image_kernel
 from ..jit.control import span
+from ..jit.instructions import opaque
 from ..jit.target import Precision, Target
-from ..jit.tracer import I16, Pointer, Value, Variable, bit_field, opaque
+from ..jit.tracer import I16, Pointer, Value, Variable, bit_field
 from ..simd.bfloat16_pairs import coupling_simd
 from ..simd.floats import Simd
 from . import gemv

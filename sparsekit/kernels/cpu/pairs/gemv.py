@@ -9,8 +9,9 @@ from ..frame.epilogue import store_row_block
 from ..frame.operands import Call, Unit, load_rows
 from ..frame.product import Stage, Tiling, product_kernel
 from ..jit.control import cases, each_way, span, when
+from ..jit.instructions import least
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, least
+from ..jit.tracer import Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
 from . import bfloat16_gemv

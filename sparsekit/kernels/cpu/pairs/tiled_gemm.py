@@ -17,8 +17,9 @@ from ..frame.product import Tiling
 from ..frame.tile_work import TileWork, Totals
 from ..frame.tiles import AnyRow, add_next_line, add_tile, fitting_height, tiles_of_group
 from ..jit.control import span
+from ..jit.instructions import choose, count_ones, least
 from ..jit.target import Precision, Target
-from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, choose, count_ones, least
+from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder
 from ..simd.floats import Simd
 from . import gemv, layout
 from .gemm import OVERFLOW, VECTORS, most_leftover

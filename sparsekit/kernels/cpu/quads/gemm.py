@@ -18,8 +18,9 @@ from ..int8.interleaved_reads import STREAMS, Stream
 from ..int8.quantize_inputs import HEADER, SPARE, Lines
 from ..int8.rescale_sums import Totals
 from ..jit.control import cases, span, when
+from ..jit.instructions import choose, least
 from ..jit.target import Precision, Target
-from ..jit.tracer import CACHE_LINE, I8, Pointer, Value, Variable, choose, least, raw
+from ..jit.tracer import CACHE_LINE, I8, Pointer, Value, Variable, raw
 from ..simd.floats import Simd
 from ..simd.int8 import QUAD, byte_simd
 from .layout import QUADS, Quads

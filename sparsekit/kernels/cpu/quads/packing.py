@@ -6,16 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..bitmask.compress import sifter
-from ..csr.layout import Dense, Strided
+from ..csr.layout import Strided
 from ..frame import memory
 from ..frame.blocks import ceil_div
 from ..frame.traversal import row_block_kernel
 from ..int8.column_blocks import depth_for, padded, steps_for
-from ..jit.control import span
-from ..jit.job import at, record
+from ..jit.job import record
 from ..jit.runtime import Runtime
 from ..jit.target import Target
-from ..jit.tracer import I32, Pointer, Value, tile
 from ..simd.int8 import QUAD
 from .layout import QUADS, SLACK, Quads
 
@@ -27,8 +25,8 @@ def pack(
     (n_out, n_in), depth = codes.shape, depth_for(codes.shape[1])
     row_blocks, column_blocks = ceil_div(n_out, height), steps_for(n_in)
     quads = ceil_div(n_in, QUAD)
-    if n_in % QUAD:
-        codes = np.pad(codes, [(0, 0), (0, -n_in % QUAD)])
+    if n_in % QUAD or n_out % height:
+        codes = np.pad(codes, [(0, -n_out % height), (0, -n_in % QUAD)])
     widths = np.diff(np.minimum(np.arange(column_blocks + 1) * depth, quads * QUAD))
     whole = Quads(
         *(n_out, n_in, depth, row_blocks, column_blocks, height, quads),
@@ -38,7 +36,10 @@ def pack(
         masks=np.zeros(0, np.uint8),
         values=memory.zeros(row_blocks * height * quads * QUAD, np.int8),
     )
-    runtime.run(interleave_quads, [], whole, Dense(np.ascontiguousarray(codes)))
+    by_row = np.ascontiguousarray(codes).view(np.int32).reshape(row_blocks, height, quads)
+    whole.values.view(np.int32).reshape(row_blocks, quads, height)[...] = by_row.swapaxes(1, 2)
+    for block, sums in enumerate(whole.code_sums.reshape(column_blocks, len(codes))):
+        sums[...] = codes[:, block * depth : (block + 1) * depth].sum(1, dtype=np.int32)
     return whole if keeps_zeros or whole.values.size == 0 else _without_zeros(whole, runtime)
 
 
@@ -51,28 +52,6 @@ def _without_zeros(whole: Quads, runtime: Runtime) -> Quads:
     packed = whole._replace(starts=starts, masks=masks, values=values)
     runtime.run(sift_quads, [], packed, Strided.of(whole.values.reshape(whole.row_blocks, -1)))
     return packed
-
-
-def interleave_quads(_: Target) -> Callable[[Any], None]:
-    @tile
-    def place_row(source: Pointer, target: Pointer, quads: Value, height: Value) -> None:
-        for quad in span(0, quads):
-            (target + quad * height * QUAD).write((source + quad * QUAD).read(I32))
-
-    def visit(given: tuple, row_block: int) -> None:
-        packed, dense = given
-        width, height = packed.quads * QUAD, packed.height
-        top = row_block * height
-        for row in range(top, min(top + height, packed.n_out)):
-            target = at(packed.values, top * width + (row - top) * QUAD)
-            place_row(at(dense.values, row * width), target, packed.quads, height)
-            for column_block in range(packed.column_blocks):
-                codes, total = at(dense.values, row * width + column_block * packed.depth), 0
-                for column in range(min(packed.depth, width - column_block * packed.depth)):
-                    total += codes[column]
-                packed.code_sums[column_block * packed.row_blocks * height + row] = total
-
-    return row_block_kernel(visit, QUADS, record(Dense, values=np.int8))
 
 
 def sift_quads(target: Target) -> Callable[[Any], None]:

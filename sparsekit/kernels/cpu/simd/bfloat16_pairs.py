@@ -10,23 +10,9 @@ import numpy as np
 from llvmlite import ir
 
 from ..jit.control import span, when
+from ..jit.instructions import choose, count_ones, least, shuffle
 from ..jit.target import Precision, Target
-from ..jit.tracer import (
-    I8,
-    I16,
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    call,
-    choose,
-    constant,
-    count_ones,
-    least,
-    shuffle,
-)
+from ..jit.tracer import I8, I16, I32, I64, Pointer, Value, Variable, builder, call, constant
 from .floats import Simd, expand_lanes, pick_lanes, shuffle_bytes
 
 SMALLEST_NORMAL = 0x0080  # as the bits of a bfloat16

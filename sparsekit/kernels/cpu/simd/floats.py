@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir
 
 from ..jit.control import span, when
+from ..jit.instructions import choose, constant_table, count_ones, opaque, shuffle
 from ..jit.target import Precision, Target, lanes_of
 from ..jit.tracer import (
     I1,
@@ -18,13 +19,8 @@ from ..jit.tracer import (
     Variable,
     builder,
     call,
-    choose,
     constant,
-    constant_table,
-    count_ones,
     hidden,
-    opaque,
-    shuffle,
 )
 from ..jit.tuning import tuning_for
 from . import half_precision

@@ -2,8 +2,9 @@
 
 from llvmlite import ir
 
+from ..jit.instructions import choose
 from ..jit.target import Precision, Target
-from ..jit.tracer import I16, I32, Value, builder, choose, constant
+from ..jit.tracer import I16, I32, Value, builder, constant
 
 F16, F32 = ir.HalfType(), ir.FloatType()
 INFINITY = 0x7F800000

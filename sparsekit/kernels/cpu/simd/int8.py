@@ -8,27 +8,9 @@ import functools
 
 from llvmlite import ir
 
+from ..jit.instructions import choose, constant_table, count_ones, greatest, joined, least, shuffle
 from ..jit.target import Target
-from ..jit.tracer import (
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    Pointer,
-    Value,
-    Variable,
-    builder,
-    call,
-    choose,
-    constant,
-    constant_table,
-    count_ones,
-    greatest,
-    joined,
-    least,
-    shuffle,
-)
+from ..jit.tracer import I1, I8, I16, I32, I64, Pointer, Value, Variable, builder, call, constant
 from .floats import ZERO_BYTE, pick_lanes, shuffle_bytes
 
 QUAD = 4

@@ -3,8 +3,9 @@
 from llvmlite import ir
 
 from ..jit.control import when
+from ..jit.instructions import choose
 from ..jit.target import Target
-from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, call, choose, constant
+from ..jit.tracer import I32, I64, Pointer, Value, Variable, builder, call, constant
 
 
 def masked_read(

@@ -9,7 +9,8 @@ import itertools
 
 from llvmlite import ir
 
-from ..jit.tracer import I8, I16, I32, Pointer, Value, call, constant, joined, shuffle
+from ..jit.instructions import joined, shuffle
+from ..jit.tracer import I8, I16, I32, Pointer, Value, call, constant
 from . import half_precision
 from .floats import Simd, shuffle_bytes
 

@@ -19,8 +19,9 @@ from ..int8.interleaved_reads import STREAMS, Stream
 from ..int8.quantize_inputs import HEADER, SPARE
 from ..int8.rescale_sums import Totals
 from ..jit.control import cases, span, when
+from ..jit.instructions import least, opaque
 from ..jit.target import Precision, Target
-from ..jit.tracer import Pointer, Value, Variable, least, opaque, raw
+from ..jit.tracer import Pointer, Value, Variable, raw
 from ..simd.floats import Simd
 from ..simd.int8 import byte_simd
 from .layout import WINDOWS, Windows, lines_for, position_bytes
