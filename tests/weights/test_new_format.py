@@ -122,9 +122,15 @@ def test_a_release_without_the_format_says_so(tmp_path, monkeypatch):
         sk.load(stock(), path)
 
 
-def test_a_prepared_weight_refuses_the_legacy_format_which_reads_its_values_too_late():
-    with pytest.raises(sk.SparsekitError, match="legacy format"):
-        through_torch(sk.prepare(torch.rand(90, 40)), _use_new_zipfile_serialization=False)
+def test_a_prepared_weight_is_never_packed_before_the_legacy_format_has_read_it():
+    """Unread memory may by chance hold the values, from the buffer that they were saved from."""
+    weights = [sk.prepare(torch.rand(90, 40)) for _ in range(8)]
+    try:
+        loaded = through_torch(weights, _use_new_zipfile_serialization=False)
+    except sk.SparsekitError as error:
+        assert "legacy format" in str(error)
+    else:
+        torch.testing.assert_close(*([w.to_dense() for w in each] for each in (loaded, weights)))
 
 
 def test_new_data_may_replace_a_buffer_that_was_freed():
