@@ -322,7 +322,7 @@ def test_a_weight_of_odd_width_has_no_dense_panels_in_pairs(monkeypatch):
 def test_a_dot_product_would_lose_a_subnormal_that_went_unnoticed(backend, monkeypatch):
     """So the test above can fail, even in emulation."""
     pose_as(TARGETS["zen 4"], monkeypatch)
-    monkeypatch.setattr("sparsekit.backends.cpu.numba_base.has_subnormals", lambda values: False)
+    monkeypatch.setattr("sparsekit.backends.cpu.arrays.has_subnormals", lambda values: False)
     weight, x = tiny_times_huge(5, 1, is_in_weight=True)
     assert sk.linear(x, sk.prepare(weight, backend=backend))[-1, -1] == 0
 

@@ -18,8 +18,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 import sparsekit as sk
-from sparsekit import dispatch
 from sparsekit.host import torch_private
+from sparsekit.ops import routes
 
 from ..helpers import assert_sparse, pruned_linear, reasons
 
@@ -38,7 +38,7 @@ def sharded(model, mesh):
 def backends_in(call):
     """What a profiler would be told. torch's own can crash if it stops amid a collective."""
     with (
-        mock.patch.object(dispatch, "is_instrumented", return_value=True),
+        mock.patch.object(routes, "is_instrumented", return_value=True),
         mock.patch.object(torch_private, "is_profiling", return_value=True),
         mock.patch.object(torch.profiler, "record_function", wraps=nullcontext) as record,
     ):

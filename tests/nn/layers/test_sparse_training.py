@@ -28,7 +28,7 @@ def sampling(request, monkeypatch):
     """Choose how a weight's gradient is made. It lists the sampled ones."""
     calls, at_entries = [], weight_gradient.at_entries
     monkeypatch.setattr(
-        transposes, "pattern_if_it_pays", lambda p, _: request.param and transposes.pattern(p)
+        transposes, "pattern_if_it_pays", lambda p, _: request.param and p.csr_pattern()
     )
     monkeypatch.setattr(weight_gradient, "at_entries", lambda *a: calls.append(a) or at_entries(*a))
     yield
