@@ -11,7 +11,8 @@ import torch
 
 import sparsekit as sk
 from sparsekit.api.prepare import planned_of
-from sparsekit.backends import convolution, transposing, unfolding
+from sparsekit.backends import convolution as convolving
+from sparsekit.backends import transposing, unfolding
 from sparsekit.backends.cpu import numba_base, panels
 from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
@@ -89,7 +90,7 @@ def install():
     DenseSimd.bind = lambda self, stored, *rest: bind_in_place(
         self, dataclasses.replace(stored, tensor=guarded_tensor(stored.tensor)), *rest
     )
-    numba_base.maker = convolution.maker = guarded_maker
+    numba_base.maker = convolving.maker = guarded_maker
     unfolding.fresh = panels.fresh = guarded_zeros
 
 
