@@ -6,7 +6,7 @@ import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ import torch
 
 from ..backends.contract import Backend, Problem, Work
 from ..backends.counting import GPU_KNOTS
+from ..backends.cuda import launching, trial
 from ..backends.cuda.fragments import Fragments
 from ..backends.cuda.gaps import Gaps
-from ..backends.cuda.triton_base import Unpacking
+from ..backends.cuda.triton_base import TritonBackend, Unpacking
 from ..backends.matmul import MATMUL
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source, warn_of_failure
@@ -32,7 +33,8 @@ from ..planning.profiles import Section
 from ..weights import synthetic
 from ..weights.formats import Format
 from ..weights.formats.quantized import in_format
-from ..weights.matrix import SparseMatrix
+from ..weights.matrix import SparseMatrix, operand_dtype
+from ..weights.structure import imagined
 from .cases import between, in_bands, rounded_to, shape_of, spread_points
 from .fitting import HELD_OUT
 from .regression import fit
@@ -43,6 +45,7 @@ ROW_BANDS = [(1, 1), (2, 2), (3, 8), (9, 16), (17, 32), (33, 160), (161, 800), (
 ENTRIES = 2e5, 6e6
 WIDTH_BANDS = [(2, 4), (5, 24), (25, 80), (81, 300)]
 FEWEST_WEIGHTS = 8
+COMPILED_AHEAD = 16  # cases
 FEWEST_AT_A_KNOT = 4  # samples with at least its rows
 LARGEST_PRODUCT = {2: 4e11, 4: 2e10, 8: 1e10}  # multiply-adds, by x's bytes: about a millisecond
 LARGEST_CSR_PRODUCT = 1e9
@@ -95,6 +98,22 @@ def matrix_cases() -> Iterator[Case]:
         yield Case(
             (nodes, nodes), "band" if number % 3 == 2 else "graph", (1, *widths), round(entries)
         )
+
+
+def compile_kernels(formats: Iterable[Format], device: torch.device) -> None:
+    """Compile the variants for the first cases side by side, which takes seconds and not a minute.
+
+    Few later cases need another. A failure is left for the variant's own trial to report.
+    """
+    variants: list[launching.Variant] = []
+    for format, case in itertools.product(formats, itertools.islice(cases(), COMPILED_AHEAD)):
+        is_2_4, dtype = isinstance(case.zeros, str), operand_dtype(format, on_gpu=True)
+        structure = imagined(case.shape, 0.5 if is_2_4 else float(case.zeros), is_2_4)
+        problem = Problem.here(structure, dtype, device, format=format)
+        for backend in BACKENDS.values():
+            if isinstance(backend, TritonBackend) and backend.refusal(problem) is None:
+                variants += backend.layout.variants(backend.layout.settings(problem), dtype)
+    trial.first_fault(lambda: launching.load(variants, device))
 
 
 def measure_section(

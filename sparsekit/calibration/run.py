@@ -25,7 +25,7 @@ from .matrices import matrix_races
 from .sampling import collect, layer_overhead, sample
 
 SECONDS = {"quick": 10, "default": 62, "thorough": 400}  # of timing weights, compilation aside
-GPU_SECONDS = {"quick": 8, "default": 36, "thorough": 240}  # compilation included
+GPU_SECONDS = {"quick": 8, "default": 24, "thorough": 240}
 MATRIX_SHARE = 0.6  # of float32's seconds: the time that sparse matrices get besides
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 FEWEST_MATRICES = 3
@@ -64,6 +64,8 @@ def calibrate(
         def advance(share: float) -> None:
             bar.update(min(share / len(jobs), 1 - bar.n))
 
+        if gpu:
+            on_a_gpu.compile_kernels([format for format, _ in jobs], place)
         for format, count in jobs:
             bar.set_description_str(f"{format.name}, {gpu.name if gpu else f'{count} threads'}")
             if gpu:
