@@ -19,6 +19,7 @@ from ..weights.formats import FLOAT_FORMATS, Format
 from ..weights.matrix import format_of
 from ..weights.spread import EVEN, Spread
 from ..weights.structure import Structure
+from .fusion import Fusion, fused
 from .source import Source
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -35,6 +36,9 @@ Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 The caller has checked that x is a plain tensor of that shape, with the weight's dtype and device,
 and that the bias is a vector to match. Both are contiguous.
 """
+
+Into = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Fusion | None], object]
+"""`(x, y, bias, fusion)`: like a `Run` on a matrix x, but it fills a contiguous y."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,6 +284,10 @@ class Backend(ABC):
 
         `stored` is what this backend's layout packed, and `leading` is x's shape, less its width.
         """
+
+    def bind_into(self, stored: Any, problem: Problem, rows: int) -> Into:
+        run = fused(self.bind(stored, problem, (rows,)))
+        return lambda x, y, bias, fusion: y.copy_(run(x, bias, fusion))
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """`work`, under the name of each model that prices a part of it."""

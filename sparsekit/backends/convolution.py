@@ -1,5 +1,6 @@
 """The operation of a convolution. Its rows are the positions of its output."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,8 @@ from .transposing import TRANSPOSING
 class Convolution(Operation):
     """A backend with a kernel for it has `convolution_work` and `bind_convolution`.
 
-    For any other, x is unfolded into rows. Its `shape` is a `Geometry`.
+    For any other, x is unfolded into rows. Its `shape` is a `Geometry`, and its `Run` may also
+    be given a `Fusion`.
     """
 
     filter: Filter = field()
@@ -81,12 +83,7 @@ def unfolded_work(backend: Backend, problem: Problem, rows: int) -> list[tuple[s
 
 
 def bind_unfolded(backend: Backend, stored: Any, problem: Problem, image: Geometry) -> Run:
-    def for_rows(rows: int) -> Run:
-        return backend.bind(stored, problem, (rows,))
-
-    if image.is_pointwise and (image.is_channels_last or image.plane == 1):
-        result = _result_shape(problem, image)
-        return unfolding.bind_pointwise(for_rows(image.positions), image, result)
+    for_rows = functools.partial(backend.bind_into, stored, problem)
     empty = image_maker(problem, image)
     return unfolding.bind(for_rows, image, problem.structure.shape, problem.dtype, empty)
 
@@ -98,10 +95,7 @@ def moving_work(problem: Problem, counts: list[int]) -> list[tuple[str, Work]]:
 
 
 def image_maker(problem: Problem, image: Geometry) -> Callable[[], Tensor]:
-    return maker(_result_shape(problem, image), problem.dtype, bool(image.is_channels_last))
-
-
-def _result_shape(problem: Problem, image: Geometry) -> tuple[int, ...]:
     assert problem.filter is not None
     sides = (image.out_height, image.out_width)[-len(problem.filter.size) :]
-    return image.images, problem.structure.shape[0], *sides
+    shape = image.images, problem.structure.shape[0], *sides
+    return maker(shape, problem.dtype, bool(image.is_channels_last))

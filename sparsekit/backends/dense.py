@@ -14,6 +14,7 @@ from .contract import LINEAR, Backend, Layout, Problem, Run, Stored, Work
 from .convolution import moving_work, unfolded_work
 from .counting import DEVICE_KINDS, beyond, library_work
 from .cpu.onednn import DensePacked
+from .fusion import fused
 from .source import Source
 
 COPYING_ROWS = 64
@@ -97,7 +98,7 @@ class Dense(Backend):
         stride = (image.stride_down, image.stride_across)[-count:]
         padding = (image.padding_top, image.padding_left)[-count:]
         dilation = (image.dilation_down, image.dilation_across)[-count:]
-        return lambda x, bias: convolve(x, weight, bias, stride, padding, dilation)
+        return fused(lambda x, bias: convolve(x, weight, bias, stride, padding, dilation))
 
     def bind_matmul(self, stored: Plain, problem: Problem, trailing: tuple[int, ...]) -> Run:
         weight = stored.tensor

@@ -14,11 +14,11 @@ from ..kernels.cpu.images.patches import Unfolding, unfold
 from ..kernels.cpu.jit import compiler
 from ..kernels.cpu.jit.target import PRECISIONS
 from ..weights.matrix import dtype_name
-from ..weights.memory import fresh, strides_for
+from ..weights.memory import fresh
+from .contract import Into
+from .fusion import Fusion, fused
 from .source import runtime
 from .transposing import transpose_matrices
-
-Product = Callable[[Tensor, Tensor | None], Tensor]
 
 PATCH_BYTES = 1 << 20  # for each thread
 FEWEST_ROWS = 64  # in a part, however wide they are
@@ -30,62 +30,71 @@ def load(dtype: torch.dtype) -> None:
 
 
 def bind(
-    for_rows: Callable[[int], Product],
+    for_rows: Callable[[int], Into],
     image: Geometry,
     shape: tuple[int, int],
     dtype: torch.dtype,
     empty: Callable[[], Tensor],
-) -> Product:
+) -> Callable[..., Tensor]:
     """The convolution with a weight of this shape. `empty` makes its result."""
     n_out, n_in = shape
+    is_by_pixels = image.is_channels_last or image.plane == image.out_plane == 1  # in x and in y
     room = PATCH_BYTES * torch.get_num_threads() // (max(shape) * dtype.itemsize)
+    if is_by_pixels:  # only the patches take room, and a pointwise convolution has none
+        room = image.positions if image.is_pointwise else room * max(shape) // n_in
     groups = list(_parts(image.images, max(room // image.out_plane, 1)))
     bands = list(_parts(image.out_plane, max(room, FEWEST_ROWS)))
     counts = {images * pixels for _, images in groups for _, pixels in bands}
     products, precision = {rows: for_rows(rows) for rows in counts}, PRECISIONS[dtype_name(dtype)]
 
-    def patches(pixels: Tensor, first: int, rows: int) -> Tensor:
-        if image.is_pointwise:
-            return pixels[first : first + rows]
-        unfolded = fresh((rows, n_in), dtype)
-        job = Unfolding(first, rows, pixels.data_ptr(), unfolded.data_ptr())
-        runtime().run(unfold, [precision], job, image, size=4 * unfolded.nbytes)
-        return unfolded
-
-    def run(x: Tensor, bias: Tensor | None) -> Tensor:
-        y = empty()
+    def parts(x: Tensor) -> Iterator[tuple[Tensor, int, int, int]]:
+        """Each part's patches, its first image, how many images it has, and its first position."""
         for number, images in groups:
             pixels = _pixels(x, image, number, images)
             for first, count in bands:  # there are several only where a group is one image
                 rows = images * count
-                part = products[rows](patches(pixels, first, rows), bias)
-                if image.is_channels_last:
-                    start = (number * image.out_plane + first) * n_out
-                    y.as_strided(part.shape, (n_out, 1), start).copy_(part)
+                if image.is_pointwise:
+                    patches = pixels if len(bands) == 1 else pixels[first : first + rows]
                 else:
-                    start = number * image.out_plane * n_out + first
-                    target = y.data_ptr() + start * dtype.itemsize
-                    transpose_matrices(part, (images, count, n_out), target, image.out_plane)
+                    patches = fresh((rows, n_in), dtype)
+                    job = Unfolding(first, rows, pixels.data_ptr(), patches.data_ptr())
+                    runtime().run(unfold, [precision], job, image, size=4 * patches.nbytes)
+                yield patches, number, images, first
+
+    def by_pixels(x: Tensor, bias: Tensor | None, fusion: Fusion | None = None) -> Tensor:
+        y = empty()
+        for patches, number, _, first in parts(x):
+            rows, own = patches.shape[0], fusion
+            place = number * image.out_plane + first, rows, n_out
+            if fusion is not None and fusion.residual is not None:
+                own = fusion._replace(residual=_rows_of(fusion.residual, *place))
+            products[rows](patches, _rows_of(y, *place), bias, own)
         return y
 
-    return run
+    def by_planes(x: Tensor, bias: Tensor | None) -> Tensor:
+        y = empty()
+        for patches, number, images, first in parts(x):
+            rows = patches.shape[0]
+            products[rows](patches, part := fresh((rows, n_out), dtype), bias, None)
+            target = y.data_ptr() + (number * image.out_plane * n_out + first) * dtype.itemsize
+            transpose_matrices(part, (images, rows // images, n_out), target, image.out_plane)
+        return y
+
+    return by_pixels if is_by_pixels else fused(by_planes)
 
 
-def bind_pointwise(product: Product, image: Geometry, shape: tuple[int, ...]) -> Product:
-    """The convolution whose x is the rows already, and whose result has this shape."""
-    strides = strides_for(shape, bool(image.is_channels_last))
-    rows = (image.positions, image.channels), (image.channels, 1)
-    return lambda x, bias: product(x.as_strided(*rows), bias).as_strided(shape, strides).detach()
+def _rows_of(pixels: Tensor, first: int, count: int, channels: int) -> Tensor:
+    """Some of a channels-last tensor's pixels, as a matrix."""
+    start = int(pixels.storage_offset()) + first * channels
+    return pixels.as_strided((count, channels), (channels, 1), start)
 
 
 def _pixels(x: Tensor, image: Geometry, number: int, images: int) -> Tensor:
     """Some of x's images, with a row for each pixel."""
-    shape = images * image.plane, image.channels
-    start = int(x.storage_offset()) + number * image.plane * image.channels
-    pixels = x.as_strided(shape, (image.channels, 1), start)
+    pixels = _rows_of(x, number * image.plane, images * image.plane, image.channels)
     if image.is_channels_last or image.plane == 1:
         return pixels
-    result = fresh(shape, x.dtype)
+    result = fresh(pixels.shape, x.dtype)
     transpose_matrices(pixels, (images, image.channels, image.plane), result.data_ptr())
     return result
 

@@ -69,7 +69,7 @@ def guarded_maker(shape, dtype, is_channels_last=False):
 
 
 def install():
-    run, bind, bind_in_place = Runtime.run, product.bind, DenseSimd.bind
+    run, bind, bind_in_place = Runtime.run, product.job_for, DenseSimd.bind
 
     def run_guarded(self, recipe, settings, *arguments, size=0):
         copies = [guarded_fields(fields) for fields in arguments]
@@ -84,7 +84,7 @@ def install():
         return buffer.ctypes.data, buffer
 
     Runtime.run, memory.scratch, numba_base.THREAD_WORTH = run_guarded, scratch, 1e-9
-    product.bind = lambda runtime, precision, tiling, weight, *rest: bind(
+    product.job_for = lambda runtime, precision, tiling, weight, *rest: bind(
         runtime, precision, tiling, guarded_fields(weight), *rest
     )
     DenseSimd.bind = lambda self, stored, *rest: bind_in_place(

@@ -71,16 +71,22 @@ class DenseSimd(NumbaBackend):
         self, problem: Problem, leading: tuple[int, ...]
     ) -> Callable[[Tensor, Tensor | None, int], Tensor]:
         """The product with x, a bias, and the address of any contiguous weight of this shape."""
-        simd = fastest_simd_for(problem)
-        depth = simd.columns
-        if _as_panels(problem, math.prod(leading)):
-            depth = gemm.fitting_depth(simd, problem.cpu.caches)
-        return self._bound(layout.describe(*problem.structure.shape, depth), problem, leading)
+        return self._bound(_fields(problem, math.prod(leading)), problem, leading)
+
+    def operands(self, stored: Any, problem: Problem, rows: int) -> tuple[Any, int]:
+        return _fields(problem, rows), stored.tensor.data_ptr()
 
     def load(self, problem: Problem) -> None:
         super().load(problem)
         if gemm.can_take(simd := fastest_simd_for(problem), *problem.structure.shape):
             compiler.load(gemm.dense_gemm, runtime().target, simd.precision)
+
+
+def _fields(problem: Problem, rows: int) -> layout.RowMajor:
+    simd = fastest_simd_for(problem)
+    is_deep = _as_panels(problem, rows)
+    depth = gemm.fitting_depth(simd, problem.cpu.caches) if is_deep else simd.columns
+    return layout.describe(*problem.structure.shape, depth)
 
 
 def _as_panels(problem: Problem, rows: int) -> int | None:

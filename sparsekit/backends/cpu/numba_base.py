@@ -12,8 +12,9 @@ from ...kernels.cpu.frame.blocks import GROUP, ceil_div
 from ...kernels.cpu.frame.product import Tiling
 from ...kernels.cpu.jit import compiler
 from ...weights.memory import maker
-from ..contract import Backend, Problem, Run, Work, cpu_only
+from ..contract import Backend, Into, Problem, Run, Work, cpu_only
 from ..counting import traffic
+from ..fusion import Fusion
 from ..source import WIDEST, runtime
 from .arrays import Arrays, simd_for
 
@@ -75,18 +76,30 @@ class NumbaBackend(Backend):
         work["launch"] = 1 if parts > 1 else 0
         return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
 
-    def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
-        return self._bound(stored.fields, problem, leading)
-
-    def _bound(self, fields: Any, problem: Problem, leading: tuple[int, ...]) -> Callable[..., Any]:
-        """A `Run`, which also takes the address of a weight that is read in place."""
-        rows, n_out = math.prod(leading), problem.structure.shape[0]
+    def job(self, fields: Any, problem: Problem, rows: int) -> product.Job:
         leftover = self.leftover(problem, rows)
         body = rows - leftover
         tiling, precision = self.tiling_for(problem, body), simd_for(problem).precision
         batches = tiling.batches(body)
         parts = threads_worth(problem, self.operations(problem, body, batches), batches)
-        multiply = product.bind(runtime(), precision, tiling, fields, body, leftover, parts)
+        return product.job_for(runtime(), precision, tiling, fields, body, leftover, parts)
+
+    def operands(self, stored: Any, problem: Problem, rows: int) -> tuple[Any, int]:
+        """The weight's fields for `job`, and its address if it is read in place."""
+        return stored.fields, 0
+
+    def bind(self, stored: Arrays, problem: Problem, leading: tuple[int, ...]) -> Run:
+        return self._bound(stored.fields, problem, leading)
+
+    def bind_into(self, stored: Any, problem: Problem, rows: int) -> Into:
+        fields, in_place = self.operands(stored, problem, rows)
+        multiply = product.bind(runtime(), self.job(fields, problem, rows))
+        return lambda x, y, bias, fusion: launch(multiply, x, y, bias, fusion, in_place)
+
+    def _bound(self, fields: Any, problem: Problem, leading: tuple[int, ...]) -> Callable[..., Any]:
+        """A `Run`, which also takes the address of a weight that is read in place."""
+        n_out = problem.structure.shape[0]
+        multiply = product.bind(runtime(), self.job(fields, problem, math.prod(leading)))
         empty = maker((*leading, n_out), problem.dtype)
 
         def run(x: torch.Tensor, bias: torch.Tensor | None, weight: int = 0) -> torch.Tensor:
@@ -99,6 +112,21 @@ class NumbaBackend(Backend):
     def load(self, problem: Problem) -> None:
         tiling, precision = self.tiling(problem), simd_for(problem).precision
         compiler.load(tiling.recipe, runtime().target, precision, *tiling.settings)
+
+
+def launch(
+    multiply: product.Product,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    bias: torch.Tensor | None,
+    fusion: Fusion | None,
+    in_place: int = 0,
+) -> None:
+    addresses = x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), in_place
+    if fusion is None:
+        return multiply(*addresses)
+    distance = 0 if fusion.residual is None else fusion.residual.data_ptr() - y.data_ptr()
+    multiply(*addresses, fusion.scale.data_ptr(), distance, fusion.rectifies)
 
 
 def past_whole_vectors(rows: int, lanes: int, most: int) -> int:

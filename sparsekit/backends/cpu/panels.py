@@ -13,10 +13,11 @@ from ...weights.memory import fresh
 from ..contract import Problem, Run, Work
 from ..convolution import bind_unfolded, image_maker, moving_work
 from ..counting import beyond, traffic
+from ..fusion import Fusion
 from ..source import runtime
 from ..transposing import transpose_matrices
 from .arrays import Arrays, simd_for
-from .numba_base import NumbaBackend, past_whole_vectors, threads_worth
+from .numba_base import NumbaBackend, launch, past_whole_vectors, threads_worth
 
 # What gathering one vector of a line costs, counted in products, at strides of 1, 2 and more.
 # Measured on Zen 4.
@@ -69,16 +70,17 @@ class PanelBackend(NumbaBackend):
         tiling = tiling_for_images(simd, self.tiling(problem), weight)
         batches = tiling.batches(rows)
         parts = threads_worth(problem, self.operations(problem, rows, batches), batches)
-        multiply = product.bind(runtime(), simd.precision, tiling, weight, rows, 0, parts, image)
+        job = product.job_for(runtime(), simd.precision, tiling, weight, rows, 0, parts)
+        multiply = product.bind(runtime(), job, image)
         empty, by_pixels = image_maker(problem, image), (image.images, image.plane, image.channels)
 
-        def run(x: Tensor, bias: Tensor | None) -> Tensor:
+        def run(x: Tensor, bias: Tensor | None, fusion: Fusion | None = None) -> Tensor:
             if image.is_channels_last:
                 planes = fresh(x.shape, x.dtype)
                 transpose_matrices(x, by_pixels, planes.data_ptr())
                 x = planes
             y = empty()
-            multiply(x.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), 0)
+            launch(multiply, x, y, bias, fusion)
             return y
 
         return run

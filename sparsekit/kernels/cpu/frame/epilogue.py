@@ -1,5 +1,6 @@
 """Turn finished sums into outputs. int8 scales its sums first, in `int8/rescale_sums.py`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ..jit.control import span, when
@@ -10,28 +11,32 @@ from .operands import Call, Unit, clear, copy, pieces
 
 
 class Epilogue:
-    """Finishes `lanes` outputs from `output` on. Make it outside a loop over rows: it loads a bias.
+    """Finishes `lanes` outputs from `output` on. Make it outside a loop over rows: it loads."""
 
-    With no `output`, the sums already include their bias.
-    """
-
-    def __init__(self, simd: Simd, call: Call, output: Value | None, lanes: int) -> None:
-        self._simd, self._has_bias = simd, output is not None
-        self._bias = Variable(simd.lane(simd.zero, 0, lanes))
-        if output is not None:
-            with when(call.bias.exists):
-                self._bias.set(simd.load(call.bias + output, lanes))
+    def __init__(self, simd: Simd, call: Call, output: Value, lanes: int) -> None:
+        self._simd, self._call = simd, call
+        self._bias, self._scale = (Variable(simd.lane(simd.zero, 0, lanes)) for _ in range(2))
+        for vector, source in [(self._bias, call.bias), (self._scale, call.scale)]:
+            with when(source.exists):
+                vector.set(simd.load(source + output, lanes))
 
     def store(self, sums: Value, y: Pointer) -> None:
-        """Add the bias, narrow to y's dtype, and store at `y`, which points into `call.y`.
+        """Finish the sums as `Call` says, and store them at `y`, which points into `call.y`.
 
         The sums are for these outputs in one row, or for a single output in consecutive pixels.
         A place may be stored twice, so the result must not depend on what y holds.
         """
-        if self._has_bias:
-            biases, lanes = self._bias.llvm.type.count, sums.llvm.type.count
-            sums = sums + shuffle(self._bias, None, [i % biases for i in range(lanes)])
-        self._simd.store(y, sums)
+        simd, call, lanes = self._simd, self._call, sums.llvm.type.count
+        order = [i % self._bias.llvm.type.count for i in range(lanes)]
+        bias = shuffle(self._bias, None, order)
+        result = Variable(sums + bias)
+        with when(call.scale.exists):
+            result.set(sums * shuffle(self._scale, None, order) + bias)
+            with when(call.residual.equals(0) ^ 1):
+                result += simd.load(y.moved(call.residual), lanes)
+            with when(call.rectifies > 0):
+                result.set(choose(result < 0, 0, result))
+        simd.store(y, result)
 
 
 def store_row_block(
@@ -57,6 +62,7 @@ class SumsFromBias:
 
     The int8 kernels add to them. To save a pass, they are kept in y itself if that is float32 and
     has all those outputs, and otherwise in `unit.sums`. `bias` is room for `width` floats.
+    Sums that are to be scaled start from zero.
     """
 
     def __init__(
@@ -78,14 +84,22 @@ class SumsFromBias:
             self.start = either(self.is_in_scratch, unit.sums, self.y)
             self.stride = choose(self.is_in_scratch, width, weight.n_out)
         clear(simd, bias, width)
-        with when(call.bias.exists):
+        with when(call.bias.exists & (call.scale.exists ^ 1)):
             copy(simd, call.bias + left, bias, self.count)
 
     def finish(self) -> None:
-        """Store the sums. Any that are in y are skipped, since `Epilogue` would not change them."""
-        simd = self.simd
-        with when(self.is_in_scratch):
-            for row in span(0, self.unit.rows):
-                y, sums = self.y + row * self.weight.n_out, self.start + row * self.stride
+        """Store the sums, unless they are in y and need nothing more."""
+        simd, is_scaled = self.simd, self.call.scale.exists
+        with when(is_scaled):
+            for i, lanes in pieces(self.count, simd.lanes):
+                epilogue = Epilogue(simd, self.call, self.left + i, lanes)
+                for y, sums in self._rows():
+                    epilogue.store(simd.load(sums + i, lanes), y + i)
+        with when(self.is_in_scratch & (is_scaled ^ 1)):
+            for y, sums in self._rows():
                 for i, lanes in pieces(self.count, simd.lanes):
-                    Epilogue(simd, self.call, None, lanes).store(simd.load(sums + i, lanes), y + i)
+                    simd.store(y + i, simd.load(sums + i, lanes))
+
+    def _rows(self) -> Iterator[tuple[Pointer, Pointer]]:
+        for row in span(0, self.unit.rows):
+            yield self.y + row * self.weight.n_out, self.start + row * self.stride

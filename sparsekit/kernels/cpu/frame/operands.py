@@ -15,7 +15,10 @@ from ..simd.floats import Simd
 
 
 class Call(NamedTuple):
-    """The addresses for y = x · weightᵀ + bias. All the operands are contiguous."""
+    """The addresses for y = x · weightᵀ + bias. All the operands are contiguous.
+
+    With a `scale`, it is y = x · weightᵀ * scale + bias + residual, which may then be rectified.
+    """
 
     x: Buffer
     y: Buffer
@@ -23,6 +26,9 @@ class Call(NamedTuple):
     weight: Buffer  # null, unless it is read in place
     geometry: Buffer  # null, unless x and y are images
     scratch: Buffer
+    scale: Buffer  # for each output, in the format of the sums; or null
+    residual: Count  # bytes from y to an array like it; or 0
+    rectifies: Count
 
 
 class Split(NamedTuple):
@@ -55,7 +61,8 @@ class Unit(NamedTuple):
 
 def call_record(precision: Precision) -> types.Type:
     operands = dict.fromkeys(["x", "y", "bias", "weight"], precision.stored)
-    return record(Call, **operands, geometry=np.int64, scratch=precision.summed)
+    summed = dict.fromkeys(["scratch", "scale"], precision.summed)
+    return record(Call, **operands, **summed, geometry=np.int64)
 
 
 def clear(simd: Simd, target: Pointer, count: Value | int) -> None:

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core import types
@@ -23,7 +23,7 @@ from .operands import Call, Split, Unit, call_record, load_rows
 
 Stage = Callable[[Simd, Call, Any, Unit], Value | None]
 
-Product = Callable[[int, int, int, int], None]
+Product = Callable[..., None]
 
 UNITS_PER_THREAD = 8  # enough for a thread that finishes early to find some left
 UNEVEN = 1.15
@@ -31,7 +31,7 @@ UNEVEN = 1.15
 # and one more keeps rows of a power-of-two length out of each other's cache sets.
 LINE_PADDING = 32
 
-_call = struct.Struct(f"{len(Call._fields)}q").pack
+pack_call = struct.Struct(f"{len(Call._fields)}q").pack
 
 
 def product_kernel(
@@ -132,7 +132,17 @@ def even_blocks(batches: int, parts: int) -> int:
     return next(n for n in counts if round_up(batches * n, parts) <= UNEVEN * batches * n)
 
 
-def bind(
+class Job(NamedTuple):
+    """All of one product's launch but its `Call`."""
+
+    kernel: compiler.Kernel
+    last: bytes  # the words that follow the call's
+    parts: int
+    scratch: int  # bytes for each part
+    weight: Any  # whose addresses are in `last`
+
+
+def job_for(
     runtime: Runtime,
     precision: Precision,
     tiling: Tiling,
@@ -140,13 +150,8 @@ def bind(
     rows: int,
     leftover: int,
     parts: int,
-    geometry: tuple[int, ...] = (),
-) -> Product:
-    """The product for one packed weight and `rows + leftover` rows, on `parts` threads at most.
-
-    It takes the addresses in a `Call`, but for the geometry and the scratch: the caller has checked
-    their shapes, and keeps them alive.
-    """
+) -> Job:
+    """The product for one packed weight and `rows + leftover` rows, on `parts` threads at most."""
     batches = tiling.batches(rows)
     wanted = tiling.chunks(batches, parts)
     chunks = max(
@@ -162,16 +167,31 @@ def bind(
     stride = spare_at + round_up(max(tiling.spare, last_rows.spare), GROUP)
     split = Split(rows, leftover, batches, chunks, line, leftover_at, sums_at, spare_at, stride)
 
-    parts = min(parts, batches * chunks)
-    size = parts * stride * precision.summed.itemsize
     kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
-    launch = runtime.threads.launcher(kernel, words(*split, *weight), parts, runtime.thread_count())
+    parts, size = min(parts, batches * chunks), stride * precision.summed.itemsize
+    return Job(kernel, words(*split, *weight), parts, size, weight)
 
-    table = np.array(geometry, np.int64)
+
+def bind(runtime: Runtime, job: Job, geometry: tuple[int, ...] = ()) -> Product:
+    """A function that takes the fields of a `Call`, but for the geometry and the scratch.
+
+    The caller has checked the operands' shapes, and keeps them alive.
+    """
+    launch = runtime.threads.launcher(job.kernel, job.last, job.parts, runtime.thread_count())
+    table, size = np.array(geometry, np.int64), job.parts * job.scratch
     table_at = table.ctypes.data if geometry else 0
 
-    def product(x: int, y: int, bias: int, in_place: int, _alive: Any = (weight, table)) -> None:
+    def product(
+        x: int,
+        y: int,
+        bias: int,
+        in_place: int,
+        scale: int = 0,
+        residual: int = 0,
+        rectifies: bool = False,
+        _alive: Any = (job, table),
+    ) -> None:
         scratch, _owner = memory.scratch(size)
-        launch(_call(x, y, bias, in_place, table_at, scratch))
+        launch(pack_call(x, y, bias, in_place, table_at, scratch, scale, residual, rectifies))
 
     return product

@@ -17,8 +17,8 @@ from llvmlite import ir
 from ....weights.formats import INT8_LEVELS
 from ..frame.operands import Call, Unit, clear, copy
 from ..jit.control import span, when
-from ..jit.instructions import greatest, joined, least, shuffle
-from ..jit.tracer import CACHE_LINE, I8, I32, I64, Pointer, Value, Variable, builder, constant
+from ..jit.instructions import greatest, joined, least
+from ..jit.tracer import CACHE_LINE, I8, I32, I64, Pointer, Value, Variable, builder
 from ..simd.floats import Simd
 from ..simd.half_precision import F32
 from ..simd.int8 import QUAD
@@ -81,10 +81,10 @@ class Lines:
         low, high, size = columns.survey()
         # `size - size` is NaN if any value is not finite, and so then is all of the row's result.
         scale = high * (1 / INT8_LEVELS) - low * (1 / INT8_LEVELS) + (size - size)
-        inverse = _floats(simd, 1.0) / greatest(scale, _floats(simd, SMALLEST_NORMAL))
+        inverse = simd.filled(1.0) / greatest(scale, simd.filled(SMALLEST_NORMAL))
         middle = (high * 0.5 + low * 0.5) * inverse + ROUNDER - ROUNDER
         shift = 128.0 if self.are_unsigned else 0.0
-        rounder = _floats(simd, ROUNDER + shift) - middle
+        rounder = simd.filled(ROUNDER + shift) - middle
 
         def write(
             index: Value, scale: Value, offset: Value, code: Callable[[Value], Value]
@@ -108,7 +108,7 @@ class Lines:
         with when(Value(builder().extract_element(is_coarse.llvm, I32(0)))):
             index = count[0]
             count.write(index + 1)
-            write(index, scale * (1 / FINE_LEVELS), _floats(simd, -shift), fine_code)
+            write(index, scale * (1 / FINE_LEVELS), simd.filled(-shift), fine_code)
 
 
 class _Columns:
@@ -139,7 +139,11 @@ class _Columns:
             for size, vector in zip(sizes, (a, b, c, d), strict=True):
                 size += _absolute(vector) * SHRINK
         total = (sizes[0] + sizes[1]) + (sizes[2] + sizes[3])
-        return _across(low, least), _across(high, greatest), _across(total, Value.__add__)
+        return (
+            simd.across(low, least),
+            simd.across(high, greatest),
+            simd.across(total, Value.__add__),
+        )
 
     def _run(self, start: Pointer) -> list[Value]:
         return [self.simd.load(start + i * self.simd.lanes) for i in range(QUAD)]
@@ -151,26 +155,14 @@ def header(simd: Simd, line: Pointer) -> tuple[Value, Value, Value]:
     return scale, offset, (line + ROW_AT).read(I64)
 
 
-def _floats(simd: Simd, number: float) -> Value:
-    return Value(constant(simd.vector, number))
-
-
 def _float_of(simd: Simd, integer: Value) -> Value:
     single = Value(builder().sitofp(integer.llvm, F32)).view(ir.VectorType(F32, 1))
-    return shuffle(single, None, [0] * simd.lanes)
+    return simd.spread(single)
 
 
 def _absolute(vector: Value) -> Value:
     kind = vector.llvm.type
     return (vector.view(ir.VectorType(I32, kind.count)) & 0x7FFFFFFF).view(kind)
-
-
-def _across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """All the lanes combined, in every lane."""
-    lanes = vector.llvm.type.count
-    for level in range(lanes.bit_length() - 1):
-        vector = combine(vector, shuffle(vector, None, [i ^ 1 << level for i in range(lanes)]))
-    return vector
 
 
 def _low_bytes(vectors: list[Value]) -> Value:

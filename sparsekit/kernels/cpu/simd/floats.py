@@ -81,7 +81,14 @@ class Simd:
 
     def splat(self, pointer: Pointer) -> Value:
         """One number in every lane."""
-        return shuffle(self.load(pointer, 1), None, [0] * self.lanes)
+        return self.spread(self.load(pointer, 1))
+
+    def spread(self, vector: Value) -> Value:
+        """The first lane of any vector, in every lane."""
+        return shuffle(vector, None, [0] * self.lanes)
+
+    def filled(self, number: float) -> Value:
+        return Value(constant(self.vector, number))
 
     def splats(self, pointer: Pointer, count: int) -> Iterator[Value]:
         """`splat` for each of `count` numbers. Four share a load, and a shuffle each parts them.
@@ -144,6 +151,13 @@ class Simd:
         """A vector of `count` lanes, for one in which `folded` left that many totals."""
         while (half := vector.llvm.type.count // 2) >= count:
             vector = self.lane(vector, 0, half) + self.lane(vector, half, half)
+        return vector
+
+    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes combined, in every lane."""
+        for level in range(self.lanes.bit_length() - 1):
+            swapped = shuffle(vector, None, [i ^ 1 << level for i in range(self.lanes)])
+            vector = combine(vector, swapped)
         return vector
 
     def first_lanes(self, vector: Value, count: Value) -> Value:

@@ -1,0 +1,1 @@
+"""Attention, which skips the keys that a mask hides."""
