@@ -216,6 +216,10 @@ class Stored(ABC):
         """A quantised weight's dense codes. With None, they are worked out from its values."""
         return None
 
+    def lookup(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """A function from indices to those rows of the weight, if it need not unpack the rest."""
+        return None
+
     def to_tensor(self) -> torch.Tensor:
         """Like `to_dense`, but sparse if this layout can hold a weight too large to be dense."""
         return self.to_dense()

@@ -3,11 +3,14 @@
 import functools
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.source import runtime
+from ..backends.source import runtime, warn_of_failure
+from ..errors import KernelError
 from ..kernels.cpu.attention import gemm, gemv
 from ..kernels.cpu.attention.operands import Addresses, Sizes, scale_bits, scratch_for_keys
 from ..kernels.cpu.frame import memory
@@ -63,11 +66,8 @@ def attend(
     hiding = None if mask is None else mask.shape
     kind = q.shape, k.shape, hiding, strides, q.dtype, scale, is_causal, torch.get_num_threads()
     if (run := _bound(*kind)) is None:
-        copies = (
-            None if each is None else each.clone(memory_format=torch.contiguous_format)
-            for each in (q, k, v, mask)
-        )
-        return attend(*copies, scale, is_causal, y)  # type: ignore[call-arg, arg-type]
+        settings: dict[str, Any] = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        return y.copy_(F.scaled_dot_product_attention(q, k, v, mask, **settings).transpose(1, 2))
     at = 0 if mask is None else mask.data_ptr()
     run(q.data_ptr(), k.data_ptr(), v.data_ptr(), at, y.data_ptr())
     return y
@@ -84,7 +84,7 @@ def _bound(
     is_causal: bool,
     threads: int,
 ) -> Attend | None:
-    """The launch for these shapes, or None if an operand's last dimension is not contiguous."""
+    """The launch for these shapes, or None if torch must do it."""
     if any(step != 1 for step in strides[3::4]):
         return None
     (batch, heads, queries, width), keys, target = q, k[2], runtime().target
@@ -102,7 +102,11 @@ def _bound(
     of_mask = [step * (n > 1) for n, step in zip(mask or (1, 1, 1), (*strides[12:], 0, 0, 0))]  # noqa: B905
     steps = *strides[0:3], *strides[4:7], *strides[8:11], *of_mask[:3]
     sizes = batch, heads, queries, keys, heads // k[1], is_causal, scale_bits(scale), stride
-    kernel = compiler.load(recipe, target, PRECISIONS[dtype_name(dtype)], width)
+    try:
+        kernel = compiler.load(recipe, target, PRECISIONS[dtype_name(dtype)], width)
+    except KernelError as error:
+        warn_of_failure(error)
+        return None
     launch = runtime().threads.launcher(kernel, _pack_sizes(*sizes, *steps), parts, threads)
 
     def run(q: int, k: int, v: int, mask: int, y: int) -> None:

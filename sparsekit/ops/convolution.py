@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Run
+from ..backends.fusion import Fusion
 from ..backends.registry import DENSE
 from ..host import torch_private
 from ..kernels.cpu.images.geometry import LONGEST_SIDE, Geometry
@@ -67,6 +68,19 @@ class Convolution(Op):
             x.resolve_neg().contiguous(memory_format=order),
             None if bias is None else bias.resolve_neg().contiguous(),
         )
+
+    def fused(self, x: Tensor, planned: PlannedWeight, bias: Bias, fusion: Fusion) -> Tensor:
+        """The convolution and what follows it, for inference on plain tensors.
+
+        The bias is contiguous, and any residual has the result's shape and dtype.
+        """
+        if (image := self._geometry(x, planned, bias)) is None:
+            return fusion.finished(self.by_torch(x, planned, None, None, AS_USUAL), bias)
+        order = torch.channels_last if image.is_channels_last else torch.contiguous_format
+        if fusion.residual is not None:
+            fusion = fusion._replace(residual=fusion.residual.contiguous(memory_format=order))
+        run: Any = planned.run_for(image)
+        return run(x.contiguous(memory_format=order), bias, fusion)
 
     def by_torch(
         self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use

@@ -14,6 +14,7 @@ from ..backends.contract import Operation, Run
 from ..errors import OperandError
 from ..host import torch_private
 from ..host.modes import needs_torchs_rules
+from ..host.torch_private import shortcuts
 from ..options import AS_USUAL, Use
 from ..weights.memory import is_plain
 from . import routes
@@ -177,4 +178,4 @@ class _Product(torch.autograd.Function):
         return *ctx.op.backward(ctx, grad), None, None, None, None
 
 
-recorded = torch_private.direct_apply(_Product)
+recorded = shortcuts.direct_apply(_Product)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ..errors import KernelError, UnsupportedError
 from ..host import devices
 from ..host.concurrency import cached_property
 from ..host.modes import uncompiled, unwatched
-from ..host.torch_private import Check
+from ..host.torch_private.shortcuts import Check
 from ..kernels.cpu.dense import zeros
 from ..options import Options, checked_rows
 from ..planning import choice
@@ -151,6 +151,11 @@ class PlannedWeight:
     @cached_property
     def _kept_entries(self) -> Entries:
         return self.entries()
+
+    @cached_property
+    def lookup(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """`Stored.lookup`, from any layout that has one."""
+        return next(filter(None, (stored.lookup() for stored in self.stored.values())), None)
 
     def csr_pattern(self) -> Pattern:
         return self.pattern or self.entries().pattern

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, get_num_threads, strided
 
 from ..backends.contract import Run
-from ..host import torch_private
-from ..host.torch_private import Check, is_instrumented
+from ..host.torch_private import is_instrumented, shortcuts
+from ..host.torch_private.shortcuts import Check
 from ..weights.memory import extent, is_plain
 from .operands import Bias
 from .planned import PlannedWeight, Route, remember
@@ -47,7 +47,7 @@ def _acceptor(x: Tensor, bias: Bias) -> Check | None:
     `is_like` would abort the process on a tensor that has no strides, so that is ruled out first.
     `check_memory` is written out, since a small layer would notice the calls.
     """
-    is_like = torch_private.likeness(*([x] if bias is None else [x, bias]))
+    is_like = shortcuts.likeness(*([x] if bias is None else [x, bias]))
     if is_like is None:
         return None
     kind, threads, size, x_bytes = type(x), get_num_threads(), x.itemsize, extent(x)

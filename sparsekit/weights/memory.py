@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import OperandError
 from ..host import pages, torch_private
 from ..host.pages import HUGE_PAGE
+from ..host.torch_private import shortcuts
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -69,7 +70,7 @@ def maker(
     shape: Sequence[int], dtype: torch.dtype, is_channels_last: bool = False
 ) -> Callable[[], Tensor]:
     """A function that makes an empty tensor on the CPU, for a kernel to fill."""
-    empty = torch_private.allocator(shape, strides_for(shape, is_channels_last), dtype)
+    empty = shortcuts.allocator(shape, strides_for(shape, is_channels_last), dtype)
     if math.prod(shape) * dtype.itemsize < 2 * HUGE_PAGE:
         return empty
     return lambda: _with_huge_pages(empty())

@@ -16,7 +16,7 @@ from sparsekit.api import raw_weights
 from sparsekit.backends import torch_csr
 from sparsekit.backends.cpu import onednn
 from sparsekit.backends.registry import unavailable
-from sparsekit.host import torch_private
+from sparsekit.host.torch_private import shortcuts
 from sparsekit.ops.planned import REMEMBERED
 from sparsekit.weights.matrix import as_matrix
 from sparsekit.weights.synthetic import pruned
@@ -165,7 +165,7 @@ def test_transforms_and_tracers_see_the_product_even_after_a_direct_call():
 @pytest.mark.parametrize("with_shortcuts", [True, False])
 def test_operands_of_one_shape_may_differ_in_every_other_way(with_shortcuts, monkeypatch):
     if not with_shortcuts:
-        monkeypatch.setattr(torch_private, "_outcomes", {"guards": False, "allocation": False})
+        monkeypatch.setattr(shortcuts, "_outcomes", {"guards": False, "allocation": False})
     packed, x, bias = sk.prepare(WEIGHT, backend="numba"), torch.randn(24, 24), torch.randn(40)
     for odd_x in (x.T, torch._neg_view(x), x[:1].expand(24, 24), x.clone()):
         for odd_bias in (bias[::2], torch._neg_view(bias[:20]), bias[:1], None):

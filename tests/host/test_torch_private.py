@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import sparsekit as sk
-from sparsekit.host import substitutes, torch_private
+from sparsekit.host import torch_private
+from sparsekit.host.torch_private import shortcuts, substitutes
 
 from ..helpers import converted_names, mlp, run_python
 
@@ -17,6 +18,7 @@ OTHER_LIBRARIES |= {"_vcomp_fork", "_vcomp_set_num_threads"}  # of OpenMP on Win
 OTHER_LIBRARIES |= {  # of transformers
     "_apply_gate",
     "_apply_post_expert_norm",
+    "_attn_implementation",
     "_experts_implementation_internal",
     "_from_config",
     "_keep_in_fp32_modules",
@@ -44,7 +46,7 @@ def test_no_other_module_uses_a_private_name_that_the_self_check_does_not_know()
     checked = {name for names in torch_private.ATTRIBUTES.values() for name in names}
     allowed, found = checked | set(defined_names()) | NAMED_TUPLE | OTHER_LIBRARIES, []
     for path, tree in SOURCES.items():
-        for node in ast.walk(tree) if path.name != "torch_private.py" else ():
+        for node in ast.walk(tree) if path.parent.name != "torch_private" else ():
             if isinstance(node, ast.Attribute) and is_private(node.attr):
                 if node.attr not in allowed or ast.unparse(node).startswith("torch."):
                     found.append((path.name, ast.unparse(node)))
@@ -56,7 +58,7 @@ def test_no_other_module_uses_a_private_name_that_the_self_check_does_not_know()
 
 
 def test_this_torch_has_every_shortcut():
-    assert [name for name in torch_private._SHORTCUTS if not torch_private.works(name)] == []
+    assert [name for name in shortcuts._SHORTCUTS if not shortcuts.works(name)] == []
 
 
 def test_a_missing_attribute_is_named_with_its_cost_and_the_remedy(monkeypatch):

@@ -1,9 +1,11 @@
 """The numba kernels for int8 weights: dense, under a bitmask, and in windows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from ...kernels.cpu.frame.blocks import ceil_div
 from ...kernels.cpu.frame.product import Tiling
@@ -47,8 +49,26 @@ class Codes(Arrays):
         return None  # new values need new scales
 
 
+class QuadCodes(Codes):
+    def lookup(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        weight = self.fields
+        if weight.masks.size:
+            return None
+        by_row = torch.from_numpy(quads.by_quad(weight, weight.values).swapaxes(1, 2))
+        scales = torch.from_numpy(weight.scales[: weight.n_out, None])
+
+        def rows(indices: torch.Tensor) -> torch.Tensor:
+            own = F.embedding(indices, scales)  # first, since it checks them
+            flat = indices.reshape(-1)
+            codes = by_row[flat // weight.height, flat % weight.height].contiguous()
+            codes = codes.view(torch.int8)[:, : weight.n_in].view(*indices.shape, weight.n_in)
+            return (codes * own).to(self.dtype)
+
+        return rows
+
+
 class QuadLayout(ArraysLayout):
-    stored_type, fields_type, module = Codes, quads.Quads, quads
+    stored_type, fields_type, module = QuadCodes, quads.Quads, quads
 
     def __init__(self, name: str, keeps_zeros: bool) -> None:
         self.name, self.is_dense = name, keeps_zeros

@@ -18,6 +18,7 @@ from ...nn.convert.discovery import Site
 from ...nn.convert.request import Request, last_request
 from ...nn.convert.run import convert_site
 from ...nn.convert.summary import Summary
+from ...nn.layers import attention
 from ...nn.layers.encoders import without_nesting
 from ...nn.tensor.trainable import let_train
 from ...nn.tensor.weight import SparseWeight
@@ -130,6 +131,7 @@ class Packing:
         if self._items:  # none was applied, so `save_pretrained` must take the model's usual ones
             vars(model).pop("_weight_conversions", None)
         pages.release_freed_memory()
+        attention.install(model)
         last_request[model] = request
         self._asked.summary = self._summary
         if self._asked.request is None:

@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.fusion import Fusion
 from ...host import torch_private
 from ...ops import dispatch, operands
+from ...ops.attention import attend
 from ...ops.convolution import Convolution
 from ...ops.linear import LINEAR, Linear
 from ...ops.planned import PlannedWeight
@@ -30,6 +32,15 @@ _OPERANDS = "Tensor x, Tensor weight, Tensor? bias, int[] settings"
 _RESULT = "SymInt[] shape, bool is_channels_last"
 _library.define(f"product({_OPERANDS}, bool keep_pattern, bool transposed) -> Tensor")
 _library.define(f"frozen_product({_OPERANDS}, str description, {_RESULT}) -> Tensor")
+_FUSION = "Tensor scale, Tensor? residual, bool rectifies"
+_library.define(f"fused_product({_OPERANDS}, str description, {_FUSION}, {_RESULT}) -> Tensor")
+_library.define(
+    "frozen_rows(Tensor indices, Tensor weight, str description, int width, ScalarType dtype) "
+    "-> Tensor"
+)
+_library.define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal) -> Tensor"
+)
 for _schema in [
     f"packed_product({_OPERANDS}, {_RESULT}) -> Tensor",
     "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
@@ -39,6 +50,9 @@ for _schema in [
 PRODUCT = torch.ops.sparsekit.product.default  # differentiable; a weight turns it into the next
 PACKED_PRODUCT = torch.ops.sparsekit.packed_product.default
 FROZEN_PRODUCT = torch.ops.sparsekit.frozen_product.default
+FUSED_PRODUCT = torch.ops.sparsekit.fused_product.default
+FROZEN_ROWS = torch.ops.sparsekit.frozen_rows.default
+ATTENTION = torch.ops.sparsekit.attention.default
 UNPACK = torch.ops.sparsekit.unpack.default
 
 
@@ -65,6 +79,27 @@ def frozen_product(op: LayerOp, x: Tensor, weight: Flat, bias: Tensor | None) ->
     x, bias, finish = _for_autocast(x, weight, bias)
     result = op.result(x, weight.shape, weight.is_channels_last)
     return finish(FROZEN_PRODUCT(x, weight.data, bias, op.settings, weight.description, *result))
+
+
+def fused_product(op: Convolution, x: Tensor, weight: Flat, bias: Tensor, fusion: Fusion) -> Tensor:
+    """A frozen convolution with what follows it, whether or not it is being traced."""
+    call = FUSED_PRODUCT if torch.compiler.is_compiling() else _fused_product
+    result = op.result(x, weight.shape, weight.is_channels_last)
+    return call(x, weight.data, bias, op.settings, weight.description, *fusion, *result)
+
+
+def frozen_rows(indices: Tensor, weight: Flat) -> Tensor:
+    """Likewise, some rows of a frozen weight."""
+    call = FROZEN_ROWS if torch.compiler.is_compiling() else _frozen_rows
+    return call(indices, weight.data, weight.description, weight.shape[1], weight.dtype)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool
+) -> Tensor:
+    """Likewise, attention for operands that our kernels take."""
+    call = ATTENTION if torch.compiler.is_compiling() else _attention
+    return call(q, k, v, mask, scale, is_causal)
 
 
 def on_the_handle(
@@ -117,6 +152,32 @@ def _frozen_product(
     return _multiply(x, planned_for(data, description), bias, settings, *result)
 
 
+def _fused_product(
+    x: Tensor, data: Tensor, bias: Tensor, settings: Any, description: str, *others: Any
+) -> Tensor:
+    op, (*fusion, _, is_last) = _op(settings), others
+    assert isinstance(op, Convolution)
+    y = op.fused(x, planned_for(data, description), bias.contiguous(), Fusion(*fusion))
+    return y.contiguous(memory_format=_memory_format(is_last))
+
+
+def _frozen_rows(indices: Tensor, data: Tensor, description: str, *_: Any) -> Tensor:
+    return planned_for(data, description).lookup(indices)  # type: ignore[misc]
+
+
+def _fake_rows(indices: Tensor, _: Tensor, __: str, width: int, dtype: torch.dtype) -> Tensor:
+    return indices.new_empty(*indices.shape, width, dtype=dtype)
+
+
+def _attention(q: Tensor, *others: Any) -> Tensor:
+    return attend(q, *others, _fake_attention(q))  # type: ignore[call-arg]
+
+
+def _fake_attention(q: Tensor, *_: Any) -> Tensor:
+    batch, heads, queries, width = q.shape
+    return q.new_empty(batch, queries, heads, width)
+
+
 def _multiply(
     x: Tensor, planned: PlannedWeight, bias: Tensor | None, settings: Any, _: Any, is_last: bool
 ) -> Tensor:
@@ -142,11 +203,15 @@ def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.
     return storage_behind(handle).read().clone(memory_format=torch.contiguous_format)
 
 
-for _kernel in [_product, _packed_product, _frozen_product, _unpack]:
+_PRODUCTS = _product, _packed_product, _frozen_product, _fused_product
+for _kernel in [*_PRODUCTS, _frozen_rows, _attention, _unpack]:
     _library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
 torch.library.register_autograd(PRODUCT, _backward, setup_context=_save, lib=_library)
 torch.library.register_fake(PACKED_PRODUCT, _fake_product, lib=_library)
 torch.library.register_fake(FROZEN_PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(FUSED_PRODUCT, _fake_product, lib=_library)
+torch.library.register_fake(FROZEN_ROWS, _fake_rows, lib=_library)
+torch.library.register_fake(ATTENTION, _fake_attention, lib=_library)
 torch.library.register_fake(
     UNPACK,
     lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),

@@ -20,7 +20,7 @@ from ...options import LayerArguments, takes_options
 from ...weights.formats.quantized import unless_erasing
 from ...weights.matrix import FLOATS
 from ...weights.memory import check_memory, is_plain
-from ..layers import stock
+from ..layers import attention, stock
 from ..layers.encoders import without_nesting
 from ..layers.experts import ExpertLayers
 from ..tensor.trainable import is_quantized
@@ -132,6 +132,7 @@ def _fill(model: Model, file: Reader, request: Request) -> tuple[Model, Summary]
     with without_nesting(model):
         complete(staged.commit)
     pages.release_freed_memory()
+    attention.install(staged.model)
     last_request[staged.model] = request
     return staged.model, summary
 

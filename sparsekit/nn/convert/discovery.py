@@ -17,6 +17,7 @@ from ...options import Options
 from ...weights.matrix import FLOATS, dtype_name
 from ...weights.memory import extent, is_plain
 from ..layers import kinds, shards, stock
+from ..layers.embedding import FrozenEmbedding
 from ..layers.experts import ExpertLayers
 from ..layers.kinds import Kind
 from ..tensor import aliases
@@ -130,6 +131,7 @@ def find(
         if kinds.is_layer(module):
             sites[id(stock.source(module, "weight"))].layers[name] = module
     names = [name for site in sites.values() for name in site.layers]
+    names += [name for name, module in modules.items() if names and is_table(module)]
     warn_of_idle_globs([] if is_quiet else [*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():
@@ -255,7 +257,7 @@ def _sharers(model: nn.Module) -> dict[int, list[tuple[str, nn.Module, Tensor]]]
     places = defaultdict(list)
     for prefix, module in model.named_modules():
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            if tensor is not None:
+            if tensor is not None and not isinstance(module, FrozenEmbedding):
                 places[id(tensor)].append((f"{prefix}.{name}".lstrip("."), module, tensor))
     found = defaultdict(list, {key: list(own) for key, own in places.items()})
     spans = sorted((*span, key) for key, own in places.items() if (span := _span(own[0][2])))

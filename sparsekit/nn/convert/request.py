@@ -50,6 +50,10 @@ class Request:
         """Whether nothing was given but, perhaps, `rows`."""
         return self.given.keys() <= {"rows"} and self.include is None and self.exclude is None
 
+    def covers(self, name: str) -> bool:
+        """Whether `include` and `exclude` leave this module to be converted."""
+        return not any(discovery.by_choice([name], self.include, self.exclude))
+
     def as_code(self, call: str) -> str:
         """`call`, completed by the arguments that were given."""
         globs = {"include": self.include, "exclude": self.exclude}

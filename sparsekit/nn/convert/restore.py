@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize
 
 from ...host.concurrency import complete
 from ...host.modes import unwatched
-from ..frozen import loading
-from ..layers import optimizers, shards
+from ..frozen import compiling, folding, loading
+from ..layers import attention, embedding, optimizers, shards
 from ..layers.encoders import without_nesting
 from ..layers.mixins import SparseLayer
 from ..tensor.trainable import is_meant_to_train, is_training_called_off, let_train, resume_training
@@ -28,6 +28,8 @@ def restore(model: Model) -> Model:
     if isinstance(model, SparseLayer):
         model = swap.successor(model)
     trains = not is_training_called_off(model)
+    for part in (compiling, folding, embedding, attention):
+        part.remove(model)
     places: dict[SparseWeight, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, weight in module._parameters.items():

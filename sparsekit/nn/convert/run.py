@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 from typing import Any, Unpack
 
-from ...errors import UnsupportedError
+from ...errors import InvalidTypeError
 from ...host import pages, torch_private
 from ...host.progress import progress
 from ...options import LayerArguments, Options, WeightArguments, checked, takes_options
 from ..example.batches import Batch
 from ..example.observe import observe
-from ..frozen import loading
-from ..layers import kinds
+from ..frozen import compiling, folding, loading
+from ..layers import attention, embedding, kinds
 from ..layers.encoders import without_nesting
 from ..layers.mixins import copy_of
 from ..tensor.trainable import stop_training
@@ -69,17 +69,18 @@ def freeze(
     a CUDA graph. A model that has `generate` is planned for a hundred calls of one row to each
     prompt, unless `rows` is given.
 
+    On a CPU, a convolution takes over the batch norm, the residual and the ReLU that follow it, and
+    an embedding that is tied to an int8 layer reads that layer's codes.
+
     Args:
         example: As for `convert`, like `include` and `exclude`.
-        compile: Must be False. Pass the result to `torch.compile`.
+        compile: Have TorchInductor compile the model's calls, and those of its `generate`. The
+            first call of each kind takes up to minutes, and later processes start from a cache.
     """
     check_model("freeze", model)
     checked(options, WeightArguments)
-    if compile:
-        raise UnsupportedError(
-            "freeze cannot compile a model yet; leave `compile` out, and pass the result to "
-            "torch.compile, or call generate with cache_implementation='static'"
-        )
+    if compile not in (True, False):
+        raise InvalidTypeError(f"compile is {compile!r}; give True or False")
     request = Request.checked(options, include, exclude)
     with split_experts.split(model):
         request = dataclasses.replace(request, freezes=True, generating=_generating(model))
@@ -87,7 +88,11 @@ def freeze(
     if frozen is not model:  # a bare layer, which keeps its own bias
         frozen.bias = copy_of(frozen._parameters["bias"])
     stop_training(frozen, lambda name: discovery.is_chosen(name, request.exclude or ()))
+    embedding.share(frozen, request.covers)
+    folding.install(frozen)
     loading.forbid(frozen)
+    if compile:
+        compiling.install(frozen)
     return frozen
 
 
@@ -97,12 +102,8 @@ def _generating(model: Any) -> frozenset[str]:
         return frozenset()
     has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     once = set(model.get_encoder().modules()) if has_encoder else set()
-    layers = {name: each for name, each in model.named_modules() if kinds.is_layer(each)}
-    return frozenset(
-        name
-        for name, layer in layers.items()
-        if layer not in once and not kinds.kind_of(layer).is_convolution
-    )
+    named = model.named_modules()
+    return frozenset(name for name, each in named if kinds.is_linear(each) and each not in once)
 
 
 def _convert_all(model: Model, request: Request, example: Batch | None) -> Model:
@@ -119,6 +120,7 @@ def _convert_all(model: Model, request: Request, example: Batch | None) -> Model
             options = request.for_site(sites[-1], size)
             model = convert_site(model, sites.pop(), request, options, summary)
             pages.release_freed_memory()
+    attention.install(model)
     last_request[model] = request
     summary.warn()
     return model

@@ -33,6 +33,8 @@ ALIGNMENT = 256  # bytes, from the tensor's start to each array's
 
 # The plan for each live tensor, by its id, with the address and description that it was made for.
 _plans: dict[int, tuple[int, str, PlannedWeight]] = {}
+# A cache whose keys may hold the ids of such tensors. It is emptied whenever one is freed.
+by_identity: dict[Any, Any] = {}
 
 
 class Flat(NamedTuple):
@@ -95,10 +97,15 @@ def planned_for(data: Tensor, description: str) -> PlannedWeight:
     return planned
 
 
+def _forget(key: int) -> None:
+    _plans.pop(key, None)
+    by_identity.clear()
+
+
 def _remember(data: Tensor, description: str, planned: PlannedWeight) -> None:
     """Keep the plan for as long as the tensor lives. It holds the memory, and not that object."""
     if id(data) not in _plans:
-        weakref.finalize(data, _plans.pop, id(data), None)
+        weakref.finalize(data, _forget, id(data))
     _plans[id(data)] = data.data_ptr(), description, planned
 
 

@@ -55,6 +55,10 @@ def is_layer(module: nn.Module) -> bool:
     return kind_of_class(type(module)) is not None
 
 
+def is_linear(module: nn.Module) -> bool:
+    return is_layer(module) and not kind_of(module).is_convolution
+
+
 def kind_of(layer: nn.Module) -> Kind:
     kind = kind_of_class(type(layer))
     assert kind is not None

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ...host import torch_private
+from ...host.torch_private import shortcuts
 
 
 def may_be_aliased(tensor: Tensor) -> bool:
@@ -10,7 +10,7 @@ def may_be_aliased(tensor: Tensor) -> bool:
 
     `tensor` itself must be private: only aliases of it are ever handed out.
     """
-    return is_in_shared_memory(tensor) or torch_private.has_aliases(tensor) is not False
+    return is_in_shared_memory(tensor) or shortcuts.has_aliases(tensor) is not False
 
 
 def is_in_shared_memory(tensor: Tensor) -> bool:

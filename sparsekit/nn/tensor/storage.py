@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from ...errors import InvalidValueError
-from ...host import devices, torch_private
+from ...host import devices
 from ...host.concurrency import Lock
 from ...host.modes import uncompiled, unwatched
+from ...host.torch_private import shortcuts
 from ...ops.packing import pack, rounded_or_warn, unanalysed
 from ...ops.planned import PlannedWeight
 from ...ops.transposes import runs_sparse_floats
@@ -140,7 +141,7 @@ class WeightStorage:
             loan = self._lent()
             if aliases.is_in_shared_memory(loan.buffer):
                 return True
-            return not loan.is_foreign and torch_private.has_aliases(loan.buffer) is True
+            return not loan.is_foreign and shortcuts.has_aliases(loan.buffer) is True
 
     def has_lent(self, tensor: Tensor) -> bool:
         """Whether a plain tensor is a view of the buffer."""

@@ -39,7 +39,7 @@ def _facts(model: nn.Module, request: Request, example: Batch | None) -> dict[st
     as_it_is, given = has_plan and request.is_only_rows, request.given
     if as_it_is:
         request = last_request.get(model, Request())
-    linears = [layer for layer in converted if not kinds.kind_of(layer).is_convolution]
+    linears = [layer for layer in converted if kinds.is_linear(layer)]
     own = options_of(linears[0]) if linears else Options()
     found = discovery.find(model, request.include, request.exclude)
     if example is not None:

@@ -37,10 +37,15 @@ QUADS = record(Quads, **SCALES, starts=np.int64, masks=np.uint8, values=np.int8)
 def unpack(packed: Quads) -> np.ndarray:
     """The dense int8 matrix."""
     values = _with_zeros(packed.values, packed.masks) if packed.masks.size else packed.values
-    shape = packed.row_blocks, packed.quads, packed.height
-    by_quad = values[: np.prod(shape) * QUAD].view(np.int32).reshape(shape)
-    whole = by_quad.swapaxes(1, 2).copy().reshape(packed.row_blocks * packed.height, packed.quads)
+    by_row = by_quad(packed, values).swapaxes(1, 2).copy()
+    whole = by_row.reshape(packed.row_blocks * packed.height, packed.quads)
     return whole.view(np.int8)[: packed.n_out, : packed.n_in]
+
+
+def by_quad(packed: Quads, values: np.ndarray) -> np.ndarray:
+    """A view of codes that include their zeros, as int32: row blocks by quads by rows."""
+    shape = packed.row_blocks, packed.quads, packed.height
+    return values[: np.prod(shape) * QUAD].view(np.int32).reshape(shape)
 
 
 def _with_zeros(values: np.ndarray, masks: np.ndarray) -> np.ndarray:

@@ -1,28 +1,24 @@
-"""Every private name of torch's that sparsekit uses, and what is lost if one goes missing.
+"""The private names of torch's that sparsekit uses, and what is lost if one goes missing.
 
 Importing this module never fails for such a name. Most have a substitute that is slower, or that
 lacks one feature, and one warning says so. Without those of a tensor subclass, layers cannot be
-converted, and the rest of the package still works. The shortcuts at the end only save time, and are
-tried out on first use.
+converted, and the rest of the package still works. `shortcuts.py` has the names that only save
+time, and `compiler.py` those of Dynamo and Inductor.
 """
 
 import contextlib
-import functools
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from ..errors import UnsupportedError, warn
+from ...errors import UnsupportedError, warn
 from . import substitutes
-from .concurrency import in_new_thread
-
-Check = Callable[..., bool]
 
 REMEDY = (
     "sparsekit is tested with torch 2.11 to 2.16: upgrade sparsekit, or install one of those, as "
@@ -146,6 +142,11 @@ WrappedHook = _find(
 )
 
 
+def global_hooks() -> list[dict[int, Any]]:
+    """The tables of the hooks that run around every module's `forward`."""
+    return [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
 def is_forward_ad_active() -> bool:
     return _forward_ad._current_level >= 0
 
@@ -231,118 +232,8 @@ def cusparselt_product(packed: Tensor, x: Tensor, bias: Tensor | None) -> Tensor
     return torch._cslt_sparse_mm(packed, x.T, bias, None, None, True)
 
 
-# What only saves time.
-
-
-def likeness(*tensors: Tensor) -> Check | None:
-    """One quick test that other tensors are like these, in the same state of torch.
-
-    It compares class, dtype, device, layout, shape and strides, and every mode that takes part in
-    dispatch: autocast, tracing, transforms and so on.
-    """
-    return _guard(*tensors) if works("guards") else None
-
-
-def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
-) -> Callable[[], Tensor]:
-    """A function that does what `torch.empty_strided` does on the CPU, in less time."""
-    if not works("allocation"):
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device="cpu")
-    return functools.partial(_guards()._empty_strided_cpu, tuple(shape), tuple(strides), dtype)
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply` without its Python wrapper, which only serves functorch's transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def has_aliases(tensor: Tensor) -> bool | None:
-    """Whether any other tensor, array or storage object shares its memory; None if unknown."""
-    if not works("alias counts"):
-        return None
-    return _count_holders(tensor) != _holders_when_alone()
-
-
-def _guards() -> Any:
-    return torch._C._dynamo.guards
-
-
-def _guard(*tensors: Tensor) -> Check:
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
-    guards = _guards().TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
-    return guards.check
-
-
-def _count_holders(tensor: Tensor) -> tuple[int, int]:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
-
-
-@functools.cache
-def _holders_when_alone() -> tuple[int, int]:
-    return _count_holders(_example())
-
-
-def _example() -> Tensor:
+def example() -> Tensor:
     return torch.zeros(2, 2, dtype=torch.float32, device="cpu")
-
-
-def _try_guards() -> bool:
-    x = _example()
-    unlike = [x.double(), x.T, x[:1], x[0], x.to("meta"), nn.Parameter(x, False), None]
-    unlike += [torch._neg_view(x), torch._efficientzerotensor(2, 2, dtype=x.dtype, device="cpu")]
-    check = _guard(x)
-    with torch.autocast("cpu", enabled=not torch.is_autocast_enabled("cpu")):
-        ignores_modes = check(x)
-    return check(x.clone()) and not ignores_modes and not any(map(check, unlike))
-
-
-def _try_allocation() -> bool:
-    y = _guards()._empty_strided_cpu((2, 3), (3, 1), torch.bfloat16)
-    return (y.shape, y.stride(), y.dtype, y.is_cpu) == ((2, 3), (3, 1), torch.bfloat16, True)
-
-
-def _try_alias_counts() -> bool:
-    """A miscount would give stale answers in silence, so every kind of alias must be noticed."""
-    ways_to_hold: list[Callable[[Tensor], object]] = [
-        Tensor.detach,
-        lambda tensor: tensor.detach()[1:],
-        lambda tensor: tensor.detach().numpy(),
-        lambda tensor: tensor.detach().untyped_storage(),
-    ]
-    tensor, alone = _example(), _holders_when_alone()
-    for hold in ways_to_hold:
-        alias = hold(tensor)
-        is_noticed = _count_holders(tensor) != alone
-        del alias
-        if not is_noticed or _count_holders(tensor) != alone:
-            return False
-    return True
-
-
-_SHORTCUTS = {
-    "guards": (_try_guards, "each call takes a few microseconds longer"),
-    "allocation": (_try_allocation, "each call takes a microsecond longer"),
-    "alias counts": (_try_alias_counts, "a layer that was written to runs dense until `convert`"),
-}
-_outcomes: dict[str, bool] = {}
-
-
-def works(shortcut: str) -> bool:
-    """Whether a shortcut behaves as it should. The first answer of no comes with a warning."""
-    if shortcut not in _outcomes:
-        attempt, cost = _SHORTCUTS[shortcut]
-        try:
-            _outcomes[shortcut] = in_new_thread(attempt)  # where no mode of the caller's is on
-        except (AttributeError, RuntimeError, TypeError):
-            _outcomes[shortcut] = False
-        if not _outcomes[shortcut]:
-            message = f"torch {torch.__version__} has changed its {shortcut}, so {cost}. {REMEDY}."
-            warn(message)
-    return _outcomes[shortcut]
 
 
 def _bare_optimizer() -> torch.optim.Optimizer:
@@ -359,7 +250,7 @@ def _bare_optimizer() -> torch.optim.Optimizer:
 def _data_keeps_version_counter() -> bool:
     """Without this, a compiled backward pass would miss a write to the weight."""
     with torch.inference_mode(False):
-        tensor = _example()
+        tensor = example()
         alias = tensor.detach()
         alias.data = torch.ones(1, dtype=torch.int64, device="cpu")
         before = getattr(alias, "_version", None)
@@ -369,11 +260,11 @@ def _data_keeps_version_counter() -> bool:
 
 def _check_attributes() -> None:
     module = nn.Module()
-    module.weight = nn.Parameter(_example())
+    module.weight = nn.Parameter(example())
     examples = {
         "module": module,
         "parameter": module.weight,
-        "tensor": _example(),
+        "tensor": example(),
         "pruning hook": prune.Identity.apply(module, "weight"),
         "convolution": nn.Conv2d,
         "operator": torch.ops.aten.detach.default,
