@@ -118,7 +118,7 @@ def encoder(folder):
     sizes = {key: weight_bytes(each) for key, each in made.items()}
     if int8_peers.has_onnx_runtime():
         key = "ONNX Runtime int8", 0.0
-        made[key], sizes[key] = int8_peers.onnx_runtime(made[STOCK], passages[:1], folder)
+        made[key], sizes[key] = int8_peers.onnx_runtime(made[STOCK], [passages[:1]], folder)
     calls = {key: functools.partial(each, passages[:1]) for key, each in made.items()}
     seconds = {key: timing.seconds for key, timing in Timer(31, 0.15).race(calls).items()}
     for key, each in made.items():

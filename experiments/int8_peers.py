@@ -1,7 +1,9 @@
-"""Other people's int8 runtimes, for `int8_models.py`. Both are optional.
+"""Other people's int8 runtimes. All are optional.
 
-ONNX Runtime needs the packages `onnx` and `onnxruntime`. llama.cpp needs the package `gguf`, and
-its programs on the PATH. They must be built for this CPU, with `cmake -DGGML_NATIVE=ON`.
+ONNX Runtime needs the packages `onnx` and `onnxruntime`, and OpenVINO needs `onnx`, `openvino` and
+`nncf`. OpenVINO reports its use over the network, so run it without one, as under `unshare -n`.
+llama.cpp needs the package `gguf`, and its programs on the PATH. They must be built for this CPU,
+with `cmake -DGGML_NATIVE=ON`.
 """
 
 import importlib.util
@@ -50,6 +52,10 @@ def has_llama_cpp() -> bool:
     return bool(importlib.util.find_spec("gguf") and shutil.which("llama-bench"))
 
 
+def has_openvino() -> bool:
+    return all(map(importlib.util.find_spec, ("onnx", "openvino", "nncf")))
+
+
 class States(nn.Module):
     """An encoder as a function from tokens to their final states."""
 
@@ -57,17 +63,41 @@ class States(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids):
-        return self.model(ids).last_hidden_state
+    def forward(self, ids, mask=None):
+        return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
 
 
-def onnx_runtime(encoder: States, ids, folder: Path):
+def exported(model: nn.Module, example, path: Path, is_dynamic: bool = False) -> list[str]:
+    """Write it as ONNX, and return its inputs' names. `is_dynamic` frees the batch and length."""
+    names = [f"x{i}" for i in range(len(example))]
+    axes = {name: {0: "batch", 1: "length"} for name in names if is_dynamic}
+    torch.onnx.export(model, tuple(example), path, input_names=names, dynamic_axes=axes, dynamo=False)
+    return names
+
+
+def openvino(model: nn.Module, batches, folder: Path, is_text: bool):
+    """The model under OpenVINO's int8, calibrated on these tuples of arguments."""
+    import nncf
+    import openvino
+
+    names = exported(model, batches[0], folder / "floats.onnx", is_dynamic=is_text)
+    data = [{name: x.numpy() for name, x in zip(names, batch, strict=True)} for batch in batches]
+    core, kind = openvino.Core(), nncf.ModelType.TRANSFORMER if is_text else None
+    floats = core.read_model(folder / "floats.onnx")
+    codes = nncf.quantize(floats, nncf.Dataset(data), model_type=kind, subset_size=len(data))
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
+    settings["ENABLE_CPU_PINNING"] = False  # which would pin the others' calling thread too
+    request = core.compile_model(codes, "CPU", settings).create_infer_request()
+    return lambda *given: torch.from_numpy(request.infer([x.numpy() for x in given])[0])
+
+
+def onnx_runtime(encoder: States, example, folder: Path, is_dynamic: bool = False):
     """The encoder under ONNX Runtime's dynamic int8, and its file's bytes."""
     import onnxruntime
     from onnxruntime import quantization
 
     floats, codes = folder / "floats.onnx", folder / "codes.onnx"
-    torch.onnx.export(encoder, (ids,), floats, input_names=["ids"], dynamo=False)
+    names = exported(encoder, example, floats, is_dynamic)
     quantization.quantize_dynamic(
         floats,
         codes,
@@ -81,19 +111,20 @@ def onnx_runtime(encoder: States, ids, folder: Path):
     options.add_session_config_entry("session.force_spinning_stop", "1")
     runner = onnxruntime.InferenceSession(codes, options)
 
-    def call(ids):
-        return torch.from_numpy(runner.run(None, {"ids": ids.numpy()})[0])
+    def call(*given):
+        inputs = {name: x.numpy() for name, x in zip(names, given, strict=True)}
+        return torch.from_numpy(runner.run(None, inputs)[0])
 
     return call, codes.stat().st_size
 
 
 class LlamaCpp:
-    """A model of the SmolLM family in llama.cpp's Q8_0, run by that project's own programs."""
+    """A model of the SmolLM family in one of llama.cpp's formats, run by that project's own programs."""
 
-    def __init__(self, model, tokenizer, folder: Path) -> None:
-        self.folder, self.floats, self.codes = folder, folder / "f32.gguf", folder / "q8_0.gguf"
+    def __init__(self, model, tokenizer, folder: Path, format: str = "Q8_0") -> None:
+        self.folder, self.floats, self.codes = folder, folder / "f32.gguf", folder / f"{format}.gguf"
         _write_gguf(model, tokenizer, self.floats)
-        _run("llama-quantize", self.floats, self.codes, "Q8_0")
+        _run("llama-quantize", self.floats, self.codes, format)
         self.nbytes = self.codes.stat().st_size
         self._check_instructions()
 
@@ -112,7 +143,14 @@ class LlamaCpp:
             )
 
     def seconds_for_a_token(self, prompt: int, tokens: int) -> float:
-        sizes = "-p", 0, "-d", prompt, "-n", tokens, "-r", 1, "-t", torch.get_num_threads()
+        return self._seconds_for_each("-p", 0, "-d", prompt, "-n", tokens)
+
+    def seconds_for_a_prompt(self, prompt: int) -> float:
+        warming = ["--no-warmup"] * (prompt > 1000)  # which would read it twice
+        return prompt * self._seconds_for_each("-p", prompt, "-n", 0, *warming)
+
+    def _seconds_for_each(self, *sizes) -> float:
+        sizes += "-r", 1, "-t", torch.get_num_threads()
         (result,) = json.loads(_run("llama-bench", "-m", self.codes, *sizes, "-o", "json").stdout)
         return 1 / result["avg_ts"]
 

@@ -17,6 +17,7 @@ from ..kernels.cpu.jit.target import Target, host_target
 from ..weights.filters import Filter
 from ..weights.formats import FLOAT_FORMATS, Format
 from ..weights.matrix import format_of
+from ..weights.memory import rows_of
 from ..weights.spread import EVEN, Spread
 from ..weights.structure import Structure
 from .fusion import Fusion, fused
@@ -38,7 +39,7 @@ and that the bias is a vector to match. Both are contiguous.
 """
 
 Into = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Fusion | None], object]
-"""`(x, y, bias, fusion)`: like a `Run` on a matrix x, but it fills a contiguous y."""
+"""`(x, y, bias, fusion)`: like a `Run`, but it fills y. Only their memory must be in rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,8 +291,14 @@ class Backend(ABC):
         """
 
     def bind_into(self, stored: Any, problem: Problem, rows: int) -> Into:
-        run = fused(self.bind(stored, problem, (rows,)))
-        return lambda x, y, bias, fusion: y.copy_(run(x, bias, fusion))
+        run, (n_out, n_in) = fused(self.bind(stored, problem, (rows,))), problem.structure.shape
+
+        def into(x: torch.Tensor, y: torch.Tensor, bias: Any, fusion: Fusion | None) -> None:
+            if fusion is not None and fusion.residual is not None:
+                fusion = fusion._replace(residual=rows_of(fusion.residual, 0, rows, n_out))
+            rows_of(y, 0, rows, n_out).copy_(run(rows_of(x, 0, rows, n_in), bias, fusion))
+
+        return into
 
     def priced_work(self, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         """`work`, under the name of each model that prices a part of it."""

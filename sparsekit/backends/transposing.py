@@ -8,8 +8,8 @@ from torch import Tensor
 from ..errors import KernelError
 from ..kernels.cpu.dense.transpose import Transposition, transpose
 from ..kernels.cpu.jit.target import PRECISIONS
-from ..weights.matrix import dtype_name
-from ..weights.memory import fresh
+from ..weights.matrix import FLOATS, dtype_name
+from ..weights.memory import fresh, maker
 from .source import runtime
 
 TRANSPOSING = "transposing"  # its name in a profile
@@ -25,6 +25,21 @@ def row_major(tensor: Tensor) -> Tensor:
         transpose_matrices(tensor, (1, *tensor.shape[::-1]), result.data_ptr())
         return result
     return tensor.contiguous()
+
+
+def in_format(images: Tensor, order: torch.memory_format) -> Tensor:
+    """`contiguous`, for a plain tensor on the CPU whose memory has been checked."""
+    is_last = order is torch.channels_last
+    other = torch.contiguous_format if is_last else torch.channels_last
+    is_whole = images.ndim == 4 and images.is_contiguous(memory_format=other)
+    if is_whole and not images.is_contiguous(memory_format=order) and images.dtype in FLOATS:
+        sides = images.shape[1], images.shape[2] * images.shape[3]
+        with contextlib.suppress(KernelError):
+            result = maker(images.shape, images.dtype, is_last)()
+            shape = len(images), *(sides if is_last else sides[::-1])
+            transpose_matrices(images, shape, result.data_ptr())
+            return result
+    return images.contiguous(memory_format=order)
 
 
 def transpose_matrices(source: Tensor, shape: tuple[int, ...], target: int, pitch: int = 0) -> None:

@@ -14,7 +14,7 @@ from ..kernels.cpu.images.patches import Unfolding, unfold
 from ..kernels.cpu.jit import compiler
 from ..kernels.cpu.jit.target import PRECISIONS
 from ..weights.matrix import dtype_name
-from ..weights.memory import fresh
+from ..weights.memory import fresh, rows_of
 from .contract import Into
 from .fusion import Fusion, fused
 from .source import runtime
@@ -54,7 +54,7 @@ def bind(
             for first, count in bands:  # there are several only where a group is one image
                 rows = images * count
                 if image.is_pointwise:
-                    patches = pixels if len(bands) == 1 else pixels[first : first + rows]
+                    patches = pixels[first : first + rows]
                 else:
                     patches = fresh((rows, n_in), dtype)
                     job = Unfolding(first, rows, pixels.data_ptr(), patches.data_ptr())
@@ -67,8 +67,12 @@ def bind(
             rows, own = patches.shape[0], fusion
             place = number * image.out_plane + first, rows, n_out
             if fusion is not None and fusion.residual is not None:
-                own = fusion._replace(residual=_rows_of(fusion.residual, *place))
-            products[rows](patches, _rows_of(y, *place), bias, own)
+                own = fusion._replace(residual=rows_of(fusion.residual, *place))
+            products[rows](patches, rows_of(y, *place), bias, own)
+        return y
+
+    def pointwise(x: Tensor, bias: Tensor | None, fusion: Fusion | None = None) -> Tensor:
+        products[image.positions](x, y := empty(), bias, fusion)
         return y
 
     def by_planes(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -80,18 +84,14 @@ def bind(
             transpose_matrices(part, (images, rows // images, n_out), target, image.out_plane)
         return y
 
-    return by_pixels if is_by_pixels else fused(by_planes)
-
-
-def _rows_of(pixels: Tensor, first: int, count: int, channels: int) -> Tensor:
-    """Some of a channels-last tensor's pixels, as a matrix."""
-    start = int(pixels.storage_offset()) + first * channels
-    return pixels.as_strided((count, channels), (channels, 1), start)
+    if not is_by_pixels:
+        return fused(by_planes)
+    return pointwise if image.is_pointwise else by_pixels
 
 
 def _pixels(x: Tensor, image: Geometry, number: int, images: int) -> Tensor:
     """Some of x's images, with a row for each pixel."""
-    pixels = _rows_of(x, number * image.plane, images * image.plane, image.channels)
+    pixels = rows_of(x, number * image.plane, images * image.plane, image.channels)
     if image.is_channels_last or image.plane == 1:
         return pixels
     result = fresh(pixels.shape, x.dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..backends.contract import Run
 from ..backends.fusion import Fusion
 from ..backends.registry import DENSE
+from ..backends.transposing import in_format
 from ..host import torch_private
 from ..kernels.cpu.images.geometry import LONGEST_SIDE, Geometry
 from ..options import AS_USUAL, Use
@@ -22,7 +23,7 @@ from ..weights.memory import check_memory, is_row_major
 from . import gradients
 from .dispatch import Op
 from .operands import Bias
-from .planned import PlannedWeight
+from .planned import PlannedWeight, remember
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Convolution(Op):
 
     def result(self, x: Tensor, shape: Any, is_last: bool) -> tuple[list[int], bool]:
         """The result's shape for a weight of this one, and whether it is channels-last."""
-        sides = self._output_sides(x.shape[2:], shape[2:])
+        sides = self.output_sides(x.shape[2:], shape[2:])
         return [x.shape[0], shape[0], *sides], is_last or is_channels_last(x)
 
     def rows(self, x: Tensor, planned: PlannedWeight) -> int:
@@ -72,15 +73,19 @@ class Convolution(Op):
     def fused(self, x: Tensor, planned: PlannedWeight, bias: Bias, fusion: Fusion) -> Tensor:
         """The convolution and what follows it, for inference on plain tensors.
 
-        The bias is contiguous, and any residual has the result's shape and dtype.
+        The bias fits the weight and is contiguous. Any residual has the result's shape and dtype.
         """
-        if (image := self._geometry(x, planned, bias)) is None:
-            return fusion.finished(self.by_torch(x, planned, None, None, AS_USUAL), bias)
-        order = torch.channels_last if image.is_channels_last else torch.contiguous_format
-        if fusion.residual is not None:
-            fusion = fusion._replace(residual=fusion.residual.contiguous(memory_format=order))
-        run: Any = planned.run_for(image)
-        return run(x.contiguous(memory_format=order), bias, fusion)
+        key = self, x.shape, x.stride(), x.dtype, torch.get_num_threads()
+        if (route := planned.fused_routes.get(key)) is None:
+            if (image := self._geometry(x, planned, bias)) is None:
+                return fusion.finished(self.by_torch(x, planned, None, None, AS_USUAL), bias)
+            order = torch.channels_last if image.is_channels_last else torch.contiguous_format
+            remember(planned.fused_routes, key, route := (planned.run_for(image), order))
+        run: Any
+        (run, order), residual = route, fusion.residual
+        if residual is not None and not residual.is_contiguous(memory_format=order):
+            fusion = fusion._replace(residual=in_format(residual, order))
+        return run(x if x.is_contiguous(memory_format=order) else in_format(x, order), bias, fusion)
 
     def by_torch(
         self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use
@@ -126,7 +131,7 @@ class Convolution(Op):
             return None
         images, found, *sides = x.shape
         padded = [side + 2 * padding for side, padding in zip(sides, self.padding, strict=True)]
-        outputs = self._output_sides(sides, size)
+        outputs = self.output_sides(sides, size)
         if found != channels or min(n_out, *x.shape, *outputs) < 1 or max(padded) >= LONGEST_SIDE:
             return None
         is_last = filter.is_channels_last or is_channels_last(x)
@@ -135,7 +140,7 @@ class Convolution(Op):
         numbers = [number for pair in (*pairs, (*zeros, *self.padding)) for number in pair]
         return Geometry._make([images, channels, *numbers, int(is_last)])
 
-    def _output_sides(self, sides: Sequence[int], size: Sequence[int]) -> list[int]:
+    def output_sides(self, sides: Sequence[int], size: Sequence[int]) -> list[int]:
         facts = zip(sides, size, self.stride, self.padding, self.dilation, strict=True)
         return [
             (side + 2 * padding - dilation * (taps - 1) - 1) // stride + 1

@@ -3,22 +3,22 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from ..backends.cpu.numba_base import NumbaBackend
 from ..backends.registry import BACKENDS
 from ..backends.source import runtime
-from ..kernels.cpu.frame import joined, product
+from ..kernels.cpu.frame import joined
 from . import dispatch
 from .linear import LINEAR
 from .operands import Bias
 from .planned import PlannedWeight
 
-Joined = Callable[[Tensor, Sequence[Bias], Tensor], None]
-"""`(x, biases, y)`: fills a vector y with each result in turn. All are contiguous, and checked."""
+Joined = Callable[[Tensor, Sequence[Tensor], Tensor], None]
+"""`(x, biases, y)`: fills a vector y with each result in turn.
 
-_side_streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
+All are contiguous, and have been checked. Each weight has a bias, or there are none.
+"""
 
 
 def bind(weights: Sequence[PlannedWeight], rows: int) -> Joined:
@@ -34,25 +34,15 @@ def bind(weights: Sequence[PlannedWeight], rows: int) -> Joined:
             jobs.append(backend.job(fields, problem, rows))
             in_place.append(address)
 
-    def in_turn(x: Tensor, biases: Sequence[Bias], y: Tensor) -> None:
-        for planned, bias, start, end in zip(weights, biases, ends, ends[1:], strict=False):
-            y[start:end] = dispatch.multiply(LINEAR, x, planned, bias).view(-1)
-
-    def alone(x: Tensor, biases: Sequence[Bias], y: Tensor) -> None:
-        bias = 0 if biases[0] is None else biases[0].data_ptr()
-        launch(x.data_ptr(), y.data_ptr(), bias, in_place[0])
-
-    def together(x: Tensor, biases: Sequence[Bias], y: Tensor) -> None:
-        launch(x.data_ptr(), y.data_ptr(), [0 if b is None else b.data_ptr() for b in biases])
+    def in_turn(x: Tensor, biases: Sequence[Tensor], y: Tensor) -> None:
+        for number, planned in enumerate(weights):
+            own = dispatch.multiply(LINEAR, x, planned, biases[number] if biases else None)
+            y[ends[number] : ends[number + 1]] = own.view(-1)
 
     if len(jobs) < len(weights):
         return in_turn
-    if len(jobs) == 1:
-        launch = product.bind(runtime(), jobs[0])
-        return alone
     starts = [start * weights[0].dtype.itemsize for start in ends[:-1]]
-    launch = joined.bind(runtime(), jobs, starts, in_place)
-    return together
+    return joined.bind(runtime(), jobs, starts, in_place)
 
 
 def side_by_side(

@@ -87,6 +87,7 @@ class PlannedWeight:
     def _forget_runs(self) -> None:
         self.routes: dict[Hashable, Route] = {}  # filled by `routes.add`
         self.last_route: Route | None = None
+        self.fused_routes: dict[Hashable, Any] = {}  # and by `Convolution.fused`
         self._runs: dict[Hashable, Run] = {}
 
     @property

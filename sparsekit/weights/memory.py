@@ -66,6 +66,12 @@ def strides_for(shape: Sequence[int], is_channels_last: bool = False) -> tuple[i
     return tuple(strides)
 
 
+def rows_of(tensor: Tensor, first: int, count: int, width: int) -> Tensor:
+    """Some rows of the matrix that a tensor's memory holds, as a channels-last image's does."""
+    start = int(tensor.storage_offset()) + first * width
+    return tensor.as_strided((count, width), (width, 1), start)
+
+
 def maker(
     shape: Sequence[int], dtype: torch.dtype, is_channels_last: bool = False
 ) -> Callable[[], Tensor]:

@@ -4,12 +4,13 @@ A call through torch's dispatcher would take as long as a small product does.
 """
 
 import hashlib
+import json
 import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, get_num_threads
 
 from ...host.torch_private import compiler
 from ...ops import joined
@@ -39,20 +40,25 @@ def options() -> dict[str, Any]:
 
 
 def _products(x: Tensor, *others: Any, out: Tensor) -> None:
-    """`others` are the weights, their biases if they have them, and then two constants."""
-    descriptions, has_biases = others[-2:]
-    count = len(has_biases)
-    key = descriptions, out.numel(), torch.get_num_threads(), *map(id, others[:count])
-    if (run := by_identity.get(key)) is None:
-        if len(by_identity) >= MOST_LAUNCHES:
-            by_identity.clear()
-        weights = joining.planned_weights(others[:count], descriptions)
-        run = by_identity[key] = joined.bind(weights, math.prod(x.shape[:-1]))
-    biases: Any = others[count:-2]
-    if len(biases) < count:
-        given = iter(biases)
-        biases = [next(given) if has else None for has in has_biases] if biases else (None,) * count
-    run(x, biases, out)
+    """`others` are the weights, each one's bias if any has one, and their descriptions."""
+    key = others[-1], id(others[0]), out.numel(), get_num_threads()
+    try:
+        count, identities, run = by_identity[key]
+    except KeyError:
+        count, identities, run = _bind(key, x, others)
+    if count > 1 and identities != list(map(id, others[:count])):
+        count, identities, run = _bind(key, x, others)
+    run(x, others[count:-1], out)
+
+
+def _bind(key: Any, x: Tensor, others: Any) -> Any:
+    count = len(json.loads(others[-1]))
+    weights = joining.planned_weights(others[:count], others[-1])
+    if len(by_identity) >= MOST_LAUNCHES:
+        by_identity.clear()
+    run = joined.bind(weights, math.prod(x.shape[:-1]))
+    by_identity[key] = bound = count, list(map(id, others[:count])), run
+    return bound
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *others: Any, out: Tensor) -> None:
@@ -68,11 +74,15 @@ def _lower_products(x: Any, weights: Any, biases: Any, descriptions: str, output
     """On a CPU, the results lie end to end in one buffer."""
     if x.get_device().type != "cpu":
         return _through_the_dispatcher(x, weights, biases, descriptions, outputs)
-    leading, given = x.get_size()[:-1], [each for each in biases if each is not None]
+    leading, given = x.get_size()[:-1], []
+    if any(each is not None for each in biases):
+        kind = {"dtype": x.get_dtype(), "device": x.get_device()}
+        for bias, count in zip(biases, outputs, strict=True):
+            zeros = compiler.lowerings[aten.full.default]
+            given.append(zeros([count], 0, **kind) if bias is None else bias)
     operands = [compiler.in_memory(each, is_contiguous=True) for each in (x, *weights, *given)]
-    constants = descriptions, tuple(each is not None for each in biases)
     rows, start, parts = math.prod(leading), 0, []
-    whole = _emit_products(operands, constants, [rows * sum(outputs)])
+    whole = _emit_products(operands, [descriptions], [rows * sum(outputs)])
     for count in outputs:
         strides = [math.prod([*leading, count][i + 1 :]) for i in range(len(leading) + 1)]
         view = compiler.lowerings[aten.as_strided.default]

@@ -83,9 +83,10 @@ def frozen_product(op: LayerOp, x: Tensor, weight: Flat, bias: Tensor | None) ->
 
 def fused_product(op: Convolution, x: Tensor, weight: Flat, bias: Tensor, fusion: Fusion) -> Tensor:
     """A frozen convolution with what follows it, whether or not it is being traced."""
-    call = FUSED_PRODUCT if torch.compiler.is_compiling() else _fused_product
+    if not torch.compiler.is_compiling():
+        return op.fused(x, planned_for(weight.data, weight.description), bias, fusion)
     result = op.result(x, weight.shape, weight.is_channels_last)
-    return call(x, weight.data, bias, op.settings, weight.description, *fusion, *result)
+    return FUSED_PRODUCT(x, weight.data, bias, op.settings, weight.description, *fusion, *result)
 
 
 def frozen_rows(indices: Tensor, weight: Flat) -> Tensor:

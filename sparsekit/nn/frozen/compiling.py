@@ -24,7 +24,7 @@ MOST_CHANGES = 3  # to a model, after which it is no longer compiled again
 # In a guard's source: the path to a module, and then an attribute and any subscripts.
 _MODULE = re.compile(r"L\['frozen_model'\](?:\._modules\['[^']*'\])*")
 _ATTRIBUTE = re.compile(r"(?:\.__dict__)?(?:\.(\w+)|\['(\w+)'\])?((?:\[[^\]]*\])*)")
-_KEYS = re.compile(r"list\(dict\.keys\((.*)\)\)(\[\d+\])")
+_BY_PLACE = re.compile(r"(?:dict\.__getitem__\(.*, )?list\(dict\.keys\((.*)\)\)(\[\d+\])\)?")
 _OF_IDENTITY = "TYPE_MATCH", "ID_MATCH", "DUPLICATE_INPUT", "EMPTY_NN_MODULE_HOOKS_DICT"
 
 
@@ -83,12 +83,15 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
     first_paths: dict[tuple[str, int], str] = {}
 
     def is_needed(guard: Any) -> bool:
-        source = _KEYS.sub(r"\1\2", guard.orig_guard.name)
+        source = guard.orig_guard.name
+        if entry := _BY_PLACE.fullmatch(source):  # a key or a value of a dict
+            source = entry[1] + entry[2]
         if (path := _MODULE.search(source)) is None:
             return True
         before, after = source[: path.start()], source[path.end() :]
         if before.endswith("type(") or after.startswith(".__class__"):
             return first_paths.setdefault((before + after, id(guard.value)), source) == source
+        after = after.replace(".config.config", ".config")  # a `ConfigView` never changes
         return bool(before) or not _is_watched(after, guard)
 
     return list(map(is_needed, guards))

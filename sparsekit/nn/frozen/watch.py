@@ -33,7 +33,7 @@ class Watch:
         """Whether all is as it was when this was made."""
         if list(map(Tensor.data_ptr, self.tensors)) != self._addresses:
             return False
-        if shortcuts.versions(self._tables) == self._versions:
+        if not any(self._empty) and shortcuts.versions(self._filled) == self._versions:
             return True
         before, now = self._entries, _entries(_tables(self._module))
         if len(before) != len(now) or not all(map(_is_same, before, now)):
@@ -45,8 +45,9 @@ class Watch:
         tensors = *self._module.parameters(), *self._module.buffers()
         self.tensors = [each for each in tensors if is_plain(each)]
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
-        self._tables = _tables(self._module)
-        self._entries, self._versions = _entries(self._tables), shortcuts.versions(self._tables)
+        tables = _tables(self._module)
+        self._empty, self._filled = [t for t in tables if not t], list(filter(None, tables))
+        self._entries, self._versions = _entries(tables), shortcuts.versions(self._filled)
 
 
 def _tables(root: nn.Module) -> list[dict[Any, Any]]:
