@@ -71,7 +71,9 @@ def exported(model: nn.Module, example, path: Path, is_dynamic: bool = False) ->
     """Write it as ONNX, and return its inputs' names. `is_dynamic` frees the batch and length."""
     names = [f"x{i}" for i in range(len(example))]
     axes = {name: {0: "batch", 1: "length"} for name in names if is_dynamic}
-    torch.onnx.export(model, tuple(example), path, input_names=names, dynamic_axes=axes, dynamo=False)
+    torch.onnx.export(
+        model, tuple(example), path, input_names=names, dynamic_axes=axes, dynamo=False
+    )
     return names
 
 
@@ -122,7 +124,11 @@ class LlamaCpp:
     """A model of the SmolLM family in one of llama.cpp's formats, run by that project's own programs."""
 
     def __init__(self, model, tokenizer, folder: Path, format: str = "Q8_0") -> None:
-        self.folder, self.floats, self.codes = folder, folder / "f32.gguf", folder / f"{format}.gguf"
+        self.folder, self.floats, self.codes = (
+            folder,
+            folder / "f32.gguf",
+            folder / f"{format}.gguf",
+        )
         _write_gguf(model, tokenizer, self.floats)
         _run("llama-quantize", self.floats, self.codes, format)
         self.nbytes = self.codes.stat().st_size

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.cpu.images.geometry import Geometry
 from ..weights.filters import Filter
-from ..weights.memory import maker
+from ..weights.outputs import maker
 from . import unfolding
 from .contract import LINEAR, Backend, Operation, Problem, Run, Work
 from .transposing import TRANSPOSING

@@ -11,7 +11,7 @@ from ...kernels.cpu.frame import product
 from ...kernels.cpu.frame.blocks import GROUP, ceil_div
 from ...kernels.cpu.frame.product import Tiling
 from ...kernels.cpu.jit import compiler
-from ...weights.memory import maker
+from ...weights.outputs import maker
 from ..contract import Backend, Into, Problem, Run, Work, cpu_only
 from ..counting import traffic
 from ..fusion import Fusion
