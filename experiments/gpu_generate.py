@@ -1,6 +1,6 @@
 """`generate` on a GPU with a static cache: a Llama of 7 billion random weights, stock and frozen.
 
-    python experiments/gpu_generate.py
+    python experiments/gpu_generate.py [--compile]
 
 Each variant has a process of its own, so that they compile side by side, and then they take turns.
 Together they need about 70 GB. Random weights tell speed, and nothing about quality.
@@ -8,6 +8,7 @@ Together they need about 70 GB. Random weights tell speed, and nothing about qua
 
 import multiprocessing
 import statistics
+import sys
 import time
 import warnings
 
@@ -20,6 +21,7 @@ from sparsekit.weights import synthetic
 
 VARIANTS = [(0.0, None), (0.5, None), ("2:4", None), ("2:4", "int8"), (0.0, "int8")]
 PROMPT, TOKENS, ROUNDS = 32, 256, 3
+COMPILES = "--compile" in sys.argv
 
 
 def build(zeros, quantize):
@@ -30,7 +32,7 @@ def build(zeros, quantize):
         if isinstance(layer, torch.nn.Linear):
             values = synthetic.pruned_on(model.device, layer.weight.shape, zeros)
             layer.weight.copy_(values / 10)
-    model = sk.freeze(model, quantize=quantize) if zeros or quantize else model
+    model = sk.freeze(model, quantize=quantize, compile=COMPILES) if zeros or quantize else model
     torch.cuda.empty_cache()
     return model, {"GB": torch.cuda.memory_allocated() / 1e9}
 
@@ -47,7 +49,8 @@ def serve(variant, pipe, building):
     while tokens := pipe.recv():
         start = time.perf_counter()
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(prompt, do_sample=False, cache_implementation="static", **lengths).cpu()
+        cache = {} if "generate" in vars(model) else {"cache_implementation": "static"}
+        model.generate(prompt, do_sample=False, **cache, **lengths).cpu()
         pipe.send(time.perf_counter() - start)
 
 
@@ -84,7 +87,7 @@ def main():
         times = {"tokens_per_s": TOKENS / whole, "speedup": speedup, "prompt_ms": prompt * 1e3}
         case = {"zeros": zeros, "format": quantize or "bfloat16"}
         results.append(case | times | facts[i])
-    common.publish_for_a_gpu("gpu_generate", results)
+    common.publish_for_a_gpu("gpu_generate" + "_compiled" * COMPILES, results)
 
 
 if __name__ == "__main__":

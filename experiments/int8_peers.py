@@ -78,7 +78,7 @@ def exported(model: nn.Module, example, path: Path, is_dynamic: bool = False) ->
 
 
 def openvino(model: nn.Module, batches, folder: Path, is_text: bool):
-    """The model under OpenVINO's int8, calibrated on these tuples of arguments."""
+    """The model under OpenVINO: in int8, calibrated on these tuples of arguments; and in floats."""
     import nncf
     import openvino
 
@@ -86,11 +86,18 @@ def openvino(model: nn.Module, batches, folder: Path, is_text: bool):
     data = [{name: x.numpy() for name, x in zip(names, batch, strict=True)} for batch in batches]
     core, kind = openvino.Core(), nncf.ModelType.TRANSFORMER if is_text else None
     floats = core.read_model(folder / "floats.onnx")
-    codes = nncf.quantize(floats, nncf.Dataset(data), model_type=kind, subset_size=len(data))
+    preset = nncf.QuantizationPreset.PERFORMANCE
+    codes = nncf.quantize(
+        floats.clone(), nncf.Dataset(data), model_type=kind, preset=preset, subset_size=len(data)
+    )
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
     settings["ENABLE_CPU_PINNING"] = False  # which would pin the others' calling thread too
-    request = core.compile_model(codes, "CPU", settings).create_infer_request()
-    return lambda *given: torch.from_numpy(request.infer([x.numpy() for x in given])[0])
+
+    def runner(graph):
+        request = core.compile_model(graph, "CPU", settings).create_infer_request()
+        return lambda *given: torch.from_numpy(request.infer([x.numpy() for x in given])[0])
+
+    return runner(codes), runner(floats)
 
 
 def onnx_runtime(encoder: States, example, folder: Path, is_dynamic: bool = False):
@@ -121,7 +128,7 @@ def onnx_runtime(encoder: States, example, folder: Path, is_dynamic: bool = Fals
 
 
 class LlamaCpp:
-    """A model of the SmolLM family in one of llama.cpp's formats, run by that project's own programs."""
+    """A model of the SmolLM family in one of llama.cpp's formats, run by its own programs."""
 
     def __init__(self, model, tokenizer, folder: Path, format: str = "Q8_0") -> None:
         self.folder, self.floats, self.codes = (

@@ -1,18 +1,26 @@
 """Products of one x with several planned weights, for inference."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from ..backends.cpu.numba_base import NumbaBackend
+from ..backends.cuda.fragments import Fragments
+from ..backends.cuda.gaps import Gaps
 from ..backends.registry import BACKENDS
 from ..backends.source import runtime
+from ..host import devices
 from ..kernels.cpu.frame import joined
 from . import dispatch
 from .linear import LINEAR
 from .operands import Bias
 from .planned import PlannedWeight
+
+MOST_BRANCHES = 3
 
 Joined = Callable[[Tensor, Sequence[Tensor], Tensor], None]
 """`(x, biases, y)`: fills a vector y with each result in turn.
@@ -48,5 +56,31 @@ def bind(weights: Sequence[PlannedWeight], rows: int) -> Joined:
 def side_by_side(
     x: Tensor, weights: Sequence[PlannedWeight], biases: Sequence[Bias]
 ) -> list[Tensor]:
-    """On a GPU, each product's own result."""
-    return [dispatch.multiply(LINEAR, x, *pair) for pair in zip(weights, biases, strict=True)]
+    """Each product's own result. In a CUDA graph, those on our kernels become parallel branches.
+
+    A small product cannot fill a GPU, and each launch in a chain waits for the last one to drain.
+    """
+    calls = [
+        functools.partial(dispatch.multiply, LINEAR, x, *pair)
+        for pair in zip(weights, biases, strict=True)
+    ]
+    if not devices.is_capturing(x.device):
+        return [call() for call in calls]
+    rows, main = math.prod(x.shape[:-1]), torch.cuda.current_stream(x.device)
+    results, branches = {}, []
+    for number in range(1, len(weights)):
+        # cuBLAS would take a workspace for each stream.
+        if isinstance(BACKENDS[weights[number].plan(rows).backend], Gaps | Fragments):
+            branches.append(stream := _stream(x.device, number % MOST_BRANCHES))
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                results[number] = calls[number]()
+    results |= {number: call() for number, call in enumerate(calls) if number not in results}
+    for stream in branches:
+        main.wait_stream(stream)
+    return [results[number] for number in range(len(calls))]
+
+
+@functools.cache
+def _stream(device: torch.device, _number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.nn.compile import operators
+from sparsekit.nn.compile import inductor, joining, operators
 from sparsekit.weights import synthetic
 from sparsekit.weights.formats.quantized import quantized
 from sparsekit.weights.matrix import DenseMatrix
 
 from ..helpers import converted_names, never_waiting
+from ..nn.compile.test_joining import joined_graph
 from ..nn.frozen.test_frozen import fresh_compiler, traced  # noqa: F401
 from .test_triton import every_kernel
 
@@ -183,3 +184,32 @@ def test_generate_with_a_static_cache_replays_our_layers(cuda, launches):
     with torch.no_grad():
         expected = stock(found.sequences[:, :-1]).logits[0, -16:]
     assert_near(torch.cat(found.logits), expected, 0.01)
+
+
+class Gated(nn.Module):
+    def __init__(self, backend, width, device):
+        super().__init__()
+        self.parts = nn.ModuleList(model_for(backend, width, device)[0] for _ in range(3))
+
+    def forward(self, x):
+        first, second, third = (part(x) for part in self.parts)
+        return first * second + third
+
+
+def test_products_that_share_an_input_are_joined(gpu):
+    ours = sk.freeze(Gated("2_4", 40, gpu), backend="triton_2_4")
+    x = torch.randn(2, 40).to(gpu, torch.bfloat16)
+    graph = joined_graph(ours, x)
+    assert [n.target for n in graph.graph.nodes].count(joining.JOINED_PRODUCT) == 1
+    assert torch.equal(graph(x), ours(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("backend", "quantize"), [("triton_gaps", None), ("triton_2_4", "int8")])
+def test_joined_products_are_right_as_branches_of_a_cuda_graph(cuda, backend, quantize):
+    ours = sk.freeze(Gated(backend, 2048, cuda), backend=backend, quantize=quantize)
+    options = inductor.options() | {"triton.cudagraphs": True}
+    compiled = torch.compile(ours, options=options, fullgraph=True)
+    for _ in range(20):
+        x = torch.randn(1, 2048).to(cuda, torch.bfloat16)
+        assert_near(compiled(x), ours(x), 0.01)

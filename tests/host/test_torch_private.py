@@ -19,6 +19,7 @@ OTHER_LIBRARIES |= {  # of transformers
     "_apply_gate",
     "_apply_post_expert_norm",
     "_attn_implementation",
+    "_can_compile_fullgraph",
     "_experts_implementation_internal",
     "_from_config",
     "_keep_in_fp32_modules",

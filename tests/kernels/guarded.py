@@ -19,6 +19,7 @@ from sparsekit.backends.registry import unavailable
 from sparsekit.files.compact import encodings
 from sparsekit.kernels.cpu.frame import memory, product
 from sparsekit.kernels.cpu.jit.runtime import Runtime
+from sparsekit.ops import attention
 from sparsekit.ops.sparse import compute, raw
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 from sparsekit.weights.memory import strides_for
@@ -34,6 +35,7 @@ from ..helpers import (
 )
 from ..images import GEOMETRIES, PANEL_BACKENDS, convolution, exact
 from ..ops.examples import EXAMPLES, integers
+from ..ops.test_attention import HIDINGS, assert_attends, operands_for
 
 at_end = True
 
@@ -173,6 +175,21 @@ def check_images():
             expected, ours = exact(stock, x), sk.convert(stock, backend=backend)
             with torch.no_grad():
                 assert torch.equal(ours(x), expected)
+            checked += 1
+    return checked
+
+
+def check_attention():
+    global at_end
+    checked, attention.THREAD_WORTH = 0, 1
+    sizes = itertools.product(DTYPES[:2], (1, 3, 4, 25, 50), (1, 31, 32, 70), (16, 48))
+    for (dtype, queries, keys, width), at_end in itertools.product(sizes, (True, False)):  # noqa: B007
+        for hiding in HIDINGS:
+            operands = operands_for((2, 4, queries, width), 2, keys, dtype, hiding)
+            assert_attends(
+                *(guarded_tensor(e.contiguous()) if torch.is_tensor(e) else e for e in operands),
+                make=guarded_zeros,
+            )
             checked += 1
     return checked
 

@@ -9,7 +9,14 @@ import pytest
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernels", "products"),
-    [("floats", 1000), ("int8", 400), ("matrices", 250), ("images", 250), ("masks", 100)],
+    [
+        ("floats", 1000),
+        ("int8", 400),
+        ("matrices", 250),
+        ("images", 250),
+        ("masks", 100),
+        ("attention", 700),
+    ],
 )
 def test_no_kernel_strays_outside_its_buffers(kernels, products):
     command = [sys.executable, "-X", "faulthandler", "-m", "tests.kernels.guarded", kernels]

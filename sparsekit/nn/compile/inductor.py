@@ -3,6 +3,7 @@
 A call through torch's dispatcher would take as long as a small product does.
 """
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -25,6 +26,7 @@ MOST_LAUNCHES = 32 * REMEMBERED  # that are remembered, over all layers and row 
 aten = torch.ops.aten
 
 
+@dataclasses.dataclass(frozen=True)  # transformers compiles again unless the options are equal
 class _Joining(compiler.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         joining.join(graph)

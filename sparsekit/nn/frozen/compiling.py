@@ -174,6 +174,8 @@ class Generate:
             kwargs["cache_implementation"] = "static"
             if model.device.type == "cpu":  # or one long prompt would make every later cache long
                 vars(model).pop("_previous_max_cache_length", None)
+            elif not (kwargs.get("compile_config") or model.generation_config.compile_config):
+                kwargs["compile_config"] = _for_cuda_graphs()
         return type(model).generate(model, *args, **kwargs)
 
     def _may_be_static(self, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -187,6 +189,16 @@ class Generate:
             for own in sources
             for name in _NOT_STATIC
         ) and all(own.get("use_cache") is not False for own in sources)
+
+
+def _for_cuda_graphs() -> Any:
+    """On a GPU, transformers compiles each step after the first itself. This adds our joining."""
+    from transformers import CompileConfig
+
+    from ..compile import inductor
+
+    options = inductor.options() | {"triton.cudagraphs": True}
+    return CompileConfig(mode=None, options=options)  # type: ignore[arg-type]
 
 
 _NOT_STATIC = (

@@ -316,8 +316,8 @@ def test_earlier_borrowers_and_later_conversions_leave_it_frozen():
 
 def test_bad_arguments_change_nothing():
     model = mlp(0.8, 32)
-    with pytest.raises(sk.UnsupportedError, match=r"torch\.compile"):
-        sk.freeze(model, compile=True)
+    with pytest.raises(TypeError, match="compile is 'max-autotune'"):
+        sk.freeze(model, compile="max-autotune")
     with pytest.raises(TypeError, match="keep_pattern"):
         sk.freeze(model, keep_pattern=True)
     with pytest.raises(TypeError, match="freeze got a Tensor"):

@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import sparsekit as sk
-from sparsekit.host import torch_private
 from sparsekit.host.torch_private import shortcuts
 from sparsekit.nn.layers.mixins import SparseLayer
 
@@ -178,7 +177,7 @@ def test_a_held_storage_counts_as_a_loan(layer):
 
 def test_where_aliases_cannot_be_counted_a_lent_layer_stays_dense(layer, monkeypatch):
     assert shortcuts.works("alias counts")
-    monkeypatch.setattr(torch_private, "_count_holders", lambda tensor: (1, 1))
+    monkeypatch.setattr(shortcuts, "_count_holders", lambda tensor: (1, 1))
     monkeypatch.setattr(shortcuts, "_outcomes", {})
     layer.weight.data.zero_()
     with pytest.warns(sk.SparsekitWarning, match="changed its alias counts.*upgrade sparsekit"):
