@@ -20,7 +20,7 @@ from ...options import LayerArguments, takes_options
 from ...weights.formats.quantized import unless_erasing
 from ...weights.matrix import FLOATS
 from ...weights.memory import check_memory, is_plain
-from ..layers import attention, stock
+from ..layers import attention, embedding, stock
 from ..layers.encoders import without_nesting
 from ..layers.experts import ExpertLayers
 from ..tensor.trainable import is_quantized
@@ -111,7 +111,12 @@ def load(
     check_model("load", model)
     request, path = Request.checked(options, include, exclude), checked_path(path)
     try:
-        with naming_lack_of_memory(), open_compact(path) as reader, split_experts.split(model):
+        with (
+            naming_lack_of_memory(),
+            open_compact(path) as reader,
+            split_experts.split(model),
+            embedding.apart(model),
+        ):
             model, summary = _fill(model, reader, request)
     except (InvalidValueError, OSError) as error:
         cause = getattr(error, "strerror", None) or error

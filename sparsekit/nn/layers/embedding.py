@@ -1,7 +1,7 @@
 """An embedding that reads the codes of the frozen int8 output layer that it was tied to."""
 
-import weakref
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -84,12 +84,24 @@ def remove(model: nn.Module) -> None:
         _make_stock([each for each in tables if each.weight is weight])
 
 
+@contextlib.contextmanager
+def apart(model: nn.Module) -> Iterator[None]:
+    """Give the tables floats for a while, and then share each that still can be."""
+    named = model.named_modules(remove_duplicate=False)
+    names = {name for name, each in named if isinstance(each, FrozenEmbedding)}
+    remove(model)
+    try:
+        yield
+    finally:
+        if names:
+            share(model, names.__contains__)
+
+
 def _make_stock(modules: list[Any]) -> None:
     weight = modules[0].weight
     if is_frozen(weight):
-        followers: weakref.WeakKeyDictionary[Any, Any] = weight.backing.followers
         for module in modules:
-            followers.pop(module, None)
+            weight.backing.followers.pop(module, None)
         with unwatched():
             weight = nn.Parameter(weight.backing.surrender(), requires_grad=False)
     for module in modules:
