@@ -46,8 +46,9 @@ def _free_block(size: int) -> Tensor:
     for number in reversed(range(len(_kept))):
         if len(_kept[number]) == size and not shortcuts.has_aliases(_kept[number]):
             block = _kept.pop(number)
-            # Its last holder may have resized it, or handed it to another process.
-            if block.untyped_storage().nbytes() == size and not block.is_shared():
+            # Its last holder may have resized it, or handed it to NumPy or to another process.
+            storage = block.untyped_storage()
+            if storage.nbytes() == size and storage.resizable() and not storage.is_shared():
                 _kept.append(block)
                 return block
     while sum(map(len, _kept)) + size > MOST_KEPT:

@@ -12,7 +12,7 @@ def empty_pool(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "hold", [lambda y: y, lambda y: y[3:], lambda y: y.numpy(), lambda y: y.untyped_storage()]
+    "hold", [lambda y: y, lambda y: y[3:], torch.to_dlpack, lambda y: y.untyped_storage()]
 )
 def test_memory_is_used_again_only_once_nothing_holds_it(hold):
     make = outputs.maker(SHAPE, torch.float32)
@@ -25,12 +25,15 @@ def test_memory_is_used_again_only_once_nothing_holds_it(hold):
     assert make().data_ptr() == address
 
 
-@pytest.mark.parametrize("change", [lambda y: y.share_memory_(), lambda y: y.resize_(1024, 1024)])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.share_memory_, torch.Tensor.numpy, lambda y: y.resize_(1024, 1024)]
+)
 def test_a_result_is_an_ordinary_tensor_and_is_not_reused_once_shared_or_resized(change):
     make = outputs.maker(SHAPE, torch.float32)
     change(make())
     y = make()
     assert (y.is_shared(), y.untyped_storage().nbytes(), y._base) == (False, y.nbytes, None)
+    assert y.untyped_storage().resizable()
 
 
 def test_what_is_kept_is_bounded():

@@ -18,7 +18,7 @@ from ...ops import joined
 from ...ops.attention import attend
 from ...ops.planned import REMEMBERED
 from ..frozen.flat import by_identity
-from . import joining
+from . import bounds, joining
 from .operators import ATTENTION
 
 MOST_LAUNCHES = 32 * REMEMBERED  # that are remembered, over all layers and row counts
@@ -27,9 +27,10 @@ aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)  # transformers compiles again unless the options are equal
-class _Joining(compiler.CustomGraphPass):
+class _Pass(compiler.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         joining.join(graph)
+        bounds.check(graph)
 
     def uuid(self) -> bytes:
         """Inductor keys its cache by this, so it covers all the code that shapes a graph."""
@@ -38,7 +39,7 @@ class _Joining(compiler.CustomGraphPass):
 
 
 def options() -> dict[str, Any]:
-    return {"post_grad_custom_pre_pass": _Joining(), "size_asserts": False}
+    return {"post_grad_custom_pre_pass": _Pass(), "size_asserts": False}
 
 
 def _products(x: Tensor, *others: Any, out: Tensor) -> None:

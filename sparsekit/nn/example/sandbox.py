@@ -16,6 +16,7 @@ from ...errors import InvalidValueError
 from ...host import torch_private
 from ...host.concurrency import complete
 from ...weights.memory import extent, is_plain
+from ..frozen import compiling
 from ..layers import stock
 from .journal import Journal
 from .snapshot import LARGEST, TABLES, Snapshot
@@ -61,6 +62,8 @@ def sandbox(model: nn.Module, is_eager: bool = True) -> Iterator[Journal]:
     snapshot, journal = Snapshot(model), Journal()
     try:
         before.enter_a_copy()
+        if is_eager:
+            compiling.remove(model)
         with (
             contextlib.ExitStack() as undoing,
             torch.random.fork_rng([place.index or 0 for place in places], device_type=kind),

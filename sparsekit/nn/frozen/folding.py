@@ -21,6 +21,7 @@ from ..compile import operators
 from .fusing import fused, is_frozen_convolution
 from .tracing import trace
 from .watch import Watch
+from .wrapping import Forward
 
 
 class _Caller(threading.local):
@@ -48,19 +49,11 @@ def install(model: nn.Module) -> None:
         if _program(module) is None:
             pending += module.children()
         else:
-            vars(module)["forward"] = Folded(module)
+            Folded.wrap(module)
 
 
 def remove(model: nn.Module) -> None:
-    for own in map(vars, model.modules()):
-        if isinstance(own.get("forward"), Folded):
-            del own["forward"]
-
-
-def refresh(model: nn.Module) -> None:
-    for own in map(vars, model.modules()):
-        if isinstance(own.get("forward"), Folded):
-            own["forward"].refresh()
+    Folded.unwrap(model)
 
 
 class _Program(NamedTuple):
@@ -83,18 +76,15 @@ def _reordered(x: Tensor, order: torch.memory_format) -> Tensor:
     return x.contiguous(memory_format=order) if is_compiling else in_format(x, order)
 
 
-class Folded:
+class Folded(Forward):
     """A block's `forward`. It is traced again after any change, and runs as stock if it must.
 
     Pickles name this class.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, inner: None = None) -> None:
+        super().__init__(module, inner)
         self._current: tuple[Watch, _Program | None] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Folded, (self.module,)
 
     def refresh(self) -> tuple[Watch, _Program | None]:
         current = self._current
@@ -121,8 +111,7 @@ class Folded:
             return None
         check_memory("x", x)
         watch, program = self.refresh()
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in watch.tensors)
-        return None if trains else program
+        return None if watch.needs_gradients() else program
 
 
 def _program(module: nn.Module) -> _Program | None:

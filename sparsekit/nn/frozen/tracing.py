@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ...host import torch_private
 from ..layers import kinds
 from .watch import TABLES, is_constant
+from .wrapping import Forward
 
 # Modules that take one image, in either memory format, and return a new one.
 LEAVES = (
@@ -63,6 +64,7 @@ class _Opaque:
         raise Untraceable
 
     __getattr__ = __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
+    __class__ = property(_refuse)
 
 
 class _Symbol(_Opaque):
@@ -115,7 +117,7 @@ _FUNCTIONS: dict[Any, Callable[..., _Symbol]] = {
 def _shadow(module: Any, steps: list[Step], shadows: list[Any], is_root: bool = False) -> Any:
     """A stand-in for a module, on which its `forward` can do no harm."""
     own, shadow = vars(module), _copy_of(module)
-    is_wrapped = "forward" in own and type(own["forward"]).__name__ != "Folded"
+    is_wrapped = "forward" in own and not _is_ours(own["forward"])
     if not is_root and (module._forward_hooks or module._forward_pre_hooks or is_wrapped):
         raise Untraceable
     usual = vars(nn.Module())
@@ -138,6 +140,10 @@ def _shadow(module: Any, steps: list[Step], shadows: list[Any], is_root: bool = 
         }
     shadows.append((shadow, dict(vars(shadow))))
     return shadow
+
+
+def _is_ours(forward: Any) -> bool:
+    return forward is None or (isinstance(forward, Forward) and _is_ours(forward.inner))
 
 
 def _is_known(value: Any) -> bool:

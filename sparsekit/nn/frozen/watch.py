@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...host import torch_private
@@ -20,7 +21,7 @@ def is_constant(value: Any) -> bool:
 
 
 class Watch:
-    """It sees attributes, children, hooks and tensors that are set or removed, and moved memory.
+    """It sees attributes, children, hooks, tensors and classes that are replaced, and moved data.
 
     It does not see a write to a tensor, or a change inside any other object, such as a list.
     """
@@ -31,9 +32,14 @@ class Watch:
 
     def holds(self) -> bool:
         """Whether all is as it was when this was made."""
-        if list(map(Tensor.data_ptr, self.tensors)) != self._addresses:
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             return False
-        if not any(self._empty) and shortcuts.versions(self._filled) == self._versions:
+        if list(map(type, self._modules)) != self._classes:
+            return False
+        if any(kind.forward is not forward for kind, forward in self._forwards):
+            return False
+        is_own = list(map(id, map(vars, self._modules))) == self._places  # a sandbox swaps them
+        if is_own and not any(self._empty) and shortcuts.versions(self._filled) == self._versions:
             return True
         before, now = self._entries, _entries(_tables(self._module))
         if len(before) != len(now) or not all(map(_is_same, before, now)):
@@ -41,10 +47,18 @@ class Watch:
         self._look()
         return True
 
+    def needs_gradients(self) -> bool:
+        """Whether autograd would record a call, for the sake of a tensor of the module's."""
+        return torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors)
+
     def _look(self) -> None:
+        self._modules = list(self._module.modules())
+        self._places = list(map(id, map(vars, self._modules)))
+        self._classes: list[Any] = list(map(type, self._modules))
+        self._forwards = [(kind, kind.forward) for kind in set(self._classes)]
         tensors = *self._module.parameters(), *self._module.buffers()
-        self.tensors = [each for each in tensors if is_plain(each)]
-        self._addresses = list(map(Tensor.data_ptr, self.tensors))
+        self._tensors = [each for each in tensors if is_plain(each)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         tables = _tables(self._module)
         self._empty, self._filled = [t for t in tables if not t], list(filter(None, tables))
         self._entries, self._versions = _entries(tables), shortcuts.versions(self._filled)

@@ -22,7 +22,8 @@ from ...nn.convert.restore import stock_class
 from ...nn.example.batches import Batch, arguments_of
 from ...nn.example.journal import Journal
 from ...nn.example.sandbox import State, sandbox
-from ...nn.layers import shards
+from ...nn.frozen import folding
+from ...nn.layers import attention, shards
 from ...nn.layers.encoders import without_nesting
 from ...nn.layers.mixins import SparseLayer
 from ...nn.tensor.weight import SparseWeight
@@ -83,6 +84,7 @@ def time_both(
         with without_nesting(model):
             for change in changes:
                 change.make()
+        attention.install(model)
         times = _timed(model, found, [*states, State(model)], example, journal)
     by_layers, stock = times[0], times[-2].whole
     sites = {name: own * stock / by_layers.whole for name, own in by_layers.sites.items()}
@@ -95,6 +97,8 @@ def time_as_it_is(model: nn.Module, found: Sequence[Site], example: Batch) -> Ti
 
 
 def _make_stock(model: nn.Module) -> None:
+    for part in (folding, attention):
+        part.remove(model)
     dense = functools.cache(lambda weight: nn.Parameter(weight.backing.read()))
     for module in model.modules():
         for name, weight in module._parameters.items():

@@ -1,6 +1,7 @@
 """`freeze(compile=True)`."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -91,6 +92,7 @@ CHANGES = {
     "a list": lambda m: m.settings["offsets"].append(4.0),
     "a module": lambda m: setattr(m, "norm", nn.Tanh()),
     "a hook": lambda m: m.up.register_forward_hook(lambda _, __, y: y * 2),
+    "a class": lambda m: setattr(m.norm, "__class__", nn.Tanh),
     "a forward": lambda m: setattr(m.norm, "forward", torch.sin),
     "a dtype": lambda m: m.double().register_forward_pre_hook(lambda _, args: args[0].double()),
 }
@@ -118,6 +120,7 @@ def test_what_changes_nothing_compiles_nothing(graphs, without_inductor):
     _, ours = twins()
     for _ in range(compiling.MOST_CHANGES + 2):
         ours.train().eval().to("cpu").register_forward_hook(print).remove()
+        sk.explain(ours, example=X)
         ours(X)
     assert graphs() == 1
 
@@ -139,14 +142,23 @@ def test_gradients_copies_and_restoring(graphs, without_inductor):
     ours(X), ours.norm.requires_grad_()
     gradients = (torch.autograd.grad(m(X).square().sum(), m.norm.weight) for m in (ours, stock))
     torch.testing.assert_close(*gradients)
+    assert graphs() == 1
+    ours.norm.requires_grad_(False)
     for each in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), sk.restore(ours)):
         torch.testing.assert_close(each(X), stock(X))
-    assert graphs() == 1
+    assert (graphs(), "forward" in vars(ours)) == (3, False)
+
+
+def test_forward_itself_is_compiled_and_keeps_its_signature(graphs, without_inductor):
+    stock, ours = twins()
+    torch.testing.assert_close(ours.forward(x=X), stock(X))
+    assert (graphs(), inspect.signature(ours.forward)) == (1, inspect.signature(stock.forward))
+    torch.testing.assert_close(torch.export.export(ours, (X,)).module()(X), stock(X))
 
 
 def test_fused_convolutions_are_compiled(graphs):
     stock, ours = twins(Block, quantize="int8")
-    eager = copy.deepcopy(ours)
+    eager = sk.freeze(copy.deepcopy(stock), backend="numba", quantize="int8")
     for x in (IMAGES, torch.randn(3, 16, 20, 7)):
         y = ours(x)
         assert y.is_contiguous() and (y - eager(x)).abs().max() < 0.01 * y.abs().max()
@@ -154,6 +166,7 @@ def test_fused_convolutions_are_compiled(graphs):
     assert graphs() == 1
 
 
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
 def test_generate_gets_a_static_cache_unless_it_needs_another(graphs):
     stock, ours = twins(llama)
     for length, written in [(20, 4), (11, 9)]:
@@ -167,8 +180,13 @@ def test_generate_gets_a_static_cache_unless_it_needs_another(graphs):
             assert torch.equal(found, expected)
         whole = ours.generate(IDS, max_new_tokens=2, return_dict_in_generate=True)
         assert any(type(each).__name__ == "DynamicCache" for each in whole.values())
-    twin = pickle.loads(pickle.dumps(ours))
-    assert torch.equal(twin.generate(IDS, max_new_tokens=3), stock.generate(IDS, max_new_tokens=3))
+        assert ours.generate(IDS, max_new_tokens=10**10, max_time=0.0).shape == (2, 21)
+        twin = pickle.loads(pickle.dumps(ours))
+        assert torch.equal(*(m.generate(IDS, max_new_tokens=3) for m in (twin, stock)))
+        peft = pytest.importorskip("peft")
+        prompted = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        tuned = peft.get_peft_model(twin, prompted)
+        assert tuned.generate(input_ids=IDS, max_new_tokens=2).shape == (2, 22)
     assert "generate" not in vars(sk.restore(ours))
 
 
@@ -189,6 +207,20 @@ assert counters["inductor"]["fxgraph_cache_{}"] == 1
 """
     for outcome in ("miss", "hit"):
         run_python(PROCESS + code.format(outcome))
+
+
+def test_a_bad_index_is_an_error_on_any_thread():
+    run_python("""
+        import pytest, torch, sparsekit as sk
+        from torch import nn
+        torch.set_num_threads(2)
+        model = nn.Sequential(nn.Embedding(128, 256), nn.LayerNorm(256), nn.Linear(256, 8))
+        sk.freeze(model, backend="numba", compile=True)
+        ids = torch.zeros(4, 300, dtype=torch.int64)
+        ids[3, 200] = -1
+        with pytest.raises(IndexError):
+            model(ids)
+    """)
 
 
 def test_without_a_cpp_compiler_it_says_so_and_runs_frozen():

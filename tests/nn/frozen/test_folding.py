@@ -86,12 +86,16 @@ def test_every_kind_of_kernel_takes_the_whole_epilogue(backend, dtype, fusions):
     assert fusions == [(True, False, True), (True, True, True)] * 3
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_state_copies_and_restoring_are_as_without_it(fusions):
     stock, ours = twins()
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
     for each in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert_same(each, stock)
         assert each.forward.module is each
+    exported = torch.export.export(ours, (X,), dynamic_shapes={"x": None})
+    torch.testing.assert_close(exported.module()(X), stock(X))
     assert len(fusions) == 6
     assert_same(sk.restore(ours), stock)
     assert (len(fusions), "forward" in vars(ours)) == (6, False)
@@ -105,6 +109,7 @@ CHANGES = {
     "eps": lambda m: setattr(m.second_norm, "eps", 2.0),
     "a module": lambda m: setattr(m, "shortcut", nn.Tanh()),
     "a broadcast residual": lambda m: setattr(m, "shortcut", nn.AdaptiveAvgPool2d(1).eval()),
+    "a class": lambda m: setattr(m.relu, "__class__", nn.Tanh),
     "a hook": lambda m: m.first.register_forward_hook(lambda _, __, y: y * 2),
     "a pre-hook": lambda m: m.relu.register_forward_pre_hook(lambda _, args: args[0] - 1),
     "training": lambda m: m.first_norm.train(),
@@ -170,6 +175,11 @@ def by_a_list(self, x):
     return x if self.notes else self.first_norm(self.first(x))
 
 
+def by_a_parameter(self, x):
+    y = self.first_norm(self.first(x))
+    return y.relu() if isinstance(self.first.weight, torch.Tensor) else y
+
+
 def counts(self, x):
     self.calls += 1
     return self.first_norm(self.first(x))
@@ -179,7 +189,9 @@ def writes_its_input(self, x):
     return self.first_norm(self.first(self.relu(x)))
 
 
-@pytest.mark.parametrize("forward", [by_shape, by_a_global, by_a_list, counts, writes_its_input])
+@pytest.mark.parametrize(
+    "forward", [by_shape, by_a_global, by_a_list, by_a_parameter, counts, writes_its_input]
+)
 def test_code_that_a_trace_would_not_capture_is_left(forward):
     stock, ours = twins(type("Odd", (Block,), {"forward": forward}))
     assert not isinstance(ours.forward, Folded)
@@ -196,3 +208,10 @@ def test_blocks_inside_other_code_and_pooling_are_found(fusions):
     assert_same(ours, stock)
     assert_same(ours[0], stock[0], share=0)
     assert len(fusions) == 2
+
+
+def test_an_example_that_is_the_first_call_leaves_nothing_stale():
+    stock, ours = twins()
+    sk.explain(ours, example=X)
+    stock.adds = ours.adds = False
+    assert_same(ours, stock)
