@@ -126,6 +126,12 @@ def decoder(arguments, folder):
     half = sk.prune(copy.deepcopy(model), 0.5, [samples], method="wanda")
     made = ours(model, quantize="int8")
     made[f"{COMPILED}, 50% zeros"] = sk.freeze(half, compile=True, quantize="int8")
+    if arguments.model == texts.DECODER:
+        made["converted int8, torch.compile"] = sk.convert(copy.deepcopy(model), quantize="int8")
+        made["converted int8, torch.compile"].compile(dynamic=True)
+        made[f"{COMPILED}, from the cache"] = sk.freeze(
+            copy.deepcopy(model), compile=True, quantize="int8"
+        )
     formats = ("Q8_0", "Q4_0") if int8_peers.has_llama_cpp() else ()
     peers = {f"llama.cpp {f}": int8_peers.LlamaCpp(model, tokenizer, folder, f) for f in formats}
     text, rows = passages.view(1, -1), {}
