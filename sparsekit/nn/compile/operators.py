@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...backends.fusion import Fusion
+from ...backends.transposing import in_format
 from ...host import torch_private
 from ...ops import dispatch, operands
 from ...ops.attention import attend
@@ -41,6 +42,7 @@ _library.define(
 _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale, bool is_causal) -> Tensor"
 )
+_library.define("reordered(Tensor images, bool is_channels_last) -> Tensor")
 for _schema in [
     f"packed_product({_OPERANDS}, {_RESULT}) -> Tensor",
     "unpack(Tensor handle, SymInt[] shape, ScalarType dtype, Device device) -> Tensor",
@@ -53,6 +55,7 @@ FROZEN_PRODUCT = torch.ops.sparsekit.frozen_product.default
 FUSED_PRODUCT = torch.ops.sparsekit.fused_product.default
 FROZEN_ROWS = torch.ops.sparsekit.frozen_rows.default
 ATTENTION = torch.ops.sparsekit.attention.default
+REORDERED = torch.ops.sparsekit.reordered.default
 UNPACK = torch.ops.sparsekit.unpack.default
 
 
@@ -101,6 +104,13 @@ def attention(
     """Likewise, attention for operands that our kernels take."""
     call = ATTENTION if torch.compiler.is_compiling() else _attention
     return call(q, k, v, mask, scale, is_causal)
+
+
+def reordered(images: Tensor, is_last: bool) -> Tensor:
+    """Likewise, images in a memory format. Inductor cannot merge this copy with another kernel."""
+    if torch.compiler.is_compiling():
+        return REORDERED(images, is_last)
+    return in_format(images, _memory_format(is_last))
 
 
 def on_the_handle(
@@ -179,6 +189,15 @@ def _fake_attention(q: Tensor, *_: Any) -> Tensor:
     return q.new_empty(batch, queries, heads, width)
 
 
+def _reordered(images: Tensor, is_last: bool) -> Tensor:
+    result = in_format(images, _memory_format(is_last))
+    return _fake_reordered(images, is_last).copy_(images) if result is images else result
+
+
+def _fake_reordered(images: Tensor, is_last: bool) -> Tensor:
+    return _fake_product(images, images.shape, is_last)
+
+
 def _multiply(
     x: Tensor, planned: PlannedWeight, bias: Tensor | None, settings: Any, _: Any, is_last: bool
 ) -> Tensor:
@@ -205,7 +224,7 @@ def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.
 
 
 _PRODUCTS = _product, _packed_product, _frozen_product, _fused_product
-for _kernel in [*_PRODUCTS, _frozen_rows, _attention, _unpack]:
+for _kernel in [*_PRODUCTS, _frozen_rows, _attention, _reordered, _unpack]:
     _library.impl(_kernel.__name__.removeprefix("_"), _kernel, "CompositeExplicitAutograd")
 torch.library.register_autograd(PRODUCT, _backward, setup_context=_save, lib=_library)
 torch.library.register_fake(PACKED_PRODUCT, _fake_product, lib=_library)
@@ -213,6 +232,7 @@ torch.library.register_fake(FROZEN_PRODUCT, _fake_product, lib=_library)
 torch.library.register_fake(FUSED_PRODUCT, _fake_product, lib=_library)
 torch.library.register_fake(FROZEN_ROWS, _fake_rows, lib=_library)
 torch.library.register_fake(ATTENTION, _fake_attention, lib=_library)
+torch.library.register_fake(REORDERED, _fake_reordered, lib=_library)
 torch.library.register_fake(
     UNPACK,
     lambda handle, shape, dtype, device: handle.new_empty(shape, dtype=dtype, device=device),

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...backends.transposing import in_format
 from ...host import torch_private
 from ...host.modes import is_watched
 from ...weights.filters import is_channels_last
@@ -72,8 +71,17 @@ class _Program(NamedTuple):
 
 
 def _reordered(x: Tensor, order: torch.memory_format) -> Tensor:
-    is_compiling = torch.compiler.is_compiling()
-    return x.contiguous(memory_format=order) if is_compiling else in_format(x, order)
+    """Inductor drops the copies between two blocks, if it can see them."""
+    if torch.compiler.is_compiling():
+        return x.contiguous(memory_format=order)
+    return operators.reordered(x, order is torch.channels_last)
+
+
+def _pooled(pool: nn.MaxPool2d, x: Tensor) -> Any:
+    """Channels-last pooling is several times as fast, even with two copies."""
+    if is_channels_last(x):
+        return nn.MaxPool2d.forward(pool, x)
+    return operators.reordered(nn.MaxPool2d.forward(pool, operators.reordered(x, True)), False)
 
 
 class Folded(Forward):
@@ -116,8 +124,8 @@ class Folded(Forward):
 
 def _program(module: nn.Module) -> _Program | None:
     """The block's steps, fused; or None if it has none that gain."""
-    if type(module) is nn.MaxPool2d and not module.return_indices:  # several times as fast
-        return _Program([(1, functools.partial(nn.MaxPool2d.forward, module), (0,), [0])], True)
+    if type(module) is nn.MaxPool2d and not module.return_indices:
+        return _Program([(1, functools.partial(_pooled, module), (0,), [0])], False)
     has_layers = module._modules and any(map(is_frozen_convolution, module.modules()))
     traced = (trace(module) if has_layers else None) or []
     layers: list[Any] = [step.call for step in traced if is_frozen_convolution(step.call)]

@@ -53,16 +53,20 @@ def install(model: nn.Module) -> None:
     library = sys.modules.get("transformers.modeling_utils")
     for module in model.modules() if library else ():
         own = vars(module)
-        if "config" in own and not isinstance(own["config"], ConfigView):
-            has_layers = any(isinstance(each, SparseLayer) for each in module.modules())
-            if _uses_the_table(type(module), library) and has_layers:
-                own["config"] = ConfigView(own["config"])
+        is_new = "config" in own and not isinstance(own["config"], ConfigView)
+        if is_new and _uses_the_table(type(module), library) and _has_layers_on_a_cpu(module):
+            own["config"] = ConfigView(own["config"])
 
 
 def remove(model: nn.Module) -> None:
     for own in map(vars, model.modules()):
         if isinstance(own.get("config"), ConfigView):
             own["config"] = own["config"].config
+
+
+def _has_layers_on_a_cpu(module: nn.Module) -> bool:
+    layers = (each for each in module.modules() if isinstance(each, SparseLayer))
+    return any(each.is_cpu for layer in layers for each in layer.parameters())
 
 
 def _uses_the_table(kind: type[nn.Module], library: Any) -> bool:

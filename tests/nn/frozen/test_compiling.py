@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 import sparsekit as sk
 from sparsekit.host.torch_private import compiler
 from sparsekit.nn.compile import inductor
-from sparsekit.nn.frozen import compiling
+from sparsekit.nn.frozen import compiling, generating
 
 from ...helpers import pruned_linear, run_python
 from ..layers.test_attention import IDS, MASK, llama
@@ -157,7 +157,7 @@ def test_forward_itself_is_compiled_and_keeps_its_signature(graphs, without_indu
 
 
 def test_fused_convolutions_are_compiled(graphs):
-    stock, ours = twins(Block, quantize="int8")
+    stock, ours = twins(lambda: nn.Sequential(nn.MaxPool2d(2), nn.Tanh(), Block()), quantize="int8")
     eager = sk.freeze(copy.deepcopy(stock), backend="numba", quantize="int8")
     for x in (IMAGES, torch.randn(3, 16, 20, 7)):
         y = ours(x)
@@ -188,6 +188,16 @@ def test_generate_gets_a_static_cache_unless_it_needs_another(graphs):
         tuned = peft.get_peft_model(twin, prompted)
         assert tuned.generate(input_ids=IDS, max_new_tokens=2).shape == (2, 22)
     assert "generate" not in vars(sk.restore(ours))
+
+
+def test_the_compiling_that_transformers_does_on_a_gpu_takes_our_options(graphs):
+    stock, ours = twins(llama)
+    settings = generating._for_cuda_graphs()
+    settings._compile_all_devices = True
+    assert settings == generating._for_cuda_graphs()
+    found = ours.generate(IDS, max_new_tokens=4, compile_config=settings)
+    assert torch.equal(found, stock.generate(IDS, max_new_tokens=4))
+    assert (graphs(), hasattr(ours, "_compiled_call")) == (2, True)
 
 
 PROCESS = """
