@@ -1,13 +1,12 @@
 """Whole models in int8, pruned or not, beside stock float32 and other people's int8.
 
     python experiments/int8_models.py encoder    DistilBERT at 128 tokens
-    python experiments/int8_models.py decoder    SmolLM2-135M-Instruct, writing tokens
     python experiments/int8_models.py quality    what rounding alone costs three language models
 
 Pruning is by Wanda, on the first half of Python's help topics, and loss is measured on the second.
 It is the mean KL divergence from the unpruned float32 model, or for the encoder one less the mean
 cosine of its final states. "Of rounding" is the loss against the equally pruned float32 model.
-`int8_peers.py` says what ONNX Runtime and llama.cpp need; they are left out if that is missing.
+`int8_peers.py` says what ONNX Runtime needs; it is left out if that is missing.
 """
 
 import argparse
@@ -21,8 +20,6 @@ from unittest import mock
 
 import common
 import int8_peers
-import llm_latency
-import numpy as np
 import texts
 import torch
 import torch.nn.functional as F
@@ -30,13 +27,13 @@ import transformers
 from torch import nn
 
 import sparsekit as sk
-from sparsekit.host.timing import Timer, summarise
+from sparsekit.host.timing import Timer
 from sparsekit.weights.formats import quantized
 
 ENCODER, DECODER = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODELS = [DECODER, "distilbert/distilgpt2", "openai-community/gpt2"]
 STOCK = "stock float32", 0.0
-TOKENS, WRITTEN, PASSAGES = 128, 32, 8
+TOKENS, PASSAGES = 128, 8
 
 
 def load(name, kind):
@@ -126,32 +123,6 @@ def encoder(folder):
         yield result(key, seconds, sizes[key], *losses)
 
 
-def decoder(folder):
-    model, tokenizer, samples, passages = load(DECODER, transformers.AutoModelForCausalLM)
-
-    def prune(model, sparsity):
-        sk.prune(model, sparsity, [samples], method="wanda")
-
-    def seconds_for_a_token(model):
-        return llm_latency.generate(model, passages[:1, :TOKENS], WRITTEN)[1]
-
-    made, floats = variants(model, prune, (0.5,))
-    timers = {key: functools.partial(seconds_for_a_token, each) for key, each in made.items()}
-    peer = int8_peers.LlamaCpp(model, tokenizer, folder) if int8_peers.has_llama_cpp() else None
-    peer_key = "llama.cpp Q8_0", 0.0
-    if peer:
-        timers[peer_key] = functools.partial(peer.seconds_for_a_token, TOKENS, WRITTEN)
-    turns = np.array([[timer() for timer in timers.values()] for _ in range(12)][1:])
-    seconds = {key: timing.seconds for key, timing in zip(timers, summarise(turns), strict=True)}
-    for key, each in made.items():
-        losses = (divergence(each, floats[share], passages) for share in (0.0, key[1]))
-        yield result(key, seconds, weight_bytes(each), *losses)
-    if peer:
-        text = "".join(tokenizer.batch_decode(passages))
-        loss = peer.divergence(text, texts.PASSAGE, PASSAGES - 1)
-        yield result(peer_key, seconds, peer.nbytes, loss, loss)
-
-
 def quality(_):
     """Each model's divergence with int8 as it is, and with one part of it changed."""
     for name in LANGUAGE_MODELS:
@@ -166,7 +137,7 @@ def quality(_):
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (encoder, decoder, quality)}
+    parts = {part.__name__: part for part in (encoder, quality)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
