@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,9 @@ from .numba_base import NumbaBackend, too_empty
 SPELLED_OUT_DOT, SPELLED_OUT_WINDOW = 3.0, 1.75
 SECOND_PERMUTE = 1.3  # in a wide window; measured on Zen 3
 TABLE_EXPANSION = 1.5  # for each 16 bytes, where a whole vector's expansion by VBMI2 costs 1
+# A model's weights would evict from L3 the Python that runs between its layers, so they bypass it.
+# That slows their own reading by about 5%, which outweighs the gain with more codes than this.
+MOST_BYPASSING = 1 << 29
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,10 @@ class Int8Quads(_OnCodes):
     @per_problem
     def tiling(self, problem: Problem) -> Tiling:
         cpu, n_in = problem.cpu, problem.structure.shape[1]
-        return quad_product.tiling(cpu.target, cpu.caches, n_in, self.layout.is_dense)
+        usual = quad_product.tiling(cpu.target, cpu.caches, n_in, self.layout.is_dense)
+        codes = problem.working_set / problem.dtype.itemsize
+        bypasses = problem.is_frozen and 2 * cpu.caches.l3 < codes < MOST_BYPASSING
+        return replace(usual, bypasses=bypasses)
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         (n_out, n_in), simd = problem.structure.shape, _simd(problem)

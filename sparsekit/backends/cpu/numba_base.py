@@ -19,6 +19,7 @@ from ..source import WIDEST, runtime
 from .arrays import Arrays, simd_for
 
 THREAD_WORTH = 20_000  # instructions: with less to do, waking a thread costs more than it saves
+CODES_FETCHED = 6  # from memory by one thread, in the time of an instruction
 HUGE_WEIGHT, EMPTIEST = 1 << 28, 1000  # elements, and elements for each non-zero
 
 
@@ -138,7 +139,10 @@ def past_whole_vectors(rows: int, lanes: int, most: int) -> int:
 def threads_worth(problem: Problem, operations: Work, batches: int) -> int:
     """How many threads are worth waking."""
     units = batches * ceil_div(problem.structure.shape[0], GROUP)
-    return max(1, min(problem.threads, units, int(3 * sum(operations.values()) / THREAD_WORTH)))
+    instructions = 3 * sum(operations.values())
+    if problem.quantize and problem.working_set > problem.cpu.caches.l3:  # it waits on memory
+        instructions = max(instructions, problem.structure.nnz / CODES_FETCHED)
+    return max(1, min(problem.threads, units, int(instructions / THREAD_WORTH)))
 
 
 def too_empty(problem: Problem) -> str | None:

@@ -43,6 +43,7 @@ class Split(NamedTuple):
     sums_at: Count
     spare_at: Count
     scratch_stride: Count
+    bypasses: Count  # see `Tiling`
 
 
 class Unit(NamedTuple):
@@ -57,6 +58,7 @@ class Unit(NamedTuple):
     sums: Buffer
     spare: Buffer
     subnormals: Count  # non-zero if bfloat16 dot products would flush any input to zero
+    bypasses: Count
 
 
 def call_record(precision: Precision) -> types.Type:

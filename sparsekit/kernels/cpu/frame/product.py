@@ -78,6 +78,7 @@ def product_kernel(
                 sums=sums,
                 spare=spare,
                 subnormals=subnormals,
+                bypasses=split.bypasses,
             )
             run(load, multiply, unit, batch.equals(loaded))
             if last_rows:
@@ -113,6 +114,7 @@ class Tiling:
     spare: int = 0  # further scratch
     last_rows: "Tiling | None" = None  # that of the method for leftover rows, if the kernel has one
     loads_for_each_chunk: bool = False  # so chunks are to be as few as keep the threads even
+    bypasses: bool = False  # weights that are read only once are kept out of the outer caches
 
     def chunks(self, batches: int, parts: int) -> int:
         """How many chunks the row blocks are best cut into, for this many threads."""
@@ -165,7 +167,8 @@ def job_for(
     sums_at = leftover_at + leftover * line
     spare_at = sums_at + max(widest * tiling.sums, leftover * last_rows.sums)
     stride = spare_at + round_up(max(tiling.spare, last_rows.spare), GROUP)
-    split = Split(rows, leftover, batches, chunks, line, leftover_at, sums_at, spare_at, stride)
+    places = leftover_at, sums_at, spare_at, stride
+    split = Split(rows, leftover, batches, chunks, line, *places, tiling.bypasses)
 
     kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
     parts, size = min(parts, batches * chunks), stride * precision.summed.itemsize

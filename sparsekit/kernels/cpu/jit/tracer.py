@@ -166,9 +166,9 @@ class Pointer(Value):
     def prefetch(self, ahead: int = 0, size: int = CACHE_LINE, level: int = 1) -> None:
         """Start to load `size` bytes, from `ahead` bytes on, into the cache of this level.
 
-        It never faults, whatever the address.
+        Level 0 is L1 alone: the outer caches keep what they hold. No address ever faults.
         """
-        start, locality = self.to(I8), I32(4 - level)
+        start, locality = self.to(I8), I32(4 - level if level else 0)
         for offset in range(ahead, ahead + size, CACHE_LINE):
             call("llvm.prefetch.p0", ir.VoidType(), (start + offset).llvm, I32(0), locality, I32(1))
 

@@ -17,6 +17,9 @@ class Tuning:
     prefetch_level: int = 1
     # Likewise for the dense float kernels. L1 is up to 15% faster on Zen 5.
     dense_prefetch_level: int = 2
+    # How far ahead int8 kernels for few rows prefetch when they bypass L2 and L3; 0 if they never
+    # do. A small language model decodes 3 to 5% faster on Zen 3, and 15% on Zen 5.
+    bypassing_bytes: int = 0
     # Lists and pairs prefetch for many rows too. A few dozen rows from memory gain up to 25% on
     # Zen 3 and 5, and a weight in cache loses 1 or 2%. It is always on with AVX2.
     prefetches_for_panels: bool = False
@@ -35,12 +38,21 @@ class Tuning:
 
 
 DEFAULT = Tuning()
-ZEN = Tuning(indexes_loads=True, permutes_words=True, tile_height=2, counts_bits_in_tiles=True)
-ZEN_4 = replace(ZEN, prefetch_bytes=8192, prefetch_entries=2048, prefetch_level=2)
+ZEN = Tuning(
+    bypassing_bytes=2048,
+    indexes_loads=True,
+    permutes_words=True,
+    tile_height=2,
+    counts_bits_in_tiles=True,
+)
+ZEN_4 = replace(
+    ZEN, prefetch_bytes=8192, prefetch_entries=2048, prefetch_level=2, bypassing_bytes=0
+)
 ZEN_5 = replace(
     ZEN,
     prefetch_bytes=8192,
     prefetch_entries=3072,
+    bypassing_bytes=3584,
     dense_prefetch_level=1,
     prefetches_for_panels=True,
     loads_indices_early=True,

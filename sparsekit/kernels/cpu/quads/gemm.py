@@ -17,7 +17,7 @@ from ..int8.column_blocks import DEEPEST, steps_for
 from ..int8.interleaved_reads import STREAMS, Stream
 from ..int8.quantize_inputs import HEADER, SPARE, Lines
 from ..int8.rescale_sums import Totals
-from ..jit.control import cases, span, when
+from ..jit.control import cases, each_way, span, when
 from ..jit.instructions import choose, least
 from ..jit.target import Precision, Target
 from ..jit.tracer import CACHE_LINE, I8, Pointer, Value, Variable, raw
@@ -69,6 +69,7 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
     quad_bytes = shape.height * QUAD  # one quad of each row of a row block
     places = range(0, quad_bytes, octets.size)
     distance, level = simd.tuning.prefetch_bytes, simd.tuning.prefetch_level
+    can_bypass = simd.tuning.bypassing_bytes > 0
 
     def add_dots(sums: Value, x: Value, weights: Value, lines: int) -> Value:
         if form.are_unsigned:
@@ -90,18 +91,21 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
         # A lone pass prefetches just ahead of itself. Several share out the next tile, so that
         # reading and multiplying overlap throughout.
         passes = (count + (shape.lines - 1)) // shape.lines
-        ahead = Variable(choose(passes > 1, end, start + distance))
-        masks_ahead = Variable(choose(passes > 1, quads * (quad_bytes // 8), distance // 4) * 16)
+        bypasses = (unit.bypasses > 0) & (count < shape.lines * can_bypass)
+        lead = choose(bypasses, Value(raw(simd.tuning.bypassing_bytes)), distance)
+        ahead = Variable(choose(passes > 1, end, start + lead))
+        masks_ahead = Variable(choose(passes > 1, quads * (quad_bytes // 8), lead >> 2) * 16)
         pace = (end - start) // (passes * quads) + 1
         masks_pace = Value(passes.llvm.type(quad_bytes * 2)) // passes + 1
 
         def prefetch(lines: int) -> None:
-            share = 2 if lines == shape.lines else 1
-            (weight.values + ahead).prefetch(0, max(quad_bytes // share, CACHE_LINE), level)
+            size = max(quad_bytes // (2 if lines == shape.lines else 1), CACHE_LINE)
+            for is_bypassing in each_way(can_bypass and lines < shape.lines, bypasses):
+                (weight.values + ahead).prefetch(0, size, 0 if is_bypassing else level)
+                if not keeps_zeros:
+                    (masks + (masks_ahead >> 4)).prefetch(level=0 if is_bypassing else level)
             ahead.set(ahead + pace)
-            if not keeps_zeros:
-                (masks + (masks_ahead >> 4)).prefetch(level=level)
-                masks_ahead.set(masks_ahead + masks_pace)
+            masks_ahead.set(masks_ahead + masks_pace)
 
         def run_pass(first: Value, lines: int, read: Callable[[Value], list[Value]]) -> None:
             line = first_line + first * form.stride
@@ -155,9 +159,10 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
             totals.finish()
 
     def run_abreast(
-        weight: Quads, line: Pointer, runs: Sequence[Stream], column_block: Value, lines: int
+        weight: Quads, unit: Unit, runs: Sequence[Stream], column_block: Value, lines: int
     ) -> None:
         """A dense tile of each of these streams."""
+        line = form.of_column_block(unit, column_block)[1]
         row_blocks = [least(run.first, weight.row_blocks - 1) for run in runs]
         tiles = [
             weight.values + weight.starts[row_block * weight.column_blocks + column_block]
@@ -171,7 +176,9 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
             inputs = [octets.splat_quad(start) for start in starts]
             for tile, own in zip(tiles, sums, strict=True):
                 codes = tile + quad * quad_bytes
-                codes.prefetch(distance // STREAMS, quad_bytes, level)
+                for bypasses in each_way(can_bypass, unit.bypasses > 0):
+                    lead = simd.tuning.bypassing_bytes if bypasses else distance
+                    codes.prefetch(lead // STREAMS, quad_bytes, 0 if bypasses else level)
                 for x, row in zip(inputs, own, strict=True):
                     for total, place in zip(row, places, strict=True):
                         total.set(add_dots(total, x, octets.load(codes + place), lines))
@@ -187,12 +194,12 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
                 simd, call, weight, unit, place, one, shape.height
             )
             for column_block in span(0, weight.column_blocks):
-                count, line = form.of_column_block(unit, column_block)
+                count = form.of_column_block(unit, column_block)[0]
                 for lines in cases(count[0], interleaved_reads.MOST_LINES):
                     fitting = STREAMS // lines  # streams whose sums the registers hold
                     for first in range(0, STREAMS, fitting):
                         run_abreast(
-                            weight, line, runs[first : first + fitting], column_block, lines
+                            weight, unit, runs[first : first + fitting], column_block, lines
                         )
             for run in runs:
                 run.totals.finish()
