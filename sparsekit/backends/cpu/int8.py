@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
+from ...kernels.cpu.frame import product
 from ...kernels.cpu.frame.blocks import ceil_div
 from ...kernels.cpu.frame.product import Tiling
+from ...kernels.cpu.images.geometry import Geometry
 from ...kernels.cpu.int8.column_blocks import depth_for, steps_for, table_bytes
+from ...kernels.cpu.int8.quantize_inputs import SPARE
 from ...kernels.cpu.quads import gemm as quad_product
 from ...kernels.cpu.quads import layout as quads
 from ...kernels.cpu.quads import packing as quad_packing
@@ -19,10 +22,12 @@ from ...kernels.cpu.windows import layout as windows
 from ...weights.formats import INT8
 from ...weights.formats.quantized import QuantizedMatrix
 from ...weights.matrix import DenseMatrix
-from ..contract import Problem, Work, per_problem
+from ..contract import Problem, Run, Work, per_problem
+from ..convolution import bind_unfolded, image_maker
+from ..fusion import Fusion
 from ..source import Source, runtime
 from .arrays import Arrays, ArraysLayout
-from .numba_base import NumbaBackend, too_empty
+from .numba_base import NumbaBackend, launch, too_empty
 
 # What a product costs without a dot-product instruction, where one with it costs 1. Counting that
 # here lets one CPU's prices serve another of the same width. Measured on Zen 5.
@@ -129,6 +134,21 @@ class _OnCodes(NumbaBackend):
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or too_empty(problem)
+
+    def bind_convolution(self, stored: Arrays, problem: Problem, image: Geometry) -> Run:
+        """The kernel unfolds a channels-last image itself, as it rounds x."""
+        if image.is_pointwise or not image.is_channels_last:
+            return bind_unfolded(self, stored, problem, image)
+        job = self.job(stored.fields, problem, image.positions, SPARE + problem.structure.shape[1])
+        multiply, empty = product.bind(runtime(), job, image), image_maker(problem, image)
+
+        def run(
+            x: torch.Tensor, bias: torch.Tensor | None, fusion: Fusion | None = None
+        ) -> torch.Tensor:
+            launch(multiply, x, y := empty(), bias, fusion)
+            return y
+
+        return run
 
 
 class Int8Quads(_OnCodes):

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,11 +78,12 @@ class NumbaBackend(Backend):
         work["launch"] = 1 if parts > 1 else 0
         return work | traffic(problem, self.layout.nbytes(problem), parts, batches)
 
-    def job(self, fields: Any, problem: Problem, rows: int) -> product.Job:
+    def job(self, fields: Any, problem: Problem, rows: int, spare: int = 0) -> product.Job:
+        """Each thread gets `spare` numbers of spare scratch at least."""
         leftover = self.leftover(problem, rows)
         body = rows - leftover
         tiling, precision = self.tiling_for(problem, body), simd_for(problem).precision
-        batches = tiling.batches(body)
+        tiling, batches = replace(tiling, spare=max(tiling.spare, spare)), tiling.batches(body)
         parts = threads_worth(problem, self.operations(problem, body, batches), batches)
         return product.job_for(runtime(), precision, tiling, fields, body, leftover, parts)
 

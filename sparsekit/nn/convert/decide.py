@@ -24,6 +24,7 @@ from ...planning.probes import first_use
 from ...weights.formats.quantized import check_finite, check_supported
 from ...weights.matrix import DenseMatrix, Matrix
 from ...weights.structure import imagined
+from ..frozen import dead_channels
 from ..layers import kinds, shards, stock
 from ..layers.mixins import SparseLayer, options_of
 from ..tensor.pattern import PatternWatch
@@ -79,7 +80,12 @@ def decide(site: Site, request: Request, options: Options) -> Decision:
         return Unplanned(refusal)
     if site.packed_weight is not None and is_settled(site, options):
         return Unplanned()
-    return plan_layer(site, stock.current_weight(site.layer), options)
+    values = stock.current_weight(site.layer)
+    if options.quantize and site.name in request.input_sizes:
+        early = dead_channels.rounded_early(values, request.input_sizes[site.name])
+        if not (plan := plan_layer(site, early, options)).erasure:
+            return plan
+    return plan_layer(site, values, options)
 
 
 def plan_layer(site: Site, values: Tensor | Matrix, options: Options) -> LayerPlan:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...errors import InvalidTypeError
 from ...files.compact.scaled import Scaling
@@ -31,6 +31,7 @@ class Request:
     usages: Mapping[str, Usage] | None = None  # what an example showed, by the name of each site
     freezes: bool = False
     generating: frozenset[str] = frozenset()  # the sites that `generate` calls for each token
+    input_sizes: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # by site
 
     @classmethod
     def checked(cls, options: Mapping[str, Any], include: Globs, exclude: Globs) -> "Request":

@@ -10,7 +10,7 @@ from ...host.progress import progress
 from ...options import LayerArguments, Options, WeightArguments, checked, takes_options
 from ..example.batches import Batch
 from ..example.observe import observe
-from ..frozen import compiling, folding, loading
+from ..frozen import compiling, dead_channels, folding, loading
 from ..layers import attention, embedding, kinds
 from ..layers.encoders import without_nesting
 from ..layers.mixins import copy_of
@@ -83,7 +83,12 @@ def freeze(
         raise InvalidTypeError(f"compile is {compile!r}; give True or False")
     request = Request.checked(options, include, exclude)
     with split_experts.split(model):
-        request = dataclasses.replace(request, freezes=True, generating=_generating(model))
+        request = dataclasses.replace(
+            request,
+            freezes=True,
+            generating=_generating(model),
+            input_sizes=dead_channels.input_sizes(model),
+        )
         frozen = _convert_all(model, request, example)
     if frozen is not model:  # a bare layer, which keeps its own bias
         frozen.bias = copy_of(frozen._parameters["bias"])

@@ -62,7 +62,7 @@ class SumsFromBias:
 
     The int8 kernels add to them. To save a pass, they are kept in y itself if that is float32 and
     has all those outputs, and otherwise in `unit.sums`. `bias` is room for `width` floats.
-    Sums that are to be scaled start from zero.
+    Sums that are to be scaled start from zero, and are never kept in y.
     """
 
     def __init__(
@@ -80,20 +80,28 @@ class SumsFromBias:
         self.count = least(weight.n_out - left, width)
         self.start, self.stride, self.is_in_scratch = unit.sums, width, width > 0
         if simd.precision.itemsize == 4:
-            self.is_in_scratch = self.count < width
+            self.is_in_scratch = (self.count < width) | call.scale.exists
             self.start = either(self.is_in_scratch, unit.sums, self.y)
             self.stride = choose(self.is_in_scratch, width, weight.n_out)
         clear(simd, bias, width)
         with when(call.bias.exists & (call.scale.exists ^ 1)):
             copy(simd, call.bias + left, bias, self.count)
 
+    def prefetch(self, first: Value, rows: int, size: int) -> None:
+        """For scaled sums, ask early for `size` outputs in some rows of y and the residual."""
+        with when(self.call.scale.exists):
+            for row in span(first, least(first + rows, self.unit.rows)):
+                y = self.y + row * self.weight.n_out
+                for start in (y, y.moved(self.call.residual)):
+                    start.prefetch(0, size * self.simd.precision.itemsize, level=2)
+
     def finish(self) -> None:
         """Store the sums, unless they are in y and need nothing more."""
         simd, is_scaled = self.simd, self.call.scale.exists
         with when(is_scaled):
-            for i, lanes in pieces(self.count, simd.lanes):
-                epilogue = Epilogue(simd, self.call, self.left + i, lanes)
-                for y, sums in self._rows():
+            for y, sums in self._rows():
+                for i, lanes in pieces(self.count, simd.lanes):
+                    epilogue = Epilogue(simd, self.call, self.left + i, lanes)
                     epilogue.store(simd.load(sums + i, lanes), y + i)
         with when(self.is_in_scratch & (is_scaled ^ 1)):
             for y, sums in self._rows():

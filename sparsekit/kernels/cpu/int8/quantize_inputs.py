@@ -16,8 +16,10 @@ from llvmlite import ir
 
 from ....weights.formats import INT8_LEVELS
 from ..frame.operands import Call, Unit, clear, copy
+from ..images.geometry import Geometry
+from ..images.patches import write_patch
 from ..jit.control import span, when
-from ..jit.instructions import greatest, joined, least
+from ..jit.instructions import either, greatest, joined, least
 from ..jit.tracer import CACHE_LINE, I8, I32, I64, Pointer, Value, Variable, builder
 from ..simd.floats import Simd
 from ..simd.half_precision import F32
@@ -65,14 +67,19 @@ class Lines:
         return start.to(I64), start + HEADER
 
     def load(self, simd: Simd, call: Call, weight: Any, unit: Unit) -> None:
-        """Make the lines of a batch."""
+        """Make the lines of a batch. An image is channels-last, and is unfolded row by row."""
+        patch = (unit.spare + SPARE).to(call.x.element)
         for column_block in span(0, weight.column_blocks):
             self.of_column_block(unit, column_block)[0].write(unit.rows)
         for row in span(0, unit.rows):
+            position = unit.first_row + row
+            with when(call.geometry.exists):
+                write_patch(simd, Geometry.at(call.geometry), call.x, position, patch)
+            whole = either(call.geometry.exists, patch, call.x + position * weight.n_in)
             for column_block in span(0, weight.column_blocks):
                 left = column_block * weight.depth
-                x = call.x + (unit.first_row + row) * weight.n_in + left
-                columns = _Columns(simd, x, least(weight.n_in - left, weight.depth), unit.spare)
+                count = least(weight.n_in - left, weight.depth)
+                columns = _Columns(simd, whole + left, count, unit.spare)
                 self._round(simd, columns, row, *self.of_column_block(unit, column_block))
 
     def _round(

@@ -109,6 +109,8 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
 
         def run_pass(first: Value, lines: int, read: Callable[[Value], list[Value]]) -> None:
             line = first_line + first * form.stride
+            with when(column_block.equals(0)):
+                totals.prefetch(first, lines, shape.height)
             sums = [[Variable(octets.zero) for _ in places] for _ in range(lines)]
             for quad in span(0, quads):
                 prefetch(lines)

@@ -1,0 +1,67 @@
+"""Let int8 round a convolution's tiny columns, where batch norms show that nothing is lost.
+
+Such a column keeps its layer in floats, since its input might be huge. In a trained network it is
+nearly always a dead channel's, and the norms that feed the layer tell each channel's size.
+"""
+
+import operator
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from ...weights.formats.int8_scales import in_steps, plain_scales
+from ...weights.memory import is_plain
+from .tracing import Step, trace
+
+LARGEST = 4.0  # a tiny column's input, over those that make the layer's output
+NO_LARGER = nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d
+
+
+def input_sizes(model: nn.Module) -> dict[str, Tensor]:
+    """By name, the root mean square of each input channel of a convolution that has one use."""
+    places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    found: list[tuple[nn.Module, Tensor | None]] = []
+    pending = [model] if any(isinstance(each, nn.BatchNorm2d) for each in places) else []
+    while pending:
+        module, sizes = pending.pop(), list[Tensor | None]([None])
+        if (steps := trace(module)) is None:
+            pending += module.children()
+        for step in steps or []:
+            sizes.append(_size_after(step, [sizes[each] for each in step.inputs]))
+            if isinstance(step.call, nn.Conv2d):
+                found.append((step.call, sizes[step.inputs[0]]))
+    calls, names = Counter(layer for layer, _ in found), {m: n for n, m in model.named_modules()}
+    return {
+        names[layer]: own
+        for layer, own in found
+        if own is not None and places[layer] == calls[layer] == 1
+    }
+
+
+def _size_after(step: Step, inputs: list[Tensor | None]) -> Tensor | None:
+    if isinstance(norm := step.call, nn.BatchNorm2d):
+        tensors = norm.running_var, norm.weight, norm.bias
+        if not all(each is not None and is_plain(each) and each.is_cpu for each in tensors):
+            return None
+        if (norm.running_var == 1).all():  # it has seen no data
+            return None
+        return torch.hypot(norm.weight.detach().float(), norm.bias.detach().float())
+    if any(each is None for each in inputs):
+        return None
+    if step.call is operator.add:
+        return torch.hypot(*inputs)
+    return inputs[0] if step.call is torch.relu or isinstance(step.call, NO_LARGER) else None
+
+
+def rounded_early(weight: Tensor, sizes: Tensor) -> Tensor:
+    """The weight, with those tiny columns rounded already whose inputs are of a usual size."""
+    if not (is_plain(weight) and weight.is_cpu and weight.shape[1] == len(sizes)):
+        return weight
+    values, sizes = weight.detach().float(), sizes[:, None, None]
+    scales = plain_scales(values.abs().amax((1, 2, 3), keepdim=True))
+    steps = in_steps(values, scales)
+    squares = steps.square().sum(0)
+    usual = ((squares * sizes.square()).sum() / squares.sum()).sqrt()
+    is_harmless = (squares < steps.count_nonzero(0)) & (sizes <= LARGEST * usual)
+    return torch.where(is_harmless, steps.round() * scales, values).to(weight.dtype)
