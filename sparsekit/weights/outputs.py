@@ -15,7 +15,7 @@ from ..host.concurrency import Lock
 from ..host.torch_private import shortcuts
 from . import memory
 
-SMALLEST, MOST_KEPT = 1 << 20, 64 << 20  # bytes: of one result, and of all
+SMALLEST, MOST_KEPT = 1 << 20, 128 << 20  # bytes: of one result, and of all
 
 _lock, _releaser = Lock(), pages.Releaser()
 _kept: list[Tensor] = []  # the most recently used last

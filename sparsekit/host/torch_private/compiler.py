@@ -58,6 +58,16 @@ def in_memory(operand: Any, is_contiguous: bool = False) -> Any:
     return ir.ExternKernel.require_contiguous(operand) if is_contiguous else operand
 
 
+def is_pending(operand: Any) -> bool:
+    """Whether a lowering's operand is still a formula, and has no buffer."""
+    return isinstance(getattr(operand.data, "data", None), ir.Pointwise)
+
+
+def channels_last(pending: Any) -> Any:
+    """Such a formula's result, in a channels-last buffer."""
+    return ir.ExternKernel.require_channels_last(pending)
+
+
 def direct_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let compiled code call `function(*operands, *constants, out=buffer)`, with no dispatcher.
 

@@ -19,7 +19,7 @@ from ...ops.attention import attend
 from ...ops.planned import REMEMBERED
 from ..frozen.flat import by_identity
 from . import bounds, joining
-from .operators import ATTENTION
+from .operators import ATTENTION, REORDERED
 
 MOST_LAUNCHES = 32 * REMEMBERED  # that are remembered, over all layers and row counts
 
@@ -31,11 +31,23 @@ class _Pass(compiler.CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         joining.join(graph)
         bounds.check(graph)
+        _drop_round_trips(graph)
 
     def uuid(self) -> bytes:
         """Inductor keys its cache by this, so it covers all the code that shapes a graph."""
         paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(compiler.__file__)]
         return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def _drop_round_trips(graph: fx.Graph) -> None:
+    """Leave images channels-last between two blocks that both want them so."""
+    for node in graph.find_nodes(op="call_function", target=REORDERED):
+        there = node.args[0]
+        if there.target is REORDERED and node.args[1] and not there.args[1]:
+            source = there.args[0]
+            if source.meta["val"].is_contiguous(memory_format=torch.channels_last):
+                node.replace_all_uses_with(source)
+                graph.erase_node(node)
 
 
 def options() -> dict[str, Any]:
@@ -99,3 +111,14 @@ def _lower_attention(q: Any, k: Any, v: Any, mask: Any, scale: float, is_causal:
     operands = [compiler.in_memory(each) for each in (q, k, v, mask) if each is not None]
     batch, heads, queries, width = q.get_size()
     return _emit_attention(operands, (scale, is_causal), [batch, queries, heads, width])
+
+
+_copied = compiler.fallback_for(REORDERED)
+
+
+@compiler.lower_with(REORDERED)
+def _lower_reordered(images: Any, is_last: bool) -> Any:
+    """Images that are not computed yet are written channels-last at once."""
+    if is_last and compiler.is_pending(images):
+        return compiler.channels_last(compiler.lowerings[aten.clone.default](images))
+    return _copied(images, is_last)

@@ -3,7 +3,7 @@
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -68,29 +68,35 @@ def _call(frozen_model: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
     return call_inner(frozen_model, inner, args, kwargs)
 
 
+class _Start(NamedTuple):
+    watch: Watch
+    programs: dict[folding.Folded, Any]
+    call: Callable[..., Any]
+
+
 class Compiled(Forward):
     """Pickles name this class."""
 
     def __init__(self, module: nn.Module, inner: Any = None) -> None:
         super().__init__(module, inner)
         self._starts, self._is_given_up, self._lock = 0, False, Lock()
-        self._current: tuple[Watch, Callable[..., Any]] | None = None
+        self._current: _Start | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self.module, self.inner, args, kwargs
         if torch.compiler.is_compiling() or is_watched() or self._is_given_up:
             return call_inner(*given)
         current = self._current
-        if current is None or not current[0].holds():
+        if current is None or not current.watch.holds():
             current = self._renewed(current)
-        if current is None or current[0].needs_gradients():
+        if current is None or current.watch.needs_gradients():
             return call_inner(*given)
         from ...host.torch_private import compiler
 
-        with compiler.tracing_settings(), folding.under_a_watch():
-            return current[1](*given)
+        with compiler.tracing_settings(), folding.under_a_watch(current.programs):
+            return current.call(*given)
 
-    def _renewed(self, stale: Any) -> tuple[Watch, Callable[..., Any]] | None:
+    def _renewed(self, stale: Any) -> _Start | None:
         with self._lock.current:
             if self._current is stale and not self._is_given_up:
                 reason = _obstacle(self.module)
@@ -102,12 +108,12 @@ class Compiled(Forward):
                     warn(NOT_COMPILED + reason)
             return self._current
 
-    def _started(self) -> tuple[Watch, Callable[..., Any]]:
+    def _started(self) -> _Start:
         """Start afresh, on a new code object, since that is where Dynamo keeps what it compiled."""
         from ..compile import inductor
 
-        for block in folding.Folded.within(self.module):
-            block.refresh()
+        programs = {block: block.refresh() for block in folding.Folded.within(self.module)}
         call = types.FunctionType(_call.__code__.replace(), globals())
         options = inductor.options() | {"guard_filter_fn": guards.to_keep}
-        return Watch(self.module), torch.compile(call, dynamic=True, options=options)
+        compiled = torch.compile(call, dynamic=True, options=options)
+        return _Start(Watch(self.module), programs, compiled)

@@ -31,7 +31,10 @@ _caller = _Caller()
 
 
 @contextlib.contextmanager
-def under_a_watch() -> Iterator[None]:
+def under_a_watch(programs: dict["Folded", Any]) -> Iterator[None]:
+    """`programs` are what each block's `refresh` gave when the watch began."""
+    for block, current in programs.items():
+        block._current = current  # it may have been called by itself, during a change since undone
     before, _caller.has_watch = _caller.has_watch, True
     try:
         yield
@@ -62,19 +65,12 @@ class _Program(NamedTuple):
 
     def run(self, x: Tensor) -> Tensor:
         is_reordered = self.prefers_last and not is_channels_last(x)
-        values = {0: _reordered(x, torch.channels_last) if is_reordered else x}
+        values = {0: operators.reordered(x, True) if is_reordered else x}
         for number, call, inputs, finished in self.steps:
             values[number] = y = call(*[values[each] for each in inputs])
             for each in finished:
                 del values[each]
-        return _reordered(y, torch.contiguous_format) if is_reordered else y
-
-
-def _reordered(x: Tensor, order: torch.memory_format) -> Tensor:
-    """Inductor drops the copies between two blocks, if it can see them."""
-    if torch.compiler.is_compiling():
-        return x.contiguous(memory_format=order)
-    return operators.reordered(x, order is torch.channels_last)
+        return operators.reordered(y, False) if is_reordered else y
 
 
 def _pooled(pool: nn.MaxPool2d, x: Tensor) -> Any:

@@ -32,6 +32,8 @@ def to_keep(guards: Sequence[Any]) -> list[bool]:
         if (path := _MODULE.search(source)) is None:
             return True
         before, after = source[: path.start()], source[path.end() :]
+        if ".forward._current[" in after and not before:  # a folded block's program
+            return False
         if before.endswith("type(") or after.startswith(".__class__"):
             return first_paths.setdefault((before + after, id(guard.value)), source) == source
         after = after.replace(".config.config", ".config")  # a `ConfigView` never changes
