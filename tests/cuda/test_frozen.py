@@ -165,13 +165,14 @@ def test_reduce_overhead_replays_our_layers_and_nothing_leaks(cuda, backend, qua
 
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_generate_with_a_static_cache_replays_our_layers(cuda, launches):
+@pytest.mark.parametrize("compiles", [False, True])
+def test_generate_with_a_static_cache_replays_our_layers(cuda, launches, compiles):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=512)
     with cuda:
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-    ours = sk.freeze(sk.prune(copy.deepcopy(stock), 0.7))
+    ours = sk.freeze(sk.prune(copy.deepcopy(stock), 0.7), compile=compiles)
     assert {ours.get_submodule(n).plan(1).backend for n in converted_names(ours)} == {"triton_gaps"}
     stock.load_state_dict(ours.state_dict())
     prompt = torch.arange(3, 40, device=cuda)[None]

@@ -12,7 +12,7 @@ from ...errors import warn
 from ...host.concurrency import Lock
 from ...host.modes import is_watched
 from . import folding, guards
-from .generating import Generate
+from .generating import Generate, starts_a_cache_for_cuda_graphs
 from .watch import Watch
 from .wrapping import Forward, call_inner
 
@@ -85,6 +85,8 @@ class Compiled(Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self.module, self.inner, args, kwargs
         if torch.compiler.is_compiling() or is_watched() or self._is_given_up:
+            return call_inner(*given)
+        if starts_a_cache_for_cuda_graphs(kwargs):
             return call_inner(*given)
         current = self._current
         if current is None or not current.watch.holds():

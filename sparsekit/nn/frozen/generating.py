@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 LONGEST = 4096  # new tokens. A static cache for more would take long to clear, and may not fit.
 # With these, the caller gives a cache or gets it back, or tokens are taken out of it.
 NOT_STATIC = (
@@ -35,6 +37,24 @@ class Generate:
             elif settings.get("compile_config") is None:
                 kwargs["compile_config"] = _for_cuda_graphs()
         return type(model).generate(model, *args, **kwargs)
+
+
+def starts_a_cache_for_cuda_graphs(kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `forward` would allocate a static cache on a GPU.
+
+    It must not be compiled: transformers marks the cache's addresses as fixed only in an eager
+    call, and without those marks the later steps get no CUDA graph.
+    """
+    if not any(map(_is_on_a_gpu, kwargs.values())):
+        return False
+    caches = (getattr(each, "self_attention_cache", each) for each in kwargs.values())
+    return any(
+        getattr(each, "is_compileable", False) and not each.is_initialized for each in caches
+    )
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda
 
 
 def _may_be_static(model: Any, settings: dict[str, Any]) -> bool:
