@@ -90,6 +90,9 @@ def test_int8_keeps_a_linear_layer_s_bound_on_the_unfolded_image(backend, data):
     stock, x = data.draw(problems(backend, torch.float32, dimensions=2))
     assume(not isinstance(stock.padding, str))
     x, ours = torch.randn_like(x), sk.convert(stock, backend=backend, quantize="int8")
+    x = x.to(
+        memory_format=data.draw(st.sampled_from([torch.contiguous_format, torch.channels_last]))
+    )
     patches = F.unfold(x, ours.kernel_size, ours.dilation, ours.padding, ours.stride)
     rows = patches.unflatten(1, (x.shape[1], -1)).permute(0, 3, 2, 1).flatten(2)
     weight = flattened(ours.weight.clone())

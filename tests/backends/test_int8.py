@@ -1,5 +1,7 @@
 """Every int8 backend against float64. `.ci/run` repeats this file for each vector target."""
 
+import copy
+import dataclasses
 import math
 
 import pytest
@@ -8,17 +10,20 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import sparsekit as sk
 from sparsekit.api.prepare import planned_of
-from sparsekit.backends.cpu import numba_base
+from sparsekit.backends.cpu import int8, numba_base
 from sparsekit.backends.registry import BACKENDS
+from sparsekit.weights.formats import INT8
 from sparsekit.weights.formats.quantized import DTYPES
 from sparsekit.weights.matrix import dtype_name
 from sparsekit.weights.numerics import Reference
 from sparsekit.weights.synthetic import pruned
 
-from ..helpers import INT8_BACKENDS, assert_int8_product, rounded, threads
+from ..helpers import INT8_BACKENDS, assert_int8_product, problem, pruned_linear, rounded, threads
+from .counted_work import CPUS, INT8_CPUS
 from .exact_int8 import assert_exact, whole_inputs, whole_weight
 from .test_properties import LEADING, PLACES, around, placed
 
@@ -170,3 +175,24 @@ def test_the_predicted_size_is_close(prepare, sparsity, pattern):
     planned = planned_of(prepare(pruned((1024, 768), sparsity, pattern)))
     predicted = BACKENDS[planned.plan(1).backend].layout.nbytes(planned.estimator.problem)
     assert planned.nbytes == pytest.approx(predicted, rel=0.15)
+
+
+@pytest.mark.parametrize("backend", ["numba_int8_dense", "numba_int8_bitmask"])
+def test_bypassing_the_caches_changes_no_result(backend):
+    stock, bypassed = nn.Sequential(pruned_linear(1100, 300)), []
+    usual = sk.convert(copy.deepcopy(stock), backend=backend, quantize="int8")
+    for codes in (0, int8.MOST_BYPASSING - 1, int8.MOST_BYPASSING):
+        options = {"backend": backend, "quantize": "int8", "working_set": 4 * codes}
+        ours = sk.freeze(copy.deepcopy(stock), **options)
+        assert all(torch.equal(ours(x), usual(x)) for x in torch.randn(15, 1100).split([1, 3, 11]))
+        problem = ours[0].weight.backing.planned.estimator.problem
+        problem = dataclasses.replace(problem, cpu=CPUS["avx2"])
+        bypassed.append(BACKENDS[backend].tiling(problem).bypasses)
+    assert bypassed == [False, True, False]
+
+
+def test_a_small_weight_takes_both_threads_if_it_comes_from_memory():
+    dense = BACKENDS["numba_int8_dense"]
+    for working_set, launches in [(0, 0), (1 << 30, 1)]:
+        own = problem((576, 576), 0, cpu=INT8_CPUS["vnni"], working_set=working_set)
+        assert dense.work(dataclasses.replace(own, format=INT8), 1)["launch"] == launches

@@ -6,6 +6,7 @@ nearly always a dead channel's, and the norms that feed the layer tell each chan
 
 import operator
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,19 +40,22 @@ def input_sizes(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _size_after(step: Step, inputs: list[Tensor | None]) -> Tensor | None:
-    if isinstance(norm := step.call, nn.BatchNorm2d):
-        tensors = norm.running_var, norm.weight, norm.bias
-        if not all(each is not None and is_plain(each) and each.is_cpu for each in tensors):
-            return None
-        if (norm.running_var == 1).all():  # it has seen no data
-            return None
-        return torch.hypot(norm.weight.detach().float(), norm.bias.detach().float())
+def _size_after(step: Step, inputs: list[Any]) -> Tensor | None:
+    if isinstance(step.call, nn.BatchNorm2d):
+        return _size_after_norm(step.call)
     if any(each is None for each in inputs):
         return None
     if step.call is operator.add:
         return torch.hypot(*inputs)
     return inputs[0] if step.call is torch.relu or isinstance(step.call, NO_LARGER) else None
+
+
+def _size_after_norm(norm: Any) -> Tensor | None:
+    if not all(is_plain(e) and e.is_cpu for e in (norm.running_var, norm.weight, norm.bias)):
+        return None
+    if (norm.running_var == 1).all():  # it has seen no data
+        return None
+    return torch.hypot(norm.weight.detach().float(), norm.bias.detach().float())
 
 
 def rounded_early(weight: Tensor, sizes: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from ..frozen.flat import Flat
 from ..tensor.trainable import is_frozen, is_quantized
 from .mixins import LinearLayer, SparseLayer
 
-# Rounding's error over a row's size, as a root mean square over the rows. docs/int8.md has what
-# that costs.
-LARGEST_ERROR = 0.0125
+# Rounding's error over a row's size, as a root mean square over the rows. SmolLM2-360M has 0.021,
+# which adds 0.0003 to its KL divergence. Coarser tables have not been tried.
+LARGEST_ERROR = 0.025
 AT_ONCE = 1 << 20  # values that are compared
 
 

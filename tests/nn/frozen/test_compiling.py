@@ -11,12 +11,12 @@ from torch._dynamo.utils import counters
 
 import sparsekit as sk
 from sparsekit.host.torch_private import compiler
-from sparsekit.nn.compile import inductor
+from sparsekit.nn.compile import inductor, operators
 from sparsekit.nn.frozen import compiling, generating
 
 from ...helpers import pruned_linear, run_python
 from ..layers.test_attention import IDS, MASK, llama
-from .test_folding import Block
+from .test_folding import Block, norm
 from .test_folding import X as IMAGES
 from .test_frozen import fresh_compiler  # noqa: F401
 
@@ -163,6 +163,45 @@ def test_fused_convolutions_are_compiled(graphs):
         y = ours(x)
         assert y.is_contiguous() and (y - eager(x)).abs().max() < 0.01 * y.abs().max()
         assert (y - stock(x)).abs().max() < 0.03 * y.abs().max()
+    assert graphs() == 1
+
+
+def test_images_stay_channels_last_between_blocks(monkeypatch):
+    def make():
+        stem = nn.Conv2d(16, 16, 1, groups=2), nn.Tanh(), nn.MaxPool2d(2)
+        return Listed(*stem, *(nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1), norm()) for _ in "ab"))
+
+    class Listed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) if x.ndim == 4 else None
+
+    (stock, ours), copies, in_format = twins(make, quantize="int8"), [], operators.in_format
+    monkeypatch.setattr(operators, "in_format", lambda x, to: copies.append(to) or in_format(x, to))
+    y = ours(IMAGES)
+    assert copies == [torch.contiguous_format]
+    assert y.is_contiguous() and (y - stock(IMAGES)).abs().max() < 0.03 * y.abs().max()
+
+
+def test_a_block_that_ran_alone_during_a_change_leaves_nothing_stale(graphs, without_inductor):
+    stock, ours = twins(lambda: nn.Sequential(nn.Tanh(), Block()))
+    ours(IMAGES)
+    ours[1].adds = False
+    ours[1](IMAGES)
+    ours[1].adds = True
+    torch.testing.assert_close(ours(IMAGES), stock(IMAGES))
+    assert graphs() == 1
+
+
+def test_on_a_gpu_the_static_cache_keeps_the_marks_that_cuda_graphs_need(
+    monkeypatch, graphs, without_inductor
+):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.setattr(generating, "_is_on_a_gpu", torch.is_tensor)
+    (stock, ours), settings = twins(llama), {"max_new_tokens": 3}
+    cache = transformers.StaticCache(ours.config, max_cache_len=30)
+    found = ours.generate(IDS, past_key_values=cache, **settings)
+    assert torch.equal(found, stock.generate(IDS, **settings))
+    assert all(each.keys._dynamo_static_input_type for each in cache.layers)
     assert graphs() == 1
 
 

@@ -62,7 +62,8 @@ def untied(model):
 
 
 def with_outliers(model):
-    model[0].weight.data.copy_(torch.randn(50, 70) + 60 * torch.eye(50, 70))
+    halfway = (4 * torch.randn(50, 70)).round() + 0.5
+    model[0].weight.data.copy_(halfway.fill_diagonal_(127))
     return {}
 
 
