@@ -17,7 +17,7 @@ class Tuning:
     prefetch_level: int = 1
     # Likewise for the dense float kernels. L1 is up to 15% faster on Zen 5.
     dense_prefetch_level: int = 2
-    # How far ahead int8 kernels for few rows prefetch when they bypass L2 and L3; 0 if they never
+    # How far ahead the int8 quads prefetch for one row when they bypass L2 and L3; 0 if they never
     # do. A small language model decodes 3 to 5% faster on Zen 3, and 15% on Zen 5.
     bypassing_bytes: int = 0
     # Lists and pairs prefetch for many rows too. A few dozen rows from memory gain up to 25% on

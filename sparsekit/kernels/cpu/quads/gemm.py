@@ -69,7 +69,7 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
     quad_bytes = shape.height * QUAD  # one quad of each row of a row block
     places = range(0, quad_bytes, octets.size)
     distance, level = simd.tuning.prefetch_bytes, simd.tuning.prefetch_level
-    can_bypass = simd.tuning.bypassing_bytes > 0
+    most_bypassing = interleaved_reads.MOST_LINES if simd.tuning.bypassing_bytes else 0  # lines
 
     def add_dots(sums: Value, x: Value, weights: Value, lines: int) -> Value:
         if form.are_unsigned:
@@ -91,19 +91,18 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
         # A lone pass prefetches just ahead of itself. Several share out the next tile, so that
         # reading and multiplying overlap throughout.
         passes = (count + (shape.lines - 1)) // shape.lines
-        bypasses = (unit.bypasses > 0) & (count < shape.lines * can_bypass)
+        bypasses = (unit.bypasses > 0) & (count < most_bypassing + 1)
         lead = choose(bypasses, Value(raw(simd.tuning.bypassing_bytes)), distance)
         ahead = Variable(choose(passes > 1, end, start + lead))
         masks_ahead = Variable(choose(passes > 1, quads * (quad_bytes // 8), lead >> 2) * 16)
         pace = (end - start) // (passes * quads) + 1
         masks_pace = Value(passes.llvm.type(quad_bytes * 2)) // passes + 1
 
-        def prefetch(lines: int) -> None:
+        def prefetch(lines: int, level: int) -> None:
             size = max(quad_bytes // (2 if lines == shape.lines else 1), CACHE_LINE)
-            for is_bypassing in each_way(can_bypass and lines < shape.lines, bypasses):
-                (weight.values + ahead).prefetch(0, size, 0 if is_bypassing else level)
-                if not keeps_zeros:
-                    (masks + (masks_ahead >> 4)).prefetch(level=0 if is_bypassing else level)
+            (weight.values + ahead).prefetch(0, size, level)
+            if not keeps_zeros:
+                (masks + (masks_ahead >> 4)).prefetch(level=level)
             ahead.set(ahead + pace)
             masks_ahead.set(masks_ahead + masks_pace)
 
@@ -112,13 +111,14 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
             with when(column_block.equals(0)):
                 totals.prefetch(first, lines, shape.height)
             sums = [[Variable(octets.zero) for _ in places] for _ in range(lines)]
-            for quad in span(0, quads):
-                prefetch(lines)
-                weights = read(quad)
-                for number, row in enumerate(sums):
-                    x = octets.splat_quad(line + quad * QUAD + (HEADER + number * form.stride))
-                    for total, vector in zip(row, weights, strict=True):
-                        total.set(add_dots(total, x, vector, lines))
+            for is_bypassing in each_way(lines <= most_bypassing, bypasses):
+                for quad in span(0, quads):
+                    prefetch(lines, 0 if is_bypassing else level)
+                    weights = read(quad)
+                    for number, row in enumerate(sums):
+                        x = octets.splat_quad(line + quad * QUAD + (HEADER + number * form.stride))
+                        for total, vector in zip(row, weights, strict=True):
+                            total.set(add_dots(total, x, vector, lines))
             totals.add(
                 form, line, first, sums, column_block, row_block * shape.height, shape.height
             )
@@ -171,19 +171,18 @@ def quads_gemm(target: Target, precision: Precision, keeps_zeros: bool) -> Calla
             for row_block in row_blocks
         ]
         sums = [[[Variable(octets.zero) for _ in places] for _ in range(lines)] for _ in runs]
-        for quad in span(
-            0, least(weight.quads - (column_block * weight.depth >> 2), weight.depth >> 2)
-        ):
-            starts = (line + quad * QUAD + (HEADER + i * form.stride) for i in range(lines))
-            inputs = [octets.splat_quad(start) for start in starts]
-            for tile, own in zip(tiles, sums, strict=True):
-                codes = tile + quad * quad_bytes
-                for bypasses in each_way(can_bypass, unit.bypasses > 0):
-                    lead = simd.tuning.bypassing_bytes if bypasses else distance
-                    codes.prefetch(lead // STREAMS, quad_bytes, 0 if bypasses else level)
-                for x, row in zip(inputs, own, strict=True):
-                    for total, place in zip(row, places, strict=True):
-                        total.set(add_dots(total, x, octets.load(codes + place), lines))
+        quads = least(weight.quads - (column_block * weight.depth >> 2), weight.depth >> 2)
+        for bypasses in each_way(most_bypassing > 0, unit.bypasses > 0):
+            lead = (simd.tuning.bypassing_bytes if bypasses else distance) // STREAMS
+            for quad in span(0, quads):
+                starts = (line + quad * QUAD + (HEADER + i * form.stride) for i in range(lines))
+                inputs = [octets.splat_quad(start) for start in starts]
+                for tile, own in zip(tiles, sums, strict=True):
+                    codes = tile + quad * quad_bytes
+                    codes.prefetch(lead, quad_bytes, 0 if bypasses else level)
+                    for x, row in zip(inputs, own, strict=True):
+                        for total, place in zip(row, places, strict=True):
+                            total.set(add_dots(total, x, octets.load(codes + place), lines))
         for run, own in zip(runs, sums, strict=True):
             with when(run.first < run.end):
                 top = run.first * shape.height
