@@ -110,7 +110,8 @@ def reordered(images: Tensor, is_last: bool) -> Tensor:
     """Likewise, images in a memory format. Inductor cannot merge this copy with another kernel."""
     if torch.compiler.is_compiling():
         return REORDERED(images, is_last)
-    return in_format(images, _memory_format(is_last))
+    order = _memory_format(is_last)
+    return in_format(images, order).to(memory_format=order)  # for the strides of sides of 1
 
 
 def on_the_handle(

@@ -4,9 +4,10 @@ Such a column keeps its layer in floats, since its input might be huge. In a tra
 nearly always a dead channel's, and the norms that feed the layer tell each channel's size.
 """
 
+import math
 import operator
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,46 +17,64 @@ from ...weights.memory import is_plain
 from .tracing import Step, trace
 
 LARGEST = 4.0  # a tiny column's input, over those that make the layer's output
-NO_LARGER = nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d
+
+
+class _Spread(NamedTuple):
+    """Of each channel, whose values are taken to be Gaussian."""
+
+    mean: Tensor
+    deviation: Tensor
 
 
 def input_sizes(model: nn.Module) -> dict[str, Tensor]:
     """By name, the root mean square of each input channel of a convolution that has one use."""
     places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-    found: list[tuple[nn.Module, Tensor | None]] = []
+    found: list[tuple[nn.Module, _Spread | None]] = []
     pending = [model] if any(isinstance(each, nn.BatchNorm2d) for each in places) else []
     while pending:
-        module, sizes = pending.pop(), list[Tensor | None]([None])
+        module, spreads = pending.pop(), list[_Spread | None]([None])
         if (steps := trace(module)) is None:
             pending += module.children()
         for step in steps or []:
-            sizes.append(_size_after(step, [sizes[each] for each in step.inputs]))
+            spreads.append(_after(step, [spreads[each] for each in step.inputs]))
             if isinstance(step.call, nn.Conv2d):
-                found.append((step.call, sizes[step.inputs[0]]))
+                found.append((step.call, spreads[step.inputs[0]]))
     calls, names = Counter(layer for layer, _ in found), {m: n for n, m in model.named_modules()}
     return {
-        names[layer]: own
+        names[layer]: torch.hypot(*own)
         for layer, own in found
         if own is not None and places[layer] == calls[layer] == 1
     }
 
 
-def _size_after(step: Step, inputs: list[Any]) -> Tensor | None:
+def _after(step: Step, inputs: list[Any]) -> _Spread | None:
     if isinstance(step.call, nn.BatchNorm2d):
-        return _size_after_norm(step.call)
+        return _after_norm(step.call)
     if any(each is None for each in inputs):
         return None
     if step.call is operator.add:
-        return torch.hypot(*inputs)
-    return inputs[0] if step.call is torch.relu or isinstance(step.call, NO_LARGER) else None
+        one, other = inputs
+        return _Spread(one.mean + other.mean, torch.hypot(one.deviation, other.deviation))
+    if step.call is torch.relu:
+        return _rectified(*inputs[0])
+    return inputs[0] if isinstance(step.call, nn.MaxPool2d) else None
 
 
-def _size_after_norm(norm: Any) -> Tensor | None:
+def _after_norm(norm: Any) -> _Spread | None:
     if not all(is_plain(e) and e.is_cpu for e in (norm.running_var, norm.weight, norm.bias)):
         return None
     if (norm.running_var == 1).all():  # it has seen no data
         return None
-    return torch.hypot(norm.weight.detach().float(), norm.bias.detach().float())
+    return _Spread(norm.bias.detach().float(), norm.weight.detach().float().abs())
+
+
+def _rectified(mean: Tensor, deviation: Tensor) -> _Spread:
+    z = (mean / deviation).nan_to_num()
+    share = torch.special.ndtr(z)  # that is positive
+    tail = deviation * (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
+    first = mean * share + tail
+    second = (mean.square() + deviation.square()) * share + mean * tail
+    return _Spread(first, (second - first.square()).clamp(min=0).sqrt())
 
 
 def rounded_early(weight: Tensor, sizes: Tensor) -> Tensor:

@@ -58,8 +58,10 @@ def _is_on_a_gpu(value: Any) -> bool:
 
 
 def _may_be_static(model: Any, settings: dict[str, Any]) -> bool:
-    """peft prepares the inputs itself, and cannot always do so for a static cache."""
+    """peft cannot always prepare inputs for a static cache, nor Falcon its ALiBi."""
     if "prepare_inputs_for_generation" in vars(model) or not model._can_compile_fullgraph:
+        return False
+    if getattr(model.config, "alibi", False):
         return False
     if any(settings.get(name) is not None and settings[name] is not False for name in NOT_STATIC):
         return False

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...host import torch_private
-from ..layers import kinds
+from ..layers import kinds, reachable
 from .watch import TABLES, is_constant
 from .wrapping import Forward
 
@@ -133,7 +133,7 @@ def _shadow(module: Any, steps: list[Step], shadows: list[Any], is_root: bool = 
     if (record := _recorder(module)) is not None:
         vars(shadow)["forward"] = record
     else:
-        _check_code(type(module), "forward", set(dir(module)), set())
+        _check_code(module)
         vars(shadow)["_modules"] = {
             name: None if child is None else _shadow(child, steps, shadows)
             for name, child in module._modules.items()
@@ -172,20 +172,16 @@ def _recorder(module: Any) -> Callable[[_Symbol], _Symbol] | None:
     return lambda x: x.then(call, in_place=in_place)
 
 
-def _check_code(kind: type, name: str, attributes: set[str], seen: set[str]) -> None:
-    """Refuse a method that names a global, or that calls one which does."""
-    seen.add(name)
-    for owner in kind.__mro__:
-        member = vars(owner).get(name)
-        if member is None or is_constant(member) or owner.__module__.startswith("torch.nn."):
+def _check_code(module: nn.Module) -> None:
+    """Refuse a `forward` that names a global, or that calls a method which does."""
+    allowed = {*dir(module), *NAMES}
+    for _, _, member in reachable.members(type(module)):
+        if is_constant(member):
             continue
         if not inspect.isfunction(member):
             raise Untraceable
         code = member.__code__
-        has_inner = any(map(inspect.iscode, code.co_consts)) or set(code.co_freevars) - {
-            "__class__"
-        }
-        if has_inner or set(code.co_names) - attributes - NAMES:
+        if any(map(inspect.iscode, code.co_consts)) or set(code.co_freevars) - {"__class__"}:
             raise Untraceable
-        for each in set(code.co_names) - seen:
-            _check_code(kind, each, attributes, seen)
+        if not allowed.issuperset(code.co_names):
+            raise Untraceable

@@ -1,5 +1,6 @@
 """Notice any change to a module, or to those inside it, in far less time than a walk would take."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ...host import torch_private
 from ...host.torch_private import shortcuts
 from ...weights.memory import is_plain
+from ..layers import reachable
 
 TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 # What transformers' `generate` notes on a model. No `forward` reads them.
@@ -21,7 +23,8 @@ def is_constant(value: Any) -> bool:
 
 
 class Watch:
-    """It sees attributes, children, hooks, tensors and classes that are replaced, and moved data.
+    """It sees attributes, children, hooks, tensors, classes and methods that are replaced, and data
+    that is moved or reshaped.
 
     It does not see a write to a tensor, or a change inside any other object, such as a list.
     """
@@ -34,9 +37,11 @@ class Watch:
         """Whether all is as it was when this was made."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             return False
+        if not all(map(Tensor.is_set_to, self._tensors, self._aliases)):
+            return False
         if list(map(type, self._modules)) != self._classes:
             return False
-        if any(kind.forward is not forward for kind, forward in self._forwards):
+        if any(getattr(kind, name, None) is not was for kind, name, was in self._members):
             return False
         is_own = list(map(id, map(vars, self._modules))) == self._places  # a sandbox swaps them
         if is_own and not any(self._empty) and shortcuts.versions(self._filled) == self._versions:
@@ -55,13 +60,23 @@ class Watch:
         self._modules = list(self._module.modules())
         self._places = list(map(id, map(vars, self._modules)))
         self._classes: list[Any] = list(map(type, self._modules))
-        self._forwards = [(kind, kind.forward) for kind in set(self._classes)]
+        self._members = [each for kind in set(self._classes) for each in _members(kind)]
         tensors = *self._module.parameters(), *self._module.buffers()
-        self._tensors = [each for each in tensors if is_plain(each)]
+        self._tensors = [each for each in tensors if is_plain(each) and (each.is_cpu or each.is_cuda)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._aliases = [each.detach() for each in self._tensors]
         tables = _tables(self._module)
         self._empty, self._filled = [t for t in tables if not t], list(filter(None, tables))
         self._entries, self._versions = _entries(tables), shortcuts.versions(self._filled)
+
+
+def _members(kind: type) -> list[tuple[type, str, Any]]:
+    """The functions and constants of a class that a trace may have used, with their places."""
+    places = {(kind, "forward")}
+    for owner, name, member in reachable.members(kind):
+        if inspect.isfunction(member) or is_constant(member):
+            places |= {(owner, name), (kind, name)}
+    return [(owner, name, getattr(owner, name)) for owner, name in places]
 
 
 def _tables(root: nn.Module) -> list[dict[Any, Any]]:

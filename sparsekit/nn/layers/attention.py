@@ -16,6 +16,7 @@ from ...host.modes import is_watched
 from ...ops import attention
 from ...weights.memory import is_plain
 from ..compile import operators
+from . import reachable
 from .mixins import SparseLayer
 
 NAME = "sparsekit"
@@ -76,7 +77,19 @@ def _uses_the_table(kind: type[nn.Module], library: Any) -> bool:
         return False
     table, code = "ALL_ATTENTION_FUNCTIONS", forward.__code__
     is_usual = table in code.co_names and forward.__globals__.get(table) is getattr(library, table)
-    return is_usual and not any("sdpa" in str(each) for each in code.co_consts)
+    return is_usual and not any(map(_names_sdpa, _helpers(kind, forward)))
+
+
+def _helpers(kind: type[nn.Module], forward: Any) -> list[Any]:
+    """`forward`, the methods that it may call, and the global functions that any of them names."""
+    methods = list(filter(inspect.isfunction, [each for *_, each in reachable.members(kind)]))
+    methods.append(forward)
+    named = [each.__globals__.get(name) for each in methods for name in each.__code__.co_names]
+    return [*methods, *filter(inspect.isfunction, named)]
+
+
+def _names_sdpa(function: Any) -> bool:
+    return "'sdpa'" in repr(function.__code__.co_consts)
 
 
 def _register() -> None:

@@ -15,7 +15,7 @@ from sparsekit.nn.compile import inductor, operators
 from sparsekit.nn.frozen import compiling, generating
 
 from ...helpers import pruned_linear, run_python
-from ..layers.test_attention import IDS, MASK, llama
+from ..layers.test_attention import IDS, MASK, SIZES, llama
 from .test_folding import Block, norm
 from .test_folding import X as IMAGES
 from .test_frozen import fresh_compiler  # noqa: F401
@@ -103,6 +103,23 @@ def test_a_change_is_seen_by_the_next_call(change, without_inductor):
     stock, ours = twins()
     ours(X)
     CHANGES[change](stock), CHANGES[change](ours)
+    torch.testing.assert_close(ours(X), stock(X))
+
+
+@pytest.mark.parametrize("view", [lambda t: t[:3], lambda t: t.T], ids=["shape", "strides"])
+def test_another_view_of_the_same_memory_is_seen(view):
+    class Nearest(Gated):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centres", torch.randn(24, 24))
+
+        def forward(self, x):
+            return (super().forward(x)[:, None] - self.centres).square().sum(-1)
+
+    stock, ours = twins(Nearest)
+    for model in (stock, ours):
+        model(X)
+        model.centres.data = view(model.centres.data)
     torch.testing.assert_close(ours(X), stock(X))
 
 
@@ -227,6 +244,14 @@ def test_generate_gets_a_static_cache_unless_it_needs_another(graphs):
         tuned = peft.get_peft_model(twin, prompted)
         assert tuned.generate(input_ids=IDS, max_new_tokens=2).shape == (2, 22)
     assert "generate" not in vars(sk.restore(ours))
+
+
+def test_falcon_with_alibi_keeps_its_usual_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.FalconConfig(**SIZES, alibi=True)
+    stock, ours = twins(lambda: transformers.FalconForCausalLM(config))
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(*(m.generate(IDS, max_new_tokens=3) for m in (ours, stock)))
 
 
 def test_the_compiling_that_transformers_does_on_a_gpu_takes_our_options(graphs):

@@ -38,6 +38,10 @@ class FromTheInput(Block):
         return self.layer(self.norm(x) + x)
 
 
+def large_beside_a_silent_one(model):
+    model.norm.bias.data[0], model.norm.weight.data[5] = -3000, 200
+
+
 def merged_adapter(model):
     weight = model.layer.weight.data
     steps = weight.abs().amax((1, 2, 3), keepdim=True) / 127
@@ -51,6 +55,7 @@ def merged_adapter(model):
         (Block, lambda m: m.norm.bias.data[5].fill_(1e4)),
         (Block, lambda m: m.norm.reset_running_stats()),
         (Block, lambda m: setattr(m, "alias", m.layer)),
+        (Block, large_beside_a_silent_one),
         (Block, merged_adapter),
         (FromTheInput, lambda _: None),
     ],

@@ -112,6 +112,7 @@ CHANGES = {
     "a class": lambda m: setattr(m.relu, "__class__", nn.Tanh),
     "a hook": lambda m: m.first.register_forward_hook(lambda _, __, y: y * 2),
     "a pre-hook": lambda m: m.relu.register_forward_pre_hook(lambda _, args: args[0] - 1),
+    "a placeholder": lambda m: m.register_buffer("unused", torch.empty(3, device="meta")),
     "training": lambda m: m.first_norm.train(),
     "a dtype": lambda m: m.double().register_forward_pre_hook(lambda _, args: args[0].double()),
 }
@@ -122,7 +123,40 @@ def test_a_change_is_seen_by_the_next_call(change):
     stock, ours = twins()
     assert_same(ours, stock)
     CHANGES[change](stock), CHANGES[change](ours)
+    for _ in range(2):
+        assert_same(ours, stock)
+
+
+@pytest.mark.parametrize(("name", "value"), [("skips", False), ("body", lambda self, x: -x)])
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_change_to_a_class_is_seen(name, value, depth, fusions):
+    class Base(Block):
+        skips = True
+
+        def body(self, x):
+            return self.second(self.first(x))
+
+        def forward(self, x):
+            return self.body(x) + x if self.skips else self.body(x)
+
+    stock, ours = twins(type("Derived", (Base,), {}))
     assert_same(ours, stock)
+    assert fusions
+    setattr(type(ours).__mro__[depth], name, value)
+    assert_same(ours, stock, X + 1)
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 1, 1), (2, 16, 1, 5), (1, 16, 4, 4), (2, 16, 4, 4)])
+@pytest.mark.parametrize(("side", "channels"), [(1, 32), (3, 1), (1, 1), ((1, 3), 8)])
+def test_sides_of_one_get_the_stock_strides(shape, side, channels):
+    def kind():
+        pool = nn.AdaptiveAvgPool2d(side)
+        return nn.Sequential(nn.Conv2d(16, 16, 1), pool, nn.Conv2d(16, channels, 1), nn.ReLU6())
+
+    stock, ours = twins(kind, quantize="int8")
+    x = torch.randn(shape)
+    assert isinstance(ours.forward, Folded)
+    assert ours(x).stride() == stock(x).stride()
 
 
 def test_global_hooks_gradients_and_other_inputs_run_as_stock(fusions):

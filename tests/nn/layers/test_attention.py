@@ -12,6 +12,7 @@ from sparsekit.nn.compile import operators
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
+ALL_ATTENTION_FUNCTIONS = pytest.importorskip("transformers.modeling_utils").ALL_ATTENTION_FUNCTIONS
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "initializer_range": 0.1, "eos_token_id": None}
 IDS = torch.arange(3, 43).view(2, 20)
@@ -61,6 +62,26 @@ def test_generate_writes_the_same_tokens(cache, attended):
     settings = {"attention_mask": MASK, "max_new_tokens": 5, "cache_implementation": cache}
     assert torch.equal(ours.generate(IDS, **settings), stock.generate(IDS, **settings))
     assert len(attended) == 10
+
+
+def is_sdpa(config):
+    return config._attn_implementation == "sdpa"
+
+
+class Asking(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.layer = llama().config, torch.nn.Linear(16, 16)
+
+    def asks(self):
+        return is_sdpa(self.config)
+
+    def forward(self):
+        return ALL_ATTENTION_FUNCTIONS, self.asks()
+
+
+def test_a_module_whose_helpers_ask_for_sdpa_is_left():
+    assert sk.convert(Asking(), backend="numba")()[1]
 
 
 def test_training_dropout_and_another_choice_are_left_to_transformers(attended):
