@@ -23,9 +23,9 @@ pytestmark = [
 ONLY = {"include": "*.experts"}
 
 
-def mixture(kind="Mixtral", experts=4, sparsity=0.8, width=48):
+def mixture(kind="Mixtral", experts=4, sparsity=0.8, width=48, **more):
     """gpt-oss stores its experts as (in, out), with biases, and interleaves gate and up."""
-    sizes = SIZES | {"intermediate_size": width, "num_key_value_heads": 2, "head_dim": 8}
+    sizes = SIZES | {"intermediate_size": width, "num_key_value_heads": 2, "head_dim": 8} | more
     config = getattr(transformers, f"{kind}Config")(
         **sizes, num_local_experts=experts, num_experts_per_tok=2, initializer_range=0.2
     )
@@ -104,10 +104,10 @@ def test_every_setting_of_the_interface_is_honoured(has_gate, is_transposed):
 
 @KINDS
 def test_int8_is_small_and_close(kind):
-    stock = mixture(kind, sparsity=0, width=256)
+    stock = mixture(kind, sparsity=0, width=256, hidden_size=64)  # AVX-512 pads to 64 rows
     ours = sk.convert(copy.deepcopy(stock), quantize="int8", **ONLY)
     assert bytes_of(experts_of(ours).down_proj) < 0.3 * experts_of(stock).down_proj.nbytes
-    given = torch.randn(9, 32), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    given = torch.randn(9, 64), torch.randint(4, (9, 2)), torch.rand(9, 2)
     found, expected = (experts_of(each)(*given) for each in (ours, stock))
     assert (found - expected).norm() < 0.04 * expected.norm()
 
