@@ -63,23 +63,32 @@ def is_pending(operand: Any) -> bool:
     return isinstance(getattr(operand.data, "data", None), ir.Pointwise)
 
 
-def channels_last(pending: Any) -> Any:
-    """Such a formula's result, in a channels-last buffer."""
-    return ir.ExternKernel.require_channels_last(pending)
+def as_images(operand: Any, is_channels_last: bool) -> Any:
+    """A lowering's operand, in a buffer that has this memory format."""
+    if is_channels_last:
+        return ir.ExternKernel.require_channels_last(operand)
+    return in_memory(operand, is_contiguous=True)
 
 
 def direct_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let compiled code call `function(*operands, *constants, out=buffer)`, with no dispatcher.
 
-    The result emits such a call from a lowering. Inductor plans the buffer, and reuses it.
+    The result emits such a call from a lowering. Inductor plans the buffer, and reuses it. If the
+    result's strides are given, the function gets no `out`, and must return a new tensor.
     """
     name = f"sparsekit{function.__name__}"
     setattr(select_algorithm.extern_kernels, name, function)
 
-    def emit(operands: Sequence[Any], constants: Sequence[Any], size: Sequence[Any]) -> Any:
-        layout = ir.FixedLayout(operands[0].get_device(), operands[0].get_dtype(), list(size))
-        called = f"extern_kernels.{name}"
-        call = ir.ExternKernelOut(layout, operands, constants, python_kernel_name=called)
-        return ir.TensorBox.create(call)
+    def emit(operands: Sequence[Any], constants: Any, size: Any, strides: Any = None) -> Any:
+        first, called = operands[0], f"extern_kernels.{name}"
+        layout = ir.FixedLayout(first.get_device(), first.get_dtype(), list(size), strides)
+        kind = ir.ExternKernelOut if strides is None else ir.ExternKernelAlloc
+        return ir.TensorBox.create(kind(layout, operands, constants, python_kernel_name=called))
 
     return emit
+
+
+def strides_for(size: Sequence[Any], is_channels_last: bool) -> Any:
+    if is_channels_last:
+        return ir.FlexibleLayout.stride_ordered(size, ir.NHWC_STRIDE_ORDER)
+    return ir.FlexibleLayout.contiguous_strides(size)

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, get_num_threads
 
+from ...backends.fusion import Fusion
 from ...host.torch_private import compiler
 from ...ops import joined
 from ...ops.attention import attend
 from ...ops.planned import REMEMBERED
 from ..frozen.flat import by_identity
 from . import bounds, joining
-from .operators import ATTENTION, REORDERED
+from .operators import ATTENTION, FUSED_PRODUCT, REORDERED, fused_convolution
 
 MOST_LAUNCHES = 32 * REMEMBERED  # that are remembered, over all layers and row counts
 
@@ -113,6 +114,25 @@ def _lower_attention(q: Any, k: Any, v: Any, mask: Any, scale: float, is_causal:
     return _emit_attention(operands, (scale, is_causal), [batch, queries, heads, width])
 
 
+def _convolution(x: Tensor, data: Tensor, bias: Tensor, scale: Tensor, *others: Any) -> Tensor:
+    """`others` are the residual if there is one, whether to rectify, and three more constants."""
+    fusion = Fusion(scale, others[0] if len(others) > 4 else None, others[-4])
+    return fused_convolution(x, data, bias, fusion, *others[-3:])
+
+
+_emit_convolution = compiler.direct_call(_convolution)
+
+
+@compiler.lower_with(FUSED_PRODUCT)
+def _lower_convolution(x: Any, data: Any, bias: Any, *others: Any) -> Any:
+    settings, description, scale, residual, rectifies, size, is_last = others
+    images = [compiler.as_images(each, is_last) for each in (x, residual) if each is not None]
+    vectors = [compiler.in_memory(each, is_contiguous=True) for each in (data, bias, scale)]
+    operands = images[0], *vectors, *images[1:]
+    constants = rectifies, tuple(settings), description, is_last
+    return _emit_convolution(operands, constants, size, compiler.strides_for(size, is_last))
+
+
 _copied = compiler.fallback_for(REORDERED)
 
 
@@ -120,5 +140,5 @@ _copied = compiler.fallback_for(REORDERED)
 def _lower_reordered(images: Any, is_last: bool) -> Any:
     """Images that are not computed yet are written channels-last at once."""
     if is_last and compiler.is_pending(images):
-        return compiler.channels_last(compiler.lowerings[aten.clone.default](images))
+        return compiler.as_images(compiler.lowerings[aten.clone.default](images), True)
     return _copied(images, is_last)

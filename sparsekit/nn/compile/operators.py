@@ -7,6 +7,7 @@ A frozen weight's operator takes plain tensors, never waits for the device and k
 CUDA graph can hold it. It has no derivative: where one is needed, the handle is used.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -134,10 +135,13 @@ def _for_autocast(
 
 
 def _op(settings: Sequence[int]) -> LayerOp:
-    if not settings:
-        return LINEAR
+    return _convolution_op(tuple(settings)) if settings else LINEAR
+
+
+@functools.cache
+def _convolution_op(settings: tuple[int, ...]) -> Convolution:
     count = len(settings) // 3
-    return Convolution(*(tuple(settings[i : i + count]) for i in (0, count, 2 * count)))
+    return Convolution(*(settings[i : i + count] for i in (0, count, 2 * count)))
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Any, *use: bool) -> Tensor:
@@ -167,9 +171,20 @@ def _frozen_product(
 def _fused_product(
     x: Tensor, data: Tensor, bias: Tensor, settings: Any, description: str, *others: Any
 ) -> Tensor:
-    op, (*fusion, _, is_last) = _op(settings), others
-    assert isinstance(op, Convolution)
-    y = op.fused(x, planned_for(data, description), bias.contiguous(), Fusion(*fusion))
+    constants, fusion = (tuple(settings), description, others[-1]), Fusion(*others[:3])
+    return fused_convolution(x, data, bias.contiguous(), fusion, *constants)
+
+
+def fused_convolution(
+    x: Tensor,
+    data: Tensor,
+    bias: Tensor,
+    fusion: Fusion,
+    settings: tuple[int, ...],
+    description: str,
+    is_last: bool,
+) -> Tensor:
+    y = _convolution_op(settings).fused(x, planned_for(data, description), bias, fusion)
     return y.contiguous(memory_format=_memory_format(is_last))
 
 

@@ -62,7 +62,9 @@ class Watch:
         self._classes: list[Any] = list(map(type, self._modules))
         self._members = [each for kind in set(self._classes) for each in _members(kind)]
         tensors = *self._module.parameters(), *self._module.buffers()
-        self._tensors = [each for each in tensors if is_plain(each) and (each.is_cpu or each.is_cuda)]
+        self._tensors = [
+            each for each in tensors if is_plain(each) and (each.is_cpu or each.is_cuda)
+        ]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._aliases = [each.detach() for each in self._tensors]
         tables = _tables(self._module)

@@ -183,6 +183,18 @@ def test_fused_convolutions_are_compiled(graphs):
     assert graphs() == 1
 
 
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_compiled_code_calls_convolutions_directly_in_either_format(order, monkeypatch):
+    stock, ours = twins(lambda: nn.Sequential(Block(), nn.Tanh(), Block()))
+    calls, call = [], inductor.fused_convolution
+    monkeypatch.setattr(inductor, "fused_convolution", lambda *a: calls.append(1) or call(*a))
+    images = IMAGES.contiguous(memory_format=order)
+    for x in (images, images[:, :, ::2, 1:], images[:, :, :1, :1]):
+        torch.testing.assert_close(ours(x), stock(x))
+    assert len(calls) == 12
+    assert ours(images).is_contiguous(memory_format=order)
+
+
 def test_images_stay_channels_last_between_blocks(monkeypatch):
     def make():
         stem = nn.Conv2d(16, 16, 1, groups=2), nn.Tanh(), nn.MaxPool2d(2)
