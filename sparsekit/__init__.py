@@ -10,7 +10,8 @@ from .integrations.transformers import registration
 
 if TYPE_CHECKING:
     from .api.functional import linear, matmul
-    from .api.prepare import PackedWeight, prepare
+    from .api.packed import PackedWeight
+    from .api.prepare import prepare
     from .backends.registry import backend_names
     from .calibration.run import calibrate
     from .files.reading import read_weights
@@ -75,7 +76,8 @@ _MODULES = {
     "nn.convert.restore": ["restore"],
     "nn.convert.warm_up": ["warm_up"],
     "nn.layers.classes": ["SparseLinear"],
-    "api.prepare": ["PackedWeight", "prepare"],
+    "api.packed": ["PackedWeight"],
+    "api.prepare": ["prepare"],
     "planning.planner": ["Plan"],
     "integrations.transformers.loading": ["from_pretrained"],
     "integrations.transformers.saving": ["save_pretrained"],

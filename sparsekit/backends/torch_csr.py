@@ -126,8 +126,12 @@ class TorchCsr(Backend):
 
     def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
         weight, shape = stored.tensor, (problem.structure.shape[0], *trailing)
-        if problem.gpu is None and problem.dtype.itemsize > 2:
-            return lambda b, _: weight @ b
+        if problem.dtype.itemsize > 2 and not trailing:
+            return lambda b, _: torch.mv(weight, b)
+        if problem.gpu and problem.dtype.itemsize > 2 and trailing == (1,):
+            return lambda b, _: times(weight, b)
+        if trailing and (problem.gpu or problem.dtype.itemsize > 2):
+            return lambda b, _: torch.mm(weight, b).contiguous()
         return lambda b, _: _multiply(weight, b.view(len(b), -1).T).T.contiguous().view(shape)
 
     def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
@@ -142,7 +146,9 @@ class TorchCsr(Backend):
 
 def times(weight: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`weight @ b` on a GPU. For one column, cuSPARSE's product with a vector is the faster."""
-    return (weight @ b[:, 0])[:, None] if b.shape[1] == 1 and b.itemsize > 2 else weight @ b
+    if b.shape[1] == 1 and b.itemsize > 2:
+        return torch.mv(weight, b.view(-1)).view(-1, 1)
+    return torch.mm(weight, b)
 
 
 def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -61,15 +61,20 @@ def check_bias(bias: Tensor, result: tuple[int, ...]) -> None:
 
 def check_kind(name: str, tensor: Tensor, weight: Described) -> None:
     """Check its device and dtype."""
-    if tensor.device != weight.device:
-        found, needed = f"on {tensor.device}", f"on {weight.device}"
-        remedy = f".to({str(weight.device)!r})"
-    elif tensor.dtype is not weight.dtype:
-        found, needed = dtype_name(tensor.dtype), dtype_name(weight.dtype)
-        remedy = f".to({weight.dtype})"
-    else:
-        return
-    raise OperandError(f"{name} is {found} and the weight is {needed}; convert it with {remedy}")
+    check_device(name, tensor, weight.device)
+    if tensor.dtype is not weight.dtype:
+        raise _unlike(name, dtype_name(tensor.dtype), dtype_name(weight.dtype), weight.dtype)
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise _unlike(name, f"on {tensor.device}", f"on {device}", repr(str(device)))
+
+
+def _unlike(name: str, found: str, needed: str, target: Any) -> OperandError:
+    return OperandError(
+        f"{name} is {found} and the weight is {needed}; convert it with .to({target})"
+    )
 
 
 def check(name: str, tensor: Tensor, weight: Described) -> None:

@@ -98,7 +98,7 @@ class PlannedWeight:
             size += self.pattern.nbytes
             if TORCH_CSR.layout in self.stored:  # whose arrays it has
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
-        if kept := vars(self).get("_kept_entries"):
+        if TORCH_CSR.layout not in self.stored and (kept := vars(self).get("kept_entries")):
             size += kept.values.nbytes
         return size + (self.transpose.nbytes if self.transpose else 0)
 
@@ -150,7 +150,8 @@ class PlannedWeight:
         return Entries(self.pattern, values)
 
     @cached_property
-    def _kept_entries(self) -> Entries:
+    def kept_entries(self) -> Entries:
+        """`entries`, made once."""
         return self.entries()
 
     @cached_property
@@ -176,7 +177,7 @@ class PlannedWeight:
         twin = copy.copy(self)
         twin.stored, twin.transpose_of = {}, None
         twin._forget_runs()
-        vars(twin).pop("_kept_entries", None)
+        vars(twin).pop("kept_entries", None)
         for layout, stored in self.stored.items():
             if (fresh := stored.refilled(values, self.structure.nnz)) is None:
                 return None
@@ -212,7 +213,7 @@ class PlannedWeight:
             if self.arrived_sparse and not isinstance(stored, Compressed):
                 # By a weak reference, since a cycle would delay freeing the weight.
                 own = weakref.proxy(self)
-                run = guarded(run, problem, shape, lambda: own._kept_entries)
+                run = guarded(run, problem, shape, lambda: own.kept_entries)
             if self.device.type == "cuda" and not self.options.frozen:  # which is never repacked
                 run = functools.partial(_run_for_graphs, run, stored)
             remember(self._runs, key, run)

@@ -140,6 +140,9 @@ class SparseMatrix(Matrix):
 
     def __init__(self, weight: Any) -> None:
         csr = sparse_input.canonical(weight)
+        # The offsets and the columns with its stored zeros, if it has any.
+        self.with_zeros = None if csr.data.all() else (csr.indptr.copy(), csr.indices.copy())
+        csr.eliminate_zeros()
         self.shape = int(csr.shape[0]), int(csr.shape[1])
         if torch.is_tensor(weight):
             self.dtype, self.device = weight.dtype, weight.device

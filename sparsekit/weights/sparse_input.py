@@ -14,16 +14,15 @@ _REMEDY = "Rebuild the sparse matrix with valid indices."
 
 
 def canonical(weight: Any) -> scipy.sparse.csr_array:
-    """A new CSR array with duplicates summed, columns sorted and zeros dropped, as scipy would.
+    """A new CSR array with duplicates summed and columns sorted, as scipy would.
 
     scipy has no 16-bit floats, so those come back as float32.
     """
-    rows, columns, values = _checked_triples(weight)
+    rows, columns, values = checked_triples(weight)
     if values.dtype == np.float16:
         values = values.astype(np.float32)
     result = scipy.sparse.coo_array((values, (rows, columns)), tuple(weight.shape)).tocsr()
     result.sum_duplicates()
-    result.eliminate_zeros()
     return result
 
 
@@ -40,7 +39,7 @@ def check_indices(matrix: Any) -> None:
             arrays = for_checking(offsets), for_checking(indices)
             check_compressed(matrix.shape, *arrays, min(len(indices), len(values)), by_column)
         else:
-            _checked_triples(matrix)
+            checked_triples(matrix)
         if not offsets[-1] == len(indices) == len(values):  # torch's conversions count on it
             found = f"{len(indices)} indices and {len(values)} values"
             raise InvalidValueError(
@@ -61,7 +60,7 @@ def _check_scipy(matrix: Any) -> None:
     elif matrix.format == "coo":
         _check_coordinates(matrix.coords, matrix.data, matrix.shape)
     elif matrix.format == "bsr":
-        _checked_triples(matrix)
+        checked_triples(matrix)
 
 
 def _check_lists(matrix: Any) -> None:
@@ -104,7 +103,7 @@ def check_compressed(
 _Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def _checked_triples(weight: Any) -> _Triples:
+def checked_triples(weight: Any) -> _Triples:
     rows, columns, values = _from_torch(weight) if torch.is_tensor(weight) else _from_scipy(weight)
     if not rows.shape == columns.shape == values.shape:
         sizes = f"{rows.size} row indices, {columns.size} column indices and {values.size} values"

@@ -26,10 +26,11 @@ def extents(variant, named):
     """How many elements each buffer that is passed by its address must have."""
     if variant.module == "csr":
         width, (targets, begins, lengths) = named["vectors"] * variant.constants[3], named["pieces"]
+        values = {"values": len(named["columns"])}
         if variant.constants[-1]:
-            return dict.fromkeys("by", int((begins + lengths).max()) * width)
+            return values | dict.fromkeys("by", int((begins + lengths).max()) * width)
         sources = int(named["columns"].max()) + 1 if len(named["columns"]) else 0
-        return {"b": sources * width, "y": (int(targets.max()) + 1) * width}
+        return values | {"b": sources * width, "y": (int(targets.max()) + 1) * width}
     if variant.function == "unpack":
         return {"dense": named["n_out"] * named["pitch"]}
     return {

@@ -29,5 +29,6 @@ def pose_as(target, monkeypatch, is_emulated=False):
     cpu = dataclasses.replace(contract.host_cpu(), target=target)
     monkeypatch.setattr(contract, "host_cpu", lambda: cpu)
     monkeypatch.setitem(vars(runtime()), "target", target)
-    monkeypatch.setattr(launch, "bind", functools.cache(launch.bind.__wrapped__))
+    for name in ("bind", "bind_by_columns"):
+        monkeypatch.setattr(launch, name, functools.cache(getattr(launch, name).__wrapped__))
     return target

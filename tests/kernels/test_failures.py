@@ -34,6 +34,7 @@ def break_compiler(monkeypatch):
         for name, value in [("_loaded", {}), ("_failures", {}), ("_object_code", fail)]:
             monkeypatch.setattr(compiler, name, value)
         launch.bind.cache_clear()
+        launch.bind_by_columns.cache_clear()
         return attempts
 
     return now

@@ -202,7 +202,7 @@ def test_with_values_takes_a_copy_in_csr_order():
     ("values", "message"),
     [
         (torch.ones(3), f"give a vector of {A.nnz}"),
-        (torch.ones(A.nnz, dtype=torch.int64), "make it float32"),
+        (torch.ones(A.nnz, dtype=torch.complex64), "make it float32"),
         ([1.0] * A.nnz, "pass a dense vector"),
     ],
 )

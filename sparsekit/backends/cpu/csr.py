@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kernels.cpu.csr import launch
 from ...kernels.cpu.csr.frame import Lines
-from ...kernels.cpu.csr.spmm import many_columns
+from ...kernels.cpu.csr.spmm import by_columns, many_columns
 from ...kernels.cpu.csr.spmv import one_column
 from ...kernels.cpu.jit import compiler
 from ...weights.matrix import dtype_name
@@ -34,6 +34,11 @@ def bound(
     row_bytes = columns * (8 if dtype == "float64" else 4)
     ahead = launch.entries_ahead(row_bytes) if a.width * row_bytes > host_cpu().caches.l2 else 0
     threads = torch.get_num_threads()
+    if recipe is by_columns:
+        planes = launch.count_planes(a, row_bytes, units, threads)
+        return launch.bind_by_columns(
+            runtime(), dtype, index_bytes, columns, planes, ahead, threads
+        )
     return launch.bind(runtime(), recipe, dtype, index_bytes, columns, units, ahead, threads)
 
 

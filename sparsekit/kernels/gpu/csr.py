@@ -16,9 +16,9 @@ from triton.language import constexpr, tensor
 def product(
     b: tensor,
     y: tensor,
+    values: tensor,
     pieces: tensor,
     columns: tensor,
-    values: tensor,
     count: tensor,
     vectors: tensor,
     PIECES: constexpr,

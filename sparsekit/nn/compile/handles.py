@@ -5,23 +5,13 @@ compiled. To autograd, a handle is the weight itself. They share a version count
 before the backward pass is caught, and the handle's memory keeps the storage alive until then.
 """
 
-import secrets
-import weakref
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import OperandError
 from ...host import torch_private
 from ...host.modes import unwatched
+from ...ops import handles
 from ..tensor.storage import WeightStorage
-
-_storages: "weakref.WeakValueDictionary[int, WeightStorage]" = weakref.WeakValueDictionary()
-
-
-class _Key(np.ndarray):
-    storage: WeightStorage
 
 
 def new_handle(weight: Tensor) -> Tensor:
@@ -42,21 +32,12 @@ def alias_of(handle: Tensor) -> Tensor:
 
 def point(handle: Tensor, storage: WeightStorage) -> None:
     """Make a handle lead to a storage. Like `weight.data = ...`, this counts as no write."""
-    number = secrets.randbits(63)  # so that a handle from another process finds nothing
-    key = np.array([number], np.int64).view(_Key)
-    key.storage = _storages[number] = storage
     with unwatched():
-        handle.data = torch.from_numpy(key)
+        handle.data = handles.to(storage)
 
 
 def storage_behind(handle: Tensor) -> WeightStorage:
-    storage = _storages.get(int(handle))
-    if storage is None:
-        raise OperandError(
-            "this graph was traced from a packed weight that no longer exists; trace the model "
-            "again, after sparsekit.restore(model) if the graph is for another process"
-        )
-    return storage
+    return handles.behind(handle)
 
 
 def over(handle: Tensor, values: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from ...api.prepare import PackedWeight, planned_of
+from ...api.packed import PackedWeight
+from ...api.prepare import planned_of
 from ...errors import InvalidValueError
 from ...host.modes import unwatched
 from ...host.progress import progress

@@ -62,10 +62,10 @@ def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 def add_sampled(pattern: Pattern, left: Tensor, right: Tensor, sums: Tensor) -> None:
     """Add to `sums`, which has a number for each entry."""
-    left, right = (_operand(each, sums.dtype) for each in (left, right))
+    left, right = (operand(each, sums.dtype) for each in (left, right))
     if pattern.by_column:
         left, right = right, left
-    a, index_bytes = _lines(pattern, 0), pattern.indices.itemsize
+    a, index_bytes = lines(pattern, None), pattern.indices.itemsize
     launch = bound(sampled_recipe, a, dtype_name(sums.dtype), index_bytes, left.shape[1])
     if not launch(a, right.data_ptr(), left.data_ptr(), sums.data_ptr()):
         raise _malformed(pattern)
@@ -73,24 +73,24 @@ def add_sampled(pattern: Pattern, left: Tensor, right: Tensor, sums: Tensor) -> 
 
 def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     dtype, columns = values.dtype, b.shape[1]
-    values, b = _operand(values, dtype), _operand(b, summed(dtype))
+    values, b = operand(values, dtype), operand(b, summed(dtype))
     if pattern.by_column and pattern.is_private:
         pattern, order = pattern.reordered()
         values = values.index_select(0, order)
-    recipe, make = (by_columns, zeroed) if pattern.by_column else (product_recipe(columns), fresh)
-    a, y = _lines(pattern, values.data_ptr()), make((pattern.shape[0], columns), b.dtype)
+    recipe = by_columns if pattern.by_column else product_recipe(columns)
+    a, y = lines(pattern, values), fresh((pattern.shape[0], columns), b.dtype)
     launch = bound(recipe, a, dtype_name(dtype), pattern.indices.itemsize, columns)
     if not launch(a, b.data_ptr(), 0, y.data_ptr()):
         raise _malformed(pattern)
     return y.to(dtype)
 
 
-def _operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     check_memory("an operand", tensor)
     return row_major(tensor.to(dtype))
 
 
-def _lines(pattern: Pattern, values: int) -> Lines:
+def lines(pattern: Pattern, values: Tensor | None) -> Lines:
     offsets, indices = pattern.offsets, pattern.indices
     rows, width = pattern.shape[::-1] if pattern.by_column else pattern.shape
     if not pattern.is_private:
@@ -98,7 +98,7 @@ def _lines(pattern: Pattern, values: int) -> Lines:
         check_memory("a part of the sparse matrix", indices)
         if offsets.shape != (rows + 1,):
             raise _malformed(pattern)
-    addresses = offsets.data_ptr(), indices.data_ptr(), values
+    addresses = offsets.data_ptr(), indices.data_ptr(), 0 if values is None else values.data_ptr()
     return Lines(rows, width, len(indices), *addresses, pattern.is_private)
 
 

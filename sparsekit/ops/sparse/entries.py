@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...host import torch_private
 from ...host.modes import needs_torchs_rules
 from ...weights.memory import is_plain
 from . import compute
@@ -86,7 +87,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
         _save(ctx, pattern, values, b)
-        return compute.product(pattern, values, b)
+        y = compute.product(pattern, values, b)
+        return y.detach() if torch_private.may_be_view(y) else y  # or it could not be written to
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,13 +1,22 @@
-"""The two products with a pattern on a GPU, by cuSPARSE on the pattern's own arrays."""
+"""The two products with a pattern on a GPU, on the pattern's own arrays.
+
+A private pattern's float32 product with several columns is our kernel's. cuSPARSE does the rest.
+"""
+
+import weakref
 
 import torch
 from torch import Tensor
 
+from ...backends.cuda import csr, launching, pieces
 from ...backends.torch_csr import csr_tensor, silence_notices, times
-from ...host import torch_private
+from ...host import devices, torch_private
 from ...weights.memory import check_memory, is_plain
 from ...weights.numerics import summed
 from .pattern import Pattern
+
+_products: "weakref.WeakKeyDictionary[Pattern, dict[int, csr.Product | None]]"
+_products = weakref.WeakKeyDictionary()  # by CSR pattern, and then by b's width
 
 
 def takes(pattern: Pattern, *tensors: Tensor) -> bool:
@@ -25,13 +34,35 @@ def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     if pattern.by_column:
         pattern, order = pattern.reordered()
         values = values.index_select(0, order)
-    with torch_private.without_autocast():
-        return times(_matrix(pattern, values), b).to(dtype)
+    is_ours = pattern.is_private and b.dtype is torch.float32 and b.shape[1] > 1
+    if is_ours and (run := _own_product(pattern, b.shape[1])):
+        y = run(values, b)
+    else:
+        with torch_private.without_autocast():
+            y = times(_matrix(pattern, values.detach()), b.detach()).contiguous()
+    return y if y.dtype is dtype else y.to(dtype)
+
+
+def _own_product(pattern: Pattern, columns: int) -> csr.Product | None:
+    known, device = _products.setdefault(pattern, {}), pattern.indices.device
+    if columns not in known and not devices.is_capturing(device):
+        gpu, height = devices.gpu(device), pattern.shape[0]
+        is_fit = gpu is not None and not launching.unsupported(gpu)
+        run = None
+        if (
+            is_fit
+            and height + len(pattern.indices) <= csr.MOST_ITEMS
+            and csr.is_sound(columns, device)
+        ):
+            tables = pattern.derived("pieces", lambda: pieces.cut(pattern.offsets))
+            run = csr.bound(pattern.indices, tables, height, columns)
+        known[columns] = run
+    return known.get(columns)
 
 
 def sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     dtype = left.dtype
-    left, right = _operand(left), _operand(right)
+    left, right = _operand(left).detach(), _operand(right).detach()
     if pattern.by_column:
         pattern, left, right = pattern.T, right, left
     matrix = _matrix(pattern, left.new_zeros(len(pattern.indices)))
@@ -47,4 +78,6 @@ def _matrix(pattern: Pattern, values: Tensor) -> Tensor:
 def _operand(tensor: Tensor) -> Tensor:
     """It is widened to the dtype of the sums, in which every card has both products."""
     check_memory("an operand", tensor)
+    if tensor.itemsize > 2 and tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
     return tensor.detach().resolve_neg().to(summed(tensor.dtype)).contiguous()

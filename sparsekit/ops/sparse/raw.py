@@ -19,7 +19,7 @@ from ...host.modes import is_watched, unwatched
 from ...kernels.cpu.csr.frame import Lines
 from ...kernels.cpu.csr.spmm import by_columns
 from ...weights.matrix import SparseMatrix, as_tensor, format_of
-from ...weights.sparse_input import check_indices
+from ...weights.sparse_input import canonical, check_indices
 from .entries import Entries
 from .pattern import Pattern
 
@@ -73,6 +73,31 @@ class _AsCoo(torch.autograd.Function):
     @staticmethod
     def backward(_: Any, grad: Tensor) -> Tensor:
         return grad
+
+
+def in_floats(weight: Any) -> Any:
+    """A sparse matrix of booleans or integers in float32, or in float64 if it needs that.
+
+    Anything else is returned as it is.
+    """
+    if not is_sparse(weight):
+        return weight
+    if isinstance(weight, Tensor):
+        if weight.is_floating_point() or weight.is_complex():
+            return weight
+        wide = weight.to(torch.float64)
+        return wide.float() if _fits_float32(wide) else wide
+    if weight.dtype.kind not in "biu":
+        return weight
+    check_indices(weight)
+    wide = _widened(weight.tocsr() if weight.format in ("dok", "lil") else weight)
+    if _fits_float32(wide):
+        wide.data = wide.data.astype(np.float32)
+    return wide
+
+
+def _fits_float32(matrix: Any) -> bool:
+    return matrix.ndim != 2 or np.abs(canonical(matrix).data).max(initial=0) <= 2**24
 
 
 def _widened(matrix: Any) -> Any:
@@ -167,7 +192,7 @@ def array_product(a: Any, b: np.ndarray) -> np.ndarray | None:
     if not _is_regular(a) or len(offsets) != rows + 1:
         return None
     b, columns = np.ascontiguousarray(b), b.size // len(b)
-    y = (np.zeros if by_column else np.empty)((shape[0], *b.shape[1:]), b.dtype)
+    y = np.empty((shape[0], *b.shape[1:]), b.dtype)
     addresses = offsets.ctypes.data, indices.ctypes.data, values.ctypes.data
     lines = Lines(rows, width, len(indices), *addresses, False)
     recipe = by_columns if by_column else product_recipe(columns)

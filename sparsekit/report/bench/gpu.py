@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...api.functional import linear
-from ...api.prepare import PackedWeight
+from ...api.packed import public
 from ...backends import registry
 from ...backends.registry import BACKENDS, DENSE
 from ...backends.source import Source
@@ -28,7 +28,7 @@ Call = Callable[[], object]
 
 
 def call_in_turn(weights: Sequence[PlannedWeight], x: torch.Tensor, bias: torch.Tensor) -> Call:
-    return in_turn([functools.partial(linear, x, PackedWeight(each), bias) for each in weights])
+    return in_turn([functools.partial(linear, x, public(each), bias) for each in weights])
 
 
 class OnAGpu:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ...api.functional import linear
-from ...api.prepare import PackedWeight
+from ...api.packed import PackedWeight, public
 from ...backends import registry
 from ...backends.contract import Problem
 from ...backends.cpu.numba_base import too_empty
@@ -141,7 +141,7 @@ def _alternatives(
 
     def prepared(values: torch.Tensor, backend: str, quantize: str | None = None) -> PackedWeight:
         forced = Options(options.rows, backend, quantize=quantize)
-        return PackedWeight(pack(DenseMatrix(values, owned=True), forced))
+        return public(pack(DenseMatrix(values, owned=True), forced))
 
     found: dict[str, PackedWeight] = {}
     if problem.hardware != "cpu" or quantized.refusal(problem.dtype, problem.device):

@@ -9,7 +9,7 @@ import scipy.sparse
 import torch
 
 from ...api.functional import matmul
-from ...api.prepare import PackedWeight
+from ...api.packed import public
 from ...backends.csr_counting import csr_bytes
 from ...backends.matmul import MATMUL
 from ...backends.registry import TORCH_CSR
@@ -33,7 +33,7 @@ def benchmark(
     """The facts, for a matrix on the CPU. `options.rows` are the widths of b."""
     progress("packing")
     planned = pack(matrix, options)
-    problem, packed = planned.estimator.problem, PackedWeight(planned)
+    problem, packed = planned.estimator.problem, public(planned)
     tensor = TORCH_CSR.layout.pack(Source(matrix), problem, ()).tensor
     indices = matrix.columns, matrix.offsets.astype(np.int32)
     exact = scipy.sparse.csr_array((matrix.values.double().numpy(), *indices), matrix.shape)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from ...api.prepare import PackedWeight
+from ...api.packed import PackedWeight
 from ...errors import InvalidValueError
 from ...nn.convert.discovery import Globs
 from ...nn.convert.request import Request

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ...api.prepare import PackedWeight, matrix_of, planned_of
+from ...api.packed import PackedWeight
+from ...api.prepare import matrix_of, planned_of
 from ...backends.contract import Problem
 from ...backends.registry import BACKENDS, DENSE
 from ...backends.source import Source

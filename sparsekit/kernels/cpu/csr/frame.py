@@ -5,11 +5,14 @@ cut between units. The unit that has its end stores that part's sums, each other
 *carry*, and the last thread to finish adds the carries in order. Units do not depend on the number
 of threads, so neither do the results.
 
+A CSC matrix is the exception: any entry may reach any row of y. It has a unit for each thread, and
+each unit adds into a *plane* of its own, which is like y.
+
 Unless a matrix is trusted, a unit's offsets and indices are checked before any is followed.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numba.extending import register_jitable
@@ -48,7 +51,7 @@ class Call(NamedTuple):
     units: Count
     ahead: Count  # entries by which rows of b are prefetched; zero if they are not
     b: Buffer
-    left: Buffer  # only for sampled products
+    left: Buffer  # a sampled product's other operand, or the planes after the first, which is y
     y: Buffer
     marks: Buffer  # int64: whether the matrix is malformed, then the row of each unit's carry
     scratch: Buffer  # SPARE for each thread, then `columns` for each unit
@@ -61,7 +64,7 @@ class Piece(NamedTuple):
     end_row: Count
     first_entry: Count
     end_entry: Count
-    y: Buffer  # where the first row's sums go
+    y: Buffer  # where the first row's sums go, or the unit's plane
     spare: Buffer
 
 
@@ -78,9 +81,10 @@ def compressed_kernel(
     precision: Precision,
     index: np.dtype,
     multiply: Callable[[Lines, Call, Piece], None],
-    has_row_sums: bool,
+    output: Literal["rows", "planes", "entries"],
 ) -> Callable[[Any], None]:
     """Make the kernel that takes units until none is left, and gives each to traced `multiply`."""
+    has_row_sums, has_planes = output == "rows", output == "planes"
     numbers = dict.fromkeys(["b", "left", "y", "scratch"], precision.summed)
     arguments = reader(
         record(Lines, offsets=index, indices=index, values=precision.stored),
@@ -105,10 +109,15 @@ def compressed_kernel(
             cut = max(first_entry, np.int64(a.offsets[end_row]))
             call.marks[1 + unit] = end_row if cut < end_entry else NO_CARRY
             y = at(call.y, first_row * call.columns)
+            if has_planes:
+                size = a.width * call.columns
+                y = at(call.left, (unit - 1) * size) if unit else call.y
+                for i in range(size):
+                    y[i] = 0
             piece = Piece(first_row, end_row, first_entry, end_entry, y, spare)
             for _ in range(1 + (cut < end_entry)):
                 multiply_piece(a, call, piece)
-                carry = at(carries, unit * call.columns)
+                carry = y if has_planes else at(carries, unit * call.columns)
                 piece = Piece(end_row, end_row + 1, cut, end_entry, carry, spare)
         if done > 0 and count_finished(team, done) == call.units:
             _finish(call, carries, has_row_sums)

@@ -9,12 +9,13 @@ import numpy as np
 from ..frame import memory
 from ..frame.blocks import ceil_div, round_up
 from ..jit import compiler
+from ..jit.job import words
 from ..jit.runtime import Runtime
 from ..jit.target import PRECISIONS
 from ..jit.threads import caller
 from ..jit.tracer import CACHE_LINE
 from .frame import MOST_UNITS, ROW_LOAD, SPARE, Call, Lines
-from .spmm import by_columns
+from .spmm import add_planes, by_columns
 
 Launch = Callable[[Lines, int, int, int], bool]
 """Takes a matrix, and the addresses of b, `left` and y. It says whether the matrix was sound."""
@@ -23,6 +24,7 @@ UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
 WORTH_WAKING = 128  # units, for a thread that sleeps
 LINES_AHEAD = 160  # of b, on their way from memory
 MOST_CARRIED = 1 << 20  # numbers
+PLANES_BYTES = 256 << 20  # the most for a CSC product's spare planes, unless one alone is larger
 _MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
 _job = struct.Struct(f"{len(Lines._fields) + len(Call._fields)}q").pack
 
@@ -53,7 +55,7 @@ def bind(
     """A kernel, ready for operands whose shapes the caller checks, and which it keeps alive."""
     precision = PRECISIONS[dtype]
     kernel = compiler.load(recipe, runtime.target, precision, np.dtype(f"i{index_bytes}"))
-    parts = 1 if recipe is by_columns else count_parts(units, team)
+    parts = count_parts(units, team)
     run = runtime.threads.launcher(kernel, b"", parts, team)
     alone = runtime.threads.launcher(kernel, b"", 1, team)
     beside_numpy = run if units >= WORTH_WAKING else alone
@@ -66,6 +68,36 @@ def bind(
         return not owner[0]
 
     return launch
+
+
+@functools.lru_cache(256)
+def bind_by_columns(
+    runtime: Runtime, dtype: str, index_bytes: int, columns: int, planes: int, ahead: int, team: int
+) -> Launch:
+    """Likewise, the product with a CSC matrix, on a thread for each plane."""
+    precision = PRECISIONS[dtype]
+    multiply = compiler.load(by_columns, runtime.target, precision, np.dtype(f"i{index_bytes}"))
+    add = compiler.load(add_planes, runtime.target, precision.summed)
+    run, finish = (runtime.threads.launcher(each, b"", planes, team) for each in (multiply, add))
+
+    def launch(a: Lines, b: int, _: int, y: int) -> bool:
+        size = a.width * columns
+        marks, owner = memory.scratch(_MARKS + (planes - 1) * size * precision.summed.itemsize)
+        others = marks + _MARKS
+        run(_job(*a, columns, planes, ahead, b, others, y, marks, others))
+        if planes > 1:
+            finish(words(size, planes - 1, y, others))
+        return not owner[0]
+
+    return launch
+
+
+def count_planes(a: Lines, row_bytes: int, units: int, threads: int) -> int:
+    """How many threads a CSC product is worth. Each one more must clear and add a copy of y."""
+    if caller.uses_numpy and units < WORTH_WAKING:
+        return 1
+    spares = min(a.stored // (2 * a.width), max(PLANES_BYTES // (a.width * row_bytes), 1))
+    return min(count_parts(units, threads), 1 + spares)
 
 
 def count_parts(units: int, threads: int) -> int:

@@ -82,4 +82,4 @@ def sampled(target: Target, precision: Precision, index: np.dtype) -> Callable[[
                 add_wide_row(a, call, piece, left, start, end)
             start.set(end)
 
-    return compressed_kernel(precision, index, multiply, has_row_sums=False)
+    return compressed_kernel(precision, index, multiply, "entries")

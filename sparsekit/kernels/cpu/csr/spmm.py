@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..frame.traversal import flat_kernel
 from ..jit.control import cases, span, when
 from ..jit.instructions import least
+from ..jit.job import Buffer, Count, at, record
 from ..jit.target import Precision, Target
 from ..jit.tracer import Pointer, Value, Variable
 from ..simd.floats import Simd
 from .frame import Call, Lines, Piece, compressed_kernel, end_of_row, fetch_ahead
 
 SHORT_ROW, CHAINS = 15, 4  # a row of more entries has so many sums for each output
+ADDED_AT_ONCE = 4096  # numbers of y, which stay in L1 while each plane is added
 
 
 class Strip(NamedTuple):
@@ -100,17 +103,17 @@ def many_columns(target: Target, precision: Precision, index: np.dtype) -> Calla
                     (y + place).write(total)
                 start.set(end)
 
-    return compressed_kernel(precision, index, multiply, has_row_sums=True)
+    return compressed_kernel(precision, index, multiply, "rows")
 
 
 def by_columns(target: Target, precision: Precision, index: np.dtype) -> Callable[[Any], None]:
-    """The product with a CSC matrix, added to y. Any entry may reach any row: use one thread."""
+    """The product with a CSC matrix, in planes that `add_planes` then adds up."""
     simd = Simd(target, precision)
 
     def multiply(a: Lines, call: Call, piece: Piece) -> None:
         for strip in _strips(simd, call.columns):
             left, places, lanes = strip
-            y, start = call.y + left, Variable(piece.first_entry)
+            y, start = piece.y + left, Variable(piece.first_entry)
             for column in span(piece.first_row, piece.end_row):
                 end = end_of_row(a, piece, column)
                 line = [simd.load(call.b + column * call.columns + left + p, lanes) for p in places]
@@ -128,4 +131,22 @@ def by_columns(target: Target, precision: Precision, index: np.dtype) -> Callabl
                     (row + places[-1]).write(last)
                 start.set(end)
 
-    return compressed_kernel(precision, index, multiply, has_row_sums=False)
+    return compressed_kernel(precision, index, multiply, "planes")
+
+
+class Planes(NamedTuple):
+    size: Count  # of y, and of each of the others
+    count: Count
+    y: Buffer
+    others: Buffer
+
+
+def add_planes(_: Target, dtype: np.dtype) -> Callable[[Any], None]:
+    def visit(planes: Planes, first: int, count: int) -> None:
+        y = at(planes.y, first)
+        for plane in range(planes.count):
+            other = at(planes.others, plane * planes.size + first)
+            for i in range(count):
+                y[i] += other[i]
+
+    return flat_kernel(visit, ADDED_AT_ONCE, record(Planes, y=dtype, others=dtype))

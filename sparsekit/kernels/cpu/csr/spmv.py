@@ -83,4 +83,4 @@ def one_column(target: Target, precision: Precision, index: np.dtype) -> Callabl
                     start.set(end)
             top.set(top + rows)
 
-    return compressed_kernel(precision, index, multiply, has_row_sums=True)
+    return compressed_kernel(precision, index, multiply, "rows")

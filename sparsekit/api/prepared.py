@@ -1,0 +1,105 @@
+"""What lies behind a `PackedWeight`, and is shared by those that `with_values` makes of it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..host.concurrency import cached_property
+from ..host.modes import uncompiled, unwatched
+from ..ops import transposes
+from ..ops.packing import pack
+from ..ops.planned import PlannedWeight
+from ..ops.sparse.entries import Entries
+from ..ops.sparse.listing import Listing
+from ..ops.sparse.pattern import Pattern
+from ..weights.formats.quantized import QuantizedMatrix
+from ..weights.matrix import FLOATS, as_matrix
+
+
+class Prepared:
+    """A planned weight with its listing. One that serves only for other values has no plan."""
+
+    def __init__(self, planned: PlannedWeight | None, listing: Listing) -> None:
+        self._planned, self.listing = planned, listing
+        described: Any = planned or listing.pattern
+        self.shape: tuple[int, int] = described.shape
+        self.device = described.indices.device if planned is None else planned.device
+        self.dtype = torch.float32 if planned is None else planned.dtype
+        self.slots = None if listing.is_transposed else listing.slots
+        self.nonzeros = -1 if planned is None else planned.structure.nnz
+        self.stored = self.nonzeros if listing.pattern is None else len(listing.pattern.indices)
+        self.in_other_dtypes: dict[torch.dtype, Prepared] = {}  # if it arrived in integers
+
+    @property
+    def planned(self) -> PlannedWeight:
+        assert self._planned is not None
+        return self._planned
+
+    @property
+    def nbytes(self) -> int:
+        size = self.planned.nbytes + self.listing.nbytes
+        size += self._spread.values.nbytes if "_spread" in vars(self) else 0
+        return size + sum(each.nbytes for each in self.in_other_dtypes.values())
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        """Its stored entries, in CSR."""
+        pattern = self.listing.pattern or self.planned.csr_pattern()
+        return pattern.reordered()[0] if pattern.by_column else pattern
+
+    def transposed(self) -> "Prepared":
+        planned = self._planned and transposes.transposed(self._planned)
+        return Prepared(planned, self.listing.T)
+
+    def entries(self, values: Tensor | None = None) -> Entries:
+        """Its stored entries, with its own values or with one for each."""
+        if values is not None:
+            return Entries(self.pattern, values)
+        return self.planned.kept_entries if self.listing.pattern is None else self._spread
+
+    @cached_property
+    def _spread(self) -> Entries:
+        with unwatched():
+            values = self.planned.entries().values
+            return self.entries(values.new_zeros(self.stored).index_put_((self.places,), values))
+
+    @property
+    @uncompiled
+    def places(self) -> Tensor:
+        """Which of its stored entries each non-zero is."""
+        patterns = self.pattern, self.planned.csr_pattern()
+        width, both = self.planned.shape[1], map(Pattern.coordinates, patterns)
+        return torch.searchsorted(*(rows * width + columns for rows, columns in both))
+
+    def suited_to(self, dtype: torch.dtype) -> "Prepared":
+        """The matrix for an operand of this dtype. One of integers is packed again for each."""
+        if not self.listing.is_integer or dtype is self.planned.dtype or dtype not in FLOATS:
+            return self
+        if dtype not in self.in_other_dtypes:
+            self.in_other_dtypes[dtype] = self.to(self.planned.device, dtype)
+        return self.in_other_dtypes[dtype]
+
+    def pattern_on(self, device: torch.device) -> "Prepared":
+        with unwatched():
+            return Prepared(None, Listing(self.pattern, self.slots).to(device))
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Prepared":
+        """The same entries, planned and packed for another device or dtype."""
+        planned, listing = self.planned, self.listing
+        with unwatched():
+            if planned.options.quantize and dtype is planned.dtype:
+                codes = planned.to_matrix()
+                assert isinstance(codes, QuantizedMatrix)
+                matrix = codes.to(device)
+            else:
+                matrix = as_matrix(planned.to_tensor().to(device, dtype))  # type: ignore[assignment]
+            matrix.layout = planned.structure.layout
+            moved = pack(matrix, planned.options)
+            if (
+                moved.structure.nnz != self.nonzeros and moved.is_matrix
+            ):  # some were rounded to zero
+                listing = dataclasses.replace(listing, pattern=listing.pattern or self.pattern)
+            is_integer = listing.is_integer and dtype is planned.dtype
+            return Prepared(moved, dataclasses.replace(listing.to(device), is_integer=is_integer))
