@@ -34,9 +34,8 @@ from ..weights.matrix import (
 )
 from ..weights.memory import check_memory, is_plain
 from ..weights.structure import Structure
-from . import compiled, products
+from . import compiled, products, torch_functions
 from .prepared import Prepared
-from .torch_functions import FUNCTIONS
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -257,9 +256,7 @@ class PackedWeight:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in FUNCTIONS:
-            return NotImplemented
-        return FUNCTIONS[func](*args, **kwargs or {})
+        return torch_functions.call(func, args, kwargs or {})
 
     def __repr__(self) -> str:
         n_out, n_in = self.shape
@@ -317,6 +314,14 @@ class _Revalued(PackedWeight):
 
 def public(planned: PlannedWeight, listing: Listing | None = None) -> PackedWeight:
     return PackedWeight(Prepared(planned, listing or Listing()))
+
+
+def listing_behind(packed: PackedWeight) -> Listing:
+    """The listing for a copy of it that is packed afresh."""
+    prepared = packed._oriented
+    if packed._values is None:
+        return prepared.listing
+    return Listing(prepared.pattern, prepared.slots)
 
 
 def operand_of(operand: Any, other: Any = None) -> Any:

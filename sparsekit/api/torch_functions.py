@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InvalidTypeError, ShapeError
+from ..host.modes import uncompiled
+from ..host.torch_private import overrides
 from ..ops import operands
 from ..ops.sparse import reductions
 
@@ -16,6 +18,15 @@ def _matmul(input: Any, other: Any, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         raise InvalidTypeError("a product with a prepared matrix has no `out`; copy its result")
     return other.__rmatmul__(input) if isinstance(input, Tensor) else input.__matmul__(other)
+
+
+def _method(input: Any, other: Any) -> Tensor:
+    if torch.compiler.is_compiling() and not overrides.keeps_operand_order:
+        return _uncompiled_matmul(input, other)  # the graph breaks, and Python runs the operator
+    return _matmul(input, other)
+
+
+_uncompiled_matmul = uncompiled(_matmul)
 
 
 def _check_ranks(a: Any, b: Any, rank: int) -> None:
@@ -64,10 +75,10 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     return weight._linear(input, bias)
 
 
-FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
-    Tensor.__matmul__: _matmul,
+    Tensor.matmul: _method,
+    Tensor.__matmul__: _method,
     torch.mm: _mm,
     Tensor.mm: _mm,
     torch.spmm: _mm,
@@ -78,3 +89,12 @@ FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     torch.sparse.addmm: _addmm,
     F.linear: _linear,
 }
+
+
+def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if getattr(func, "__name__", "") == "__rmatmul__":  # which Dynamo cannot find in a table
+        return _matmul(args[1], args[0])
+    return _FUNCTIONS[func](*args, **kwargs) if func in _FUNCTIONS else NotImplemented
+
+
+overrides.mend_when_imported()

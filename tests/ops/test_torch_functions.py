@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import operator
 import pickle
 import weakref
 
@@ -15,12 +16,13 @@ from torch.testing import assert_close
 
 import sparsekit as sk
 from sparsekit.api.prepare import planned_of
+from sparsekit.host.torch_private import overrides
 from sparsekit.ops.sparse import compute
 
 from ..helpers import small_integers, threads
 from .examples import EXAMPLES, as_torch, with_integers
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:`torch.jit.script")
 
 A = with_integers(scipy.sparse.random_array((30, 20), density=0.1, rng=0))
 DENSE = torch.from_numpy(A.toarray())
@@ -136,6 +138,20 @@ def test_one_inductor_graph_serves_every_matrix_and_width_and_keeps_none_alive()
     assert planned() is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_compiled_product_of_square_matrices_keeps_their_order(is_mended, monkeypatch):
+    torch.compiler.reset()
+    if not is_mended:
+        monkeypatch.setattr(overrides, "keeps_operand_order", False)
+        monkeypatch.delitem(
+            torch._dynamo.variables.builtin.BUILTIN_TO_TENSOR_RFN_MAP, operator.matmul
+        )
+    packed, b = sk.prepare(A[:20]), small_integers((20, 20))
+    found = torch.compile(lambda b: (packed @ b, b @ packed), backend="eager")(b)
+    assert_close(found, (DENSE[:20] @ b, b @ DENSE[:20]))
+
+
 def test_autocast_rounds_only_the_result(run):
     packed, b = sk.prepare(A), small_integers((20, 4))
     with torch.autocast("cpu"):
@@ -189,7 +205,9 @@ COPIES = {
     "cast": lambda packed: packed.to(torch.float32),
     "twice transposed": lambda packed: packed.T.T,
     "revalued": lambda packed: copy.deepcopy(packed.with_values(np.zeros(7))),
-    "revalued and pickled": lambda packed: pickle.loads(pickle.dumps(packed.with_values(np.ones(7)))),
+    "revalued and pickled": lambda packed: pickle.loads(
+        pickle.dumps(packed.with_values(np.ones(7)))
+    ),
     "revalued and prepared": lambda packed: sk.prepare(packed.with_values(np.zeros(7))),
 }
 
@@ -214,7 +232,9 @@ def test_values_in_another_formats_own_order_are_refused():
     a = A.tocsc()
     with pytest.raises(sk.SparsekitError, match="order in which the matrix stored them"):
         sk.prepare(a).with_values(a.data.copy())
-    assert torch.equal(sk.prepare(a).with_values(np.ones(a.nnz, "f4")).to_dense(), (DENSE != 0) * 1.0)
+    assert torch.equal(
+        sk.prepare(a).with_values(np.ones(a.nnz, "f4")).to_dense(), (DENSE != 0) * 1.0
+    )
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])

@@ -22,7 +22,7 @@ Arrays = tuple[Tensor, ...]
 class Pattern:
     """The offsets and indices of CSR, or those of CSC. Both are contiguous, int32 or int64.
 
-    A pattern that `is_private` was made by sparsekit: its indices are sound int32 that never change.
+    A pattern that `is_private` was made by sparsekit: its indices are sound, int32 and fixed.
     """
 
     offsets: Tensor
