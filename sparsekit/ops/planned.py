@@ -258,8 +258,8 @@ def _run_for_graphs(
     return run(x, bias)
 
 
-def remember(memory: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(memory: dict[Any, Any], key: Any, value: Any, most: int = REMEMBERED) -> None:
     """Add to a cache, emptying it first if it is full."""
-    if len(memory) >= REMEMBERED:
+    if len(memory) >= most:
         memory.clear()
     memory[key] = value

@@ -20,6 +20,7 @@ from ...options import LayerArguments, takes_options
 from ...weights.formats.quantized import unless_erasing
 from ...weights.matrix import FLOATS
 from ...weights.memory import check_memory, is_plain
+from ..graphs import layers as graph_layers
 from ..layers import attention, embedding, stock
 from ..layers.encoders import without_nesting
 from ..layers.experts import ExpertLayers
@@ -138,6 +139,7 @@ def _fill(model: Model, file: Reader, request: Request) -> tuple[Model, Summary]
         complete(staged.commit)
     pages.release_freed_memory()
     attention.install(staged.model)
+    summary.add_graph_layers(graph_layers.install(staged.model, request.covers))
     last_request[staged.model] = request
     return staged.model, summary
 

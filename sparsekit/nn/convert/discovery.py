@@ -16,6 +16,7 @@ from ...files.roles import needed_dense as needed_dense
 from ...options import Options
 from ...weights.matrix import FLOATS, dtype_name
 from ...weights.memory import extent, is_plain
+from ..graphs.kinds import is_graph_layer
 from ..layers import kinds, shards, stock
 from ..layers.embedding import FrozenEmbedding
 from ..layers.experts import ExpertLayers
@@ -132,6 +133,7 @@ def find(
             sites[id(stock.source(module, "weight"))].layers[name] = module
     names = [name for site in sites.values() for name in site.layers]
     names += [name for name, module in modules.items() if names and is_table(module)]
+    names += [name for name, module in modules.items() if is_graph_layer(module)]
     warn_of_idle_globs([] if is_quiet else [*(include or ()), *(exclude or ())], names)
     sharers = _sharers(model)
     for key, site in sites.items():

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from ...host.concurrency import complete
 from ...host.modes import unwatched
 from ..frozen import compiling, folding, loading
+from ..graphs import layers as graph_layers
 from ..layers import attention, embedding, optimizers, shards
 from ..layers.encoders import without_nesting
 from ..layers.mixins import SparseLayer
@@ -28,7 +29,7 @@ def restore(model: Model) -> Model:
     if isinstance(model, SparseLayer):
         model = swap.successor(model)
     trains = not is_training_called_off(model)
-    for part in (compiling, folding, embedding, attention):
+    for part in (compiling, folding, embedding, attention, graph_layers):
         part.remove(model)
     places: dict[SparseWeight, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():

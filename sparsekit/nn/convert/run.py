@@ -11,6 +11,7 @@ from ...options import LayerArguments, Options, WeightArguments, checked, takes_
 from ..example.batches import Batch
 from ..example.observe import observe
 from ..frozen import compiling, dead_channels, folding, loading
+from ..graphs import layers as graph_layers
 from ..layers import attention, embedding, kinds
 from ..layers.encoders import without_nesting
 from ..layers.mixins import copy_of
@@ -38,7 +39,8 @@ def convert(
     layer comes back replaced.
 
     An output layer that is tied to an embedding stays tied, and reads the table in place. With
-    `quantize`, it gets a weight of its own.
+    `quantize`, it gets a weight of its own. PyTorch Geometric's layers pass their messages by sparse
+    products, where those give the same result.
 
     Args:
         include: Globs for the names of the layers to convert, or of modules around them.
@@ -126,6 +128,7 @@ def _convert_all(model: Model, request: Request, example: Batch | None) -> Model
             model = convert_site(model, sites.pop(), request, options, summary)
             pages.release_freed_memory()
     attention.install(model)
+    summary.add_graph_layers(graph_layers.install(model, request.covers))
     last_request[model] = request
     summary.warn()
     return model

@@ -62,6 +62,10 @@ class Summary:
             if decision.refusal is None and site.is_in_shared_memory and not is_sparse:
                 self.in_shared_memory.append(site.name)
 
+    def add_graph_layers(self, refusals: list[str | None]) -> None:
+        self.converted += refusals.count(None)
+        self.left.update(filter(None, refusals))
+
     def warn(self) -> None:
         if self.over_budget:
             warn(

@@ -75,8 +75,8 @@ class Listing:
 
 def private_pattern(offsets: Tensor, indices: Tensor, *others: Any) -> Pattern:
     """A pattern on arrays that nobody else holds, once they are checked."""
+    Pattern(offsets, indices, *others).check()
     pattern = Pattern(offsets.int().contiguous(), indices.int().contiguous(), *others)
-    pattern.check()
     return dataclasses.replace(pattern, is_private=True)
 
 

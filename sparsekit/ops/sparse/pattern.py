@@ -56,9 +56,6 @@ class Pattern:
                 self._derived[name] = make()
         return self._derived[name]
 
-    def has(self, name: str) -> bool:
-        return name in self._derived
-
     def reordered(self) -> tuple["Pattern", Tensor]:
         """A sound CSC pattern as CSR, and where each of that one's entries was."""
         assert self.by_column and self.is_sound

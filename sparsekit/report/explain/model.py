@@ -16,6 +16,7 @@ from ...nn.convert.discovery import Site
 from ...nn.convert.request import Request, last_request, positions_for
 from ...nn.example.batches import Batch
 from ...nn.example.observe import observe
+from ...nn.graphs import layers as graph_layers
 from ...nn.layers import kinds, shards, stock
 from ...nn.layers.mixins import SparseLayer, options_of
 from ...nn.tensor.weight import SparseWeight
@@ -62,13 +63,23 @@ def _facts(model: nn.Module, request: Request, example: Batch | None) -> dict[st
     ]
     call = "model = sparsekit.convert(model"
     summary = layers.summary(described, rows, left_out_of(model), request, call) | {"notes": notes}
+    summary["graph_layers"] = [
+        {"name": name, "class": type(layer).__name__, "status": _status(layer, why), "reason": why}
+        for name, layer, why in graph_layers.found(model, request.covers)
+    ]
     if example is not None:
         if is_rehearsed:
-            times = time_model.time_both(model, found, changes, example)
+            times = time_model.time_both(model, found, changes, example, request.covers)
         else:
             times = _predicted(time_model.time_as_it_is(model, found, example), found, described)
         _add_times(summary, times, "measured" if is_rehearsed else "predicted")
     return summary
+
+
+def _status(graph_layer: nn.Module, refusal: str | None) -> str:
+    if isinstance(graph_layer, graph_layers.GraphLayer):
+        return "converted"
+    return "left" if refusal else "to convert"
 
 
 def _layer(

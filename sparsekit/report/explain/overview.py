@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...errors import InvalidValueError
 from ...files.roles import without_numbers
 from .. import gpu, text
-from . import advice, matrix
+from . import advice, graphs, matrix
 from .layers import total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
@@ -26,6 +26,8 @@ class _Group(NamedTuple):
 
 def describe(facts: Mapping[str, Any]) -> str:
     """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
+    if facts.get("graph_layers"):
+        return text.blocks([*graphs.describe(facts), _describe_layers(facts)])
     if "matmul" not in facts:
         return _describe_layers(facts)
     products, (layer,) = facts["matmul"], facts["layers"]

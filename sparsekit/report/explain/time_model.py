@@ -23,6 +23,7 @@ from ...nn.example.batches import Batch, arguments_of
 from ...nn.example.journal import Journal
 from ...nn.example.sandbox import State, sandbox
 from ...nn.frozen import folding
+from ...nn.graphs import layers as graph_layers
 from ...nn.layers import attention, shards
 from ...nn.layers.encoders import without_nesting
 from ...nn.layers.mixins import SparseLayer
@@ -67,7 +68,11 @@ def has_room(model: nn.Module) -> bool:
 
 
 def time_both(
-    model: nn.Module, found: Sequence[Site], changes: Sequence[Change], example: Batch
+    model: nn.Module,
+    found: Sequence[Site],
+    changes: Sequence[Change],
+    example: Batch,
+    covers: Callable[[str], bool],
 ) -> list[Times]:
     """The times of the stock form, and those of the converted one."""
     with sandbox(model) as journal:
@@ -85,6 +90,7 @@ def time_both(
             for change in changes:
                 change.make()
         attention.install(model)
+        graph_layers.install(model, covers)
         times = _timed(model, found, [*states, State(model)], example, journal)
     by_layers, stock = times[0], times[-2].whole
     sites = {name: own * stock / by_layers.whole for name, own in by_layers.sites.items()}
@@ -97,7 +103,7 @@ def time_as_it_is(model: nn.Module, found: Sequence[Site], example: Batch) -> Ti
 
 
 def _make_stock(model: nn.Module) -> None:
-    for part in (folding, attention):
+    for part in (folding, attention, graph_layers):
         part.remove(model)
     dense = functools.cache(lambda weight: nn.Parameter(weight.backing.read()))
     for module in model.modules():

@@ -1,0 +1,229 @@
+"""The sparse products that stand in for PyG's `propagate`, `spmm` and `gcn_norm`.
+
+Those that return None leave the call to PyG, which then also raises any error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.cuda.csr import MOST_ITEMS
+from ...host import devices, torch_private
+from ...host.modes import is_watched, unwatched
+from ...ops import handles
+from ...ops.planned import remember
+from ...ops.sparse import reductions
+from ...ops.sparse.entries import Entries
+from ...weights.matrix import FLOATS
+from ...weights.memory import is_plain
+from . import compiled, kinds, memory, messages
+from .graph import MOST_FORMS, Form, Snapshot
+from .memory import Memory
+
+REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
+HOOKS = [
+    f"_{step}_forward_{when}hooks"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for when in ("pre_", "")
+]
+
+
+def propagate(
+    layer: Any, names: kinds.Arguments, edge_index: Any, size: Any, given: dict[str, Any]
+) -> Any:
+    """`layer.propagate` for a list of edges."""
+    source = given.get(names.source)
+    x, paired = source if isinstance(source, tuple | list) and len(source) == 2 else (source, None)
+    edges, reduce = _plain_edges(edge_index), kinds.reduction_of(layer)
+    if edges is None or reduce is None or not _is_dense(x) or x.device != edges.device:
+        return None
+    if not -x.ndim <= layer.node_dim < x.ndim or x.numel() == 0:
+        return None
+    node_dim, count = layer.node_dim % x.ndim, edges.shape[1]
+    numbers = x.numel() // x.shape[node_dim] * count
+    if not (torch.compiler.is_compiling() or memory.is_large(x, numbers)):
+        return None
+    if not _is_unobserved(layer, x) or any(
+        name not in given for name in names.message + names.update
+    ):
+        return None
+    is_reversed = layer.flow != "source_to_target"
+    shape = _shape(layer._check_input(edge_index, size), x, paired, layer.node_dim, is_reversed)
+    if shape is None or (not x.is_cpu and reduce in ("amax", "amin")):
+        return None
+    if (weighted := _message(layer, names, given)) is None:
+        return None
+    weights, heads = weighted.weights, 1
+    if weights is not None:
+        heads = messages.heads_of(weights, x, node_dim, count) if _is_dense(weights) else None  # type: ignore[assignment]
+    if heads is None or (count + max(shape)) * heads > MOST_ITEMS:
+        return None
+    x, weights = messages.promoted(x, weights)
+    b, form = messages.as_matrix(x, node_dim, heads), Form(shape, is_reversed, heads)
+    if torch.compiler.is_compiling():
+        y = compiled.PRODUCT(layer._graphs, edges, weights, b, shape[0], is_reversed, heads, reduce)
+    else:
+        own = handles.behind(layer._graphs)
+        graph = own.graph(edge_index, [edges])
+        adjacency = own.is_worth_preparing(graph, numbers) and graph.adjacency(form)
+        if not adjacency:
+            return None
+        a = adjacency.entries(weights, b.dtype, is_fixed=x.ndim == 2)
+        y = reductions.reduced(a, b, reduce, shares_ties=True)
+    return layer.update(messages.like(y, x, node_dim), **{n: given[n] for n in names.update})
+
+
+def _plain_edges(edge_index: Any) -> Tensor | None:
+    if not isinstance(edge_index, Tensor) or edge_index.layout is not torch.strided:
+        return None
+    if type(edge_index) is not Tensor:
+        if torch.compiler.is_compiling() or type(edge_index).__name__ != "EdgeIndex":
+            return None
+        edge_index = edge_index.as_tensor()  # type: ignore[attr-defined]
+    is_usual = edge_index.ndim == 2 and edge_index.shape[0] == 2
+    return edge_index if is_usual and edge_index.dtype in (torch.int64, torch.int32) else None
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Whether it is an ordinary tensor of floats, on a device that has kernels."""
+    if torch.compiler.is_compiling():
+        is_usual = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    else:
+        is_usual = is_plain(tensor)
+    return is_usual and tensor.dtype in FLOATS and (tensor.is_cpu or tensor.is_cuda)
+
+
+def _is_unobserved(layer: Any, x: Tensor) -> bool:
+    """Whether nothing needs to see the messages, or the operations that would make them."""
+    if layer.explain or layer.decomposed_layers != 1 or "aggregate" in vars(layer):
+        return False
+    aggregation = layer.aggr_module
+    if aggregation._forward_hooks or aggregation._forward_pre_hooks:
+        return False
+    for name in HOOKS:
+        if getattr(layer, name):
+            return False
+    return _is_untraced(x)
+
+
+def _is_untraced(x: Tensor) -> bool:
+    if torch_private.is_forward_ad_active():
+        return False
+    if torch.compiler.is_compiling():
+        return x.is_cpu and not (
+            torch_private.are_transforms_active() or torch_private.is_exporting()
+        )
+    return not (is_watched() or devices.is_capturing(x.device))
+
+
+def _shape(
+    sizes: Any, x: Tensor, paired: Any, node_dim: int, is_reversed: bool
+) -> tuple[int, int] | None:
+    """How many targets and sources there are, or None if what was given disagrees."""
+    sources, targets = (sizes[1], sizes[0]) if is_reversed else (sizes[0], sizes[1])
+    if sources is not None and sources != x.shape[node_dim]:
+        return None
+    if isinstance(paired, Tensor):
+        if not -paired.ndim <= node_dim < paired.ndim or (is_reversed and paired is not x):
+            return None  # PyG's two forms of `propagate` differ on which of a reversed pair sends
+        if targets is not None and targets != paired.shape[node_dim]:
+            return None
+        targets = paired.shape[node_dim]
+    targets = x.shape[node_dim] if targets is None else targets
+    return (
+        (targets, x.shape[node_dim])
+        if isinstance(targets, int | torch.SymInt) and targets > 0
+        else None
+    )
+
+
+def _message(layer: Any, names: kinds.Arguments, given: dict[str, Any]) -> Any:
+    arguments = {name: given[name] for name in names.message}
+    try:
+        result = layer.message(**arguments, **{names.source + "_j": messages.Neighbours()})
+    except Exception:
+        return None
+    return result if isinstance(result, messages.Neighbours) else None
+
+
+def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: Any = "sum") -> Any:
+    """PyG's `spmm`. A matrix in CSR or CSC is ours."""
+    if (name := REDUCTIONS.get(str(reduce))) is None or not _is_dense(other):
+        return stock(src, other, reduce)
+    parts = _compressed(src) if _is_untraced(other) else None
+    if parts is None or other.ndim != 2 or torch_private.is_any_autocast_enabled():
+        return stock(src, other, reduce)
+    *indices, values = parts
+    fits = (src.shape[1], src.dtype, src.device) == (len(other), other.dtype, other.device)
+    numbers, is_extreme = len(values) * other.shape[1], name in ("amax", "amin")
+    if fits and memory.is_large(other, numbers) and (other.is_cpu or not is_extreme):
+        graph = own.graph(src, indices)
+        if own.is_worth_preparing(graph, numbers):
+            pattern = graph.pattern(tuple(src.shape), src.layout is torch.sparse_csc)
+            return reductions.reduced(Entries(pattern, values), other, name)
+    return stock(src, other, reduce)
+
+
+def _compressed(matrix: Any) -> list[Tensor] | None:
+    """The offsets, indices and values of an ordinary matrix in CSR or CSC."""
+    if type(matrix) not in (Tensor, torch.nn.Parameter) or matrix.ndim != 2:
+        return None
+    if matrix.layout is torch.sparse_csr:
+        parts = [matrix.crow_indices(), matrix.col_indices(), matrix.values()]
+    elif matrix.layout is torch.sparse_csc and not matrix.requires_grad:
+        parts = [matrix.ccol_indices(), matrix.row_indices(), matrix.values()]
+    else:
+        return None
+    is_usual = parts[1].ndim == 1 and parts[1].shape == parts[2].shape
+    return parts if is_usual and len(parts[1]) + max(matrix.shape) <= MOST_ITEMS else None
+
+
+def gcn_norm(
+    own: Memory,
+    is_trusted: bool,
+    stock: Callable[..., Any],
+    edge_index: Any,
+    edge_weight: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """PyG's `gcn_norm`, worked out once for a graph and its weights.
+
+    A caller that `is_trusted` not to write behind torch's back gets the very result that is kept.
+    """
+    if (parts := _compressed(edge_index)) is not None:
+        indices, weights = parts[:2], parts[2:]
+    else:
+        indices, weights = [edge_index], [] if edge_weight is None else [edge_weight]
+    is_fixed = all(is_plain(each) and not each.requires_grad for each in [*indices, *weights])
+    settings = *args, *kwargs.values()
+    if not (is_fixed and all(map(_is_constant, settings)) and _is_untraced(indices[0])):
+        return stock(edge_index, edge_weight, *args, **kwargs)
+    graph, shape = own.graph(edge_index, indices), edge_index.shape
+    key = edge_index.layout, shape, settings, tuple(kwargs), torch.get_default_dtype()
+    given, made, result = graph.normalised.get(key) or (None, None, None)
+    if given is None or not (made.is_intact and given.equals(weights)):
+        given = Snapshot(weights)
+        with unwatched():
+            result = _unshared(stock(edge_index, edge_weight, *args, **kwargs), edge_index)
+        made = Snapshot(_compressed(result[0]) or result, owned=True)
+        if parts is None:
+            memory.adopt(result[0])
+        remember(graph.normalised, key, (given, made, result), MOST_FORMS)
+    return (
+        result if is_trusted else tuple(each if each is None else each.clone() for each in result)
+    )
+
+
+def _is_constant(setting: Any) -> bool:
+    return setting is None or isinstance(setting, int | str | torch.dtype)
+
+
+def _unshared(result: tuple[Tensor, Any], given: Tensor) -> tuple[Tensor, Any]:
+    """`gcn_norm`'s result, on memory of its own. With no loops to add, it has the given indices."""
+    edges, weights = result
+    if edges.layout is torch.strided and edges is not given:
+        return edges.contiguous(), weights
+    return edges.clone(memory_format=torch.contiguous_format if edges is given else None), weights
