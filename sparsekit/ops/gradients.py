@@ -39,6 +39,15 @@ def masked(weight: Tensor, use: Use) -> Tensor:
     return torch.where(weight != 0, weight, 0) if is_kept else weight
 
 
+def by_columns(planned: PlannedWeight, weight: Any, use: Use) -> Tensor:
+    """The weight as a dense (in, out), whose gradient goes to `weight` if that is given."""
+    values = planned.by_columns()
+    if not (torch.is_grad_enabled() and getattr(weight, "requires_grad", False)):
+        return values
+    linked = masked(_Linked.apply(weight, use.orient(values.T)), use)
+    return use.orient(linked).T
+
+
 def save(
     ctx: Any,
     x: Tensor,

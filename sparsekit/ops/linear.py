@@ -15,7 +15,7 @@ from ..backends.transposing import row_major
 from ..host import torch_private
 from ..options import AS_USUAL, Use
 from ..weights.memory import is_row_major
-from . import dispatch, gradients, transposes
+from . import dispatch, gradients, sparse_x, transposes
 from .dispatch import Op, any_requires_grad
 from .operands import Bias, check, check_bias, check_tensors, check_width
 from .planned import PlannedWeight
@@ -60,7 +60,16 @@ class Linear(Op):
         """A sparse matrix stays sparse."""
         if weight is None and planned.arrived_sparse:
             return with_entries.linear(x, planned.entries(), bias)
-        return self.stock(x, planned.readable() if weight is None else weight, bias, use)
+        if (entries := sparse_x.entries_of(x, planned, bias)) is None:
+            return self.stock(x, planned.readable() if weight is None else weight, bias, use)
+        return sparse_x.linear(
+            entries,
+            lambda: gradients.by_columns(planned, weight, use),
+            bias,
+            lambda dense: dispatch.apply(self, dense, planned, bias, weight, use),
+            planned.shape[0],
+            planned.plan(sparse_x.rounded(x.shape[0])).seconds,
+        )
 
     def record(
         self, x: Tensor, planned: PlannedWeight, bias: Bias, weight: Any, use: Use, run: Run | None

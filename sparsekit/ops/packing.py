@@ -30,7 +30,9 @@ def unanalysed(
     problem = Problem.here(structure, matrix.dtype, matrix.device, working_set)
     estimator = estimator_for(dataclasses.replace(problem, operation=operation_for(filter)))
     selection = planner.select_in_place(estimator, options, is_row_major(tensor))
-    return PlannedWeight(Source(matrix), estimator, selection, options)
+    planned = PlannedWeight(Source(matrix), estimator, selection, options)
+    planned.is_in_place = True
+    return planned
 
 
 def pack(matrix: Matrix, options: Options, may_time: bool = True) -> PlannedWeight:

@@ -14,6 +14,7 @@ from ..backends.dense import Plain
 from ..backends.registry import BACKENDS, DENSE, TORCH_CSR
 from ..backends.source import Source, runtime, warn_of_failure
 from ..backends.torch_csr import Compressed, too_large
+from ..backends.transposing import row_major
 from ..errors import KernelError, UnsupportedError
 from ..host import devices
 from ..host.concurrency import cached_property
@@ -72,6 +73,8 @@ class PlannedWeight:
         self._plans: dict[tuple[int, Operation | None, int], Plan] = {}
         self._forget_runs()
         self._has_kernels = False
+        self.is_in_place = False  # it reads memory that others may write to
+        self._by_columns: torch.Tensor | None = None
         self.was_read = False  # a product of torch's has unpacked it since it last ran
         self._scales: torch.Tensor | None = None  # if it is quantised, whatever its layouts keep
         if not isinstance(source, Source):
@@ -100,6 +103,7 @@ class PlannedWeight:
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
         if TORCH_CSR.layout not in self.stored and (kept := vars(self).get("kept_entries")):
             size += kept.values.nbytes
+        size += 0 if self._by_columns is None else self._by_columns.nbytes
         return size + (self.transpose.nbytes if self.transpose else 0)
 
     def plan(self, rows: int, operation: Operation | None = None) -> Plan:
@@ -175,7 +179,7 @@ class PlannedWeight:
 
     def _refilled(self, values: torch.Tensor) -> "PlannedWeight | None":
         twin = copy.copy(self)
-        twin.stored, twin.transpose_of = {}, None
+        twin.stored, twin.transpose_of, twin._by_columns = {}, None, None
         twin._forget_runs()
         vars(twin).pop("kept_entries", None)
         for layout, stored in self.stored.items():
@@ -189,6 +193,16 @@ class PlannedWeight:
         """The dense weight, without a copy if it is held that way. Only its layer may write."""
         plain = self.stored.get(DENSE.layout)
         return plain.tensor if isinstance(plain, Plain) and not self.filter else self.to_dense()
+
+    def by_columns(self) -> torch.Tensor:
+        """The dense transpose, for a sparse x. It is kept, unless the values could change."""
+        if self._by_columns is not None:
+            return self._by_columns
+        with unwatched():
+            values = row_major(self.readable().T)
+        if not self.is_in_place and 1 not in self.shape:  # which is its own transpose, not a copy
+            self._by_columns = values
+        return values
 
     def current_estimator(self) -> Estimator:
         """The estimator for torch's present thread count, which may have changed since packing."""

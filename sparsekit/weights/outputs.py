@@ -30,6 +30,18 @@ def maker(
         # Binding leaves small blocks among the large ones, whose holes glibc can then neither fill
         # nor return. One long prompt would leave a gigabyte of them.
         _releaser.count(size)
+    return _maker(shape, dtype, is_channels_last)
+
+
+def result(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """One empty tensor, for a kernel that is not bound to a shape."""
+    return _maker(shape, dtype, False)()
+
+
+def _maker(
+    shape: Sequence[int], dtype: torch.dtype, is_channels_last: bool
+) -> Callable[[], Tensor]:
+    size = math.prod(shape) * dtype.itemsize
     if not SMALLEST <= size <= MOST_KEPT // 2 or not shortcuts.works("alias counts"):
         return memory.maker(shape, dtype, is_channels_last)
     strides = memory.strides_for(shape, is_channels_last)

@@ -47,7 +47,7 @@ class LayerPlan:
     selection: Selection
     options: Options
     refusal: str | None  # None if it is to be converted
-    stays_in_place: bool = False  # the layer keeps its own parameter, which is tied
+    stays_in_place: bool = False  # the layer keeps its own parameter
     erasure: str | None = None  # why it is not to be rounded, though that was asked for
 
     def pack(self, site: Site, warned: list[bool]) -> SparseWeight:
@@ -133,7 +133,7 @@ def unfit_backend(problem: Problem, options: Options) -> str | None:
 
 
 def _plan_in_place(site: Site, values: Tensor, options: Options) -> LayerPlan:
-    """Plan a tied layer. Its zeros are the embedding's, so they are not kept from training."""
+    """Plan a layer that is not packed. A tied one's zeros are the embedding's, and so may train."""
     options = dataclasses.replace(options, keep_pattern=False)
     with unwatched(), naming(site.name):
         first_use.probe_for(Problem.here(imagined((1, 1), 0), values.dtype, values.device), options)
@@ -141,7 +141,7 @@ def _plan_in_place(site: Site, values: Tensor, options: Options) -> LayerPlan:
         source = Source(DenseMatrix(values.detach()))
     estimator, selection = planned.estimator, planned.selection
     is_due = selection.backends != (DENSE,) or isinstance(site.layer, SparseLayer)
-    refusal = None if is_due else discovery.needed_dense(site.tied_to)
+    refusal = None if is_due or site.tied_to is None else discovery.needed_dense(site.tied_to)
     return LayerPlan(source, estimator, selection, options, refusal, stays_in_place=True)
 
 

@@ -13,9 +13,11 @@ from torch.nn.utils import parametrize
 from ...backends.registry import DENSE_SIMD
 from ...errors import InvalidTypeError, warn
 from ...files.roles import needed_dense as needed_dense
+from ...host.modes import unwatched
+from ...ops import tall
 from ...options import Options
 from ...weights.matrix import FLOATS, dtype_name
-from ...weights.memory import extent, is_plain
+from ...weights.memory import check_memory, extent, is_plain
 from ..graphs.kinds import is_graph_layer
 from ..layers import kinds, shards, stock
 from ..layers.embedding import FrozenEmbedding
@@ -27,6 +29,7 @@ from ..tensor.weight import SparseWeight
 Globs = str | Iterable[str] | None
 
 CPU_ONLY = "sparsekit has convolution kernels only for the CPU"
+FULL = 0.5  # with a larger share of non-zeros, no sparse layout beats `ops.tall`
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Site:
     tied_to: str | None = None  # the name of an embedding's table that is this weight too
     is_adapter: bool = False  # peft has added it to the model
     experts: ExpertLayers | None = None  # those of a mixture that it is one of
+    is_for_nodes: bool = False  # it is a graph network's, and unpruned
 
     @property
     def name(self) -> str:
@@ -73,8 +77,15 @@ class Site:
         return aliases.is_in_shared_memory(stock.held_weight(self.layer))
 
     def stays_in_place(self, options: Options) -> bool:
-        """Whether it is tied, and our dense kernel may read the very table."""
-        if self.tied_to is None or self.refusal is not None or not allow_in_place(options):
+        """Whether it keeps its own parameter, which our dense kernels read where it lies.
+
+        A tied one must. A graph network's is small beside its rows, and would only be packed again
+        after each step of training.
+        """
+        is_trained_whole = not (options.frozen or options.keep_pattern or options.backend)
+        if self.tied_to is None and not (self.is_for_nodes and is_trained_whole):
+            return False
+        if self.refusal is not None or not allow_in_place(options):
             return False
         is_as_stored = not (stock.is_masked(self.layer) or self.kind.is_transposed)
         return is_as_stored and is_plain(stock.source(self.layer, "weight"))
@@ -151,6 +162,19 @@ def find(
         parent = modules.get(site.name.rpartition(".")[0])
         site.experts = parent if isinstance(parent, ExpertLayers) else None
     return list(sites.values())
+
+
+def note_graph_network(model: nn.Module, sites: Iterable[Site]) -> None:
+    """If the model has graph layers, mark its small linear layers that have few zeros."""
+    if not any(map(is_graph_layer, model.modules())):
+        return
+    for site in sites:
+        weight = stock.source(site.layer, "weight")
+        if site.refusal is None and is_plain(weight) and weight.is_cpu and weight.ndim == 2:
+            with unwatched():
+                check_memory(f"the weight of {site.name}", weight)
+                is_full = weight.count_nonzero() >= FULL * weight.numel()
+            site.is_for_nodes = bool(is_full) and weight.numel() <= tall.LARGEST_WEIGHT
 
 
 def is_chosen(name: str, globs: Iterable[str]) -> bool:

@@ -39,8 +39,8 @@ def convert(
     layer comes back replaced.
 
     An output layer that is tied to an embedding stays tied, and reads the table in place. With
-    `quantize`, it gets a weight of its own. PyTorch Geometric's layers pass their messages by sparse
-    products, where those give the same result.
+    `quantize`, it gets a weight of its own. PyTorch Geometric's layers pass their messages by
+    sparse products, where those give the same result.
 
     Args:
         include: Globs for the names of the layers to convert, or of modules around them.
@@ -116,6 +116,7 @@ def _generating(model: Any) -> frozenset[str]:
 def _convert_all(model: Model, request: Request, example: Batch | None) -> Model:
     torch_private.check_layers()
     sites = discovery.find(model, request.include, request.exclude)
+    discovery.note_graph_network(model, sites)
     if example is not None:
         request = dataclasses.replace(request, usages=observe(model, sites, example))
     summary, size = Summary(), discovery.dense_bytes(model.parameters())

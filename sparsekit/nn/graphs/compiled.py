@@ -1,6 +1,6 @@
 """The operators that stand for a graph layer's aggregation in a compiled graph.
 
-They find the layer's `Memory` by a handle, and recognise the edges when they run, as eager calls do.
+They find the layer's `Memory` by a handle, and recognise the edges when they run.
 """
 
 from typing import Any

@@ -90,7 +90,6 @@ class Graph:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.first_met: dict[int, int] = {}  # by the id of a layer's `Memory`: in which call
         self.normalised: dict[Hashable, Any] = {}  # by `gcn_norm`'s settings
         self._forms: dict[Hashable, Any] = {}
 

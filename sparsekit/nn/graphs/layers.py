@@ -47,6 +47,7 @@ class GraphLayer(nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets a stock layer with the same parameters."""
         _restore(twin := copy.copy(self))
+        twin._modules = dict(twin._modules)  # whose members TorchScript replaces in turn
         return twin
 
 
@@ -76,7 +77,7 @@ def remove(model: nn.Module) -> None:
 
 
 def _convert(layer: Any) -> None:
-    kind = _graph_class(type(layer))
+    kind = _graph_class(layer.__class__)
     with unwatched():
         vars(layer)["_graphs"] = handles.to(Memory())
     _change_class(layer, kind)
@@ -109,9 +110,7 @@ def _graph_class(stock: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return stock.forward(self, *args, **kwargs)
-        memory = handles.behind(self._graphs)
-        memory.calls += 1
-        return _rebound(memory, stock.forward)(self, *args, **kwargs)
+        return _rebound(handles.behind(self._graphs), stock.forward)(self, *args, **kwargs)
 
     def propagate(self: Any, edge_index: Any, *args: Any, **given: Any) -> Any:
         if names is not None and not args:
@@ -131,8 +130,10 @@ def _graph_class(stock: Any) -> type:
         method = on_a_matrix if is_matrix else stock.message_and_aggregate
         return method(self, adjacency, *args, **kwargs)
 
-    members = {"_stock": stock, "__module__": stock.__module__, "forward": forward}
+    members = {"_stock": stock, "__module__": stock.__module__}
     members |= {"propagate": propagate, "_jinja_propagate": propagate}  # PyG binds the second
+    if "gcn_norm" in getattr(getattr(stock.forward, "__code__", None), "co_names", ()):
+        members["forward"] = forward
     if kinds.has_fused_form(stock):
         members["message_and_aggregate"] = message_and_aggregate
     return type(stock.__name__, (GraphLayer, stock), members)
@@ -160,7 +161,10 @@ def _with_our_functions(memory: Memory, method: Any) -> Any:
     if not inspect.isfunction(method):
         return method
     scope, code = method.__globals__, method.__code__
-    leading = {"gcn_norm": (products.gcn_norm, kinds.is_pygs(method)), "spmm": (products.spmm,)}
+    leading: dict[str, Any] = {
+        "gcn_norm": (products.gcn_norm, kinds.is_pygs(method)),
+        "spmm": (products.spmm,),
+    }
     ours = {
         name: functools.partial(function, weakref.proxy(memory), *others, scope[name])
         for name, (function, *others) in leading.items()

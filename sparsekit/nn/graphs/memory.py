@@ -1,4 +1,4 @@
-"""Which graphs are remembered, and when one is worth preparing.
+"""Which graphs are remembered, and which are large enough to prepare.
 
 A graph is kept while the tensor that held it lives, and while it is among a layer's last two. The
 first lets layers share it. The second serves those that make the same edges afresh at each call.
@@ -15,8 +15,7 @@ from .graph import Graph, Snapshot
 
 # Numbers in all the messages of one call. With fewer, PyG's own gather and scatter are as quick.
 FEWEST_ON_A_CPU = 1 << 15
-FEWEST_ON_A_GPU = 1 << 23
-AT_FIRST_SIGHT_ON_A_GPU = 1 << 28  # sorting there waits for the device several times
+FEWEST_ON_A_GPU = 1 << 25
 
 _graphs = WeakIdKeyDictionary()  # by the tensor that was last found to hold each
 
@@ -25,7 +24,6 @@ class Memory:
     """One layer's."""
 
     def __init__(self) -> None:
-        self.calls = 0  # of its `forward`
         self.functions: dict[Any, Any] = {}  # for some of its methods, the copies that it runs
         self._recent: deque[Graph] = deque(maxlen=2)
 
@@ -40,12 +38,6 @@ class Memory:
         if graph not in recent:
             self._recent.append(graph)
         return graph
-
-    def is_worth_preparing(self, graph: Graph, size: int) -> bool:
-        """On a GPU, a graph of usual size must first come again, in a later call."""
-        if graph.snapshot.tensors[0].is_cpu or size >= AT_FIRST_SIGHT_ON_A_GPU:
-            return True
-        return graph.first_met.setdefault(id(self), self.calls) != self.calls
 
 
 def is_large(x: Tensor, size: int) -> bool:

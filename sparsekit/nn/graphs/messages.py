@@ -1,7 +1,7 @@
 """Learn what a layer's `message` computes, by running it on a stand-in for the neighbours' rows.
 
-If it only multiplies them by tensors, the sum of the messages is a sparse product. So the layer's own
-code decides, at each call, and nothing is assumed of its class.
+If it only multiplies them by tensors, the sum of the messages is a sparse product. So the layer's
+own code decides, at each call, and nothing is assumed of its class.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ _PRODUCTS = "mul", "__mul__", "__rmul__"
 
 
 class Neighbours:
-    """Stands for `x_j` times `weights`. Any other use of it raises a TypeError or AttributeError."""
+    """Stands for `x_j` times `weights`. Any other use of it raises an error."""
 
     def __init__(self, weights: Tensor | None = None) -> None:
         self.weights = weights

@@ -34,7 +34,8 @@ def propagate(
     layer: Any, names: kinds.Arguments, edge_index: Any, size: Any, given: dict[str, Any]
 ) -> Any:
     """`layer.propagate` for a list of edges."""
-    source = given.get(names.source)
+    source: Any = given.get(names.source)
+    x: Any
     x, paired = source if isinstance(source, tuple | list) and len(source) == 2 else (source, None)
     edges, reduce = _plain_edges(edge_index), kinds.reduction_of(layer)
     if edges is None or reduce is None or not _is_dense(x) or x.device != edges.device:
@@ -65,10 +66,8 @@ def propagate(
     if torch.compiler.is_compiling():
         y = compiled.PRODUCT(layer._graphs, edges, weights, b, shape[0], is_reversed, heads, reduce)
     else:
-        own = handles.behind(layer._graphs)
-        graph = own.graph(edge_index, [edges])
-        adjacency = own.is_worth_preparing(graph, numbers) and graph.adjacency(form)
-        if not adjacency:
+        adjacency = handles.behind(layer._graphs).graph(edge_index, [edges]).adjacency(form)
+        if adjacency is None:
             return None
         a = adjacency.entries(weights, b.dtype, is_fixed=x.ndim == 2)
         y = reductions.reduced(a, b, reduce, shares_ties=True)
@@ -118,9 +117,7 @@ def _is_untraced(x: Tensor) -> bool:
     return not (is_watched() or devices.is_capturing(x.device))
 
 
-def _shape(
-    sizes: Any, x: Tensor, paired: Any, node_dim: int, is_reversed: bool
-) -> tuple[int, int] | None:
+def _shape(sizes: Any, x: Tensor, paired: Any, node_dim: int, is_reversed: bool) -> Any:
     """How many targets and sources there are, or None if what was given disagrees."""
     sources, targets = (sizes[1], sizes[0]) if is_reversed else (sizes[0], sizes[1])
     if sources is not None and sources != x.shape[node_dim]:
@@ -159,10 +156,8 @@ def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: A
     fits = (src.shape[1], src.dtype, src.device) == (len(other), other.dtype, other.device)
     numbers, is_extreme = len(values) * other.shape[1], name in ("amax", "amin")
     if fits and memory.is_large(other, numbers) and (other.is_cpu or not is_extreme):
-        graph = own.graph(src, indices)
-        if own.is_worth_preparing(graph, numbers):
-            pattern = graph.pattern(tuple(src.shape), src.layout is torch.sparse_csc)
-            return reductions.reduced(Entries(pattern, values), other, name)
+        pattern = own.graph(src, indices).pattern(tuple(src.shape), src.layout is torch.sparse_csc)
+        return reductions.reduced(Entries(pattern, values), other, name)
     return stock(src, other, reduce)
 
 
@@ -203,7 +198,7 @@ def gcn_norm(
         return stock(edge_index, edge_weight, *args, **kwargs)
     graph, shape = own.graph(edge_index, indices), edge_index.shape
     key = edge_index.layout, shape, settings, tuple(kwargs), torch.get_default_dtype()
-    given, made, result = graph.normalised.get(key) or (None, None, None)
+    given, made, result = graph.normalised.get(key, [None] * 3)
     if given is None or not (made.is_intact and given.equals(weights)):
         given = Snapshot(weights)
         with unwatched():

@@ -18,6 +18,7 @@ from ...ops.planned import PlannedWeight
 from ...options import AS_USUAL, Options, Use
 from ...planning.planner import Plan
 from ...weights.filters import Filter
+from ...weights.memory import is_plain
 from ..compile import operators
 from ..frozen.flat import Flat
 from ..frozen.read_only import LockedParameters
@@ -69,6 +70,14 @@ class SparseLayer(nn.Module):
         # Release 0.1.0 kept `keep_pattern` in `_use` alone.
         self._set_options(dataclasses.replace(self._options, keep_pattern=self._use.keep_pattern))
         self._follow_weight()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """If its weight is not packed, TorchScript gets a stock layer with the same parameters."""
+        if not is_plain(self._parameters.get("weight")):
+            return self
+        twin = object.__new__(self._stock)
+        vars(twin).update(vars(self))
+        return twin
 
     def _follow_weight(self) -> None:
         """Lock a frozen weight in its place and note its flat form, or undo both if it is gone."""
@@ -190,7 +199,8 @@ class LinearLayer(SparseLayer):
                 raise
             return self.forward(input)
         if type(weight) is not SparseWeight:
-            return self._on_another_weight(input, self.weight, bias, use)
+            weight = self.weight if weight is None else weight
+            return self._on_another_weight(input, weight, bias, use)
         if is_compiling():
             return operators.product(LINEAR, input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise
@@ -271,7 +281,10 @@ def running(layer: SparseLayer) -> tuple[PlannedWeight, str | None]:
     """What a call would run on now, and why that is not the planned layouts, if it is not."""
     weight, use = current_weight(layer), layer._use
     if not isinstance(weight, SparseWeight) or (weight.use != use and not use.stride):
-        refusal = "the weight is a plain tensor, which sparsekit.convert packs unless it is tied"
+        refusal = (
+            "the weight is a plain tensor, which sparsekit.convert packs unless it is tied, or "
+            "an unpruned one in a graph network"
+        )
         if shards.is_under_fsdp(layer, weight):
             refusal = shards.FSDP
         filter = Filter.of(weight, use.stride) if use.stride else None

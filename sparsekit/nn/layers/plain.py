@@ -1,7 +1,8 @@
-"""The product of a sparse layer whose weight is an ordinary tensor, as a tied one is.
+"""The product of a sparse layer whose weight is an ordinary tensor, as a tied one is, or one of a
+graph network's.
 
 The weight is read where it lies, at each call, so nothing can go stale. All that is kept is the
-plan for each shape. Whatever our dense kernel does not take, or would not speed up, goes to torch.
+plan for each shape. Whatever our dense kernels do not take, or would not speed up, goes to torch.
 """
 
 import math
@@ -17,6 +18,7 @@ from ...backends.source import warn_of_failure
 from ...errors import KernelError
 from ...host import torch_private
 from ...host.modes import is_watched, unwatched
+from ...ops import gradients, sparse_x, tall
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
 from ...ops.planned import remember
@@ -32,9 +34,18 @@ _products = weakref.WeakKeyDictionary()  # by layer, and then by shapes; None fo
 
 def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     """`F.linear`, for a layer whose weight is not packed."""
-    if torch.compiler.is_compiling() or use.transposed or not _are_unwatched(x, weight, bias):
+    if torch.compiler.is_compiling() or use.transposed or not is_plain(weight):
         return LINEAR.stock(x, weight, bias, use)
-    product = _product(layer, x, weight) if _are_usual(x, weight, bias) else None
+    if not is_plain(x):
+        return _on_another_x(layer, x, weight, bias, use)
+    is_tall = not use.keep_pattern and tall.is_tall(x, weight)
+    if not is_tall and (tall.is_slight(x, weight) or _is_recorded(x, weight, bias)):
+        return LINEAR.stock(x, weight, bias, use)
+    if not (_are_unwatched(bias) and _are_usual(x, weight, bias)):
+        return LINEAR.stock(x, weight, bias, use)
+    if is_tall and (y := tall.linear(x, weight, bias)) is not None:
+        return y
+    product = None if _is_recorded(x, weight, bias) else _product(layer, x, weight)
     if product is None:
         return LINEAR.stock(x, weight, bias, use)
     for name, operand in [("x", x), ("the weight", weight), ("the bias", bias)]:
@@ -52,12 +63,29 @@ def forget(layer: Any) -> None:
     _products.pop(layer, None)
 
 
-def _are_unwatched(x: Any, weight: Any, bias: Any) -> bool:
-    """Whether they are plain tensors, whose product no part of torch needs to see."""
-    operands = (x, weight) if bias is None else (x, weight, bias)
-    if not all(map(is_plain, operands)):
+def _on_another_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
+    entries = sparse_x.entries_of(x, weight, bias) if weight.ndim == 2 else None
+    # With few entries, torch's product reads less than transposing the whole weight would.
+    if entries is None or (isinstance(x, Tensor) and len(entries.values) * 8 < weight.shape[1]):
+        return LINEAR.stock(x, weight, bias, use)
+    return sparse_x.linear(
+        entries,
+        lambda: gradients.masked(weight, use).T,
+        bias,
+        lambda dense: linear(layer, dense, weight, bias, use),
+        len(weight),
+    )
+
+
+def _is_recorded(x: Tensor, weight: Tensor, bias: Any) -> bool:
+    if not torch.is_grad_enabled():
         return False
-    if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+    return weight.requires_grad or x.requires_grad or getattr(bias, "requires_grad", False)
+
+
+def _are_unwatched(bias: Any) -> bool:
+    """Whether no part of torch needs to see a product of plain tensors with this bias."""
+    if not (bias is None or is_plain(bias)):
         return False
     is_cast = torch_private.is_any_autocast_enabled()
     return not (is_cast or is_watched() or torch_private.is_forward_ad_active())

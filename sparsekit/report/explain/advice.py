@@ -87,10 +87,18 @@ def table(facts: Facts) -> str:
     return text.table(columns, left=())
 
 
+def _statuses(facts: Facts) -> set[str]:
+    return {layer["status"] for layer in [*facts["layers"], *facts.get("graph_layers", ())]}
+
+
+def is_due(facts: Facts) -> bool:
+    """Whether converting would change any layer."""
+    return "to convert" in _statuses(facts)
+
+
 def steps(facts: Facts) -> list[str]:
     """The code for each column of the table. It is not wrapped, so that it can be copied."""
-    is_due = any(layer["status"] == "to convert" for layer in facts["layers"])
-    found = {"To convert": facts["code"]} if is_due else {}
+    found = {"To convert": facts["code"]} if is_due(facts) else {}
     if advice := _freezing(facts):
         _, rows, quantize = advice
         given = f"rows={rows}" if rows else "example=batch"
@@ -147,9 +155,9 @@ def timed_headline(facts: Facts) -> str:
     whole = facts["whole_model"]
     before, after = (_milliseconds(whole[name]) for name in ("stock_seconds", "seconds"))
     verdict = "This model is converted"
-    if not any(layer["status"] != "left" for layer in facts["layers"]):
+    if _statuses(facts) <= {"left"}:
         verdict = "Leave this model as it is"
-    elif any(layer["status"] == "to convert" for layer in facts["layers"]):
+    elif is_due(facts):
         verdict = "Convert this model" if whole["speedup"] >= NOTICEABLE else "Expect little gain"
     return (
         f"{verdict}: the whole of it runs at {text.ratio(whole['speedup'])} the speed of stock "

@@ -43,6 +43,7 @@ def _facts(model: nn.Module, request: Request, example: Batch | None) -> dict[st
     linears = [layer for layer in converted if kinds.is_linear(layer)]
     own = options_of(linears[0]) if linears else Options()
     found = discovery.find(model, request.include, request.exclude)
+    discovery.note_graph_network(model, found)
     if example is not None:
         request = dataclasses.replace(request, usages=observe(model, found, example))
     has_own_rows = example is not None or (request.usages is not None and "rows" not in given)

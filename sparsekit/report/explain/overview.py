@@ -9,7 +9,7 @@ from ...errors import InvalidValueError
 from ...files.roles import without_numbers
 from .. import gpu, text
 from . import advice, graphs, matrix
-from .layers import total_of
+from .layers import UNPRUNED, total_of
 
 MOST_DRAWN = 40  # groups of layers: those that take the most time
 
@@ -26,8 +26,6 @@ class _Group(NamedTuple):
 
 def describe(facts: Mapping[str, Any]) -> str:
     """The facts in words. Those of a report that 0.1.0 pickled have nothing on int8."""
-    if facts.get("graph_layers"):
-        return text.blocks([*graphs.describe(facts), _describe_layers(facts)])
     if "matmul" not in facts:
         return _describe_layers(facts)
     products, (layer,) = facts["matmul"], facts["layers"]
@@ -46,9 +44,16 @@ def describe(facts: Mapping[str, Any]) -> str:
 
 
 def _describe_layers(facts: Mapping[str, Any]) -> str:
+    graph_layers = facts.get("graph_layers", ())
+    if (verdict := graphs.headline(graph_layers)) and not (
+        facts["layers"] and facts["sparsity"] > UNPRUNED
+    ):
+        verdict = advice.timed_headline(facts) if advice.is_timed(facts) else verdict
+        code = [f"To convert: {text.printable(facts['code'])}"] if advice.is_due(facts) else []
+        return text.blocks([text.paragraph(verdict), *code, *graphs.listing(graph_layers)])
     if not facts["layers"]:
         lines = ["There are no linear layers or convolutions here.", *facts["notes"]]
-        return text.lines([*lines, _left_out(facts)])
+        return text.blocks([text.lines([*lines, _left_out(facts)]), *graphs.listing(graph_layers)])
     groups, steps = _folded(facts["layers"]), "\n".join(advice.steps(facts))
     planned = [group for group in groups if any(layer["plans"] for layer in group.layers)]
     bases = (plan["basis"] for layer in facts["layers"] for plan in layer["plans"])
@@ -59,7 +64,7 @@ def _describe_layers(facts: Mapping[str, Any]) -> str:
         parts += [gpu.table(facts["totals"]), steps]
         parts.append(text.lines([*facts["notes"], *about]))
     else:
-        parts = [text.paragraph(advice.headline(facts))]
+        parts = [text.paragraph(each) for each in (verdict, advice.headline(facts)) if each]
         parts += [gpu.table(facts["totals"]) or advice.table(facts)] if facts["totals"] else []
         parts += [steps, text.lines([*facts["notes"], *advice.remarks(facts), *about])]
         parts += [_predicted_table(planned, facts["totals"])] if facts["totals"] else []
@@ -69,7 +74,7 @@ def _describe_layers(facts: Mapping[str, Any]) -> str:
             heading = "Slower for now" if first["status"] == "converted" else "Left as they are"
             reasons[heading].append(text.paragraph(f"{label}: {first['reason']}", "  "))
     parts += ["\n".join([f"{heading}:", *lines]) for heading, lines in reasons.items()]
-    return text.blocks(parts)
+    return text.blocks([*parts, *graphs.listing(graph_layers)])
 
 
 def _holding(facts: Mapping[str, Any]) -> str:

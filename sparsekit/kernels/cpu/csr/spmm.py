@@ -35,9 +35,9 @@ def widest_strip(target: Target) -> int:
     return min(target.registers - 3, 16)
 
 
-def _strips(simd: Simd, columns: Value) -> Iterator[Strip]:
+def strips(simd: Simd, columns: Value, widest: int) -> Iterator[Strip]:
     """Emit the body for each shape of strip, and run it on the strips that cover `columns`."""
-    lanes, widest = simd.lanes, widest_strip(simd.target)
+    lanes = simd.lanes
     for narrow in (1 << power for power in range(lanes.bit_length() - 1)):
         with when(columns.equals(narrow)):
             yield Strip(0, [0], narrow)
@@ -46,10 +46,10 @@ def _strips(simd: Simd, columns: Value) -> Iterator[Strip]:
                 yield Strip(0, [0, columns - narrow], narrow)
     with when(columns > lanes - 1):
         vectors = (columns + (lanes - 1)) // lanes
-        strips = (vectors + (widest - 1)) // widest
-        for strip in span(0, strips):
-            first = vectors * strip // strips
-            for count in cases(vectors * (strip + 1) // strips - first, widest):
+        total = (vectors + (widest - 1)) // widest
+        for strip in span(0, total):
+            first = vectors * strip // total
+            for count in cases(vectors * (strip + 1) // total - first, widest):
                 last = least(columns - (first + 1) * lanes, (count - 1) * lanes)
                 yield Strip(first * lanes, [*range(0, (count - 1) * lanes, lanes), last], lanes)
 
@@ -82,7 +82,7 @@ def many_columns(target: Target, precision: Precision, index: np.dtype) -> Calla
                 total += value * simd.load(line + place, strip.lanes)
 
     def multiply(a: Lines, call: Call, piece: Piece) -> None:
-        for strip in _strips(simd, call.columns):
+        for strip in strips(simd, call.columns, widest_strip(target)):
             start = Variable(piece.first_entry)
             for row in span(piece.first_row, piece.end_row):
                 end, sums = end_of_row(a, piece, row), zeros(strip)
@@ -111,7 +111,7 @@ def by_columns(target: Target, precision: Precision, index: np.dtype) -> Callabl
     simd = Simd(target, precision)
 
     def multiply(a: Lines, call: Call, piece: Piece) -> None:
-        for strip in _strips(simd, call.columns):
+        for strip in strips(simd, call.columns, widest_strip(target)):
             left, places, lanes = strip
             y, start = piece.y + left, Variable(piece.first_entry)
             for column in span(piece.first_row, piece.end_row):
