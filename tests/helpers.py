@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -121,6 +122,14 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def geometric_layers():
+    """`torch_geometric.nn`, or a skip."""
+    if not hasattr(torch.jit, "script") and importlib.metadata.version("torch_geometric") < "2.9":
+        reason = "this PyTorch Geometric cannot be imported without torch.jit.script"
+        pytest.skip(reason, allow_module_level=True)
+    return pytest.importorskip("torch_geometric.nn")
 
 
 def mlp(sparsity=0.95, width=256):

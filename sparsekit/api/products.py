@@ -39,6 +39,8 @@ def matmul(a: Any, b: Any) -> Any:
 
 @uncompiled
 def _by_any_route(a: Any, b: Any) -> Any:
+    if (y := raw.gpu_product(a, b)) is not None:
+        return y
     if isinstance(b, Own) or raw.is_sparse(b):
         return _by_a_matrix(a, b)
     if isinstance(b, Tensor):

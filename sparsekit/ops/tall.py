@@ -44,7 +44,7 @@ def is_slight(x: Tensor, weight: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Bias) -> Tensor | None:
-    """The product of plain tensors that fit together, or None if torch's is expected to be faster."""
+    """The product of plain tensors that fit together, or None if torch's should be faster."""
     if not _pays(x.dtype, torch.get_num_threads()):
         return None
     rows, operands = x.reshape(-1, x.shape[-1]), (x, weight, *([] if bias is None else [bias]))

@@ -15,6 +15,7 @@ NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 OTHER_LIBRARIES = {"_getframe", "_TYPES"}  # of sys, and of safetensors
 OTHER_LIBRARIES |= {"_ensure_finalized"}  # of numba
 OTHER_LIBRARIES |= {"_vcomp_fork", "_vcomp_set_num_threads"}  # of OpenMP on Windows
+OTHER_LIBRARIES |= {"_check_input"}  # of PyTorch Geometric
 OTHER_LIBRARIES |= {  # of transformers
     "_apply_gate",
     "_apply_post_expert_norm",

@@ -199,8 +199,8 @@ class LinearLayer(SparseLayer):
                 raise
             return self.forward(input)
         if type(weight) is not SparseWeight:
-            weight = self.weight if weight is None else weight
-            return self._on_another_weight(input, weight, bias, use)
+            held: Any = self.weight if weight is None else weight
+            return self._on_another_weight(input, held, bias, use)
         if is_compiling():
             return operators.product(LINEAR, input, weight, bias, use)
         if weight.use != use:  # it was assigned from a layer that uses it otherwise

@@ -1,5 +1,6 @@
-"""The product of a sparse layer whose weight is an ordinary tensor, as a tied one is, or one of a
-graph network's.
+"""The product of a sparse layer whose weight is an ordinary tensor.
+
+A tied layer has such a weight, and so has an unpruned one in a graph network.
 
 The weight is read where it lies, at each call, so nothing can go stale. All that is kept is the
 plan for each shape. Whatever our dense kernels do not take, or would not speed up, goes to torch.

@@ -13,12 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...backends.cpu.csr import bound, product_recipe
 from ...backends.source import warn_of_failure
+from ...backends.torch_csr import times
 from ...errors import KernelError
 from ...host import torch_private
-from ...host.modes import is_watched, unwatched
+from ...host.modes import is_watched, needs_torchs_rules, unwatched
 from ...kernels.cpu.csr.frame import Lines
 from ...kernels.cpu.csr.spmm import by_columns
 from ...weights.matrix import SparseMatrix, as_tensor, format_of
+from ...weights.memory import check_memory, is_plain, is_row_major
 from ...weights.sparse_input import canonical, check_indices
 from .entries import Entries
 from .pattern import Pattern
@@ -156,6 +158,27 @@ def _checked_once(pattern: Pattern, matrix: Tensor) -> Pattern:
                 return pattern
         _sound[matrix] = state
     return dataclasses.replace(pattern, is_checked=True)
+
+
+def gpu_product(a: Any, b: Any) -> Tensor | None:
+    """`a @ b` straight by cuSPARSE, without the microseconds that a small product would notice.
+
+    None unless `a` is a CSR tensor that was found sound, and no gradient or cast is wanted.
+    """
+    if type(a) is not Tensor or (state := _sound.get(a)) is None or not is_plain(b):
+        return None
+    if a.layout is not torch.sparse_csr or a.is_inference():
+        return None
+    if state[:2] != (torch_private.version_of(a), a.shape) or not 0 < b.ndim < 3:
+        return None
+    if (b.dtype, b.device, b.shape[0]) != (a.dtype, a.device, state[1][1]) or b.itemsize < 4:
+        return None
+    if a.requires_grad or b.requires_grad or not (is_row_major(b) and b.numel()):
+        return None
+    if is_watched() or needs_torchs_rules(b) or torch_private.is_any_autocast_enabled():
+        return None
+    check_memory("b", b)
+    return torch.mv(a, b) if b.ndim == 1 else times(a, b).contiguous()
 
 
 def _from_triples(matrix: Tensor) -> Entries:

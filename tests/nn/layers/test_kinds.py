@@ -1,7 +1,6 @@
 """Other libraries' linear layers, and layers whose weight is only ever read."""
 
 import copy
-import importlib.metadata
 import pickle
 
 import pytest
@@ -13,7 +12,7 @@ import sparsekit as sk
 from sparsekit.nn.tensor import operators
 from sparsekit.ops.planned import PlannedWeight
 
-from ...helpers import assert_sparse, mlp, pruned_linear
+from ...helpers import assert_sparse, geometric_layers, mlp, pruned_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -28,9 +27,7 @@ def conv1d():
 
 
 def geometric():
-    if not hasattr(torch.jit, "script") and importlib.metadata.version("torch_geometric") < "2.9":
-        pytest.skip("this PyTorch Geometric cannot be imported without torch.jit.script")
-    return pytest.importorskip("torch_geometric.nn").Linear(24, 20), "x"
+    return geometric_layers().Linear(24, 20), "x"
 
 
 @pytest.mark.parametrize("make", [falcon, conv1d, geometric])

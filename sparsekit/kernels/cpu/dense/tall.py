@@ -35,9 +35,10 @@ class Tall(NamedTuple):
 
 
 def tall(target: Target, precision: Precision, is_deep: bool) -> Callable[[Any], None]:
-    """A unit is a block of rows. If it `is_deep`, it is a share of the depth, with its own plane."""
+    """A unit is a block of rows, or if it `is_deep`, a share of the depth with its own plane."""
     simd = Simd(target, precision)
     widest, line = 4 if target.registers > 16 else 3, CACHE_LINE // precision.summed.itemsize
+    strip_lines = max(widest * simd.lanes // line, 1)
 
     def multiply_tile(
         call: Tall,
@@ -58,10 +59,7 @@ def tall(target: Target, precision: Precision, is_deep: bool) -> Callable[[Any],
             vectors = [simd.load(b + place, strip.lanes) for place in strip.places]
             if is_deep:  # each tile fetches a different part of the next block
                 (lefts[0] + (k + BLOCK) * call.height).prefetch(level=2)
-                part = (
-                    rows[0] // len(rows) * line
-                    & (widest * simd.lanes + line - 1) // line * line - 1
-                )
+                part = (rows[0] // len(rows) & (strip_lines - 1)) * line
                 (b + (BLOCK * call.width + part)).prefetch(level=2)
             else:
                 (lefts[0] + (2 * len(rows) * call.depth + k * len(rows))).prefetch()
