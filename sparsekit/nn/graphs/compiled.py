@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.cuda.csr import MOST_ITEMS
 from ...errors import InvalidValueError
 from ...ops import handles
 from ...ops.sparse import reductions
@@ -35,7 +36,8 @@ def _matrix(
     if (adjacency := handles.behind(handle).graph(edges, [edges]).adjacency(form)) is None:
         raise InvalidValueError(
             f"edge_index has indices from {int(edges.min())} to {int(edges.max())}, and there are "
-            f"{form.shape[1]} source nodes and {targets} target nodes; every edge must join two"
+            f"{form.shape[1]} source nodes and {targets} target nodes; every edge must join two, "
+            f"and a compiled layer takes at most {MOST_ITEMS // heads:,} nodes and edges together"
         )
     return adjacency.entries(weights, b.dtype, is_fixed=heads == 1), adjacency.order
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...backends.cuda.csr import MOST_ITEMS
 from ...errors import InvalidValueError
 from ...host import torch_private
 from ...host.modes import unwatched
@@ -94,7 +95,7 @@ class Graph:
         self._forms: dict[Hashable, Any] = {}
 
     def adjacency(self, form: Form) -> Adjacency | None:
-        """Its edges as a matrix, or None if one of them names a node that is not there."""
+        """Its edges as a matrix, or None if one names a missing node or 32 bits are too few."""
         return self._prepared(form, lambda: _adjacency(self.snapshot.tensors[0], form))
 
     def pattern(self, shape: tuple[int, int], by_column: bool) -> Pattern:
@@ -122,6 +123,8 @@ class Graph:
 
 def _adjacency(edges: Tensor, form: Form) -> Adjacency | None:
     (height, width), heads = form.shape, form.heads
+    if (edges.shape[1] + max(height, width)) * heads > MOST_ITEMS:
+        return None
     if heads > 1:
         edges = edges.clamp(-1, max(height, width)).long()  # so that no bad index wraps round
         edges = (edges[:, :, None] * heads + torch.arange(heads, device=edges.device)).flatten(1)

@@ -110,7 +110,7 @@ def _graph_class(stock: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return stock.forward(self, *args, **kwargs)
-        return _rebound(handles.behind(self._graphs), stock.forward)(self, *args, **kwargs)
+        return _call_rebound(stock.forward, self, args, kwargs)
 
     def propagate(self: Any, edge_index: Any, *args: Any, **given: Any) -> Any:
         if names is not None and not args:
@@ -119,16 +119,11 @@ def _graph_class(stock: Any) -> type:
                 return y
         return stock.propagate(self, edge_index, *args, **given)
 
-    @uncompiled
-    def on_a_matrix(self: Any, *args: Any, **kwargs: Any) -> Any:
-        method = _rebound(handles.behind(self._graphs), stock.message_and_aggregate)
-        return method(self, *args, **kwargs)
-
     @functools.wraps(stock.message_and_aggregate)
     def message_and_aggregate(self: Any, adjacency: Any, *args: Any, **kwargs: Any) -> Any:
-        is_matrix = isinstance(adjacency, Tensor) and adjacency.layout is not torch.strided
-        method = on_a_matrix if is_matrix else stock.message_and_aggregate
-        return method(self, adjacency, *args, **kwargs)
+        if isinstance(adjacency, Tensor) and adjacency.layout is not torch.strided:
+            return _call_rebound(stock.message_and_aggregate, self, (adjacency, *args), kwargs)
+        return stock.message_and_aggregate(self, adjacency, *args, **kwargs)
 
     members = {"_stock": stock, "__module__": stock.__module__}
     members |= {"propagate": propagate, "_jinja_propagate": propagate}  # PyG binds the second
@@ -150,11 +145,13 @@ class _Globals(dict[str, Any]):
         return self._behind[name]
 
 
-def _rebound(memory: Memory, method: Any) -> Any:
-    """A copy of a method in which `gcn_norm` and `spmm` are ours, for one layer."""
+@uncompiled
+def _call_rebound(method: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the layer's copy of a method, in which `gcn_norm` and `spmm` are ours."""
+    memory = handles.behind(layer._graphs)
     if method not in memory.functions:
         memory.functions[method] = _with_our_functions(memory, method)
-    return memory.functions[method]
+    return memory.functions[method](layer, *args, **kwargs)
 
 
 def _with_our_functions(memory: Memory, method: Any) -> Any:

@@ -48,7 +48,7 @@ def heads_of(weights: Tensor, x: Tensor, node_dim: int, edges: int) -> int | Non
     shape = [1] * (x.ndim - weights.ndim) + list(weights.shape)
     if shape[node_dim] != edges:
         return None
-    if weights.numel() == edges:
+    if all(size == 1 for size in shape[:node_dim] + shape[node_dim + 1 :]):
         return 1
     has_heads = x.ndim == 3 and node_dim == 0 and shape[1:] == [x.shape[1], 1]
     return x.shape[1] if has_heads else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...backends.cuda.csr import MOST_ITEMS
 from ...host import devices, torch_private
-from ...host.modes import is_watched, unwatched
+from ...host.modes import is_watched, uncompiled, unwatched
 from ...ops import handles
 from ...ops.planned import remember
 from ...ops.sparse import reductions
@@ -59,19 +59,26 @@ def propagate(
     weights, heads = weighted.weights, 1
     if weights is not None:
         heads = messages.heads_of(weights, x, node_dim, count) if _is_dense(weights) else None  # type: ignore[assignment]
-    if heads is None or (count + max(shape)) * heads > MOST_ITEMS:
+    if heads is None:
         return None
     x, weights = messages.promoted(x, weights)
     b, form = messages.as_matrix(x, node_dim, heads), Form(shape, is_reversed, heads)
     if torch.compiler.is_compiling():
         y = compiled.PRODUCT(layer._graphs, edges, weights, b, shape[0], is_reversed, heads, reduce)
-    else:
-        adjacency = handles.behind(layer._graphs).graph(edge_index, [edges]).adjacency(form)
-        if adjacency is None:
-            return None
-        a = adjacency.entries(weights, b.dtype, is_fixed=x.ndim == 2)
-        y = reductions.reduced(a, b, reduce, shares_ties=True)
+    elif (y := _product(layer, edge_index, edges, form, weights, b, reduce)) is None:
+        return None
     return layer.update(messages.like(y, x, node_dim), **{n: given[n] for n in names.update})
+
+
+@uncompiled
+def _product(
+    layer: Any, holder: Tensor, edges: Tensor, form: Form, weights: Any, b: Tensor, reduce: str
+) -> Tensor | None:
+    adjacency = handles.behind(layer._graphs).graph(holder, [edges]).adjacency(form)
+    if adjacency is None:
+        return None
+    a = adjacency.entries(weights, b.dtype, is_fixed=form.heads == 1)
+    return reductions.reduced(a, b, reduce, shares_ties=True)
 
 
 def _plain_edges(edge_index: Any) -> Tensor | None:

@@ -18,7 +18,7 @@ from ...backends.registry import DENSE_SIMD
 from ...backends.source import warn_of_failure
 from ...errors import KernelError
 from ...host import torch_private
-from ...host.modes import is_watched, unwatched
+from ...host.modes import is_watched, uncompiled, unwatched
 from ...ops import gradients, sparse_x, tall
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
@@ -39,8 +39,15 @@ def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use)
         return LINEAR.stock(x, weight, bias, use)
     if not is_plain(x):
         return _on_another_x(layer, x, weight, bias, use)
+    if tall.is_slight(x, weight):
+        return LINEAR.stock(x, weight, bias, use)
+    return _by_a_kernel(layer, x, weight, bias, use)
+
+
+@uncompiled
+def _by_a_kernel(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     is_tall = not use.keep_pattern and tall.is_tall(x, weight)
-    if not is_tall and (tall.is_slight(x, weight) or _is_recorded(x, weight, bias)):
+    if not is_tall and _is_recorded(x, weight, bias):
         return LINEAR.stock(x, weight, bias, use)
     if not (_are_unwatched(bias) and _are_usual(x, weight, bias)):
         return LINEAR.stock(x, weight, bias, use)
@@ -64,6 +71,7 @@ def forget(layer: Any) -> None:
     _products.pop(layer, None)
 
 
+@uncompiled
 def _on_another_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     entries = sparse_x.entries_of(x, weight, bias) if weight.ndim == 2 else None
     # With few entries, torch's product reads less than transposing the whole weight would.

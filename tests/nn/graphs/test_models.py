@@ -148,5 +148,5 @@ def test_the_report_lists_them():
     listed = json.loads(json.dumps(report.to_dict()))["graph_layers"]
     assert [(each["name"], each["status"]) for each in listed] == [
         ("first", "converted"),
-        ("second", "to convert"),
+        ("second", "left"),
     ]

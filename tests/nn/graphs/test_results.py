@@ -48,7 +48,8 @@ def test_other_forms_of_a_graph():
     (stock, ours), x = twins(pyg.GraphConv(WIDTH, 5)), features().requires_grad_()
     in_order = EdgeIndex(edges(), sparse_size=(NODES, NODES)).sort_by("col")[0]
     others = adjacency(torch.sparse_coo), adjacency(torch.sparse_csc), edges().T.contiguous().T
-    for graph in (in_order, *others, edges()[:, :0]):
+    assert_alike(*twins(pyg.SAGEConv(WIDTH, 5), torch.float32), x.float(), in_order)
+    for graph in (EdgeIndex(edges()), *others, edges()[:, :0]):
         assert_alike(stock, ours, x, graph)
     assert_alike(stock, ours, x, adjacency().requires_grad_())
 
