@@ -72,6 +72,14 @@ def test_objects_are_passed_over(is_zip, tmp_path):
     assert_equal(read(saved(Settings(model=Settings(STATE)), tmp_path, is_zip)), STATE)
 
 
+@FORMATS
+def test_a_dict_that_the_program_allows_and_torch_cannot_fill(is_zip, tmp_path):
+    path = saved({"model": STATE, "log": Settings(lr=0.1)}, tmp_path, is_zip)
+    with torch.serialization.safe_globals([Settings]):
+        assert_equal(read(path), STATE)
+        assert Settings in torch.serialization.get_safe_globals()
+
+
 def test_numbers_as_numpy_1_wrote_them(tmp_path):
     path = saved({"model": STATE, "best": np.float64(0.9)}, tmp_path)
     rezip(lambda _, content: content.replace(b"cnumpy._core.", b"cnumpy.core."))(path)

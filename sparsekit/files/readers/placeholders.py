@@ -4,9 +4,11 @@ Nothing that a file names is imported or called. Its name is allowed as that of 
 which drops whatever it is given.
 """
 
+import contextlib
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +74,7 @@ def load(path: Path, is_zip: bool, is_mapped: bool) -> Loaded:
         except Exception as error:  # an unpickler can raise anything
             if found := _UNKNOWN.search(str(error)):
                 pass_over(found[1])
-            elif (found := _FILLED.search(str(error))) and found[2] in stand_ins:
+            elif (found := _FILLED.search(str(error))) and found[2] in stand_ins | _allowed():
                 container = OrderedDict if found[1] == "SETITEM" else list
                 stand_ins[found[2]] = _emptied(found[2], container)
             else:
@@ -80,9 +82,33 @@ def load(path: Path, is_zip: bool, is_mapped: bool) -> Loaded:
     raise InvalidValueError(remedy(sorted(stand_ins)[0]))
 
 
+def _allowed() -> dict[str, Any]:
+    """What the program has allowed torch to load, by name."""
+    return {
+        each[1] if isinstance(each, tuple) else f"{each.__module__}.{each.__qualname__}": each
+        for each in torch.serialization.get_safe_globals()
+    }
+
+
+@contextlib.contextmanager
+def _standing_in(stand_ins: dict[str, Any]) -> Iterator[None]:
+    """Allow these, in place of any of their names.
+
+    PyTorch Geometric allows `defaultdict`, which torch can then make but cannot fill.
+    """
+    displaced = [each for name, each in _allowed().items() if name in stand_ins]
+    with torch.serialization.safe_globals(displaced):
+        pass  # its end removes them
+    try:
+        with torch.serialization.safe_globals(list(stand_ins.values())):
+            yield
+    finally:
+        torch.serialization.add_safe_globals(displaced)
+
+
 def _load_with(stand_ins: dict[str, Any], path: Path, is_mapped: bool) -> Any:
     # It warns of pickle protocols, and of sparse tensors in beta.
-    with _loading, quietly(), torch.serialization.safe_globals(list(stand_ins.values())):
+    with _loading, quietly(), _standing_in(stand_ins):
         # torch takes a path that ends in .safetensors for one, and can map nothing but a path.
         if is_mapped and path.suffix != ".safetensors":
             return torch.load(path, "cpu", weights_only=True, mmap=True)

@@ -124,9 +124,9 @@ def test_compiled_it_takes_a_matrix_and_refuses_a_bad_edge():
     torch.compiler.reset()
     stock, ours = twins(pyg.SAGEConv(WIDTH, 5))
     compiled = torch.compile(ours, backend="aot_eager")
-    assert_alike(stock, compiled, features(), adjacency())
     with pytest.raises(ValueError, match="every edge must join two"):
         compiled(features(), edges() + 5)
+    assert_alike(stock, compiled, features(), adjacency())
 
 
 @pytest.mark.slow

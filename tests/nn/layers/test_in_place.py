@@ -16,7 +16,7 @@ from sparsekit.planning import store
 from ...fixed_profile import fixed_profile
 from ...helpers import DTYPES, assert_product, converted_names, mlp, reasons
 
-TOKENS, WIDTH = 300, 200
+TOKENS, WIDTH = 300, 232  # enough to repay a kernel's call
 IDS = torch.arange(0, TOKENS, 20).view(3, 5)
 OURS = ["sparsekit::dense_simd"]
 
