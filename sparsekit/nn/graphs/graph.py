@@ -13,6 +13,7 @@ from ...backends.cuda.csr import MOST_ITEMS
 from ...errors import InvalidValueError
 from ...host import torch_private
 from ...host.modes import unwatched
+from ...ops.sparse.constants import constant
 from ...ops.sparse.entries import Entries
 from ...ops.sparse.listing import private_pattern
 from ...ops.sparse.pattern import Pattern, by_rows
@@ -75,14 +76,15 @@ class Adjacency:
         if weights is None:
             if dtype not in self._ones:
                 with unwatched():
-                    self._ones[dtype] = torch.ones_like(self.order, dtype=dtype)
+                    self._ones[dtype] = constant(torch.ones_like(self.order, dtype=dtype))
             return Entries(self.pattern, self._ones[dtype])
         if not is_fixed or (weights.requires_grad and torch.is_grad_enabled()):
             return Entries(self.pattern, weights.index_select(0, self.order))
         known = self._weighted
         if known is None or not known[0].equals([weights]):
             with unwatched():
-                known = self._weighted = Snapshot([weights]), weights.index_select(0, self.order)
+                ordered = constant(weights.detach().index_select(0, self.order))
+                known = self._weighted = Snapshot([weights]), ordered
         return Entries(self.pattern, known[1])
 
 

@@ -20,8 +20,9 @@ from ...host import torch_private
 from ...kernels.cpu.csr.frame import Lines
 from ...kernels.cpu.csr.sddmm import sampled as sampled_recipe
 from ...kernels.cpu.csr.spmm import by_columns
+from ...weights import outputs
 from ...weights.matrix import dtype_name
-from ...weights.memory import check_memory, fresh, is_plain, zeroed
+from ...weights.memory import check_memory, is_plain, zeroed
 from ...weights.numerics import summed
 from . import on_gpu
 from .pattern import Pattern
@@ -74,11 +75,10 @@ def add_sampled(pattern: Pattern, left: Tensor, right: Tensor, sums: Tensor) -> 
 def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     dtype, columns = values.dtype, b.shape[1]
     values, b = operand(values, dtype), operand(b, summed(dtype))
-    if pattern.by_column and pattern.is_private:
-        pattern, order = pattern.reordered()
-        values = values.index_select(0, order)
+    if pattern.is_private:
+        pattern, values = pattern.in_csr(values)
     recipe = by_columns if pattern.by_column else product_recipe(columns)
-    a, y = lines(pattern, values), fresh((pattern.shape[0], columns), b.dtype)
+    a, y = lines(pattern, values), outputs.result((pattern.shape[0], columns), b.dtype)
     launch = bound(recipe, a, dtype_name(dtype), pattern.indices.itemsize, columns)
     if not launch(a, b.data_ptr(), 0, y.data_ptr()):
         raise _malformed(pattern)
@@ -125,7 +125,7 @@ def portable_sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     return torch.cat([*sums, left.new_zeros(unused, dtype=wide)]).to(left.dtype)
 
 
-def _runs(entries: int, columns: int, outputs: int) -> Iterator[slice]:
+def _runs(entries: int, columns: int, results: int) -> Iterator[slice]:
     """At least one run. Each is worth the copy of the outputs that it costs."""
-    length = max(max(RUN, outputs) // max(columns, 1), 1)
+    length = max(max(RUN, results) // max(columns, 1), 1)
     return (slice(first, min(first + length, entries)) for first in range(0, entries or 1, length))

@@ -30,10 +30,7 @@ def takes(pattern: Pattern, *tensors: Tensor) -> bool:
 
 def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     dtype = values.dtype
-    values, b = _operand(values), _operand(b)
-    if pattern.by_column:
-        pattern, order = pattern.reordered()
-        values = values.index_select(0, order)
+    (pattern, values), b = pattern.in_csr(_operand(values)), _operand(b)
     is_ours = pattern.is_private and b.dtype is torch.float32 and b.shape[1] > 1
     if is_ours and (run := _own_product(pattern, b.shape[1])):
         y = run(values, b)

@@ -14,6 +14,7 @@ from ...host.modes import unwatched
 from ...kernels.cpu.csr.sorting import Sorting, counting_sort
 from ...weights.memory import zeroed
 from ...weights.sparse_input import check_compressed, for_checking
+from . import constants
 
 Arrays = tuple[Tensor, ...]
 
@@ -63,11 +64,29 @@ class Pattern:
             "reordered", lambda: by_rows(self.indices, self.offsets, self.shape, is_compressed=True)
         )
 
+    def in_csr(self, values: Tensor) -> tuple["Pattern", Tensor]:
+        """A sound pattern as CSR, and its values in that order."""
+        if not self.by_column:
+            return self, values
+        pattern, order = self.reordered()
+        return pattern, constants.derived(values, "in CSR", lambda: values.index_select(0, order))
+
     def row_counts(self) -> Tensor:
         """How many entries each row of a sound pattern has, but at least one, as a column."""
         offsets = (self.reordered()[0] if self.by_column else self).offsets
         name = "counts of indices" if self.by_column else "counts"
         return self.derived(name, lambda: (offsets.diff().clamp(min=1).float()[:, None],))[0]
+
+    def entry_counts(self) -> Tensor:
+        """For each entry of a private pattern, how many its row has."""
+
+        def make() -> Arrays:
+            if self.by_column:
+                return (self.row_counts().view(-1).index_select(0, self.indices),)
+            counts = self.offsets.diff()
+            return (counts.float().repeat_interleave(counts, output_size=len(self.indices)),)
+
+        return self.derived(f"counts by entry, {self.by_column}", make)[0]
 
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """The row and the column of each entry, as int64."""

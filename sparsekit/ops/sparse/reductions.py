@@ -20,7 +20,7 @@ from ...kernels.cpu.jit import compiler
 from ...weights.matrix import dtype_name
 from ...weights.memory import fresh, zeroed
 from ...weights.numerics import summed
-from . import compute
+from . import compute, constants
 from .entries import Entries
 from .pattern import Pattern
 
@@ -42,8 +42,8 @@ def reduced(a: Entries, b: Tensor, reduce: str, shares_ties: bool = False) -> Te
     if reduce == "sum":
         return a.times(b)
     if reduce == "mean":
-        return a.times(b).div_(a.pattern.row_counts())
-    pattern, values = _by_rows(a)
+        return _mean(a, b)
+    pattern, values = a.pattern.in_csr(a.values)
     settings = pattern, reduce, shares_ties
     if compute.is_for_kernels(values, b) and b.numel() and not needs_torchs_rules(values, b):
         wide = summed(b.dtype)
@@ -58,6 +58,15 @@ def reduced(a: Entries, b: Tensor, reduce: str, shares_ties: bool = False) -> Te
     return _portable(values, b, *settings)
 
 
+def _mean(a: Entries, b: Tensor) -> Tensor:
+    """It divides the values or the result, whichever is smaller. 16-bit values would lose bits."""
+    pattern = a.pattern
+    if b.itemsize == 2 or 2 * len(a.values) > pattern.shape[0] * b.shape[1]:
+        return a.times(b).div_(pattern.row_counts())
+    values = constants.derived(a.values, "mean", lambda: a.values / pattern.entry_counts())
+    return Entries(pattern, values).times(b)
+
+
 def gradients(
     a: Entries, b: Any, grad: Tensor, reduce: str, shares_ties: bool, needs: Sequence[bool]
 ) -> tuple[Any, Any]:
@@ -69,7 +78,7 @@ def gradients(
         grad = grad if reduce == "sum" else (grad / a.pattern.row_counts()).to(grad.dtype)
         of_values = compute.sampled(a.pattern, grad, b) if needs[0] else None
         return of_values, a.transposed().times(grad) if needs[1] else None
-    (pattern, values), both = _by_rows(a), None
+    (pattern, values), both = a.pattern.in_csr(a.values), None
     if compute.is_for_kernels(values, b, grad) and b.numel():
         try:
             y, marks = _extremes(values, b, pattern, reduce, shares_ties, has_marks=True)
@@ -80,13 +89,6 @@ def gradients(
     if needs[0] and a.pattern.by_column:
         of_values = torch.empty_like(of_values).index_put_((a.pattern.reordered()[1],), of_values)
     return of_values.to(b.dtype) if needs[0] else None, of_b.to(b.dtype) if needs[1] else None
-
-
-def _by_rows(a: Entries) -> tuple[Pattern, Tensor]:
-    if not a.pattern.by_column:
-        return a.pattern, a.values
-    pattern, order = a.pattern.reordered()
-    return pattern, a.values.index_select(0, order)
 
 
 def _extremes(
