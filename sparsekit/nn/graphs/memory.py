@@ -13,9 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .graph import Graph, Snapshot
 
-# Numbers in all the messages of one call. With fewer, PyG's own gather and scatter are as quick.
-FEWEST_ON_A_CPU = 1 << 15
+# Numbers in all the messages of one call. With fewer, PyG's own gather and scatter are as quick as
+# sorting a new graph. The CPU's are from Zen 5; the GPU's is an estimate.
+FEWEST_ON_A_CPU = 1 << 16
 FEWEST_ON_A_GPU = 1 << 25
+CSR_FACTOR = 8  # torch's CSR product takes that many more, since it makes no messages
+FEWEST_NORMALISED = 2500  # edges, for `gcn_norm`'s result to be worth keeping
 
 _graphs = WeakIdKeyDictionary()  # by the tensor that was last found to hold each
 

@@ -23,6 +23,7 @@ from .graph import MOST_FORMS, Form, Snapshot
 from .memory import Memory
 
 REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc
 HOOKS = [
     f"_{step}_forward_{when}hooks"
     for step in ("propagate", "message", "aggregate", "message_and_aggregate")
@@ -37,14 +38,19 @@ def propagate(
     source: Any = given.get(names.source)
     x: Any
     x, paired = source if isinstance(source, tuple | list) and len(source) == 2 else (source, None)
-    edges, reduce = _plain_edges(edge_index), kinds.reduction_of(layer)
-    if edges is None or reduce is None or not _is_dense(x) or x.device != edges.device:
+    if (edges := _plain_edges(edge_index)) is None or not isinstance(x, Tensor) or x.is_nested:
         return None
     if not -x.ndim <= layer.node_dim < x.ndim or x.numel() == 0:
         return None
     node_dim, count = layer.node_dim % x.ndim, edges.shape[1]
     numbers = x.numel() // x.shape[node_dim] * count
     if not (torch.compiler.is_compiling() or memory.is_large(x, numbers)):
+        return None
+    if (
+        (reduce := kinds.reduction_of(layer)) is None
+        or not _is_dense(x)
+        or x.device != edges.device
+    ):
         return None
     if not _is_unobserved(layer, x) or any(
         name not in given for name in names.message + names.update
@@ -154,18 +160,23 @@ def _message(layer: Any, names: kinds.Arguments, given: dict[str, Any]) -> Any:
 
 def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: Any = "sum") -> Any:
     """PyG's `spmm`. A matrix in CSR or CSC is ours."""
-    if (name := REDUCTIONS.get(str(reduce))) is None or not _is_dense(other):
+    if not (_is_dense(other) and other.ndim == 2 and _is_worth_preparing(src, other)):
         return stock(src, other, reduce)
-    parts = _compressed(src) if _is_untraced(other) else None
-    if parts is None or other.ndim != 2 or torch_private.is_any_autocast_enabled():
+    name, parts = REDUCTIONS.get(str(reduce)), _compressed(src) if _is_untraced(other) else None
+    if name is None or parts is None or torch_private.is_any_autocast_enabled():
         return stock(src, other, reduce)
     *indices, values = parts
     fits = (src.shape[1], src.dtype, src.device) == (len(other), other.dtype, other.device)
-    numbers, is_extreme = len(values) * other.shape[1], name in ("amax", "amin")
-    if fits and memory.is_large(other, numbers) and (other.is_cpu or not is_extreme):
+    if fits and (other.is_cpu or name not in ("amax", "amin")):
         pattern = own.graph(src, indices).pattern(tuple(src.shape), src.layout is torch.sparse_csc)
         return reductions.reduced(Entries(pattern, values), other, name)
     return stock(src, other, reduce)
+
+
+def _is_worth_preparing(matrix: Any, other: Tensor) -> bool:
+    if not isinstance(matrix, Tensor) or matrix.layout not in _COMPRESSED:
+        return False
+    return memory.is_large(other, matrix._nnz() * other.shape[1] // memory.CSR_FACTOR)
 
 
 def _compressed(matrix: Any) -> list[Tensor] | None:
@@ -195,6 +206,8 @@ def gcn_norm(
 
     A caller that `is_trusted` not to write behind torch's back gets the very result that is kept.
     """
+    if is_plain(edge_index) and edge_index.numel() < 2 * memory.FEWEST_NORMALISED:
+        return stock(edge_index, edge_weight, *args, **kwargs)
     if (parts := _compressed(edge_index)) is not None:
         indices, weights = parts[:2], parts[2:]
     else:
