@@ -21,7 +21,7 @@ from .operands import Bias
 from .sparse import raw
 from .sparse.entries import Entries
 
-SCATTERING = 12  # what making an entry dense costs, over its product with one column. From Zen 5.
+SCATTERING = 5  # what making an entry dense costs, over its product with one column. From Zen 5.
 STEPS = 4  # sizes in each doubling, for which a prediction is kept
 
 
@@ -60,9 +60,8 @@ def linear(
     sizes = rounded(rows), n_in, n_out, rounded(count)
     in_csr, scattering, by_blas = _seconds(*sizes, x.dtype, torch.get_num_threads())
     if in_csr > scattering + (by_blas if dense_seconds is None else dense_seconds):
-        places = x.pattern.coordinates()
-        values = x.values[: len(places[0])]
-        return on_dense(values.new_zeros(x.shape).index_put_(places, values, accumulate=True))
+        x.pattern.check()  # scipy trusts the indices. It is five times as quick as torch.
+        return on_dense(torch.from_numpy(raw.to_scipy(x).toarray(order="C")).to(x.dtype))
     y = x.times(transposed())
     return y if bias is None else y.add_(bias)
 

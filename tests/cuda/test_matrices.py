@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import sparsekit as sk
 from sparsekit.backends.cuda import csr, trial
-from sparsekit.ops.sparse import compute
+from sparsekit.ops.sparse import compute, on_gpu, pattern
 
 from ..backends.test_properties import PLACES, around, placed
 from ..helpers import never_waiting, small_integers
@@ -53,6 +53,17 @@ def test_a_nan_reaches_only_the_rows_that_refer_to_it_and_b_gets_its_gradient(gp
     b = b.detach()
     b[0] = math.nan
     assert torch.equal((packed @ b).isnan().any(1), dense[:, 0] != 0)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_our_kernel_takes_a_list_of_edges_with_any_values(gpu, is_transposed):
+    edges, b = torch.randint(20, (2, 300), device=gpu), small_integers((20, 6)).to(gpu)
+    own, order = pattern.by_rows(*edges, (20, 20))
+    for values in small_integers((2, 300)).to(gpu):
+        dense = b.new_zeros(20, 20).index_put_(tuple(edges), values, accumulate=True)
+        y = on_gpu.product(own.T if is_transposed else own, values[order], b)
+        assert torch.equal(y, (dense.T if is_transposed else dense) @ b)
+    assert on_gpu._own_product(own.T.reordered()[0] if is_transposed else own, 6) is not None
 
 
 def test_if_our_kernel_fails_its_trial_cusparse_runs(interpreted, monkeypatch):

@@ -6,10 +6,11 @@ import torch
 
 import sparsekit as sk
 from sparsekit.backends.transposing import row_major
-from sparsekit.kernels.cpu.csr import frame, launch
+from sparsekit.kernels.cpu.csr import extremes, frame, launch
 from sparsekit.kernels.cpu.csr.sddmm import sampled
 from sparsekit.kernels.cpu.csr.spmm import by_columns, many_columns
 from sparsekit.kernels.cpu.csr.spmv import one_column
+from sparsekit.kernels.cpu.dense.tall import tall
 from sparsekit.kernels.cpu.jit import compiler
 from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target
 from sparsekit.ops.sparse import compute, raw
@@ -20,6 +21,7 @@ from ..kernels.conftest import cross_compiling  # noqa: F401
 from ..kernels.targets import ARM, AVX2, AVX512, X86, pose_as
 from .examples import EXAMPLES, as_torch, integers
 
+SINGLE = PRECISIONS["float32"]
 TARGETS = {
     "avx512": Target(X86, "x86-64", AVX512),
     "avx2": Target(X86, "x86-64", AVX2),
@@ -61,10 +63,19 @@ def test_every_width_on_every_target(target, dtype, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cross_compiling")
-@pytest.mark.parametrize("recipe", [one_column, many_columns, by_columns, sampled])
-def test_each_compiles_for_arm(recipe):
-    target = Target(ARM, "generic", "+neon")
-    assert "fm" in compiler.assembly(recipe, target, PRECISIONS["float32"], np.dtype("i4"))
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        *(
+            (each, (SINGLE, np.dtype("i4")))
+            for each in (one_column, many_columns, by_columns, sampled)
+        ),
+        *((tall, (SINGLE, flag)) for flag in (False, True)),
+        *((each, (SINGLE.summed, True)) for each in (extremes.extremes, extremes.gradients)),
+    ],
+)
+def test_each_compiles_for_arm(recipe, settings):
+    assert "fm" in compiler.assembly(recipe, Target(ARM, "generic", "+neon"), *settings)
 
 
 @pytest.mark.parametrize("columns", [1, 20])
@@ -93,6 +104,17 @@ def test_the_bits_do_not_depend_on_the_threads(columns):
         with threads(team):
             results.append(packed @ b)
     assert all(torch.equal(each, results[0]) for each in results[1:])
+
+
+@pytest.mark.parametrize("columns", [1, 20])
+def test_csc_is_shared_among_the_threads(columns):
+    a, team = synthetic.graph(5_000, 400_000, 0.9).tocsc(), 5
+    a.data[:], b = 1, integers(5_000, columns)
+    lines = frame.Lines(*a.shape, a.nnz, 0, 0, 0, False)
+    units = launch.count_units(a.shape[1], a.nnz, columns)
+    assert launch.count_planes(lines, 4 * columns, units, team) > 1
+    with threads(team):
+        assert np.array_equal(sk.matmul(a, b), a @ b)
 
 
 def test_units_are_even_when_one_row_has_most_of_the_entries():

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 from torch.compiler import is_compiling
 
 from ...errors import UnsupportedError
+from ...host.modes import uncompiled
 from ...ops import dispatch, gradients
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
 from ...ops.planned import PlannedWeight
+from ...ops.sparse.raw import is_sparse
 from ...options import AS_USUAL, Options, Use
 from ...planning.planner import Plan
 from ...weights.filters import Filter
@@ -189,6 +191,12 @@ class LinearLayer(SparseLayer):
             and operators.may_be_frozen(input, self.bias)
         ):
             return self._frozen_product(LINEAR, input)
+        if (
+            getattr(input, "layout", None) is not strided
+            and not is_compiling()
+            and is_sparse(input)
+        ):
+            return self._on_a_sparse_x(input)
         parameters = self._parameters  # `self.weight` takes a microsecond
         weight = parameters.get("weight")
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
@@ -217,6 +225,18 @@ class LinearLayer(SparseLayer):
         linear.weight, linear.bias = copy_of(weight, self._use), copy_of(bias)
         linear.out_features, linear.in_features = linear.weight.shape
         return linear.train(self.training)
+
+    @uncompiled  # Dynamo skips a frame with a sparse tensor, and would trace those that it calls
+    def _on_a_sparse_x(self, x: Any) -> Tensor:
+        weight, bias, use = self.weight, self.bias, self._use
+        if type(weight) is not SparseWeight:
+            return plain.on_a_sparse_x(self, x, weight, bias, use)
+        if weight.use != use:
+            return LINEAR.stock(x, weight, bias, use)
+        # It takes the dense values, so a weight that is written at each step is not packed for it.
+        is_trained = torch.is_grad_enabled() and dispatch.any_requires_grad(weight)
+        may_pack = not is_trained or use.keep_pattern or bool(weight.backing.options.quantize)
+        return weight.product(LINEAR, x, bias, may_pack)
 
     def _on_another_weight(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use

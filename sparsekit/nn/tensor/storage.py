@@ -224,7 +224,7 @@ class WeightStorage:
         return storage
 
     @uncompiled
-    def settle(self) -> PlannedWeight:
+    def settle(self, may_pack: bool = True) -> PlannedWeight:
         """Pack the buffer if nothing else can reach it, and return the plan for its values."""
         with self.lock.current:
             if self.planned is not None:
@@ -236,7 +236,7 @@ class WeightStorage:
             loan.is_foreign = loan.is_foreign or devices.is_capturing(loan.buffer.device)
             with unwatched():
                 check_memory("the weight", loan.buffer)
-                if not (loan.is_foreign or aliases.may_be_aliased(loan.buffer)):
+                if may_pack and not (loan.is_foreign or aliases.may_be_aliased(loan.buffer)):
                     planned = self.pack(owned=True, may_time=False)  # this may be a forward call
                     if (shelf := self._shelf()) and runs_sparse_floats(planned):
                         shelf.held = planned, loan.buffer
@@ -248,12 +248,12 @@ class WeightStorage:
                 loan.plan = loan.plan or unanalysed(loan.buffer, self.options, self.filter)
                 return loan.plan
 
-    def run(self, product: Callable[[PlannedWeight], Tensor]) -> Tensor:
+    def run(self, product: Callable[[PlannedWeight], Tensor], may_pack: bool = True) -> Tensor:
         """Call a product with the plan for the present values."""
         if (planned := self.planned) is None:
             with self.lock.current:
                 # Two calls at once on a buffer would take each other's views for borrowers.
-                if (planned := self.settle()) is not self.planned:
+                if (planned := self.settle(may_pack)) is not self.planned:
                     return product(planned)
         return product(planned)
 

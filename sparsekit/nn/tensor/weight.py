@@ -122,10 +122,10 @@ class SparseWeight(Tensor):
         """A plain alias. Unlike with `.data`, autograd learns of writes through it."""
         return self.detach()[...].detach()
 
-    def product(self, op: Op, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The layer's product with x."""
-        storage = self.backing
-        return storage.run(lambda planned: dispatch.apply(op, x, planned, bias, self, storage.use))
+    def product(self, op: Op, x: Tensor, bias: Tensor | None, may_pack: bool = True) -> Tensor:
+        """The layer's product with x. Values that were written are packed first, if they may be."""
+        storage, use = self.backing, self.backing.use
+        return storage.run(lambda each: dispatch.apply(op, x, each, bias, self, use), may_pack)
 
     @classmethod
     def __torch_function__(

@@ -82,12 +82,12 @@ def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     launch = bound(recipe, a, dtype_name(dtype), pattern.indices.itemsize, columns)
     if not launch(a, b.data_ptr(), 0, y.data_ptr()):
         raise _malformed(pattern)
-    return y.to(dtype)
+    return y if y.dtype is dtype else y.to(dtype)
 
 
 def operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     check_memory("an operand", tensor)
-    return row_major(tensor.to(dtype))
+    return row_major(tensor if tensor.dtype is dtype else tensor.to(dtype))
 
 
 def lines(pattern: Pattern, values: Tensor | None) -> Lines:
