@@ -21,6 +21,7 @@ Launch = Callable[[Lines, int, int, int], bool]
 """Takes a matrix, and the addresses of b, `left` and y. It says whether the matrix was sound."""
 
 UNIT_WORTH = 4096  # entries of one vector each: some microseconds of work
+FEWEST_FOR_A_VECTOR = 8  # units: with fewer, a second thread costs more than it saves on Zen 5
 WORTH_WAKING = 128  # units, for a thread that sleeps
 LINES_AHEAD = 160  # of b, on their way from memory
 MOST_CARRIED = 1 << 20  # numbers
@@ -33,6 +34,8 @@ def count_units(rows: int, entries: int, columns: int) -> int:
     """A power of two, so that threads get equal shares."""
     load = (entries + rows * ROW_LOAD) * ceil_div(columns, 16)
     most = min(load // UNIT_WORTH, MOST_UNITS, MOST_CARRIED // columns) if rows else 1
+    if columns == 1 and most < FEWEST_FOR_A_VECTOR:
+        return 1
     return 1 << max(most.bit_length() - 1, 0)
 
 
