@@ -5,6 +5,8 @@ import pytest
 
 import sparsekit as sk
 
+from .helpers import geometric_layers
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,6 +38,15 @@ def test_the_readmes_main_example_runs_in_int8_with_a_small_loss(capsys):
     assert "speed of the reference" in capsys.readouterr().out
     assert "int8" in repr(names["model"])
     assert sk.compare(names["stock"], names["model"], names["batches"][:8]).to_dict()["loss"] < 0.01
+
+
+@pytest.mark.slow
+def test_the_graph_example_runs(capsys):
+    """It needs PyTorch Geometric, so its fence says `py` too."""
+    geometric_layers()
+    page = (ROOT / "docs" / "graph-networks.md").read_text(encoding="utf-8")
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
+    assert "(2 GCNConv): converted" in capsys.readouterr().out
 
 
 def test_links_lead_somewhere():
