@@ -20,7 +20,7 @@ from ..ops import handles, operands
 from ..ops.packing import pack
 from ..ops.planned import PlannedWeight
 from ..ops.sparse.entries import Entries
-from ..ops.sparse.listing import REMEDY, Listing, private_pattern
+from ..ops.sparse.listing import Listing, check_order, private_pattern
 from ..options import Options
 from ..planning.planner import Plan
 from ..weights import pickling
@@ -164,7 +164,7 @@ class PackedWeight:
         if values.ndim != 1 or len(values) not in (count, prepared.nonzeros):
             raise ShapeError(
                 f"values has shape {tuple(values.shape)}; give a vector of {count}, one for each "
-                f"stored entry. {REMEDY}."
+                "stored entry. Repeated entries count once, except in CSR, and int8 keeps no zeros."
             )
         if not (values.is_floating_point() or values.is_complex()):
             values = values.to(self._dtype)
@@ -173,7 +173,7 @@ class PackedWeight:
         if not torch.compiler.is_compiling() and is_plain(values) and not is_watched():
             check_memory("values", values)
             if len(values) == count:
-                prepared.listing.check_order(values)
+                check_order(values, prepared.sample)
         slots = slots if len(values) == count else prepared.places
         if slots is None:
             return self._view(values.clone(), False)

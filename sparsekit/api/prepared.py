@@ -12,7 +12,7 @@ from ..ops import transposes
 from ..ops.packing import pack
 from ..ops.planned import PlannedWeight
 from ..ops.sparse.entries import Entries
-from ..ops.sparse.listing import Listing
+from ..ops.sparse.listing import Listing, Sample, sample_of
 from ..ops.sparse.pattern import Pattern
 from ..weights.formats.quantized import QuantizedMatrix
 from ..weights.matrix import FLOATS, as_matrix
@@ -48,6 +48,17 @@ class Prepared:
         """Its stored entries, in CSR."""
         pattern = self.listing.pattern or self.planned.csr_pattern()
         return pattern.reordered()[0] if pattern.by_column else pattern
+
+    @cached_property
+    def sample(self) -> Sample | None:
+        """Some of its values in the order that they arrived in, if that is not by rows."""
+        if not self.listing.is_transposed:
+            return self.listing.sample
+        if self._planned is None or self.device.type != "cpu":
+            return None
+        with unwatched():
+            values = self.entries().values
+            return sample_of(self.pattern.T.in_csr(values)[1], values)
 
     def transposed(self) -> "Prepared":
         planned = self._planned and transposes.transposed(self._planned)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends.contract import Problem
 from ..backends.matmul import MATMUL
 from ..backends.registry import DENSE, NUMBA_CSR
+from ..errors import InvalidTypeError
 from ..host import torch_private
 from ..host.modes import is_watched
 from ..planning.analysis import estimator_for
@@ -31,10 +32,11 @@ def entries_of(x: Any, weight: operands.Described, bias: Bias) -> Entries | None
         return None
     if isinstance(x, Tensor):
         is_usual = x.is_cpu and x.dtype is weight.dtype and not x.requires_grad
-        is_cast = torch_private.is_any_autocast_enabled()
-        if not is_usual or is_cast or is_watched() or torch_private.is_forward_ad_active():
+        if not is_usual or is_watched() or torch_private.is_forward_ad_active():
             return None
         entries = raw.entries_of(x)
+    elif x.dtype.kind == "c":
+        raise InvalidTypeError(f"x is {x.dtype}; pass a matrix of real numbers")
     else:  # scipy's, in which counts and TF-IDF come as int64 and float64
         entries = raw.entries_of(x, weight.dtype, is_copied=torch.is_grad_enabled())
     operands.check_width(x, weight)
@@ -63,7 +65,9 @@ def linear(
         x.pattern.check()  # scipy trusts the indices. It is five times as quick as torch.
         return on_dense(torch.from_numpy(raw.to_scipy(x).toarray(order="C")).to(x.dtype))
     y = x.times(transposed())
-    return y if bias is None else y.add_(bias)
+    y = y if bias is None else y.add_(bias)
+    cast = torch_private.is_any_autocast_enabled() and operands.autocast_dtype(x)
+    return y.to(cast) if cast else y
 
 
 def rounded(count: int) -> int:

@@ -125,3 +125,12 @@ def test_unsorted_and_repeated_columns_are_summed(cuda):
     assert torch.equal(sk.matmul(a, b), expected)
     assert torch.equal(sk.matmul(a, b[:, 2]), expected[:, 2])
     assert torch.equal(b.grad, expected.T)
+
+
+@pytest.mark.cuda
+def test_strided_indices_are_never_handed_over_as_they_are(cuda):
+    pairs = torch.tensor([[0, 2], [1, 0], [2, 1]], device=cuda)
+    arrays = torch.arange(4, device=cuda), pairs[:, 1], torch.ones(3, device=cuda)
+    a, b = torch.sparse_csr_tensor(*arrays, (3, 3), check_invariants=False), torch.eye(3).to(cuda)
+    for _ in range(2):
+        assert torch.equal(sk.matmul(a, b), b[pairs[:, 1]])

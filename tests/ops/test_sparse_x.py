@@ -110,6 +110,25 @@ def test_a_write_to_the_weight_is_seen(way):
             torch.testing.assert_close(ours(x.to_sparse_csr()) - ours.bias, factor * before)
 
 
+@pytest.mark.parametrize("form", ["csr", "scipy csr"])
+def test_autocast_rounds_the_result(form, way):
+    (stock, ours), x = twins(), bags()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(ours(FORMS[form](x)), stock(x), rtol=0.05, atol=0.05)
+
+
+def test_a_plain_weight_that_is_stored_transposed(way):
+    stock, x = pytest.importorskip("transformers.pytorch_utils").Conv1D(N_OUT, N_IN), bags()
+    ours = sk.convert(copy.deepcopy(stock), backend="torch_csr")
+    ours.weight = nn.Parameter(stock.weight.detach().clone())
+    torch.testing.assert_close(ours(FORMS["scipy csr"](x)), stock(x))
+
+
+def test_a_complex_one_is_refused():
+    with pytest.raises(TypeError, match="real numbers"):
+        twins()[1](FORMS["scipy csr"](bags()) * 1j)
+
+
 def test_x_gets_its_gradient_from_torch():
     (stock, ours), x = twins(), bags().to_sparse_coo().requires_grad_()
     found, expected = (torch.autograd.grad(each(x).sum(), x)[0] for each in (ours, stock))

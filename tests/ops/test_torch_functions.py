@@ -228,6 +228,29 @@ def test_a_value_for_each_non_zero_fits_too():
     assert np.array_equal(found, untidy().toarray() != 0)
 
 
+@pytest.mark.parametrize("size", [50, 128, 200])
+@pytest.mark.parametrize("form", ["csc", "bsr", "transposed"])
+def test_a_stencils_values_in_another_order_are_refused(form, size):
+    a = scipy.sparse.diags_array([-1.0, 2, -3], offsets=[-1, 0, 1], shape=(size, size)).tocsr()
+    if form == "bsr":
+        a = scipy.sparse.kron(a, [[1.0, 2], [3, 4]], "bsr")
+    a = a.tocsc() if form == "csc" else a
+    packed, a = (sk.prepare(a).T, a.T) if form == "transposed" else (sk.prepare(a), a)
+    with pytest.raises(sk.SparsekitError, match="order in which the matrix stored them"):
+        packed.with_values(a.data.ravel())
+    by_rows = a.tocsr().sorted_indices().data
+    assert np.array_equal(packed.with_values(by_rows).to_dense(), a.toarray())
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_values_given_in_inference_mode_serve_for_training(reduce):
+    packed, b = sk.prepare(A), torch.randn(A.shape[1], 3, dtype=DENSE.dtype, requires_grad=True)
+    with torch.inference_mode():
+        revalued = packed.with_values(A.tocsr().data)
+    products = (torch.sparse.mm(each, b, reduce).sum() for each in (packed, revalued))
+    assert_close(*(torch.autograd.grad(each, b) for each in products))
+
+
 def test_values_in_another_formats_own_order_are_refused():
     a = A.tocsc()
     with pytest.raises(sk.SparsekitError, match="order in which the matrix stored them"):

@@ -36,6 +36,8 @@ MODES = "packing or unpacking may fail inside a transform, a trace or a dispatch
 ATTRIBUTES = {
     ("module", LAYERS): [
         "_apply",
+        "_backward_hooks",
+        "_backward_pre_hooks",
         "_buffers",
         "_call_impl",
         "_compiled_call_impl",

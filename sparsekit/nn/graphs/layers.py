@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...host import torch_private
 from ...host.modes import uncompiled, unwatched
 from ...ops import handles
 from . import kinds, products
@@ -148,18 +149,23 @@ class _Globals(dict[str, Any]):
 @uncompiled
 def _call_rebound(method: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the layer's copy of a method, in which `gcn_norm` and `spmm` are ours."""
+    if torch_private.is_jit_tracing():
+        return method(layer, *args, **kwargs)
     memory = handles.behind(layer._graphs)
-    if method not in memory.functions:
-        memory.functions[method] = _with_our_functions(memory, method)
-    return memory.functions[method](layer, *args, **kwargs)
+    is_exposed = bool(vars(layer).get("cached")) or products.has_hooks(layer)
+    if (function := memory.functions.get((method, is_exposed))) is None:
+        is_trusted = not is_exposed and kinds.is_pygs(method) and kinds.is_pygs(layer._stock)
+        function = _with_our_functions(memory, method, is_trusted)
+        memory.functions[method, is_exposed] = function
+    return function(layer, *args, **kwargs)
 
 
-def _with_our_functions(memory: Memory, method: Any) -> Any:
+def _with_our_functions(memory: Memory, method: Any, is_trusted: bool) -> Any:
     if not inspect.isfunction(method):
         return method
     scope, code = method.__globals__, method.__code__
     leading: dict[str, Any] = {
-        "gcn_norm": (products.gcn_norm, kinds.is_pygs(method)),
+        "gcn_norm": (products.gcn_norm, is_trusted),
         "spmm": (products.spmm,),
     }
     ours = {

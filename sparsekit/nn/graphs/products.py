@@ -35,6 +35,8 @@ def propagate(
     layer: Any, names: kinds.Arguments, edge_index: Any, size: Any, given: dict[str, Any]
 ) -> Any:
     """`layer.propagate` for a list of edges."""
+    if not torch.compiler.is_compiling() and torch_private.is_jit_tracing():
+        return None
     source: Any = given.get(names.source)
     x: Any
     x, paired = source if isinstance(source, tuple | list) and len(source) == 2 else (source, None)
@@ -84,6 +86,9 @@ def _product(
     if adjacency is None:
         return None
     a = adjacency.entries(weights, b.dtype, is_fixed=form.heads == 1)
+    is_saved = a.values.requires_grad or (b.requires_grad and reduce in ("amax", "amin"))
+    if is_saved and torch.is_grad_enabled():
+        b = b.clone()  # PyG saves the gathered rows, so its callers may go on to write to x
     return reductions.reduced(a, b, reduce, shares_ties=True)
 
 
@@ -114,10 +119,17 @@ def _is_unobserved(layer: Any, x: Tensor) -> bool:
     aggregation = layer.aggr_module
     if aggregation._forward_hooks or aggregation._forward_pre_hooks:
         return False
-    for name in HOOKS:
+    if aggregation._backward_hooks or aggregation._backward_pre_hooks:
+        return False
+    return not (has_hooks(layer) or any(torch_private.global_hooks())) and _is_untraced(x)
+
+
+def has_hooks(layer: Any) -> bool:
+    """Whether the user's code sees its edges or its messages."""
+    for name in HOOKS:  # noqa: SIM110
         if getattr(layer, name):
-            return False
-    return _is_untraced(x)
+            return True
+    return False
 
 
 def _is_untraced(x: Tensor) -> bool:

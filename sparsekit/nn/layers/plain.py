@@ -37,7 +37,7 @@ def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use)
     """`F.linear`, for a layer whose weight is not packed."""
     if torch.compiler.is_compiling() or use.transposed or not is_plain(weight):
         return LINEAR.stock(x, weight, bias, use)
-    if not is_plain(x) or tall.is_slight(x, weight):
+    if not is_plain(x) or torch_private.is_jit_tracing() or tall.is_slight(x, weight):
         return LINEAR.stock(x, weight, bias, use)
     return _by_a_kernel(layer, x, weight, bias, use)
 
@@ -70,17 +70,17 @@ def forget(layer: Any) -> None:
 
 
 def on_a_sparse_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
-    is_usual = is_plain(weight) and weight.ndim == 2 and not use.transposed
-    entries = sparse_x.entries_of(x, weight, bias) if is_usual else None
+    is_usual = is_plain(weight) and weight.ndim == 2
+    entries = sparse_x.entries_of(x, use.orient(weight), bias) if is_usual else None
     # With few entries, torch's product reads less than transposing the whole weight would.
-    if entries is None or (isinstance(x, Tensor) and len(entries.values) * 8 < weight.shape[1]):
+    if entries is None or (isinstance(x, Tensor) and len(entries.values) * 8 < x.shape[1]):
         return LINEAR.stock(x, weight, bias, use)
     return sparse_x.linear(
         entries,
-        lambda: gradients.masked(weight, use).T,
+        lambda: use.orient(gradients.masked(weight, use)).T,
         bias,
         lambda dense: linear(layer, dense, weight, bias, use),
-        len(weight),
+        len(use.orient(weight)),
     )
 
 

@@ -17,9 +17,6 @@ from ...weights.sparse_input import checked_triples
 from .pattern import Pattern
 
 SAMPLE = 64
-REMEDY = (
-    "Give them by row and then by column, or prepare the matrix in CSR, whose own values always fit"
-)
 
 Sample = tuple[Tensor, Tensor]
 
@@ -62,15 +59,28 @@ class Listing:
             fields["slots"] = state["slots"].to(device)
         return cls(**fields)
 
-    def check_order(self, values: Tensor) -> None:
-        """Refuse the values of a CSC or COO matrix in its own order, which is a likely mistake."""
-        if self.sample is None or self.is_transposed or not values.is_cpu:
-            return
-        places, own = (each.cpu() for each in self.sample)
-        if torch.equal(values.detach()[places].to(own.dtype), own):
-            raise InvalidValueError(
-                f"these values are in the order in which the matrix stored them. {REMEDY}."
-            )
+
+def check_order(values: Tensor, sample: Sample | None) -> None:
+    """Refuse a matrix's own values in another order than by rows, which is a likely mistake."""
+    if sample is None or not values.is_cpu:
+        return
+    places, own = (each.cpu() for each in sample)
+    if torch.equal(values.detach()[places].to(own.dtype), own):
+        raise InvalidValueError(
+            "these values are in the order in which the matrix stored them. Give them by row and "
+            "then by column; or prepare the matrix in CSR, whose own order fits, and take any "
+            "transpose after `with_values`."
+        )
+
+
+def sample_of(own: Tensor, by_rows: Tensor) -> Sample | None:
+    """Some places where two orders of a matrix's values differ, and the first's values there."""
+    places = (own != by_rows).nonzero().view(-1)
+    if not len(places):
+        return None
+    unlike = (own[places] != own[places[0]]).byte().argmax()  # so that no constant matches
+    places = torch.cat([places[:: len(places) // SAMPLE + 1], places[unlike, None]])
+    return places, own[places]
 
 
 def private_pattern(offsets: Tensor, indices: Tensor, *others: Any) -> Pattern:
@@ -87,22 +97,17 @@ def listing_of(weight: Any, matrix: SparseMatrix, is_integer: bool) -> Listing:
     if matrix.with_zeros:
         arrays = (torch.from_numpy(each).to(matrix.device) for each in matrix.with_zeros)
         found["pattern"] = private_pattern(*arrays, matrix.shape)
-    if matrix.layout in ("csr", "csc", "coo"):
+    if matrix.layout in ("csr", "csc", "coo", "bsr", "bsc"):
         rows, columns, values = checked_triples(weight)
         places = rows.astype(np.int64) * matrix.shape[1] + columns
-        is_csr, is_repeated = matrix.layout == "csr", len(places) > len(indices)
-        if (places[1:] <= places[:-1]).any() and (is_csr or not is_repeated):
+        is_csr = matrix.layout == "csr"
+        if (places[1:] <= places[:-1]).any() and (is_csr or len(places) == len(indices)):
             starts = np.arange(matrix.shape[0]) * matrix.shape[1]
             slots = np.searchsorted(np.repeat(starts, np.diff(offsets)) + indices, places)
             if is_csr:
                 found["slots"] = torch.from_numpy(slots).to(matrix.device, torch.int32)
             else:
-                found["sample"] = _sample(values, slots, matrix.dtype)
+                own = as_tensor(values).to(matrix.dtype)
+                by_rows = torch.empty_like(own).index_put_((torch.from_numpy(slots),), own)
+                found["sample"] = sample_of(own, by_rows)
     return Listing(**found, is_integer=is_integer)
-
-
-def _sample(values: np.ndarray, slots: np.ndarray, dtype: torch.dtype) -> Sample | None:
-    differing = slots[values[slots] != values]
-    places = differing[:: len(differing) // SAMPLE + 1]
-    own = as_tensor(values[places]).to(dtype)
-    return (torch.from_numpy(places), own) if len(own.unique()) > 1 else None

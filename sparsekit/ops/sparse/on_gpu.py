@@ -3,8 +3,6 @@
 A private pattern's float32 product with several columns is our kernel's. cuSPARSE does the rest.
 """
 
-import weakref
-
 import torch
 from torch import Tensor
 
@@ -14,9 +12,6 @@ from ...host import devices, torch_private
 from ...weights.memory import check_memory, is_plain
 from ...weights.numerics import summed
 from .pattern import Pattern
-
-_products: "weakref.WeakKeyDictionary[Pattern, dict[int, csr.Product | None]]"
-_products = weakref.WeakKeyDictionary()  # by CSR pattern, and then by b's width
 
 
 def takes(pattern: Pattern, *tensors: Tensor) -> bool:
@@ -29,9 +24,9 @@ def takes(pattern: Pattern, *tensors: Tensor) -> bool:
 
 
 def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
-    dtype = values.dtype
+    dtype, is_kept = values.dtype, pattern.is_private  # a raw one would be cut up at every call
     (pattern, values), b = pattern.in_csr(_operand(values)), _operand(b)
-    is_ours = pattern.is_private and b.dtype is torch.float32 and b.shape[1] > 1
+    is_ours = is_kept and b.dtype is torch.float32 and b.shape[1] > 1
     if is_ours and (run := _own_product(pattern, b.shape[1])):
         y = run(values, b)
     else:
@@ -41,7 +36,7 @@ def product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
 
 
 def _own_product(pattern: Pattern, columns: int) -> csr.Product | None:
-    known, device = _products.setdefault(pattern, {}), pattern.indices.device
+    known, device = pattern.bound, pattern.indices.device
     if columns not in known and not devices.is_capturing(device):
         gpu, height = devices.gpu(device), pattern.shape[0]
         is_fit = gpu is not None and not launching.unsupported(gpu)

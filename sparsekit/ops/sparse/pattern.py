@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...backends.source import runtime, warn_of_failure
 from ...errors import KernelError
+from ...host import devices
 from ...host.modes import unwatched
 from ...kernels.cpu.csr.sorting import Sorting, counting_sort
 from ...weights.memory import zeroed
@@ -34,12 +35,15 @@ class Pattern:
     is_checked: bool = False  # its indices were found sound, and its offsets end with them
     # What `derived` has made. The transpose has the same arrays, and so shares it.
     _derived: dict[str, Any] = field(default_factory=dict)
+    # Likewise, the GPU kernels that are bound to its arrays as CSR, by b's width.
+    bound: dict[int, Any] = field(default_factory=dict)
 
     @property
     def T(self) -> "Pattern":
         """The transpose, whose values are in the same order."""
         arrays, flags = (self.offsets, self.indices), (self.is_private, self.is_checked)
-        return Pattern(*arrays, self.shape[::-1], not self.by_column, *flags, self._derived)
+        shared = self._derived, self.bound
+        return Pattern(*arrays, self.shape[::-1], not self.by_column, *flags, *shared)
 
     @property
     def is_sound(self) -> bool:
@@ -54,7 +58,10 @@ class Pattern:
         """A tuple of tensors or patterns that follow from its arrays. It is made once."""
         if name not in self._derived:
             with unwatched():
-                self._derived[name] = make()
+                made = make()
+            if devices.is_capturing(self.indices.device):  # it is filled only by a replay
+                return made
+            self._derived[name] = made
         return self._derived[name]
 
     def reordered(self) -> tuple["Pattern", Tensor]:

@@ -130,6 +130,7 @@ def _from_compressed(matrix: Tensor) -> Entries:
     with unwatched() if is_watched() else contextlib.nullcontext():  # which is 10 us quicker
         offsets = matrix.ccol_indices() if by_column else matrix.crow_indices()
         indices = matrix.row_indices() if by_column else matrix.col_indices()
+        own = offsets, indices
         if offsets.dtype != indices.dtype or indices.dtype not in (torch.int32, torch.int64):
             offsets, indices = offsets.long(), indices.long()
         offsets, indices, values = offsets.contiguous(), indices.contiguous(), matrix.values()
@@ -139,24 +140,29 @@ def _from_compressed(matrix: Tensor) -> Entries:
         return _from_triples(matrix)
     shape = matrix.shape[0], matrix.shape[1]
     pattern = Pattern(offsets, indices, shape, by_column)
-    return Entries(_checked_once(pattern, matrix) if indices.is_cuda else pattern, values)
+    if indices.is_cuda:
+        is_own = offsets is own[0] and indices is own[1] and values.is_contiguous()
+        pattern = _checked_once(pattern, matrix, is_own)
+    return Entries(pattern, values)
 
 
-def _checked_once(pattern: Pattern, matrix: Tensor) -> Pattern:
+def _checked_once(pattern: Pattern, matrix: Tensor, is_own: bool) -> Pattern:
     """A GPU's pattern, checked there. That waits for it, so a tensor's verdict is remembered.
 
+    It is not unless the pattern `is_own`: on the very arrays that `gpu_product` would hand over.
     A write that goes round the tensor's version counter is missed, and is then as unsafe as it is
     in torch's own product.
     """
     arrays = pattern.offsets, pattern.indices
-    version = None if matrix.is_inference() else torch_private.version_of(matrix)
+    version = None if matrix.is_inference() or not is_own else torch_private.version_of(matrix)
     state = version, pattern.shape, *((each.data_ptr(), len(each)) for each in arrays)
     if version is None or _sound.get(matrix) != state:
         pattern.check()
         with unwatched():
             if int(pattern.offsets[-1]) != len(pattern.indices):  # which cuSPARSE counts on
                 return pattern
-        _sound[matrix] = state
+        if version is not None:
+            _sound[matrix] = state
     return dataclasses.replace(pattern, is_checked=True)
 
 

@@ -51,7 +51,8 @@ def reduced(a: Entries, b: Tensor, reduce: str, shares_ties: bool = False) -> Te
         try:
             if is_recorded:
                 _load_gradients(wide, values.requires_grad)
-                return _Extremes.apply(values.to(wide), b.to(wide), *settings).to(b.dtype)
+                values = values.to(wide, copy=values.is_inference())
+                return _Extremes.apply(values, b.to(wide), *settings).to(b.dtype)
             return _extremes(values, b, *settings, has_marks=False)[0].to(b.dtype)
         except KernelError as error:
             warn_of_failure(error)

@@ -172,6 +172,42 @@ def test_other_layers_are_left_with_a_reason(make, reason):
     assert_alike(stock, ours, features(), edges())
 
 
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+def test_x_may_be_written_to_before_the_backward_pass(aggr):
+    def gradients(layer):
+        h = x * 1
+        h += layer(h, edge_index, weights)
+        return torch.autograd.grad(h.square().sum(), [x, weights])
+
+    x, edge_index = features().requires_grad_(), edges()
+    weights = torch.rand(EDGES, dtype=x.dtype, requires_grad=True)
+    torch.testing.assert_close(*map(gradients, twins(pyg.SimpleConv(aggr))))
+
+
+def test_a_hook_that_writes_to_the_normalised_weights_spoils_no_later_call():
+    def halve(_, inputs):
+        inputs[2]["edge_weight"].data.mul_(0.5)
+
+    both, x, edge_index = twins(pyg.GCNConv(WIDTH, 5)), features(), edges()
+    assert_alike(*both, x, edge_index)
+    hooks = [each.register_propagate_forward_pre_hook(halve) for each in both]
+    for _ in range(2):
+        assert_alike(*both, x, edge_index)
+    for hook in hooks:
+        hook.remove()
+    assert_alike(*both, x, edge_index)
+
+
+def test_hooks_on_the_aggregation_are_called():
+    both, x, seen = twins(pyg.SAGEConv(WIDTH, 5)), features().requires_grad_(), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        both[1](x, edges())
+    assert both[1].aggr_module in seen
+    for layer in both:
+        layer.aggr_module.register_full_backward_pre_hook(lambda _, grads: (grads[0] * 2,))
+    assert_alike(*both, x, edges())
+
+
 def test_hooks_and_explainers_see_the_messages():
     from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
