@@ -4,10 +4,14 @@
 
 Each stock model is given an `edge_index`, and a CSR tensor. A GCN also runs with `cached=True`, and
 the faster counts. A training step is forward, backward and Adam. Outputs are checked against stock.
+
+torch gets huge pages, which make stock two or three times as fast. To time it as it is installed,
+set THP_MEM_ALLOC_ENABLE=0.
 """
 
 import copy
 import itertools
+import os
 import sys
 import warnings
 
@@ -137,8 +141,9 @@ def memory():
 
 def main():
     warnings.filterwarnings("ignore", "Sparse")
+    pages_used = "" if os.environ["THP_MEM_ALLOC_ENABLE"] == "1" else "_no_huge_pages"
     for name in sys.argv[1:] or ["large", "small", "sampled", "others", "memory"]:
-        common.publish(f"graph_networks_{name}", list(globals()[name]()))
+        common.publish(f"graph_networks_{name}{pages_used}", list(globals()[name]()))
 
 
 if __name__ == "__main__":

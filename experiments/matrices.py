@@ -40,7 +40,7 @@ def as_torch(a, index=np.int32):
 
 
 def products(name, a):
-    packed, tensor = sk.prepare(a), as_torch(a)
+    packed, tensor, csc = sk.prepare(a), as_torch(a), a.tocsc()
     size = sum(each.nbytes for each in (tensor.crow_indices(), tensor.col_indices(), a.data))
     for columns in COLUMNS:
         b = torch.randn(a.shape[1], columns, dtype=packed.dtype).squeeze(1)
@@ -48,6 +48,8 @@ def products(name, a):
             "prepared": functools.partial(sk.matmul, packed, b),
             "raw": functools.partial(sk.matmul, a, b.numpy()),
             "scipy": functools.partial(a.__matmul__, b.numpy()),
+            "raw CSC": functools.partial(sk.matmul, csc, b.numpy()),
+            "scipy CSC": functools.partial(csc.__matmul__, b.numpy()),
             "torch": functools.partial(torch.matmul, tensor, b),
         }
         reference = SparseReference(a.astype(np.float64), b)
@@ -63,6 +65,7 @@ def products(name, a):
             "over torch CSR": times["torch"] / times["prepared"],
             "over scipy": times["scipy"] / times["prepared"],
             "raw over scipy": times["scipy"] / times["raw"],
+            "raw CSC over scipy": times["scipy CSC"] / times["raw CSC"],
             "predicted over measured": packed.plan(columns).seconds / times["prepared"],
             "bytes over CSR": packed.nbytes / size,
         }
@@ -100,7 +103,7 @@ def gradients(a, columns):
 
 def solve(side):
     a = laplacian(side)
-    operator, b = sk.prepare(a, rows=1).as_linear_operator(), np.ones(a.shape[0])
+    operator, b = sk.prepare(a, rows=1), np.ones(a.shape[0])
     calls = {
         name: functools.partial(scipy.sparse.linalg.cg, matrix, b, maxiter=100)
         for name, matrix in {"scipy": a, "ours": operator}.items()

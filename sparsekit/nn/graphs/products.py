@@ -172,7 +172,7 @@ def _message(layer: Any, names: kinds.Arguments, given: dict[str, Any]) -> Any:
 
 def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: Any = "sum") -> Any:
     """PyG's `spmm`. A matrix in CSR or CSC is ours."""
-    if not (_is_dense(other) and other.ndim == 2 and _is_worth_preparing(src, other)):
+    if not (_is_dense(other) and other.ndim == 2 and _is_worth_preparing(src, other, reduce)):
         return stock(src, other, reduce)
     name, parts = REDUCTIONS.get(str(reduce)), _compressed(src) if _is_untraced(other) else None
     if name is None or parts is None or torch_private.is_any_autocast_enabled():
@@ -185,10 +185,13 @@ def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: A
     return stock(src, other, reduce)
 
 
-def _is_worth_preparing(matrix: Any, other: Tensor) -> bool:
+def _is_worth_preparing(matrix: Any, other: Tensor, reduce: Any) -> bool:
     if not isinstance(matrix, Tensor) or matrix.layout not in _COMPRESSED:
         return False
-    return memory.is_large(other, matrix._nnz() * other.shape[1] // memory.CSR_FACTOR)
+    # For the gradient of a sum, torch sorts the matrix too.
+    is_sorted = reduce in ("sum", "add") and other.requires_grad and torch.is_grad_enabled()
+    numbers = matrix._nnz() * other.shape[1]
+    return memory.is_large(other, numbers if is_sorted else numbers // memory.CSR_FACTOR)
 
 
 def _compressed(matrix: Any) -> list[Tensor] | None:

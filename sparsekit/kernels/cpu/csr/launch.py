@@ -26,6 +26,7 @@ WORTH_WAKING = 128  # units, for a thread that sleeps
 LINES_AHEAD = 160  # of b, on their way from memory
 MOST_CARRIED = 1 << 20  # numbers
 PLANES_BYTES = 256 << 20  # the most for a CSC product's spare planes, unless one alone is larger
+PLANE_WORTH, FRESH_PLANE_WORTH = 2, 32  # entries a row: for a kept plane, and one of new pages
 _MARKS = round_up((1 + MOST_UNITS) * 8, CACHE_LINE)  # bytes
 _job = struct.Struct(f"{len(Lines._fields) + len(Call._fields)}q").pack
 
@@ -99,7 +100,9 @@ def count_planes(a: Lines, row_bytes: int, units: int, threads: int) -> int:
     """How many threads a CSC product is worth. Each one more must clear and add a copy of y."""
     if caller.uses_numpy and units < WORTH_WAKING:
         return 1
-    spares = min(a.stored // (2 * a.width), max(PLANES_BYTES // (a.width * row_bytes), 1))
+    size = a.width * row_bytes
+    worth = PLANE_WORTH if size <= memory.KEPT_SCRATCH else FRESH_PLANE_WORTH
+    spares = min(a.stored // (worth * a.width), max(PLANES_BYTES // size, 1))
     return min(count_parts(units, threads), 1 + spares)
 
 
