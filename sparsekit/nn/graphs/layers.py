@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...host import torch_private
 from ...host.modes import uncompiled, unwatched
 from ...ops import handles
-from . import kinds, products
+from . import checks, kinds, normalising, products
 from .memory import Memory
 
 
@@ -152,7 +152,7 @@ def _call_rebound(method: Any, layer: Any, args: tuple[Any, ...], kwargs: dict[s
     if torch_private.is_jit_tracing():
         return method(layer, *args, **kwargs)
     memory = handles.behind(layer._graphs)
-    is_exposed = bool(vars(layer).get("cached")) or products.has_hooks(layer)
+    is_exposed = bool(vars(layer).get("cached")) or checks.has_hooks(layer)
     if (function := memory.functions.get((method, is_exposed))) is None:
         is_trusted = not is_exposed and kinds.is_pygs(method) and kinds.is_pygs(layer._stock)
         function = _with_our_functions(memory, method, is_trusted)
@@ -165,7 +165,7 @@ def _with_our_functions(memory: Memory, method: Any, is_trusted: bool) -> Any:
         return method
     scope, code = method.__globals__, method.__code__
     leading: dict[str, Any] = {
-        "gcn_norm": (products.gcn_norm, is_trusted),
+        "gcn_norm": (normalising.gcn_norm, is_trusted),
         "spmm": (products.spmm,),
     }
     ours = {
