@@ -12,14 +12,13 @@ from torch import Tensor
 from ...host import torch_private
 from ...host.modes import uncompiled
 from ...ops import handles
-from ...ops.sparse import reductions
+from ...ops.sparse import raw, reductions
 from ...ops.sparse.entries import Entries
 from . import checks, compiled, kinds, memory, messages
 from .graph import Form
 from .memory import Memory
 
 REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}
-_COMPRESSED = torch.sparse_csr, torch.sparse_csc
 
 
 def propagate(
@@ -114,10 +113,8 @@ def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: A
     """PyG's `spmm`. A matrix in CSR or CSC is ours."""
     if not (checks.is_dense(other) and other.ndim == 2 and _is_worth_preparing(src, other, reduce)):
         return stock(src, other, reduce)
-    name, parts = (
-        REDUCTIONS.get(str(reduce)),
-        checks.compressed(src) if checks.is_untraced(other) else None,
-    )
+    name = REDUCTIONS.get(str(reduce))
+    parts = checks.compressed(src) if checks.is_untraced(other) else None
     if name is None or parts is None or torch_private.is_any_autocast_enabled():
         return stock(src, other, reduce)
     *indices, values = parts
@@ -129,7 +126,7 @@ def spmm(own: Memory, stock: Callable[..., Any], src: Any, other: Any, reduce: A
 
 
 def _is_worth_preparing(matrix: Any, other: Tensor, reduce: Any) -> bool:
-    if not isinstance(matrix, Tensor) or matrix.layout not in _COMPRESSED:
+    if not isinstance(matrix, Tensor) or matrix.layout not in raw.COMPRESSED:
         return False
     # For the gradient of a sum, torch sorts the matrix too.
     is_sorted = reduce in ("sum", "add") and other.requires_grad and torch.is_grad_enabled()

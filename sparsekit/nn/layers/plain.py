@@ -70,8 +70,10 @@ def forget(layer: Any) -> None:
 
 
 def on_a_sparse_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
-    is_usual = is_plain(weight) and weight.ndim == 2
-    entries = sparse_x.entries_of(x, use.orient(weight), bias) if is_usual else None
+    if not (is_plain(weight) and weight.ndim == 2):
+        return LINEAR.stock(x, weight, bias, use)
+    oriented = use.orient(weight)
+    entries = sparse_x.entries_of(x, oriented, bias)
     # With few entries, torch's product reads less than transposing the whole weight would.
     if entries is None or (isinstance(x, Tensor) and len(entries.values) * 8 < x.shape[1]):
         return LINEAR.stock(x, weight, bias, use)
@@ -80,7 +82,7 @@ def on_a_sparse_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: 
         lambda: use.orient(gradients.masked(weight, use)).T,
         bias,
         lambda dense: linear(layer, dense, weight, bias, use),
-        len(use.orient(weight)),
+        len(oriented),
     )
 
 

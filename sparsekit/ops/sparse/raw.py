@@ -25,8 +25,8 @@ from ...weights.sparse_input import canonical, check_indices
 from .entries import Entries
 from .pattern import Pattern
 
-_COMPRESSED = torch.sparse_csr, torch.sparse_csc
-_SPARSE = frozenset([*_COMPRESSED, torch.sparse_coo, torch.sparse_bsr, torch.sparse_bsc])
+COMPRESSED = torch.sparse_csr, torch.sparse_csc
+_SPARSE = frozenset([*COMPRESSED, torch.sparse_coo, torch.sparse_bsr, torch.sparse_bsc])
 _INDEX_TYPES = np.dtype(np.int32), np.dtype(np.int64)
 _SUMMED = {np.dtype(name): name for name in ("float32", "float64")}
 
@@ -50,7 +50,7 @@ def entries_of(matrix: Any, dtype: torch.dtype | None = None, is_copied: bool = 
         if is_trained and matrix.layout not in (torch.sparse_coo, torch.sparse_csr):
             check_indices(matrix)
             matrix = _AsCoo.apply(matrix)
-        return _from_compressed(matrix) if matrix.layout in _COMPRESSED else _from_triples(matrix)
+        return _from_compressed(matrix) if matrix.layout in COMPRESSED else _from_triples(matrix)
     with unwatched():
         if matrix.format in ("csr", "csc") and _is_regular(matrix):
             arrays = matrix.indptr, matrix.indices, matrix.data
