@@ -40,9 +40,10 @@ def as_torch(a, index=np.int32):
 
 
 def products(name, a):
-    packed, tensor, csc = sk.prepare(a), as_torch(a), a.tocsc()
+    tensor, csc = as_torch(a), a.tocsc()
     size = sum(each.nbytes for each in (tensor.crow_indices(), tensor.col_indices(), a.data))
     for columns in COLUMNS:
+        packed = sk.prepare(a, rows=columns)
         b = torch.randn(a.shape[1], columns, dtype=packed.dtype).squeeze(1)
         calls = {
             "prepared": functools.partial(sk.matmul, packed, b),

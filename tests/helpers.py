@@ -29,10 +29,12 @@ INT8_BACKENDS = [
     for name in EVERY_INT8_BACKEND
     if "wide" not in name or not host_cpu().target.has("avx512vbmi")
 ]
-# These two lists have the backends for floats.
+# These two lists have the backends for layers' weights in floats.
 NOT_HERE = [] if host_cpu().target.name == "avx512" else ["numba_lists_tiled_64", "numba_2_4_tiled"]
 CPU_BACKENDS = [
-    name for name in sk.backend_names() if name not in GPU_ONLY + NOT_HERE + EVERY_INT8_BACKEND
+    name
+    for name in sk.backend_names()
+    if name not in [*GPU_ONLY, *NOT_HERE, *EVERY_INT8_BACKEND, "numba_slices"]
 ]
 NUMBA = [name for name in CPU_BACKENDS if name.startswith("numba_")]
 OWN_KERNELS = [*NUMBA, "dense_simd"]

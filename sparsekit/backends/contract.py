@@ -31,6 +31,11 @@ NEEDS_2_4 = "needs a 2:4 weight: at most two non-zeros in each group of four col
 Work = dict[str, float]
 """How much of each kind of work the busiest thread does. A profile holds a price for each kind."""
 
+# The name in a profile of our own `W @ b` in CSR.
+OWN_MATMUL = "numba_csr_matmul"
+# Searching a matrix's operand for Inf and NaN takes about half of that kernel's call.
+SEARCH: tuple[str, Work] = OWN_MATMUL, {"call": 0.5}
+
 Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 """`(x, bias) -> y` for one shape of x, with at least one element.
 
@@ -130,7 +135,9 @@ class Problem:
         )
 
     def work(self, backend: "Backend", rows: int) -> list[tuple[str, Work]]:
-        return self.operation.work(backend, self, rows)
+        work = self.operation.work(backend, self, rows)
+        is_searched = self.is_matrix and not (backend.layout.skips_zeros or self.gpu)
+        return [*work, SEARCH] if is_searched else work
 
     def bind(self, backend: "Backend", stored: "Stored", shape: Any) -> Run:
         """The operation on a packed weight, for one shape of x."""
@@ -242,6 +249,7 @@ class Layout(ABC):
 
     name: str
     is_dense = False
+    skips_zeros = False  # its kernels multiply no zero, so it suits a matrix however sparse
 
     @abstractmethod
     def nbytes(self, problem: Problem) -> int:
@@ -268,6 +276,7 @@ class Backend(ABC):
     # Each revision in which earlier prices still hold, with any kinds of work that it added.
     added_work: ClassVar[Mapping[int, tuple[str, ...]]] = {}
     priced_like: str | None = None  # a backend whose prices fit its counts, if it has none
+    priced_as: str | None = None  # the model that prices it, if it is never timed for its own
 
     def refusal(self, problem: Problem) -> str | None:
         """Why it cannot take this weight, or None if it can. Subclasses add their own reasons."""
@@ -316,6 +325,11 @@ def is_beyond_layers(problem: Problem) -> bool:
 def matrices_only(problem: Problem) -> str | None:
     """The refusal of a dense backend for floats, which would not beat torch's convolution."""
     return "leaves a dense convolution to torch" if problem.filter else None
+
+
+def unless_a_matrix(problem: Problem) -> str | None:
+    """The refusal of a backend that is not for layers' weights."""
+    return None if problem.is_matrix else "takes only a weight that arrived as a sparse matrix"
 
 
 def cpu_only(problem: Problem) -> str | None:

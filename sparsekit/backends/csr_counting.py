@@ -8,8 +8,8 @@ from ..weights.spread import NEIGHBOURS, Reuse
 from .contract import Problem, Work
 from .counting import by_rows, fresh_pages, traffic
 
-# Names in a profile: of three ways to do `W @ b`, and of a weight's gradient at its entries.
-OWN_MATMUL, TORCH_MATMUL, SCIPY = "numba_csr_matmul", "torch_csr_matmul", "scipy"
+# Names in a profile: of two libraries' `W @ b`, and of a weight's gradient at its entries.
+TORCH_MATMUL, SCIPY = "torch_csr_matmul", "scipy"
 SAMPLING = "sampling"
 GPU_COLUMNS = (1, 2, 4, 16, 64, 256)  # between which a product's price is interpolated
 SECTOR = 32  # bytes: the least that a GPU fetches

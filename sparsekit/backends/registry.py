@@ -18,6 +18,7 @@ from .cpu.int8 import Int8Quads, Int8Windows
 from .cpu.lists import DEEP, MIDDLE, SHALLOW, ListsBlocked, ListsGemm, ListsGemv, ListsTiled
 from .cpu.onednn import DensePacked
 from .cpu.pairs import PairsGemm, PairsGemv, PairsTiled
+from .cpu.slices import NumbaSlices
 from .cuda.csr import TritonCsr
 from .cuda.cusparselt import Cusparselt
 from .cuda.cutlass import Cutlass
@@ -58,6 +59,7 @@ BACKENDS: dict[str, Backend] = {
         PairsGemm(),
         PairsTiled(),
         NUMBA_CSR,
+        NumbaSlices(),
         DENSE_SIMD,
         DENSE_INT8,
         Int8Quads(keeps_zeros=False),

@@ -57,6 +57,7 @@ class Compressed(Stored):
 
 class CsrLayout(Layout):
     name = "csr"
+    skips_zeros = True
 
     def nbytes(self, problem: Problem) -> int:
         tables = 12 * (problem.structure.shape[0] + problem.structure.nnz // pieces.PIECE)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..backends.contract import Work
-from ..backends.csr_counting import OWN_MATMUL, SAMPLING, SCIPY, TORCH_MATMUL, csr_work
+from ..backends.contract import OWN_MATMUL, Work
+from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL, csr_work
 from ..backends.matmul import MATMUL, transposing_work
 from ..backends.registry import NUMBA_CSR, TORCH_CSR
 from ..backends.source import Source

@@ -76,11 +76,11 @@ class Convolution(Op):
         The bias fits the weight and is contiguous. Any residual has the result's shape and dtype.
         """
         key = self, x.shape, x.stride(), x.dtype, torch.get_num_threads()
-        if (route := planned.fused_routes.get(key)) is None:
+        if (route := planned.other_routes.get(key)) is None:
             if (image := self._geometry(x, planned, bias)) is None:
                 return fusion.finished(self.by_torch(x, planned, None, None, AS_USUAL), bias)
             order = torch.channels_last if image.is_channels_last else torch.contiguous_format
-            remember(planned.fused_routes, key, route := (planned.run_for(image), order))
+            remember(planned.other_routes, key, route := (planned.run_for(image), order))
         run: Any
         (run, order), residual = route, fusion.residual
         if residual is not None and not residual.is_contiguous(memory_format=order):

@@ -90,7 +90,7 @@ class PlannedWeight:
     def _forget_runs(self) -> None:
         self.routes: dict[Hashable, Route] = {}  # filled by `routes.add`
         self.last_route: Route | None = None
-        self.fused_routes: dict[Hashable, Any] = {}  # and by `Convolution.fused`
+        self.other_routes: dict[Hashable, Any] = {}  # by `Convolution.fused`, and for a sparse x
         self._runs: dict[Hashable, Run] = {}
 
     @property
@@ -224,7 +224,7 @@ class PlannedWeight:
             backend = BACKENDS[self.plan(problem.operation.rows(shape), operation).backend]
             stored = self.stored[backend.layout]
             run = problem.bind(backend, stored, shape)
-            if self.arrived_sparse and not isinstance(stored, Compressed):
+            if self.arrived_sparse and not backend.layout.skips_zeros:
                 # By a weak reference, since a cycle would delay freeing the weight.
                 own = weakref.proxy(self)
                 run = guarded(run, problem, shape, lambda: own.kept_entries)

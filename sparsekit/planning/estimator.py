@@ -64,7 +64,7 @@ class Estimator:
         """Whether the backend has been timed at this row count, or has prices."""
         if known := self.known.get((backend.name, self.problem.operation, rows)):
             return known.basis != UNKNOWN
-        return backend.name in self.pricing.models
+        return (backend.priced_as or backend.name) in self.pricing.models
 
     def doing(self, operation: Operation | None) -> "Estimator":
         """The estimator of the same weight in an operation; by default, in its own."""

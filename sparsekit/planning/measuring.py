@@ -168,7 +168,7 @@ def measured(source: Source, estimator: Estimator, options: Options) -> Estimato
     if options.backend is None:
         able = [each for each in able if each.layout.nbytes(problem) <= allowance(problem, options)]
         if is_beyond_layers(problem):
-            able = [each for each in able if each.layout is TORCH_CSR.layout]
+            able = [each for each in able if each.layout.skips_zeros]
     if len(able) < 2 or problem.weights == 0:
         return estimator
     check_room(problem.structure.shape, max(options.rows), for_each_weight=0)

@@ -187,7 +187,7 @@ def _worth_considering(estimator: Estimator, options: Options, budget: float) ->
         and backend.refusal(problem) is None
     ]
     if is_beyond_layers(problem):
-        priced = [each for each in priced if each.layout is TORCH_CSR.layout] or priced
+        priced = [each for each in priced if each.layout.skips_zeros] or priced
     is_dense_too_large = options.backend is None and problem.dense_bytes > budget
     if not priced or (is_dense_too_large and all(b.layout is DENSE.layout for b in priced)):
         return candidates(problem, options.backend)

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from ..backends.contract import OWN_MATMUL
 from ..backends.counting import KNOTS
 from ..backends.cpu.onednn import DensePacked
-from ..backends.csr_counting import OWN_MATMUL, SAMPLING, SCIPY, TORCH_MATMUL
+from ..backends.csr_counting import SAMPLING, SCIPY, TORCH_MATMUL
 from ..backends.registry import BACKENDS, DENSE, DENSE_SIMD, NUMBA_CSR, unavailable
 from ..backends.transposing import TRANSPOSING
 from ..weights.formats import FORMATS, Format

@@ -8,6 +8,7 @@ from .formats.quantized import QuantizedMatrix
 from .matrix import Matrix, SparseMatrix
 
 SLAB, GROUP = 256, 16  # as the lists layout sorts and pads rows
+BAND_FILL, BAND_SAMPLES = 0.625, 16  # the first, as the slices layout has it
 NEIGHBOURS = 16  # columns that count as one for `Spread.neighbourhoods`
 WINDOWS, WINDOW = 4, 1 << 16  # samples of consecutive entries, and how long each is
 
@@ -35,6 +36,8 @@ class Spread:
     padding: int = 0  # entries that it takes to make each GROUP of like rows equally long
     # The rest is measured only for a weight that arrived sparse.
     length_changes: float = 1.0  # the share of rows that are not as long as the one before
+    longest_row: int = 0
+    banded: float = 0.0  # the share of entries in GROUPs of rows that lie on a few diagonals
     columns: Reuse | None = None
     neighbourhoods: Reuse | None = None
 
@@ -53,9 +56,27 @@ def spread_of(matrix: Matrix) -> Spread:
     return Spread(
         padding=padding,
         length_changes=np.count_nonzero(np.diff(counts)) / len(counts),
+        longest_row=int(counts.max()),
+        banded=_banded(matrix),
         columns=_reuse(matrix.columns, matrix.shape[1], 1),
         neighbourhoods=_reuse(matrix.columns, matrix.shape[1], NEIGHBOURS),
     )
+
+
+def _banded(matrix: SparseMatrix) -> float:
+    """It looks at the groups of rows that hold some evenly spaced entries."""
+    offsets, columns = matrix.offsets, matrix.columns
+    if len(offsets) <= GROUP or len(columns) == 0:
+        return 0.0
+    samples = np.linspace(0, len(columns) - 1, BAND_SAMPLES).astype(offsets.dtype)
+    rows = np.searchsorted(offsets, samples, "right") - 1
+    tops = np.minimum(rows // GROUP * GROUP, len(offsets) - 1 - GROUP)
+    banded = 0
+    for top, count in zip(*np.unique(tops, return_counts=True), strict=True):
+        own = offsets[top : top + GROUP + 1]
+        diagonals = columns[own[0] : own[-1]] - np.repeat(np.arange(GROUP), np.diff(own))
+        banded += count * (len(np.unique(diagonals)) * GROUP * BAND_FILL <= len(diagonals))
+    return float(banded / BAND_SAMPLES)
 
 
 def _reuse(columns: np.ndarray, width: int, together: int) -> Reuse:

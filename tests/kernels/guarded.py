@@ -13,14 +13,15 @@ import sparsekit as sk
 from sparsekit.api.prepare import planned_of
 from sparsekit.backends import convolution as convolving
 from sparsekit.backends import transposing, unfolding
-from sparsekit.backends.cpu import numba_base, panels
+from sparsekit.backends.cpu import numba_base, panels, slices
 from sparsekit.backends.cpu.dense import DenseSimd
 from sparsekit.backends.registry import unavailable
 from sparsekit.files.compact import encodings
 from sparsekit.kernels.cpu.frame import memory, product
 from sparsekit.kernels.cpu.jit.runtime import Runtime
+from sparsekit.kernels.cpu.slices.layout import Sliced
 from sparsekit.ops import attention
-from sparsekit.ops.sparse import compute, raw
+from sparsekit.ops.sparse import compute, raw, unsorted
 from sparsekit.weights.matrix import from_raw_bits, raw_bits
 from sparsekit.weights.memory import strides_for
 
@@ -92,7 +93,7 @@ def install():
     DenseSimd.bind = lambda self, stored, *rest: bind_in_place(
         self, dataclasses.replace(stored, tensor=guarded_tensor(stored.tensor)), *rest
     )
-    numba_base.maker = convolving.maker = guarded_maker
+    slices.maker = numba_base.maker = convolving.maker = guarded_maker
     unfolding.fresh = panels.fresh = guarded_zeros
 
 
@@ -141,7 +142,19 @@ def check_matrices():
                 compute.sampled(raw.entries_of(each).pattern, *operands)
                 assert torch.equal(transposing.row_major(operands[1].T), operands[1].T)
                 checked += 1
+            if columns < 16:
+                check_other_layouts(a, operands[1])
     return checked
+
+
+def check_other_layouts(a, b):
+    packed = sk.prepare(a, backend="numba_slices")
+    (stored,) = planned_of(packed).stored.values()
+    object.__setattr__(stored, "sliced", Sliced(*map(guarded_fields, stored.sliced)))
+    assert np.array_equal(packed @ b, a @ b.numpy())
+    edges, weights = (torch.from_numpy(guarded(x)) for x in (np.stack(a.tocoo().coords), a.data))
+    y = unsorted.product(edges, unsorted.Direction(a.shape, 0), weights, b, is_mean=False)
+    assert np.array_equal(y, a @ b.numpy())
 
 
 def check_int8():

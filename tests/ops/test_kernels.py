@@ -7,12 +7,14 @@ import torch
 import sparsekit as sk
 from sparsekit.backends.transposing import row_major
 from sparsekit.kernels.cpu.csr import extremes, frame, launch
+from sparsekit.kernels.cpu.csr.edges import scatter
 from sparsekit.kernels.cpu.csr.sddmm import sampled
 from sparsekit.kernels.cpu.csr.spmm import by_columns, many_columns
 from sparsekit.kernels.cpu.csr.spmv import one_column
 from sparsekit.kernels.cpu.dense.tall import tall
 from sparsekit.kernels.cpu.jit import compiler
 from sparsekit.kernels.cpu.jit.target import PRECISIONS, Target
+from sparsekit.kernels.cpu.slices import spmv as slices
 from sparsekit.ops.sparse import compute, raw
 from sparsekit.weights import synthetic
 
@@ -71,6 +73,8 @@ def test_every_width_on_every_target(target, dtype, monkeypatch):
             for each in (one_column, many_columns, by_columns, sampled)
         ),
         *((tall, (SINGLE, flag)) for flag in (False, True)),
+        (slices.one_column, (SINGLE,)),
+        (scatter, (SINGLE.summed, np.dtype("i8"))),
         *((each, (SINGLE.summed, True)) for each in (extremes.extremes, extremes.gradients)),
     ],
 )

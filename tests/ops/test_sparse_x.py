@@ -29,7 +29,8 @@ FORMS = {
 @pytest.fixture(params=["in CSR", "made dense"])
 def way(request, monkeypatch):
     """Make the planner choose one way, and check that it was taken."""
-    is_sparse, calls, times = request.param == "in CSR", [], Entries.times
+    is_sparse, calls, times, bound = request.param == "in CSR", [], Entries.times, sparse_x.bound
+    monkeypatch.setattr(sparse_x, "bound", lambda *args: calls.append(1) or bound(*args))
     monkeypatch.setattr(sparse_x, "_seconds", lambda *_: (0 if is_sparse else np.inf, 1, 1))
     monkeypatch.setattr(Entries, "times", lambda *args: calls.append(1) or times(*args))
     yield
@@ -65,6 +66,27 @@ def test_a_frozen_or_quantised_layer_uses_its_own_values(quantize, way):
     dense = ours.to_linear()(x)
     y = sk.freeze(nn.Sequential(ours))(x.to_sparse_csr())
     assert (y - dense).norm() < (0.02 if quantize else 1e-5) * dense.norm()
+
+
+def test_a_bound_route_sees_other_inputs_and_new_weights(way):
+    stock, ours = twins()
+    with torch.no_grad():
+        for rows in (ROWS, ROWS - 1, 0, 1, ROWS):
+            x = bags()[:rows]
+            assert_product(ours(x.to_sparse_csr()), x, stock.weight, stock.bias)
+            for layer in (stock, ours):
+                layer.weight.mul_(2)
+                layer.bias.add_(1)
+
+
+@pytest.mark.parametrize("index", [-1, N_IN])
+def test_a_bound_route_checks_the_indices(index):
+    ours, x = twins()[1], bags().to_sparse_csr()
+    with torch.no_grad():
+        ours(x)
+        x.col_indices()[5] = index
+        with pytest.raises(ValueError, match="sparse"):
+            ours(x)
 
 
 def test_a_prepared_weight_takes_one(way):

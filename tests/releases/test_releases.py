@@ -75,7 +75,7 @@ def test_pickled_prepared_weights_keep_their_values_and_options(release):
         assert torch.equal(old.to_dense(), new.to_dense())
         assert torch.equal(sk.linear(x, old), sk.linear(x, new))
         plans = [sk.explain(each).to_dict()["plans"] for each in (old, new)]
-        chosen = [[(plan["rows"], plan["reason"]) for plan in each] for each in plans]
+        chosen = [[(plan["rows"], plan["reason"].split(";")[0]) for plan in each] for each in plans]
         assert chosen[0] == chosen[1]
 
 

@@ -69,19 +69,19 @@ class Arrays(Stored):
 
     def to_sparse(self) -> torch.Tensor:
         rows, columns, bits = self.module.entries(self.fields)
-        indices, values = torch.from_numpy(np.stack([rows, columns])), bits.copy()
-        return torch.sparse_coo_tensor(
-            indices,
-            from_raw_bits(values, self.dtype),
-            self.fields[:2],
-            device="cpu",
-            check_invariants=False,
-        )
+        return coo_tensor(rows, columns, bits, self.fields[:2], self.dtype)
 
     def refilled(self, values: torch.Tensor, nnz: int) -> "Arrays | None":
         fields = self.module.refilled(self.fields, raw_bits(values), runtime())
         is_whole = zeros.count_nonzeros(fields.values, runtime()) == nnz
         return self._holding(fields) if is_whole else None
+
+
+def coo_tensor(
+    rows: np.ndarray, columns: np.ndarray, bits: np.ndarray, shape: Any, dtype: torch.dtype
+) -> torch.Tensor:
+    indices, values = torch.from_numpy(np.stack([rows, columns])), from_raw_bits(bits.copy(), dtype)
+    return torch.sparse_coo_tensor(indices, values, shape, device="cpu", check_invariants=False)
 
 
 class ArraysLayout(Layout):

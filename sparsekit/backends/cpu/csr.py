@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,21 @@ from ...kernels.cpu.jit import compiler
 from ...weights.matrix import dtype_name
 from ...weights.memory import maker
 from ...weights.numerics import summed
-from ..contract import Backend, Problem, Run, Work, cpu_only, host_cpu, is_beyond_layers
-from ..csr_counting import OWN_MATMUL, csr_work
+from ..contract import (
+    OWN_MATMUL,
+    Backend,
+    Layout,
+    Problem,
+    Run,
+    Work,
+    cpu_only,
+    host_cpu,
+    is_beyond_layers,
+)
+from ..csr_counting import csr_work
 from ..matmul import MATMUL, transposing_work
 from ..source import runtime
-from ..torch_csr import Compressed, TorchCsr, too_large
+from ..torch_csr import TorchCsr, too_large
 from ..transposing import row_major
 
 
@@ -44,7 +55,7 @@ def bound(
 
 class NumbaCsr(Backend):
     name = "numba_csr"
-    layout = TorchCsr.layout
+    layout: Layout = TorchCsr.layout
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or too_large(problem) or cpu_only(problem)
@@ -65,9 +76,9 @@ class NumbaCsr(Backend):
         own = [(OWN_MATMUL, csr_work(problem, rows, _parts(problem, rows)))]
         return own if problem.operation is MATMUL else own + transposing_work(problem, rows)
 
-    def bind(self, stored: Compressed, problem: Problem, leading: tuple[int, ...]) -> Run:
+    def bind(self, stored: Any, problem: Problem, leading: tuple[int, ...]) -> Run:
         rows, (n_out, n_in) = math.prod(leading), problem.structure.shape
-        multiply, dtype = _summing(stored, problem, rows, (n_out, rows)), problem.dtype
+        multiply, dtype = self.summing(stored, problem, rows, (n_out, rows)), problem.dtype
         wide = summed(dtype)
 
         def run(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -77,12 +88,29 @@ class NumbaCsr(Backend):
 
         return run
 
-    def bind_matmul(self, stored: Compressed, problem: Problem, trailing: tuple[int, ...]) -> Run:
+    def bind_matmul(self, stored: Any, problem: Problem, trailing: tuple[int, ...]) -> Run:
         shape, dtype = (problem.structure.shape[0], *trailing), problem.dtype
-        multiply = _summing(stored, problem, math.prod(trailing), shape)
+        multiply = self.summing(stored, problem, math.prod(trailing), shape)
         if dtype is summed(dtype):
             return multiply
         return lambda b, _: multiply(b.float()).to(dtype)
+
+    def summing(
+        self, stored: Any, problem: Problem, columns: int, shape: tuple[int, ...]
+    ) -> Callable[..., Tensor]:
+        """The product with a contiguous b. Both it and the result have the dtype of the sums."""
+        arrays = stored.arrays
+        addresses = (array.data_ptr() for array in arrays)
+        a = Lines(*problem.structure.shape, len(arrays[1]), *addresses, is_trusted=True)  # type: ignore[misc]
+        multiply = bound(product_recipe(columns), a, dtype_name(problem.dtype), 4, columns)
+        empty = maker(shape, summed(problem.dtype))
+
+        def run(b: Tensor, _bias: None = None, _keeps_alive: object = arrays) -> Tensor:
+            y = empty()
+            multiply(a, b.data_ptr(), 0, y.data_ptr())
+            return y
+
+        return run
 
     def load(self, problem: Problem) -> None:
         for columns in (1, 2):
@@ -93,21 +121,3 @@ class NumbaCsr(Backend):
 def _parts(problem: Problem, columns: int) -> int:
     units = launch.count_units(problem.structure.shape[0], problem.structure.nnz, columns)
     return launch.count_parts(units, problem.threads)
-
-
-def _summing(
-    stored: Compressed, problem: Problem, columns: int, shape: tuple[int, ...]
-) -> Callable[..., Tensor]:
-    """The product with a contiguous b. Both it and the result have the dtype of the sums."""
-    arrays = stored.arrays
-    addresses = (array.data_ptr() for array in arrays)
-    a = Lines(*problem.structure.shape, len(arrays[1]), *addresses, is_trusted=True)  # type: ignore[misc]
-    multiply = bound(product_recipe(columns), a, dtype_name(problem.dtype), 4, columns)
-    empty = maker(shape, summed(problem.dtype))
-
-    def run(b: Tensor, _bias: None = None, _keeps_alive: object = arrays) -> Tensor:
-        y = empty()
-        multiply(a, b.data_ptr(), 0, y.data_ptr())
-        return y
-
-    return run

@@ -10,7 +10,7 @@ from ...errors import KernelError
 from ...host import devices
 from ...kernels.cpu.frame.blocks import ceil_div, round_up
 from ...weights.formats import FORMATS
-from ..contract import Backend, Problem, Run, Work
+from ..contract import Backend, Problem, Run, Work, unless_a_matrix
 from ..csr_counting import gpu_csr_work
 from ..source import WIDEST, warn_of_failure
 from ..torch_csr import Compressed, TorchCsr, too_large
@@ -93,11 +93,9 @@ class TritonCsr(Backend):
             return devices.refusal(problem.device)
         if reason := launching.unsupported(problem.gpu) or super().refusal(problem):
             return reason
-        if not problem.is_matrix:
-            return "takes only a weight that arrived as a sparse matrix"
         if problem.structure.nnz + problem.structure.shape[0] > MOST_ITEMS:
             return f"its 32-bit indices stop short of {WIDEST:,} rows and non-zeros together"
-        return too_large(problem)
+        return unless_a_matrix(problem) or too_large(problem)
 
     def work(self, problem: Problem, rows: int) -> Work:
         work = gpu_csr_work(problem, rows, round_up(rows, _tile(rows)))

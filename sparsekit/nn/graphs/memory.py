@@ -17,6 +17,7 @@ from .graph import Graph, Snapshot
 # sorting a new graph. The CPU's are from Zen 5; the GPU's is an estimate.
 FEWEST_ON_A_CPU = 1 << 16
 FEWEST_ON_A_GPU = 1 << 25
+MOST_UNSORTED = 1 << 19  # up to which a sum or a mean on a CPU is quicker on the list as it is
 CSR_FACTOR = 8  # torch's CSR product takes that many more, since it makes no messages
 FEWEST_NORMALISED = 2500  # edges, for `gcn_norm`'s result to be worth keeping
 

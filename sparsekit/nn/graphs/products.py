@@ -12,8 +12,9 @@ from torch import Tensor
 from ...host import torch_private
 from ...host.modes import uncompiled
 from ...ops import handles
-from ...ops.sparse import raw, reductions
+from ...ops.sparse import raw, reductions, unsorted
 from ...ops.sparse.entries import Entries
+from ...ops.sparse.unsorted import Direction
 from . import checks, compiled, kinds, memory, messages
 from .graph import Form
 from .memory import Memory
@@ -40,7 +41,9 @@ def propagate(
         return None
     node_dim, count = layer.node_dim % x.ndim, edges.shape[1]
     numbers = x.numel() // x.shape[node_dim] * count
-    if not (torch.compiler.is_compiling() or memory.is_large(x, numbers)):
+    is_compiling = torch.compiler.is_compiling()
+    is_large = is_compiling or memory.is_large(x, numbers)
+    if not (is_large or x.is_cpu):
         return None
     if not (checks.is_dense(x) and x.device == edges.device and checks.is_unobserved(layer, x)):
         return None
@@ -60,11 +63,28 @@ def propagate(
         return None
     x, weights = messages.promoted(x, weights)
     b, form = messages.as_matrix(x, node_dim, heads), Form(shape, is_reversed, heads)
-    if torch.compiler.is_compiling():
+    if is_compiling:
         y = compiled.PRODUCT(layer._graphs, edges, weights, b, shape[0], is_reversed, heads, reduce)
-    elif (y := _product(layer, edge_index, edges, form, weights, b, reduce)) is None:
+    elif numbers <= memory.MOST_UNSORTED and _may_stay_unsorted(form, weights, b, reduce):
+        y = _unsorted_product(
+            edges, Direction(shape, 1 - is_reversed), weights, b, reduce == "mean"
+        )
+    else:
+        y = _product(layer, edge_index, edges, form, weights, b, reduce) if is_large else None
+    if y is None:
         return None
     return layer.update(messages.like(y, x, node_dim), **{n: given[n] for n in names.update})
+
+
+def _may_stay_unsorted(form: Form, weights: Tensor | None, b: Tensor, reduce: str) -> bool:
+    if not (b.is_cpu and b.dtype in unsorted.DTYPES and form.heads == 1):
+        return False
+    if weights is None:
+        return reduce in ("sum", "mean")
+    return reduce == "sum" and not (weights.requires_grad and torch.is_grad_enabled())
+
+
+_unsorted_product = uncompiled(unsorted.product)
 
 
 @uncompiled

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from ...errors import UnsupportedError
 from ...host.modes import uncompiled
-from ...ops import dispatch, gradients
+from ...ops import dispatch, gradients, sparse_x
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
 from ...ops.planned import PlannedWeight
@@ -233,6 +233,10 @@ class LinearLayer(SparseLayer):
             return plain.on_a_sparse_x(self, x, weight, bias, use)
         if weight.use != use:
             return LINEAR.stock(x, weight, bias, use)
+        planned = weight.backing.planned
+        is_recorded = torch.is_grad_enabled() and dispatch.any_requires_grad(weight, bias)
+        if planned and not is_recorded and (y := sparse_x.directly(x, planned, bias)) is not None:
+            return y
         # It takes the dense values, so a weight that is written at each step is not packed for it.
         is_trained = torch.is_grad_enabled() and dispatch.any_requires_grad(weight)
         may_pack = not is_trained or use.keep_pattern or bool(weight.backing.options.quantize)
@@ -242,7 +246,7 @@ class LinearLayer(SparseLayer):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use
     ) -> Tensor:
         if not is_compiling():
-            if type(shards.local(weight)) is not SparseWeight:
+            if type(weight) is nn.Parameter or type(shards.local(weight)) is not SparseWeight:
                 shards.warn_if_dense(self, weight)
             elif shards.is_sharded(weight) and shards.takes(x, weight, bias):
                 return shards.linear(x, weight, bias)

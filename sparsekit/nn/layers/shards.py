@@ -47,7 +47,8 @@ def like(tensor: Any, shard: Tensor, placements: tuple[Any, ...] = ()) -> Tensor
 
 
 def is_under_fsdp(layer: nn.Module, weight: Tensor) -> bool:
-    return any(mark in vars(layer) or mark in vars(weight) for mark in torch_private.FSDP_MARKS)
+    marks = torch_private.FSDP_MARKS
+    return not (vars(layer).keys().isdisjoint(marks) and vars(weight).keys().isdisjoint(marks))
 
 
 def refusal(weight: Any) -> str | None:

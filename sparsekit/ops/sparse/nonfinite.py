@@ -1,6 +1,6 @@
 """Keep an Inf or NaN in a dense operand from the rows of a sparse matrix that do not refer to it.
 
-Every layout but CSR multiplies some zeros, and zero times either is NaN. So its operand is searched
+Most layouts multiply some zeros, and zero times either is NaN. So their operand is searched
 first, and one that is not finite is multiplied in CSR.
 """
 

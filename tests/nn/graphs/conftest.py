@@ -8,7 +8,7 @@ from sparsekit.ops.sparse import reductions
 def products(monkeypatch):
     """Every graph counts as large. It returns the matrices that have been multiplied."""
     for name in vars(memory):
-        if name.startswith("FEWEST"):
+        if name.startswith(("FEWEST", "MOST_UNSORTED")):
             monkeypatch.setattr(memory, name, 0)
     seen, reduced = [], reductions.reduced
 

@@ -1,0 +1,1 @@
+"""Sliced ELLPACK, for a sparse matrix times a vector."""
