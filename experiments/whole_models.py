@@ -1,14 +1,11 @@
-"""Whole models in floats: measured speed, what `explain` said, and what pruning cost.
+"""DistilBERT in floats: measured speed, what `explain` said, and what pruning cost.
 
-    python experiments/whole_models.py resnet encoder decoder predictions
+    python experiments/whole_models.py
 
-Text models are pruned by ADMM on one half of Python's help topics, and judged on the other. The
-rest are pruned by magnitude, and ResNet is judged on crops of matplotlib's one sample photograph.
-Loss is the KL divergence from the unpruned model, or for the encoder one less the cosine of its
-states. The three timed models are converted with no example, though `explain` is given one.
+It is pruned by ADMM on one half of Python's help topics, and judged on the other. Loss is one less
+the cosine of its states. It is converted with no example, though `explain` is given one.
 """
 
-import argparse
 import copy
 import functools
 import os
@@ -18,21 +15,23 @@ import warnings
 os.environ["THP_MEM_ALLOC_ENABLE"] = "0"  # as users run: a model's own tensors get no huge pages
 
 import common
-import llm_latency
-import models
 import numpy as np
 import texts
 import torch
 import transformers
 from matplotlib import cbook, image
+from torch import nn
 
 import sparsekit as sk
+from sparsekit.backends.registry import unavailable
 from sparsekit.nn.example.batches import arguments_of, calls_of
 from sparsekit.report.compare import comparison
 
-STOCK, INT8 = "stock", "dense int8"
+STOCK, ONEDNN, INT8 = "stock", "oneDNN", "dense int8"
 ROUNDS = 9
 
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", category=sk.SparsekitWarning)
 warnings.filterwarnings("ignore", category=FutureWarning)
 
@@ -83,7 +82,7 @@ def table(case, dense, pruned, rival, judging, example, timer=seconds_of, rounds
             "explain said": told["whole_model"]["speedup"] if told else None,
             "loss": figures["kl_divergence"] if distance.has_logits else 1 - figures["cosine"],
             "top-1 agreement": figures["top1_agreement"],
-            "MB": None if name == models.ONEDNN else comparison.bytes_of(model) / 1e6,
+            "MB": None if name == ONEDNN else comparison.bytes_of(model) / 1e6,
         }
 
 
@@ -99,18 +98,28 @@ def by_magnitude(model, share):
     return sk.prune(copy.deepcopy(model), share, method="magnitude")
 
 
-def resnet():
-    dense = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    pruned, images = {share: by_magnitude(dense, share) for share in (0, 0.7, 0.9)}, photographs(8)
-    last = copy.deepcopy(dense).to(memory_format=torch.channels_last)
-    for batch in (1, 8):
-        x = images[:batch]
-        rival = "channels-last", last, x.contiguous(memory_format=torch.channels_last)
-        yield from table(f"batch {batch}", dense, pruned, rival, [images], x, rounds=15)
+class OneDnnLinear(nn.Module):
+    """A pre-packed weight: in its own dtype where oneDNN has that, and otherwise in float32."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        dtype = linear.weight.dtype
+        self.dtype = torch.float32 if unavailable("dense_packed", dtype) else dtype
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.to(self.dtype), 128)
+        self.offset = None if linear.bias is None else linear.bias.to(self.dtype)
+
+    def forward(self, x):
+        run = torch.ops.mkldnn._linear_pointwise.default
+        if x.dtype == self.dtype:
+            return run(x, self.packed, self.offset, "none", [], "")
+        return run(x.to(self.dtype), self.packed, self.offset, "none", [], "").to(x.dtype)
 
 
 def with_onednn(dense, example):
-    return models.ONEDNN, models.make(models.ONEDNN, copy.deepcopy(dense), 1), example
+    model = copy.deepcopy(dense)
+    for name in [name for name, each in model.named_modules() if type(each) is nn.Linear]:
+        model.set_submodule(name, OneDnnLinear(model.get_submodule(name)))
+    return ONEDNN, model, example
 
 
 def encoder():
@@ -121,57 +130,5 @@ def encoder():
     yield from table("128 tokens", dense, pruned, with_onednn(dense, x), judging, x, rounds=25)
 
 
-def decoder():
-    whole = transformers.AutoModelForCausalLM.from_pretrained(texts.DECODER, dtype=torch.float32)
-    data, judging = texts.halves(texts.DECODER)
-    half = sk.prune(copy.deepcopy(whole), 0.5, data)
-    prompt = judging[0][:, :32]
-
-    def seconds_for_a_token(model, _):
-        return llm_latency.generate(model, prompt, 12)[1]
-
-    for dtype in (torch.float32, torch.bfloat16):
-        dense, pruned = (copy.deepcopy(each).to(dtype) for each in (whole, half))
-        step = {"input_ids": prompt[:, :1], "past_key_values": dense(prompt).past_key_values}
-        shares, rival = {0: dense, 0.5: pruned}, with_onednn(dense, step)
-        case = f"decoding, {str(dtype).removeprefix('torch.')}"
-        yield from table(case, dense, shares, rival, judging[::2], step, seconds_for_a_token, 7)
-
-
-def predictions():
-    """How near `explain` comes to a stopwatch that follows it at once. No quality is judged."""
-    sound = {
-        "input_features": torch.randn(1, 80, 3000),
-        "decoder_input_ids": torch.ones(1, 4).long(),
-    }
-    auto, causal = transformers.AutoModel, transformers.AutoModelForCausalLM
-    for name, kind, rows, example in [
-        ("microsoft/resnet-50", auto, "1 image", photographs(1)),
-        ("microsoft/resnet-50", auto, "8 images", photographs(8)),
-        (texts.ENCODER, auto, "128 tokens", torch.arange(128)[None]),
-        (texts.DECODER, causal, "1 token", torch.ones(1, 1).long()),
-        ("google/vit-base-patch16-224", auto, "1 image", photographs(1)),
-        ("openai/whisper-tiny", auto, "30 seconds", sound),
-    ]:
-        dense = kind.from_pretrained(name, dtype=torch.float32)
-        for share in (0.5, 0.9):
-            pruned = by_magnitude(dense, share)
-            pair = {STOCK: pruned, "converted": converted(pruned, example=example)}
-            timers = {k: functools.partial(seconds_of, each, example) for k, each in pair.items()}
-            told = sk.explain(pruned, example=example).to_dict()["whole_model"]["speedup"]
-            ratio = told / in_turns(timers, ROUNDS)["converted"][0]
-            yield {"model": name, "input": rows, "zeros": share, "explain over stopwatch": ratio}
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (resnet, encoder, decoder, predictions)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        common.publish(f"whole_{name}", list(parts[name]()))
-
-
 if __name__ == "__main__":
-    main()
+    common.publish("whole_encoder", list(encoder()))

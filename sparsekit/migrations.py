@@ -15,7 +15,7 @@ _MODULES = {
     "nn.layer": "nn.layers.classes",
     "nn.layers": "nn.layers.classes",
     "nn.weight": "nn.tensor.weight",
-    "packed": "api.prepare",
+    "packed": "api.packed",
     "planner": "planning.planner",
     "report.comparison": "report.compare.comparison",
     "report.explanation": "report.explain.explanation",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..host import torch_private
+from ..host.modes import may_trace_operators
 from ..ops import handles
 from ..ops.sparse import compute, reductions
 from ..ops.sparse.entries import Entries
@@ -33,9 +34,7 @@ def takes(b: Any) -> bool:
     """Whether a product with this dense operand is being compiled, and may use the operators."""
     if not (torch.compiler.is_compiling() and isinstance(b, Tensor)):
         return False
-    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
-        return False
-    return b.layout is torch.strided and not (b.is_nested or torch_private.is_exporting())
+    return b.layout is torch.strided and not b.is_nested and may_trace_operators()
 
 
 def operand(prepared: Prepared, values: Tensor | None, is_transposed: bool) -> products.Own:

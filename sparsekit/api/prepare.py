@@ -10,8 +10,6 @@ from ..ops.sparse.listing import listing_of
 from ..options import Options, WeightArguments, checked, takes_options
 from ..weights.matrix import Matrix, SparseMatrix, Weight, as_matrix
 from .packed import PackedWeight, listing_behind, public
-from .packed import _unpickle as _unpickle  # released pickles look for these two here
-from .packed import _unpickle_revalued as _unpickle_revalued
 
 
 @takes_options

@@ -67,7 +67,6 @@ class Operation:
     is all that a kernel must know of x: here, its sizes less its width.
     """
 
-    name = "linear"
     stock_name = "F.linear"
     filter: Filter | None = None  # a convolution's
 

@@ -24,7 +24,6 @@ class Convolution(Operation):
     """
 
     filter: Filter = field()
-    name = "convolution"
 
     @property
     def stock_name(self) -> str:  # type: ignore[override]

@@ -13,8 +13,6 @@ class Matmul(Operation):
     Its `shape` is b's, less its height. It takes no bias.
     """
 
-    name = "matmul"
-
     def work(self, backend: Backend, problem: Problem, rows: int) -> list[tuple[str, Work]]:
         own = backend.priced_work(problem, rows)
         return own if hasattr(backend, "bind_matmul") else own + transposing_work(problem, rows)

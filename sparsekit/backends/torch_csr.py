@@ -163,7 +163,7 @@ def _multiply(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 def csr_tensor(
     offsets: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, shape: tuple[int, int]
 ) -> torch.Tensor:
-    """Make a CSR tensor without checking its indices, which `Csr` keeps valid."""
+    """Make a CSR tensor without checking its indices, which the caller knows to be sound."""
     with torch.inference_mode(False):  # or its parts could not be read outside that mode
         offsets, columns, values = (
             each.clone() if each.is_inference() else each for each in (offsets, columns, values)

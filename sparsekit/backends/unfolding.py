@@ -1,6 +1,6 @@
 """A convolution by way of any product with rows. The image is unfolded a few megabytes at a time.
 
-This serves the kernels that take no image: those for int8, for few rows, and for CSR.
+This serves the kernels for few rows and for CSR, and those for int8 unless they gather the image.
 """
 
 from collections.abc import Callable, Iterator

@@ -15,6 +15,7 @@ from ..errors import InvalidValueError, SparsekitError, naming_lack_of_memory
 from ..host import machine
 from ..host.quiet import quietly
 from ..weights.matrix import Matrix, SparseMatrix, as_matrix
+from ..weights.sparse_input import compressed_arrays
 from .compact.scaled import Scaling
 
 LARGEST_SIDE = 2**31 - 1
@@ -142,13 +143,9 @@ def _checked_by_torch(tensor: Any) -> Tensor:
         if tensor.is_sparse:
             made = torch.sparse_coo_tensor(tensor._indices(), tensor._values(), **settings)
             return made.coalesce()
-        by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-        offsets = tensor.crow_indices() if by_rows else tensor.ccol_indices()
-        indices = tensor.col_indices() if by_rows else tensor.row_indices()
+        _, arrays = compressed_arrays(tensor)
         with quietly():  # that these layouts are in beta
-            made = torch.sparse_compressed_tensor(
-                offsets, indices, tensor.values(), layout=tensor.layout, **settings
-            )
+            made = torch.sparse_compressed_tensor(*arrays, layout=tensor.layout, **settings)
         return made.to_sparse_coo().coalesce()
     except RuntimeError as error:
         raise InvalidValueError(f"a sparse tensor is damaged ({first_line(error)})") from None

@@ -22,6 +22,23 @@ def is_watched() -> bool:
     )
 
 
+def may_trace_operators() -> bool:
+    """Whether a graph that is being compiled may hold our operators.
+
+    They have no rules for transforms or forward-mode AD, and an exported graph holds only torch's.
+    """
+    return not (
+        torch_private.are_transforms_active()
+        or torch_private.is_forward_ad_active()
+        or torch_private.is_exporting()
+    )
+
+
+def is_recorded(*operands: Any) -> bool:
+    """Whether autograd would record an operation on these. Any may be None."""
+    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in operands)
+
+
 def needs_torchs_rules(*tensors: Any) -> bool:
     """Whether a transform, a tracer or forward-mode AD needs a product in torch's own operations.
 

@@ -19,7 +19,7 @@ from ..host import torch_private
 from ..kernels.cpu.images.geometry import LONGEST_SIDE, Geometry
 from ..options import AS_USUAL, Use
 from ..weights.filters import is_channels_last
-from ..weights.memory import check_memory, is_row_major
+from ..weights.memory import check_memory, is_row_major, memory_format
 from . import gradients
 from .dispatch import Op
 from .operands import Bias
@@ -61,7 +61,7 @@ class Convolution(Op):
         if bias is not None:
             check_memory("the bias", bias)
         run = planned.run_for(image)
-        order = torch.channels_last if image.is_channels_last else torch.contiguous_format
+        order = memory_format(bool(image.is_channels_last))
         is_ready = x.is_contiguous(memory_format=order) and not x.is_neg()
         if is_ready and (bias is None or is_row_major(bias)):
             return run
@@ -79,7 +79,7 @@ class Convolution(Op):
         if (route := planned.other_routes.get(key)) is None:
             if (image := self._geometry(x, planned, bias)) is None:
                 return fusion.finished(self.by_torch(x, planned, None, None, AS_USUAL), bias)
-            order = torch.channels_last if image.is_channels_last else torch.contiguous_format
+            order = memory_format(bool(image.is_channels_last))
             remember(planned.other_routes, key, route := (planned.run_for(image), order))
         run: Any
         (run, order), residual = route, fusion.residual

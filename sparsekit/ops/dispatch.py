@@ -1,4 +1,4 @@
-"""Call a planned weight from torch. Linear layers, `@` and convolutions all come through `apply`.
+"""Call a planned weight from torch. All but fused and joined products come through `apply`.
 
 Operands like earlier ones go straight to their kernel, and other plain tensors are checked first.
 Both are recorded for autograd if need be. What no kernel can take goes to torch.

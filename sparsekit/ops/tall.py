@@ -11,6 +11,7 @@ from ..backends.contract import Problem
 from ..backends.registry import DENSE, DENSE_SIMD
 from ..backends.source import runtime, warn_of_failure
 from ..errors import KernelError
+from ..host import modes
 from ..host.modes import needs_torchs_rules
 from ..host.torch_private import shortcuts
 from ..kernels.cpu.csr.spmm import Planes, add_planes
@@ -47,8 +48,7 @@ def linear(x: Tensor, weight: Tensor, bias: Bias) -> Tensor | None:
     """The product of plain tensors that fit together, or None if torch's should be faster."""
     if not _pays(x.dtype, torch.get_num_threads()):
         return None
-    rows, operands = x.reshape(-1, x.shape[-1]), (x, weight, *([] if bias is None else [bias]))
-    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
+    rows, is_recorded = x.reshape(-1, x.shape[-1]), modes.is_recorded(x, weight, bias)
     try:
         for is_deep in {False, is_recorded}:
             compiler.load(tall, runtime().target, PRECISIONS[dtype_name(x.dtype)], is_deep)

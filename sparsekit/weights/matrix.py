@@ -48,6 +48,10 @@ class Matrix(ABC):
     def to_dense(self) -> torch.Tensor:
         """The values as a dense tensor that the caller may keep."""
 
+    def readable(self) -> torch.Tensor:
+        """`to_dense`, without a copy if it is held that way. It must not be written to."""
+        return self.to_dense()
+
 
 class DenseMatrix(Matrix):
     """A strided tensor. Unless it is `owned`, it is the caller's, and is copied to be kept."""
@@ -100,6 +104,9 @@ class DenseMatrix(Matrix):
     def to_dense(self) -> torch.Tensor:
         is_fit = self.owned and is_row_major(self.tensor)
         return self.tensor if is_fit else row_major_copy(self.tensor)
+
+    def readable(self) -> torch.Tensor:
+        return self.tensor
 
 
 class InPlaceMatrix(DenseMatrix):

@@ -57,6 +57,10 @@ def check_memory(name: str, tensor: Tensor) -> None:
         )
 
 
+def memory_format(is_channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if is_channels_last else torch.contiguous_format
+
+
 def strides_for(shape: Sequence[int], is_channels_last: bool = False) -> tuple[int, ...]:
     """The strides that torch gives a new tensor."""
     inner_first = (1, 3, 2, 0) if is_channels_last else reversed(range(len(shape)))

@@ -34,7 +34,7 @@ def check_indices(matrix: Any) -> None:
         coordinates = for_checking(matrix.detach()._indices())
         _check_coordinates(coordinates, matrix.detach()._values(), matrix.shape)
     elif matrix.ndim == 2:
-        by_column, (offsets, indices, values) = _compressed_arrays(matrix.detach())
+        by_column, (offsets, indices, values) = compressed_arrays(matrix.detach())
         if matrix.is_cuda and values.ndim == 1:
             arrays = for_checking(offsets), for_checking(indices)
             check_compressed(matrix.shape, *arrays, min(len(indices), len(values)), by_column)
@@ -73,7 +73,7 @@ def _check_lists(matrix: Any) -> None:
 
 
 def _check_stack(matrix: torch.Tensor) -> None:
-    arrays = _compressed_arrays(matrix)[1]
+    arrays = compressed_arrays(matrix)[1]
     try:
         torch.sparse_compressed_tensor(
             *arrays, matrix.shape, layout=matrix.layout, device=matrix.device, check_invariants=True
@@ -135,12 +135,12 @@ def _from_torch(weight: torch.Tensor) -> _Triples:
         found = np.nonzero(values)  # a hybrid tensor stores whole rows, or the whole matrix
         rows = indices[0, found[0]] if len(indices) else found[1]
         return rows, found[-1], values[found]
-    by_column, parts = _compressed_arrays(weight)
+    by_column, parts = compressed_arrays(weight)
     offsets, indices, values = map(_array, parts)
     return _from_compressed(weight.shape, offsets, indices, values, by_column=by_column)
 
 
-def _compressed_arrays(weight: torch.Tensor) -> tuple[bool, tuple[Any, Any, Any]]:
+def compressed_arrays(weight: torch.Tensor) -> tuple[bool, tuple[Any, Any, Any]]:
     """Whether it is stored by column, and its offsets, indices and values."""
     if weight.layout in (torch.sparse_csc, torch.sparse_bsc):
         return True, (weight.ccol_indices(), weight.row_indices(), weight.values())

@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ import sparsekit as sk
 from sparsekit.backends.cpu import numba_base
 from sparsekit.backends.source import runtime
 from sparsekit.host import machine, torch_private
+from sparsekit.kernels.cpu.frame.product import even_parts
 from sparsekit.kernels.cpu.jit import openmp
 from sparsekit.kernels.cpu.jit.threads import Threads
 
@@ -148,3 +150,13 @@ def test_helpers_do_not_inherit_the_place_that_openmp_binds_the_main_thread_to()
         assert cpus in seen
     """
     run_python(code, OMP_PROC_BIND="close")
+
+
+@pytest.mark.parametrize("team", [2, 16, 64])
+def test_threads_get_nearly_equal_numbers_of_units(team):
+    for units, wanted in itertools.product(range(1, 300), range(1, team + 1)):
+        parts = even_parts(units, wanted, team)
+        most = -(-units // parts)
+        assert parts <= min(units, team)
+        assert (parts - 1) * most < units  # one thread fewer would take longer
+        assert most <= -(-units // wanted)

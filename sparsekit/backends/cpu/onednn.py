@@ -9,7 +9,7 @@ import torch
 
 from ...host import torch_private
 from ...host.concurrency import in_new_thread
-from ...weights.matrix import DenseMatrix, dtype_name
+from ...weights.matrix import dtype_name
 from ..contract import Backend, Layout, Problem, Run, Stored, Work, cpu_only, matrices_only
 from ..counting import library_work
 from ..source import Source
@@ -42,7 +42,7 @@ class OneDnnLayout(Layout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> Reordered:
         matrix = source.matrix
-        dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
+        dense = matrix.readable()
         return Reordered(torch_private.onednn_reorder(row_major(dense), max(rows)))
 
     def assembled(

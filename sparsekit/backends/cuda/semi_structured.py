@@ -18,7 +18,6 @@ from ...host import devices, torch_private
 from ...host.devices import Gpu
 from ...kernels.cpu.frame.blocks import round_up
 from ...weights.formats import FORMATS
-from ...weights.matrix import DenseMatrix
 from ..contract import NEEDS_2_4, Backend, Layout, Problem, Run, Stored, Work
 from ..counting import DEVICE_KINDS, gpu_work
 from ..source import Source
@@ -80,7 +79,7 @@ class SemiStructuredLayout(Layout):
 
     def pack(self, source: Source, problem: Problem, rows: tuple[int, ...]) -> SemiStructuredWeight:
         matrix = source.matrix
-        dense = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
+        dense = matrix.readable()
         with devices.current(problem.device), torch_private.without_autocast():
             parts = self.compress(padded(dense, self.padded_shape(matrix.shape)))
             unpacked = SemiStructuredWeight(parts, matrix.shape, self).to_dense()

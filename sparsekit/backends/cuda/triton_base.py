@@ -15,7 +15,6 @@ from ...host import devices
 from ...kernels.cpu.frame.blocks import round_up
 from ...weights.formats import FORMATS, INT8, Format
 from ...weights.formats.quantized import QuantizedMatrix
-from ...weights.matrix import DenseMatrix
 from ..contract import Backend, Layout, Problem, Run, Stored, Work
 from ..dense import Dense
 from ..source import Source
@@ -122,7 +121,7 @@ class TritonLayout(Layout):
         self.check(settings, problem)
         if isinstance(matrix, QuantizedMatrix):
             scales, matrix = matrix.scales, matrix.codes
-        values = matrix.tensor if isinstance(matrix, DenseMatrix) else matrix.to_dense()
+        values = matrix.readable()
         return self.holding(values.to(problem.device), scales, settings, problem.dtype)
 
     def holding(

@@ -72,6 +72,11 @@ def _load(given: Any, cls: Any, request: Request, example: Any, arguments: dict[
 
     if not (cls is None or hasattr(cls, "from_pretrained")):
         raise InvalidTypeError(f"cls is {cls!r}; give a class of transformers' models")
+    if arguments.get("quantization_config") is not None:
+        raise InvalidValueError(
+            "quantization_config is for other libraries' formats; leave it out, and pass "
+            "quantize='int8' for ours"
+        )
     place, asked = checked_path(given), quantizer.Asked(request)
     arguments |= {"quantization_config": quantizer.SparsekitConfig(), "output_loading_info": True}
     arguments["trust_remote_code"] = bool(arguments.get("trust_remote_code"))  # None would ask

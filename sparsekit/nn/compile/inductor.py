@@ -17,7 +17,7 @@ from ...backends.fusion import Fusion
 from ...host.torch_private import compiler
 from ...ops import joined
 from ...ops.attention import attend
-from ...ops.planned import REMEMBERED
+from ...ops.planned import REMEMBERED, remember
 from ..frozen.flat import by_identity
 from . import bounds, joining
 from .operators import ATTENTION, FUSED_PRODUCT, REORDERED, fused_convolution
@@ -70,10 +70,9 @@ def _products(x: Tensor, *others: Any, out: Tensor) -> None:
 def _bind(key: Any, x: Tensor, others: Any) -> Any:
     count = len(json.loads(others[-1]))
     weights = joining.planned_weights(others[:count], others[-1])
-    if len(by_identity) >= MOST_LAUNCHES:
-        by_identity.clear()
     run = joined.bind(weights, math.prod(x.shape[:-1]))
-    by_identity[key] = bound = count, list(map(id, others[:count])), run
+    bound = count, list(map(id, others[:count])), run
+    remember(by_identity, key, bound, MOST_LAUNCHES)
     return bound
 
 

@@ -1,4 +1,4 @@
-"""The operators that stand for a layer's product in a compiled graph.
+"""The operators of a compiled graph: a layer's product, attention, lookups and reordering.
 
 A graph sees only a converted weight's handle (see `handles.py`). So a write to the weight changes
 nothing that was compiled, whatever it does to the pattern, and is still seen by the next call.
@@ -17,6 +17,7 @@ from torch import Tensor
 from ...backends.fusion import Fusion
 from ...backends.transposing import in_format
 from ...host import torch_private
+from ...host.modes import may_trace_operators
 from ...ops import dispatch, operands
 from ...ops.attention import attend
 from ...ops.convolution import Convolution
@@ -24,6 +25,7 @@ from ...ops.linear import LINEAR, Linear
 from ...ops.planned import PlannedWeight
 from ...options import Use
 from ...weights.filters import is_channels_last
+from ...weights.memory import memory_format
 from ..frozen.flat import Flat, planned_for
 from .handles import storage_behind
 
@@ -74,9 +76,7 @@ def may_be_frozen(x: Tensor, bias: Tensor | None) -> bool:
     """Whether a frozen layer that is being traced may use `frozen_product`."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return False
-    if torch_private.are_transforms_active() or torch_private.is_forward_ad_active():
-        return False
-    return not (x.is_nested or torch_private.is_exporting())
+    return not x.is_nested and may_trace_operators()
 
 
 def frozen_product(op: LayerOp, x: Tensor, weight: Flat, bias: Tensor | None) -> Tensor:
@@ -111,7 +111,7 @@ def reordered(images: Tensor, is_last: bool) -> Tensor:
     """Likewise, images in a memory format. Inductor cannot merge this copy with another kernel."""
     if torch.compiler.is_compiling():
         return REORDERED(images, is_last)
-    order = _memory_format(is_last)
+    order = memory_format(is_last)
     return in_format(images, order).to(memory_format=order)  # for the strides of sides of 1
 
 
@@ -185,7 +185,7 @@ def fused_convolution(
     is_last: bool,
 ) -> Tensor:
     y = _convolution_op(settings).fused(x, planned_for(data, description), bias, fusion)
-    return y.contiguous(memory_format=_memory_format(is_last))
+    return y.contiguous(memory_format=memory_format(is_last))
 
 
 def _frozen_rows(indices: Tensor, data: Tensor, description: str, *_: Any) -> Tensor:
@@ -206,7 +206,7 @@ def _fake_attention(q: Tensor, *_: Any) -> Tensor:
 
 
 def _reordered(images: Tensor, is_last: bool) -> Tensor:
-    result = in_format(images, _memory_format(is_last))
+    result = in_format(images, memory_format(is_last))
     return _fake_reordered(images, is_last).copy_(images) if result is images else result
 
 
@@ -222,16 +222,12 @@ def _multiply(
             y = dispatch.multiply(_op(settings), x, planned, bias)
     else:
         y = dispatch.multiply(_op(settings), x, planned, bias)
-    return y.contiguous(memory_format=_memory_format(is_last)) if settings else y
+    return y.contiguous(memory_format=memory_format(is_last)) if settings else y
 
 
 def _fake_product(x: Tensor, *others: Any) -> Tensor:
     shape, is_last = others[-2:]
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(is_last))
-
-
-def _memory_format(is_last: bool) -> torch.memory_format:
-    return torch.channels_last if is_last else torch.contiguous_format
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format(is_last))
 
 
 def _unpack(handle: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -17,7 +17,7 @@ from .request import check_model
 
 
 def warm_up(model: nn.Module | PackedWeight) -> None:
-    """Pack every weight and compile every kernel now, so that no request does."""
+    """Pack every weight and compile the kernels of its product now, so that no request does."""
     if isinstance(model, PackedWeight):
         return _warm_up(planned_of(model))
     check_model("warm_up", model)

@@ -1,1 +1,1 @@
-"""What a frozen layer has beyond a converted one: a flat weight, and no writes."""
+"""What `freeze` adds to `convert`: flat read-only weights, fused blocks, and compiling."""

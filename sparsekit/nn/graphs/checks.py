@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...backends.cuda.csr import MOST_ITEMS
 from ...host import devices, torch_private
-from ...host.modes import is_watched
+from ...host.modes import is_watched, may_trace_operators
 from ...weights.matrix import FLOATS
 from ...weights.memory import is_plain
 
@@ -73,10 +73,8 @@ def has_hooks(layer: Any) -> bool:
 
 
 def is_untraced(x: Tensor) -> bool:
-    if torch_private.is_forward_ad_active():
-        return False
     if torch.compiler.is_compiling():
-        return x.is_cpu and not (
-            torch_private.are_transforms_active() or torch_private.is_exporting()
-        )
-    return not (is_watched() or devices.is_capturing(x.device))
+        return x.is_cpu and may_trace_operators()
+    return not (
+        torch_private.is_forward_ad_active() or is_watched() or devices.is_capturing(x.device)
+    )

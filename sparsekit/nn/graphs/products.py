@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...host import torch_private
-from ...host.modes import uncompiled
+from ...host.modes import is_recorded, uncompiled
 from ...ops import handles
 from ...ops.sparse import raw, reductions, unsorted
 from ...ops.sparse.entries import Entries
@@ -81,7 +81,7 @@ def _may_stay_unsorted(form: Form, weights: Tensor | None, b: Tensor, reduce: st
         return False
     if weights is None:
         return reduce in ("sum", "mean")
-    return reduce == "sum" and not (weights.requires_grad and torch.is_grad_enabled())
+    return reduce == "sum" and not is_recorded(weights)
 
 
 _unsorted_product = uncompiled(unsorted.product)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...host import torch_private
-from ...host.modes import is_watched
+from ...host.modes import is_watched, may_trace_operators
 from ...ops import attention
 from ...weights.memory import is_plain
 from ..compile import operators
@@ -135,5 +135,6 @@ def _are_plain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
     operands = (q, k, v) if mask is None else (q, k, v, mask)
     if not torch.compiler.is_compiling():
         return all(map(is_plain, operands)) and not is_watched()
-    is_seen = torch_private.are_transforms_active() or torch_private.is_exporting()
-    return not is_seen and all(type(each) is Tensor and not each.is_nested for each in operands)
+    return may_trace_operators() and all(
+        type(each) is Tensor and not each.is_nested for each in operands
+    )

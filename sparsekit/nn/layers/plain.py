@@ -18,7 +18,7 @@ from ...backends.registry import DENSE_SIMD
 from ...backends.source import warn_of_failure
 from ...errors import KernelError
 from ...host import torch_private
-from ...host.modes import is_watched, uncompiled, unwatched
+from ...host.modes import is_recorded, is_watched, uncompiled, unwatched
 from ...ops import gradients, sparse_x, tall
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
@@ -45,13 +45,13 @@ def linear(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use)
 @uncompiled
 def _by_a_kernel(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, use: Use) -> Tensor:
     is_tall = not use.keep_pattern and tall.is_tall(x, weight)
-    if not is_tall and _is_recorded(x, weight, bias):
+    if not is_tall and is_recorded(x, weight, bias):
         return LINEAR.stock(x, weight, bias, use)
     if not (_are_unwatched(bias) and _are_usual(x, weight, bias)):
         return LINEAR.stock(x, weight, bias, use)
     if is_tall and (y := tall.linear(x, weight, bias)) is not None:
         return y
-    product = None if _is_recorded(x, weight, bias) else _product(layer, x, weight)
+    product = None if is_recorded(x, weight, bias) else _product(layer, x, weight)
     if product is None:
         return LINEAR.stock(x, weight, bias, use)
     for name, operand in [("x", x), ("the weight", weight), ("the bias", bias)]:
@@ -84,12 +84,6 @@ def on_a_sparse_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: 
         lambda dense: linear(layer, dense, weight, bias, use),
         len(oriented),
     )
-
-
-def _is_recorded(x: Tensor, weight: Tensor, bias: Any) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return weight.requires_grad or x.requires_grad or getattr(bias, "requires_grad", False)
 
 
 def _are_unwatched(bias: Any) -> bool:

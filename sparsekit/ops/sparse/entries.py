@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...host import torch_private
-from ...host.modes import needs_torchs_rules
+from ...host.modes import is_recorded, needs_torchs_rules
 from ...weights.memory import is_plain
 from . import compute
 from .pattern import Pattern
@@ -55,7 +55,7 @@ class Entries:
 def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
     if _is_for_torch(values, b):
         return compute.portable_product(pattern, values, b)
-    if _is_recorded(values, b):
+    if is_recorded(values, b):
         return _Product.apply(pattern, values.clone() if values.is_inference() else values, b)
     return compute.product(pattern, values, b)
 
@@ -63,17 +63,13 @@ def _product(pattern: Pattern, values: Tensor, b: Tensor) -> Tensor:
 def _sampled(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     if _is_for_torch(left, right):
         return compute.portable_sampled(pattern, left, right)
-    if _is_recorded(left, right):
+    if is_recorded(left, right):
         return _Sampled.apply(pattern, left, right)
     return compute.sampled(pattern, left, right)
 
 
 def _is_for_torch(one: Tensor, other: Tensor) -> bool:
     return not (is_plain(one) and is_plain(other)) or needs_torchs_rules(one, other)
-
-
-def _is_recorded(one: Tensor, other: Tensor) -> bool:
-    return torch.is_grad_enabled() and (one.requires_grad or other.requires_grad)
 
 
 def _save(ctx: Any, pattern: Pattern, first: Tensor, second: Tensor) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...backends.source import runtime, warn_of_failure
 from ...errors import InvalidValueError, KernelError
-from ...host.modes import needs_torchs_rules, unwatched
+from ...host.modes import is_recorded, needs_torchs_rules, unwatched
 from ...kernels.cpu.csr import extremes as kernels
 from ...kernels.cpu.frame.blocks import ceil_div
 from ...kernels.cpu.jit import compiler
@@ -47,9 +47,8 @@ def reduced(a: Entries, b: Tensor, reduce: str, shares_ties: bool = False) -> Te
     settings = pattern, reduce, shares_ties
     if compute.is_for_kernels(values, b) and b.numel() and not needs_torchs_rules(values, b):
         wide = summed(b.dtype)
-        is_recorded = torch.is_grad_enabled() and (values.requires_grad or b.requires_grad)
         try:
-            if is_recorded:
+            if is_recorded(values, b):
                 _load_gradients(wide, values.requires_grad)
                 values = values.to(wide, copy=values.is_inference())
                 return _Extremes.apply(values, b.to(wide), *settings).to(b.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...backends.source import runtime, warn_of_failure
 from ...errors import KernelError
+from ...host.modes import is_recorded
 from ...host.torch_private import shortcuts
 from ...kernels.cpu.csr import edges as kernel
 from ...weights.memory import check_memory
@@ -37,7 +38,7 @@ def product(
     except KernelError as error:
         warn_of_failure(error)
         return None
-    if y is None or not (b.requires_grad and torch.is_grad_enabled()):
+    if y is None or not is_recorded(b):
         return y
     return _recorded(b, edges, direction, weights, [y])
 

@@ -134,6 +134,14 @@ def even_blocks(batches: int, parts: int) -> int:
     return next(n for n in counts if round_up(batches * n, parts) <= UNEVEN * batches * n)
 
 
+def even_parts(units: int, parts: int, team: int) -> int:
+    """The number of threads near `parts` that leaves none idle for long.
+
+    Twelve units take eleven threads as long as they take six.
+    """
+    return ceil_div(units, max(round(units / parts), ceil_div(units, team)))
+
+
 class Job(NamedTuple):
     """All of one product's launch but its `Call`."""
 
@@ -153,7 +161,7 @@ def job_for(
     leftover: int,
     parts: int,
 ) -> Job:
-    """The product for one packed weight and `rows + leftover` rows, on `parts` threads at most."""
+    """The product for one packed weight and `rows + leftover` rows, on about `parts` threads."""
     batches = tiling.batches(rows)
     wanted = tiling.chunks(batches, parts)
     chunks = max(
@@ -171,7 +179,8 @@ def job_for(
     split = Split(rows, leftover, batches, chunks, line, *places, tiling.bypasses)
 
     kernel = compiler.load(tiling.recipe, runtime.target, precision, *tiling.settings)
-    parts, size = min(parts, batches * chunks), stride * precision.summed.itemsize
+    parts = even_parts(batches * chunks, parts, runtime.thread_count())
+    size = stride * precision.summed.itemsize
     return Job(kernel, words(*split, *weight), parts, size, weight)
 
 
