@@ -66,11 +66,12 @@ def cases(backend, threads):
 
 
 def main() -> None:
-    found = []
+    found, own = [], torch.get_num_threads()
     for threads, backend in itertools.product((16, 64), BACKENDS.values()):
         if isinstance(backend, NumbaBackend):
             torch.set_num_threads(threads)
             found += cases(backend, threads)
+    torch.set_num_threads(own)
     common.publish("schedules", found, show=False)
     summary = []
     for (threads, name), group in itertools.groupby(found, lambda r: (r["threads"], r["backend"])):

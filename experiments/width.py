@@ -3,7 +3,8 @@
     python experiments/width.py [layers convolutions matrices solvers graphs commands]
 
 Options are the defaults, and no shape is one that a kernel was tuned on. "Gradients" is forward and
-backward for x alone, and "training" adds the weight's gradient and SGD, with `keep_pattern`. A
+backward for x alone, and "training" adds the weight's gradient and SGD. Zeros are kept, by
+`keep_pattern` or by multiplying with a mask after the step. A
 compiled call is compared with the faster of stock's eager and compiled calls. Each result is
 checked against the first alternative's. Only a run of every part is written to data/.
 """
@@ -60,7 +61,9 @@ def compared(feature, size, way, times):
     own = times.pop("ours")
     best = min(times, key=times.get)
     case = {"feature": feature, "size": size, "way": way, "ms": own * 1e3}
-    return case | {"alternative": best, "speed": times[best] / own}
+    like = times.get("stock, compiled")
+    speeds = {"speed": times[best] / own, "over compiled stock": like and like / own}
+    return case | {"alternative": best} | speeds
 
 
 def differentiating(module, x, *rest):
@@ -74,7 +77,7 @@ def differentiating(module, x, *rest):
     return call
 
 
-def training(module, *inputs):
+def training(module, *inputs, masks=()):
     optimizer = torch.optim.SGD(module.requires_grad_().parameters(), 1e-12)
     grad = torch.ones_like(module(*inputs))
 
@@ -83,6 +86,8 @@ def training(module, *inputs):
         optimizer.zero_grad()
         (y := module(*inputs)).backward(grad)
         optimizer.step()
+        for weight, mask in masks:
+            weight.data.mul_(mask)
         return y.detach()
 
     return call
@@ -111,10 +116,10 @@ def module_ways(feature, size, stock, inputs, rivals, **options):
         ),
     }
     if not options.get("quantize"):
-        ours = twin(
-            sk.convert, keep_pattern=any((p == 0).any() for p in stock.parameters() if p.ndim > 1)
-        )
-        ways["training"] = training(ours, *inputs), {"stock": training(twin(), *inputs)}
+        masked = twin()
+        masks = [(p, p.ne(0).to(p)) for p in masked.parameters() if p.ndim > 1 and not p.all()]
+        ours = training(twin(sk.convert, keep_pattern=bool(masks)), *inputs)
+        ways["training"] = ours, {"stock": training(masked, *inputs, masks=masks)}
     for way, calls in ways.items():
         yield row(feature, size, way, *calls)
 

@@ -1,6 +1,7 @@
 """`a @ b`, for operands of every kind: find the kernel, or hand them to scipy or torch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,16 @@ from . import raw_weights
 
 Own = PlannedWeight | Entries
 _NUMPY_FLOATS = np.float16, np.float32, np.float64
+_TORCH_DTYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
 
 
 def matmul(a: Any, b: Any) -> Any:
-    is_planned = (
-        type(a) is PlannedWeight and isinstance(b, Tensor) and not torch.compiler.is_compiling()
-    )
+    is_planned = type(a) is PlannedWeight and not torch.compiler.is_compiling()
+    if is_planned and type(b) is np.ndarray and _is_of(b, a.dtype):
+        tensor = as_tensor(b)
+        if (route := routes.find(MATMUL, tensor, a, None)) is not None:
+            return _on_an_array(route.run, tensor, None)
+    is_planned = is_planned and isinstance(b, Tensor)
     route = routes.find(MATMUL, b, a, None) if is_planned else None
     if route is None or (b.requires_grad and torch.is_grad_enabled()):
         return _by_any_route(a, b)
@@ -39,7 +44,7 @@ def matmul(a: Any, b: Any) -> Any:
 
 @uncompiled
 def _by_any_route(a: Any, b: Any) -> Any:
-    if (y := raw.gpu_product(a, b)) is not None:
+    if (y := raw.tensor_product(a, b)) is not None:
         return y
     if isinstance(b, Own) or raw.is_sparse(b):
         return _by_a_matrix(a, b)
@@ -48,6 +53,20 @@ def _by_any_route(a: Any, b: Any) -> Any:
     before, caller.uses_numpy = caller.uses_numpy, True
     try:
         return _by_an_array(a, _as_array(b))
+    finally:
+        caller.uses_numpy = before
+
+
+def _is_of(array: np.ndarray, dtype: torch.dtype) -> bool:
+    """Whether it is an ordinary array of this dtype, whose product no autocast would change."""
+    is_like = type(array) is np.ndarray and _TORCH_DTYPES.get(array.dtype) is dtype
+    return is_like and not torch_private.is_any_autocast_enabled()
+
+
+def _on_an_array(product: Callable[..., Tensor], *operands: Any) -> np.ndarray:
+    before, caller.uses_numpy = caller.uses_numpy, True
+    try:
+        return product(*operands).numpy()
     finally:
         caller.uses_numpy = before
 
@@ -152,6 +171,8 @@ def _by_a_matrix(a: Any, b: Any) -> Any:
         a = _as_array(a)
     if isinstance(a, Own | Tensor) or isinstance(b, Own | Tensor):  # or scipy says what it takes
         operands.check_inner_sizes(a.shape, b.shape)
+    if isinstance(a, np.ndarray) and isinstance(b, PlannedWeight) and _is_of(a, b.dtype):
+        return _on_an_array(dispatch.apply, LINEAR, as_tensor(a), transposed(b), None)
     if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b) and len(b.shape) == 2:
         left = a if a.ndim == 1 else a.mT
         y = matmul(transposed(b) if isinstance(b, Own) else _checked(b).t(), left)

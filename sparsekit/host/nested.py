@@ -6,9 +6,15 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
+from torch import Tensor
+
+_LEAVES = Tensor, int, float, type(None)
+
 
 def branches(tree: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and values of a list, tuple, mapping or dataclass; None for anything else."""
+    if isinstance(tree, _LEAVES):  # which is quicker to tell than that it is no mapping
+        return None
     if isinstance(tree, list | tuple):
         return zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
     if isinstance(tree, Mapping):

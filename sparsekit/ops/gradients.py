@@ -25,7 +25,7 @@ from ..host.modes import needs_torchs_rules
 from ..kernels.cpu.dense import zeros
 from ..options import Use
 from ..weights.matrix import raw_bits
-from ..weights.memory import check_memory
+from ..weights.memory import check_memory, is_row_major
 from . import transposes
 from .planned import PlannedWeight
 from .sparse import compute, weight_gradient
@@ -107,7 +107,24 @@ def _of_weight(ctx: Any, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
         with contextlib.suppress(KernelError):
             return row_major(use.orient(_at_nonzeros(ctx, planned, grad, x, unpacked)))
     whole = x.T.mm(grad) if use.transposed else grad.T.mm(x)
-    return whole.masked_fill(ctx.weight == 0, 0) if use.keep_pattern else whole
+    return _without_zeros(whole, ctx.weight) if use.keep_pattern else whole
+
+
+def _without_zeros(whole: Tensor, weight: Any) -> Tensor:
+    """A new gradient, cleared where the weight is zero. torch is several times slower at that."""
+    values = getattr(weight, "lent_values", None) if _are_for_kernels(whole) else None
+    if values is not None and values.is_cpu and is_row_major(values) and is_row_major(whole):
+        with contextlib.suppress(KernelError):
+            if values.shape == whole.shape:
+                zeros.keep_where(raw_bits(whole), raw_bits(values), runtime())
+                return whole
+    return whole.masked_fill(weight == 0, 0)
+
+
+def _are_for_kernels(*tensors: Tensor) -> bool:
+    if torch.is_grad_enabled() or needs_torchs_rules(*tensors) or torch.compiler.is_compiling():
+        return False
+    return not torch_private.is_any_autocast_enabled() and compute.is_for_kernels(*tensors)
 
 
 def _at_nonzeros(
@@ -125,9 +142,7 @@ def _at_nonzeros(
 def _packed_for_kernels(weight: Any, grad: Tensor, x: Tensor | None = None) -> PlannedWeight | None:
     """The weight's packed form, if it has one now, and if kernels may take the other operands."""
     tensors = [grad] if x is None else [grad, x]
-    if torch.is_grad_enabled() or needs_torchs_rules(*tensors) or torch.compiler.is_compiling():
-        return None
-    if torch_private.is_any_autocast_enabled() or not compute.is_for_kernels(*tensors):
+    if not _are_for_kernels(*tensors):
         return None
     planned = weight if isinstance(weight, PlannedWeight) else getattr(weight, "planned_now", None)
     if planned is None or planned.device.type != "cpu" or not grad.numel():

@@ -70,6 +70,7 @@ class PlannedWeight:
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
         self.pattern: Pattern | None = None
         self.declined: dict[tuple[int, bool], bool] = {}  # the cases in which no transpose pays
+        self.repaying: dict[int, bool] = {}  # by rows: whether to pack it for a training step
         self._plans: dict[tuple[int, Operation | None, int], Plan] = {}
         self._forget_runs()
         self._has_kernels = False

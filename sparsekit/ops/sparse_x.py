@@ -21,7 +21,7 @@ from ..kernels.cpu.csr.launch import Launch
 from ..planning.analysis import estimator_for
 from ..weights import outputs
 from ..weights.matrix import dtype_name
-from ..weights.memory import has_memory, is_plain, is_row_major
+from ..weights.memory import is_plain
 from ..weights.structure import imagined
 from . import operands
 from .operands import Bias
@@ -30,7 +30,6 @@ from .sparse import raw
 from .sparse.entries import Entries
 
 SCATTERING = 5  # what making an entry dense costs, over its product with one column. From Zen 5.
-INDEX_TYPES = torch.int32, torch.int64
 STEPS = 4  # sizes in each doubling, for which a prediction is kept
 
 
@@ -80,49 +79,37 @@ def directly(x: Any, planned: PlannedWeight, bias: Bias) -> Tensor | None:
 
     None unless x is an ordinary CSR tensor that suits the weight, and is best multiplied as it is.
     """
-    if type(x) is not Tensor or x.layout is not torch.sparse_csr or x.requires_grad:
+    if (found := raw.lines_of(x)) is None or x.dtype is not planned.dtype:
         return None
-    if not (x.is_cpu and x.dtype is planned.dtype and x.shape[1:] == planned.shape[1:]):
-        return None
-    if is_watched() or torch_private.is_instrumented() or torch_private.is_any_autocast_enabled():
+    a, index_bytes = found
+    rows, n_out = a.rows, planned.shape[0]
+    if a.width != planned.shape[1]:
         return None
     if bias is not None and not (
-        is_plain(bias) and bias.dtype is x.dtype and bias.is_cpu and bias.shape == planned.shape[:1]
+        is_plain(bias) and bias.dtype is x.dtype and bias.is_cpu and bias.shape == (n_out,)
     ):
         return None
-    arrays = offsets, indices, values = x.crow_indices(), x.col_indices(), x.values()
-    (rows, n_in), count = x.shape, indices.numel()
-    if offsets.dtype is not indices.dtype or (offsets.shape, values.shape) != (
-        (rows + 1,),
-        (count,),
-    ):
-        return None
-    if not all(is_row_major(each) and has_memory(each) for each in arrays):
-        return None
-    a = Lines(rows, n_in, count, offsets.data_ptr(), indices.data_ptr(), values.data_ptr(), False)
-    key = directly, rounded(rows), rounded(count), indices.dtype, torch.get_num_threads()
+    key = directly, rounded(rows), rounded(a.stored), index_bytes, torch.get_num_threads()
     if (launch := planned.other_routes.get(key, key)) is key:
-        launch = _launch_for(x, a, indices, planned)
+        launch = _launch_for(x, a, index_bytes, planned)
         remember(planned.other_routes, key, launch)
-    if launch is None or not rows:
+    if launch is None:
         return None
     planned.was_read = False
-    transposed, y = planned.by_columns(), outputs.result((rows, planned.shape[0]), x.dtype)
+    transposed, y = planned.by_columns(), outputs.result((rows, n_out), x.dtype)
     if not launch(a, transposed.data_ptr(), 0, y.data_ptr()):
         return None
     return y if bias is None else y.add_(bias)
 
 
-def _launch_for(x: Tensor, a: Lines, indices: Tensor, planned: PlannedWeight) -> Launch | None:
+def _launch_for(x: Tensor, a: Lines, index_bytes: int, planned: PlannedWeight) -> Launch | None:
     n_out, seconds = planned.shape[0], planned.plan(rounded(a.rows)).seconds
-    if x.dtype not in (torch.float32, torch.float64) or indices.dtype not in INDEX_TYPES:
-        return None
     if planned.device != x.device or planned.arrived_sparse or 0 in planned.shape:
         return None
     if not _stays_sparse(x, a.stored, n_out, seconds):
         return None
     try:
-        return bound(product_recipe(n_out), a, dtype_name(x.dtype), indices.itemsize, n_out)
+        return bound(product_recipe(n_out), a, dtype_name(x.dtype), index_bytes, n_out)
     except KernelError:  # which the longer way reports
         return None
 

@@ -26,6 +26,9 @@ from .planned import PlannedWeight, remember
 from .sparse import weight_gradient
 from .sparse.pattern import Pattern
 
+# Refilling a weight and its transpose costs this, and a dense product with these rows. From Zen 5.
+REFILL_SECONDS, REFILL_ROWS = 3e-4, 64
+
 
 @uncompiled
 def transposed(planned: PlannedWeight) -> PlannedWeight:
@@ -84,6 +87,16 @@ def pattern_if_it_pays(planned: PlannedWeight, rows: int) -> Pattern | None:
     sampling = estimator.priced([(SAMPLING, weight_gradient.work(problem, rows))])
     pays = sampling.seconds < estimator(DENSE, rows).seconds
     return planned.csr_pattern() if pays and not too_large(problem) else None
+
+
+def repays_refilling(planned: PlannedWeight, rows: int) -> bool:
+    """Whether a training step on this many rows saves more than new values take to pack."""
+    if (repays := planned.repaying.get(rows)) is None:
+        estimator, count = planned.current_estimator(), max(rows, 1)
+        saved = estimator(DENSE, count).seconds - planned.plan(count).seconds
+        packing = estimator(DENSE, REFILL_ROWS).seconds + REFILL_SECONDS
+        remember(planned.repaying, rows, repays := not 2 * saved < packing)
+    return repays
 
 
 def runs_sparse_floats(planned: PlannedWeight) -> bool:

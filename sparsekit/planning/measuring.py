@@ -50,7 +50,8 @@ def eviction(problem: Problem) -> Callable[[], object] | None:
     others = min(problem.working_set - problem.dense_bytes, 3 * caches.l3, LARGEST_EVICTION)
     if others < caches.l2 * problem.threads or problem.hardware != "cpu":
         return None
-    return torch.ones(others // 4, dtype=torch.float32, device="cpu").sum
+    read = torch.ones(others // 4, dtype=torch.float32, device="cpu").sum
+    return lambda: (read(), read())  # after one pass, Zen 5's L3 still has some of the weight
 
 
 def copies(problem: Problem, backend: Backend) -> int:

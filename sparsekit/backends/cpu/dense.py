@@ -17,9 +17,10 @@ from ..counting import beyond
 from ..dense import Dense
 from ..source import runtime
 from .arrays import fastest_simd_for
-from .numba_base import NumbaBackend
+from .numba_base import NumbaBackend, past_whole_vectors
 
 BY_PANELS = 0.82  # what a row costs by panels, over its cost by bands. Measured on Zen 5.
+MOST_LEFTOVER = 0.6  # of a vector: the rows after the panels that go by bands, and are not padded
 
 
 class DenseSimd(NumbaBackend):
@@ -27,8 +28,8 @@ class DenseSimd(NumbaBackend):
 
     name = "dense_simd"
     layout = Dense.layout
-    revision = 3
-    added_work: ClassVar = {2: (), 3: ()}  # panels are counted as fewer rows by bands
+    revision = 4
+    added_work: ClassVar = {2: (), 3: (), 4: ()}  # panels are counted as fewer rows by bands
 
     def refusal(self, problem: Problem) -> str | None:
         return super().refusal(problem) or matrices_only(problem)
@@ -43,6 +44,12 @@ class DenseSimd(NumbaBackend):
             return self.tiling(problem)
         n_in = problem.structure.shape[1]
         return gemm.tiling(fastest_simd_for(problem), problem.cpu.caches, n_in)
+
+    def leftover(self, problem: Problem, rows: int) -> int:
+        return _leftover(problem, rows)
+
+    def leftover_products(self, problem: Problem, leftover: int) -> float:
+        return self.operations(problem, leftover, 1)["products"]
 
     def operations(self, problem: Problem, rows: int, batches: int) -> Work:
         if fewer := _as_panels(problem, rows):
@@ -82,9 +89,15 @@ class DenseSimd(NumbaBackend):
             compiler.load(gemm.dense_gemm, runtime().target, simd.precision)
 
 
+def _leftover(problem: Problem, rows: int) -> int:
+    lanes = fastest_simd_for(problem).lanes
+    odd = past_whole_vectors(rows, lanes, int(lanes * MOST_LEFTOVER))
+    return odd if _as_panels(problem, rows - odd) else 0
+
+
 def _fields(problem: Problem, rows: int) -> layout.RowMajor:
     simd = fastest_simd_for(problem)
-    is_deep = _as_panels(problem, rows)
+    is_deep = _as_panels(problem, rows - _leftover(problem, rows))
     depth = gemm.fitting_depth(simd, problem.cpu.caches) if is_deep else simd.columns
     return layout.describe(*problem.structure.shape, depth)
 

@@ -24,12 +24,12 @@ from ...host.modes import uncompiled, unwatched
 from ...host.torch_private import shortcuts
 from ...ops.packing import pack, rounded_or_warn, unanalysed
 from ...ops.planned import PlannedWeight
-from ...ops.transposes import runs_sparse_floats
+from ...ops.transposes import repays_refilling, runs_sparse_floats
 from ...options import Options, Use
 from ...weights.filters import Filter, flattened
 from ...weights.formats.quantized import QuantizedMatrix, unless_erasing
 from ...weights.matrix import DenseMatrix, Matrix, row_major_copy
-from ...weights.memory import check_memory, has_memory
+from ...weights.memory import check_memory, has_memory, is_plain
 from ..frozen.flat import Flat, flatten
 from ..frozen.read_only import ReadOnly
 from . import aliases
@@ -43,6 +43,7 @@ class _Loan:
     is_assigned: bool = False  # it came from the caller, who may want its values as they are
     plan: PlannedWeight | None = None  # what runs meanwhile: on the buffer, or on `codes`
     before: PlannedWeight | None = None  # kept for `keep_pattern`, to take the new values
+    was_dense: bool = False  # it was held in dense layouts alone
     codes: QuantizedMatrix | None = None  # what it was last rounded to, or unpacked from
 
     @property
@@ -189,7 +190,8 @@ class WeightStorage:
                     buffer = self._as_stored(codes.to_dense()) if codes else self.read()
                 is_kept = self.options.keep_pattern and runs_sparse_floats(self.planned)
                 before = self.planned if is_kept else None
-                self._loan = _Loan(buffer.data, False, before=before, codes=codes)
+                was_dense = all(each.is_dense for each in self.planned.selection.layouts)
+                self._loan = _Loan(buffer.data, False, False, None, before, was_dense, codes)
                 self.planned = None
             return self._lent().buffer.detach()
 
@@ -247,6 +249,16 @@ class WeightStorage:
                     return unanalysed(loan.buffer.T, self.options)
                 loan.plan = loan.plan or unanalysed(loan.buffer, self.options, self.filter)
                 return loan.plan
+
+    def repays_packing(self, x: Any) -> bool:
+        """Whether to pack a lent weight for one step of training, after which it is lent again."""
+        loan, options = self._loan, self.options
+        if loan is None or options.quantize or options.backend is not None:
+            return True
+        if (before := loan.before) is None or not is_plain(x):
+            return not loan.was_dense
+        rows = x.numel() * (before.filter.taps if before.filter else 1) // max(before.shape[1], 1)
+        return repays_refilling(before, rows)
 
     def run(self, product: Callable[[PlannedWeight], Tensor], may_pack: bool = True) -> Tensor:
         """Call a product with the plan for the present values."""

@@ -93,6 +93,11 @@ class SparseWeight(Tensor):
         """Its values as (out, in), unless they are lent or it is being traced."""
         return None if self.is_traced else self.backing.planned
 
+    @property
+    def lent_values(self) -> Tensor | None:
+        """Its values, to be read, unless they are packed or it is being traced."""
+        return None if self.is_traced or self.backing.planned else self.backing.read()
+
     def shelved(self, planned: PlannedWeight) -> Tensor | None:
         return self.backing.shelved(planned)
 
@@ -125,6 +130,8 @@ class SparseWeight(Tensor):
     def product(self, op: Op, x: Tensor, bias: Tensor | None, may_pack: bool = True) -> Tensor:
         """The layer's product with x. Values that were written are packed first, if they may be."""
         storage, use = self.backing, self.backing.use
+        if may_pack and torch.is_grad_enabled() and dispatch.any_requires_grad(self):
+            may_pack = storage.repays_packing(x)
         return storage.run(lambda each: dispatch.apply(op, x, each, bias, self, use), may_pack)
 
     @classmethod

@@ -19,8 +19,9 @@ from ...host import torch_private
 from ...host.modes import is_watched, needs_torchs_rules, unwatched
 from ...kernels.cpu.csr.frame import Lines
 from ...kernels.cpu.csr.spmm import by_columns
-from ...weights.matrix import SparseMatrix, as_tensor, format_of
-from ...weights.memory import check_memory, is_plain, is_row_major
+from ...weights import outputs
+from ...weights.matrix import SparseMatrix, as_tensor, dtype_name, format_of
+from ...weights.memory import check_memory, has_memory, is_plain, is_row_major
 from ...weights.sparse_input import canonical, check_indices
 from .entries import Entries
 from .pattern import Pattern
@@ -204,6 +205,50 @@ def _from_triples(matrix: Tensor) -> Entries:
         columns = columns.contiguous() if order is None else columns[order]
     values = values.flatten() if order is None else values.flatten()[order]
     return Entries(Pattern(offsets, columns, (n_out, n_in), is_checked=columns.is_cuda), values)
+
+
+def lines_of(a: Any) -> tuple[Lines, int] | None:
+    """A CSR tensor's arrays for a kernel, which checks the indices, and the bytes of an index.
+
+    None unless it is an ordinary one on the CPU, and no part of torch needs to see its product.
+    """
+    if type(a) is not Tensor or a.layout is not torch.sparse_csr or a.requires_grad:
+        return None
+    if not (a.is_cpu and a.ndim == 2 and a.dtype in (torch.float32, torch.float64)):
+        return None
+    if is_watched() or torch_private.is_instrumented() or torch_private.is_any_autocast_enabled():
+        return None
+    arrays = offsets, indices, values = a.crow_indices(), a.col_indices(), a.values()
+    (rows, width), count = a.shape, indices.numel()
+    if offsets.dtype is not indices.dtype or indices.dtype not in (torch.int32, torch.int64):
+        return None
+    if not rows or offsets.shape != (rows + 1,) or values.shape != (count,):
+        return None
+    for each in arrays:
+        if not (is_row_major(each) and has_memory(each)):
+            return None
+    addresses = offsets.data_ptr(), indices.data_ptr(), values.data_ptr()
+    return Lines(rows, width, count, *addresses, False), indices.itemsize
+
+
+def tensor_product(a: Any, b: Any) -> Tensor | None:
+    """`a @ b` for a CSR tensor, without the microseconds that a small product would notice.
+
+    None unless they are sound and fit together, and no gradient is wanted.
+    """
+    if (found := lines_of(a)) is None:
+        return gpu_product(a, b)
+    lines, index_bytes = found
+    if not (is_plain(b) and b.is_cpu and b.dtype is a.dtype and 0 < b.ndim < 3) or b.requires_grad:
+        return None
+    if not (b.numel() and b.shape[0] == lines.width and is_row_major(b) and has_memory(b)):
+        return None
+    columns, y = b.numel() // lines.width, outputs.result((lines.rows, *b.shape[1:]), b.dtype)
+    try:
+        launch = bound(product_recipe(columns), lines, dtype_name(b.dtype), index_bytes, columns)
+    except KernelError:  # which the longer way reports
+        return None
+    return y if launch(lines, b.data_ptr(), 0, y.data_ptr()) else None
 
 
 def array_product(a: Any, b: np.ndarray) -> np.ndarray | None:

@@ -20,6 +20,7 @@ from ..jit.target import Precision, Target
 from ..jit.tracer import I64, Pointer, Value, Variable
 from ..simd.bfloat16_pairs import fastest_simd
 from ..simd.floats import Simd
+from . import gemv
 from .layout import RowMajor, row_major_record
 
 VECTORS, OVERFLOW = 4, 1
@@ -46,7 +47,8 @@ def fitting_depth(simd: Simd, caches: Caches) -> int:
 def tiling(simd: Simd, caches: Caches, n_in: int) -> Tiling:
     row_blocks = chunk_size(simd, caches, VECTORS)
     usual = panel_tiling(dense_gemm, simd, n_in, VECTORS, OVERFLOW, row_blocks)
-    return replace(usual, spare=GROUP * fitting_depth(simd, caches) if _widens(simd) else 0)
+    spare = GROUP * fitting_depth(simd, caches) if _widens(simd) else 0
+    return replace(usual, spare=spare, last_rows=gemv.tiling(simd, caches, n_in))
 
 
 def dense_gemm(target: Target, precision: Precision) -> Callable[[Any], None]:
@@ -100,4 +102,4 @@ def dense_gemm(target: Target, precision: Precision) -> Callable[[Any], None]:
         for r, own in enumerate(totals):
             own.add_to(sums + r * work.width)
 
-    return panel_kernel(simd, row_major_record(), VECTORS + OVERFLOW, sweep, None)
+    return panel_kernel(simd, row_major_record(), VECTORS + OVERFLOW, sweep, gemv.stage(simd, True))

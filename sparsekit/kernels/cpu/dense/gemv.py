@@ -10,7 +10,7 @@ from ..frame.blocks import GROUP, ceil_div
 from ..frame.epilogue import store_outputs
 from ..frame.interleaved_reads import STREAMS, WIDE_ROW, streams_floats
 from ..frame.operands import Call, Unit, clear, copy, load_rows, widened
-from ..frame.product import Tiling, product_kernel
+from ..frame.product import Stage, Tiling, product_kernel
 from ..jit.control import each_way, repeat, span, when
 from ..jit.instructions import choose, either, greatest, least, shuffle
 from ..jit.target import Precision, Target
@@ -51,7 +51,12 @@ def _widens_first(simd: Simd) -> bool:
 
 def dense_gemv(target: Target, precision: Precision) -> Callable[[Any], None]:
     simd = fastest_simd(target, precision)
-    height, columns = bands.band_height(simd), simd.columns
+    return product_kernel(simd, row_major_record(), 1, load_rows, stage(simd))
+
+
+def stage(simd: Simd, is_leftover: bool = False) -> Stage:
+    """The product of a unit's rows. Those left over from panels take one order, to compile less."""
+    target, height, columns = simd.target, bands.band_height(simd), simd.columns
     shares_stretches = target.name == "avx512"
 
     def stretches(weight: RowMajor, longest: Value | int) -> Iterator[tuple[Value, Value]]:
@@ -156,7 +161,7 @@ def dense_gemv(target: Target, precision: Precision) -> Callable[[Any], None]:
     def multiply(simd: Simd, call: Call, weight: RowMajor, unit: Unit) -> None:
         for row_block in span(unit.first_row_block, unit.end_row_block):
             clear(simd, unit.sums, unit.rows * bands.row_block_sums(simd))
-            for sum_row_block in orders(weight, unit):
+            for sum_row_block in [sum_by_stretches] if is_leftover else orders(weight, unit):
                 sum_row_block(call, weight, unit, row_block)
 
-    return product_kernel(simd, row_major_record(), 1, load_rows, multiply)
+    return multiply
