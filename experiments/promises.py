@@ -1,16 +1,22 @@
 """The gains that `explain` states for ten models, beside a stopwatch.
 
-    python experiments/promises.py [--examples] [--only WORD]
+    python experiments/promises.py without_examples with_examples
 
-Without an example, `explain` speaks of the layers alone. The stopwatch then times the very calls
-that one pass makes of them, in order. With `--examples`, it times the whole model. Zeros are by
-magnitude, and no quality is judged. The profile in force is used, so run it with and without one.
+Calibrate first. Without an example, `explain` speaks of the layers alone. The stopwatch then times
+the very calls that one pass makes of them, in order, as the calibrated machine converts them. With
+an example, it times the whole model. Zeros are by magnitude, and no quality is judged.
 """
 
 import argparse
-import copy
 import functools
+import os
+import shutil
+import tempfile
 import warnings
+from pathlib import Path
+from unittest import mock
+
+os.environ["THP_MEM_ALLOC_ENABLE"] = "0"  # as users run
 
 import common
 import texts
@@ -19,6 +25,7 @@ import transformers
 from whole_models import by_magnitude, converted, in_turns, seconds_of
 
 import sparsekit as sk
+from sparsekit.host import disk
 from sparsekit.nn.example.batches import arguments_of
 from sparsekit.nn.layers import kinds
 
@@ -71,56 +78,72 @@ def layers_alone(model, batch):
     return repeat
 
 
-def measure(name, kind, dtype, inputs, has_examples):
-    dense = kind.from_pretrained(name, dtype=dtype)
-    for variant, (zeros, options) in VARIANTS.items():
-        stock = by_magnitude(dense, zeros) if zeros else copy.deepcopy(dense)
-        ours = None if has_examples else converted(stock, **options)
+def caches(folder):
+    """The cache in force, one that has only been probed, and one with a quick calibration."""
+    made = {"calibrated": disk.cache_folder(), "probed": folder / "a", "quick": folder / "b"}
+    for name in ("probed", "quick"):
+        shutil.copytree(made["calibrated"] / "kernels", made[name] / "kernels")
+    with using(made["quick"]):
+        sk.calibrate(effort="quick")
+    return made
+
+
+def using(cache):
+    return mock.patch.dict(os.environ, SPARSEKIT_CACHE_DIR=str(cache))
+
+
+def variants():
+    for name, kind, dtype, inputs in models():
+        dense = kind.from_pretrained(name, dtype=dtype)
+        for variant, (zeros, options) in VARIANTS.items():
+            case = {"model": name.split("/")[1], "variant": variant}
+            yield case, by_magnitude(dense, zeros) if zeros else dense, inputs, options
+
+
+def stopwatch(pair, batch):
+    timers = {i: functools.partial(seconds_of, each, batch) for i, each in enumerate(pair)}
+    return in_turns(timers, 5)[1][0]
+
+
+def without_examples(folder):
+    prices = caches(folder)
+    for case, stock, inputs, options in variants():
+        ours, said = converted(stock, **options), {}
+        counts = sorted({1, 16, 128, 1024, *filter(None, inputs)})
+        for name, cache in prices.items():
+            with using(cache):
+                given = {"rows": counts} if len(counts) > 4 else {}
+                said[name] = sk.explain(stock, **options, **given).to_dict()["totals"]
         for rows, batch in inputs.items():
-            if has_examples:
-                said = sk.explain(stock, example=batch, **options).to_dict()["whole_model"]
-                pair, given = (stock, converted(stock, example=batch, **options)), batch
-                low = high = said["speedup"]
-            else:
-                pair, given = [layers_alone(each, batch) for each in (stock, ours)], ()
-                low, high, said = stated(stock, rows, options)
-            timers = {i: functools.partial(seconds_of, each, given) for i, each in enumerate(pair)}
-            gain, seconds = in_turns(timers, 5)[1]
-            yield {
-                "model": name.split("/")[1],
-                "variant": variant,
-                "rows": rows,
-                "said": said["speedup"],
-                "from": low,
-                "to": high,
-                "stopwatch": gain,
-                "ms over said": seconds / said["seconds"],
-                "holds": abs(said["speedup"] / gain - 1) <= 0.2 or low <= gain <= high,
-            }
+            gain = stopwatch([layers_alone(each, batch) for each in (stock, ours)], ())
+            for name, totals in said.items():
+                total = next(each for each in totals if each["rows"] == (rows or 1))
+                low, high = total["speedup_range"]
+                told = {"prices": name, "said": total["speedup"], "from": low, "to": high}
+                yield (
+                    case | {"rows": rows} | told | {"stopwatch": gain, "holds": low <= gain <= high}
+                )
 
 
-def stated(model, rows, options):
-    """The ends of the range that the report gives for these rows, and its figures."""
-    planned = {} if rows in (None, 1, 16, 128) else {"rows": [1, 16, 128, rows, 1024]}
-    totals = sk.explain(model, **options, **planned).to_dict()["totals"]
-    totals = [each for each in totals if rows in (None, each["rows"])]
-    ends = [end for each in totals for end in each.get("speedup_range", [each["speedup"]])]
-    return min(ends), max(ends), totals[-1]
+def with_examples(_):
+    for case, stock, inputs, options in variants():
+        rows, batch = list(inputs.items())[-1]
+        said = sk.explain(stock, example=batch, **options).to_dict()["whole_model"]["speedup"]
+        gain = stopwatch([stock, converted(stock, example=batch, **options)], batch)
+        told = {"rows": rows, "said": said, "stopwatch": gain}
+        yield case | told | {"holds": abs(said / gain - 1) <= 0.2}
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (without_examples, with_examples)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--examples", action="store_true")
-    parser.add_argument("--only", default="", help="the models with this in their names")
-    parser.add_argument("--publish", metavar="NAME", help="write the results to data/NAME_CPU.csv")
-    arguments = parser.parse_args()
+    parser.add_argument("parts", nargs="+", choices=parts)
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    chosen = [each for each in models() if arguments.only in each[0]]
-    found = [row for each in chosen for row in measure(*each, arguments.examples)]
-    common.publish(arguments.publish, found)
+    for name in parser.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder:
+            common.publish(f"promises_{name}", list(parts[name](Path(folder))))
 
 
 if __name__ == "__main__":

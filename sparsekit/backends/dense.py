@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ..kernels.cpu.images.geometry import Geometry
 from ..weights.filters import InPlaceFilters, flattened
+from ..weights.matrix import format_of
 from .contract import LINEAR, Backend, Layout, Problem, Run, Stored, Work
 from .convolution import moving_work, unfolded_work
 from .counting import DEVICE_KINDS, beyond, library_work
@@ -85,10 +86,12 @@ class Dense(Backend):
         assert problem.filter is not None
         if problem.gpu:
             return self.priced_work(problem, rows)
+        filter, floats = problem.filter, format_of(problem.dtype)  # even beside an int8 weight
+        problem = dataclasses.replace(problem, format=floats)
         if _PACKED.refusal(dataclasses.replace(problem, operation=LINEAR, is_frozen=False)):
             return unfolded_work(self, problem, rows)
         images = [problem.pixels(rows), rows * problem.structure.shape[0]]
-        moved = [problem.weights, *([] if problem.filter.is_channels_last else images)]
+        moved = [problem.weights, *([] if filter.is_channels_last else images)]
         product = (_PACKED.name, _PACKED.work(problem, rows))
         return [(self.name, {"call": 1.0}), product, *moving_work(problem, moved)]
 

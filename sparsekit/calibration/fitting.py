@@ -45,6 +45,23 @@ def fit_models(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -
     return models | {name: fitted(name, shared) for name in ours}
 
 
+def blended(
+    fitted: Mapping[str, Model], others: Mapping[str, Model], share: float
+) -> dict[str, Model]:
+    """The fitted models, whose prices count for `share` of a mean with those of the others."""
+
+    def mean(model: Model, other: Mapping[str, float]) -> Model:
+        prices = {
+            kind: float(f"{share * price + (1 - share) * other.get(kind, price):.4g}")
+            for kind, price in model.prices.items()
+        }
+        return Model(prices, model.error, model.revision)
+
+    return {
+        name: mean(m, others[name].prices) if name in others else m for name, m in fitted.items()
+    }
+
+
 def held_out_error(weights: Sequence[Sequence[Race]], priors: Mapping[str, Model]) -> float:
     """The median relative error of speed-ups over `F.linear`, on weights left out of a fit."""
     left_out = range(1, len(weights), HELD_OUT)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,16 @@ from ..errors import InvalidValueError, warn
 from ..host import devices
 from ..host.progress import Bar
 from ..host.timing import Timer
-from ..planning import store
+from ..planning import packaged, store
+from ..planning.cost_model import Model
 from ..planning.prices import MATRIX_FORMAT, Pricing, price, timed_in
+from ..planning.probes import cpu as probes
+from ..planning.probes.rescaling import rescaled
 from ..planning.profiles import Profile, Section, this_machine
 from ..weights.formats import FORMATS, Format
 from . import gpu as on_a_gpu
 from .cases import cases
-from .fitting import control_seconds, fit_models, held_out_error
+from .fitting import blended, control_seconds, fit_models, held_out_error
 from .matrices import matrix_races
 from .sampling import collect, layer_overhead, sample
 
@@ -29,6 +32,7 @@ GPU_SECONDS = {"quick": 8, "default": 24, "thorough": 240}
 MATRIX_SHARE = 0.6  # of float32's seconds: the time that sparse matrices get besides
 FEWEST_WEIGHTS = 6  # for each dtype and thread count, however slow the machine
 FEWEST_MATRICES = 3
+ENOUGH_WEIGHTS = 24  # a fit to fewer is noisier than a probe, so the two are averaged
 MOST_THREADS = 1024
 
 
@@ -110,16 +114,28 @@ def measure_section(
     priors = guide.models if guide else {}
     # A backend that was too slow to time in any case keeps its prior.
     kept = {name: priors[name] for name in timed_in(format) if name in priors}
+    models = kept | fit_models(weights + matrices, priors)
+    if guide and len(weights) < ENOUGH_WEIGHTS:
+        models = blended(models, _probed_models(format), len(weights) / ENOUGH_WEIGHTS)
     raced = [race for races in weights for race in races[1:]]
     return Section(
         device="cpu",
         dtype=format.name,
         threads=torch.get_num_threads(),
         control=control_seconds(weights),
-        models=kept | fit_models(weights + matrices, priors),
+        models=models,
         held_out_error=held_out_error(weights, priors),
         busy=sum(race.busy for race in raced) * 4 > len(raced),
     )
+
+
+def _probed_models(format: Format) -> Mapping[str, Model]:
+    """The packaged models as a probe scales them; none if this machine is too busy for one."""
+    section = packaged.section(format.name)
+    try:
+        return rescaled(section, probes.readings(format)).models if section else {}
+    except probes.Inconclusive:
+        return {}
 
 
 def _formats(dtypes: Any) -> list[Format]:

@@ -53,6 +53,10 @@ def ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
+def about(value: float | None) -> str:
+    return "-" if value is None else f"~{value:.1f}x"
+
+
 def span(ratios: Iterable[float]) -> str:
     """The least and the greatest of some ratios, or one of them if they read the same."""
     ordered = sorted(ratios)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...nn.convert.request import FEWEST_POSITIONS
 from .. import gpu, text
-from .layers import NOTICEABLE
+from .layers import NOTICEABLE, range_of
 
 LABEL_WIDTH = 12
 
@@ -20,7 +20,7 @@ def headline(facts: Facts) -> str:
     if not totals:
         return "No time can be predicted for any of these layers."
     layers = "linear layers" if not _has_convolutions(facts) else "layers"
-    span = text.span(total["speedup"] for total in totals)
+    span = text.span(end for total in totals for end in _range(total))
     speed = f"{span} the speed of stock PyTorch"
     gains = any(total["speedup"] >= NOTICEABLE for total in totals)
     if counts["dense for now"]:
@@ -29,18 +29,28 @@ def headline(facts: Facts) -> str:
         gain, rows, quantize = advice
         return (
             f"Freeze this model{' in int8' * bool(quantize)}: in a CUDA graph its {layers} should "
-            f"run at {gain:.1f}x the speed of stock PyTorch, for {text.rows_of(rows)}."
+            f"run at about {gain:.1f}x the speed of stock PyTorch, for {text.rows_of(rows)}."
         )
-    if facts.get("if_pruned") and "gpu" not in totals[0] and (in_int8 := _dense_int8(totals)):
+    if _advises_int8(facts):
         as_it_is = f", and {span} without" * gains
+        ends = (end for gain in _dense_int8(totals) for end in range_of(gain, facts["layers"]))
         return (
             f"This model is not pruned, so try int8: its {layers} should run at "
-            f"{text.span(in_int8)} the speed of stock PyTorch with that{as_it_is}."
+            f"{text.span(ends)} the speed of stock PyTorch with that{as_it_is}."
         )
+    if not gains and "supposed_pruning" in facts:
+        return f"Do not prune this model to {facts['supposed_pruning']}: it would be no faster."
     if not gains:
         return f"Leave this model as it is, or prune it further: its {layers} would be no faster."
     verdict = "Convert this model" if counts["to convert"] else "This model is converted"
+    if "supposed_pruning" in facts:
+        verdict = f"Prune this model to {facts['supposed_pruning']} and convert it"
     return f"{verdict}: its {layers} should run at {speed}, and hold {text.saving(facts)}."
+
+
+def _range(total: Facts) -> list[float]:
+    """The least and the most of a gain. Reports that 0.2.0 pickled have one figure."""
+    return total.get("speedup_range", [total["speedup"]])
 
 
 def _freezing(facts: Facts) -> tuple[float, int | None, str | None] | None:
@@ -52,6 +62,12 @@ def _freezing(facts: Facts) -> tuple[float, int | None, str | None] | None:
         if gain >= NOTICEABLE:
             return gain, rows, "int8" if _is_rounded(facts) else quantize
     return None
+
+
+def _advises_int8(facts: Facts) -> bool:
+    totals = facts["totals"]
+    is_open = facts.get("if_pruned") and not is_timed(facts) and "gpu" not in totals[0]
+    return bool(is_open and _dense_int8(totals))
 
 
 def _has_convolutions(facts: Facts) -> bool:
@@ -70,20 +86,25 @@ def _dense_int8(totals: Sequence[Facts]) -> list[float]:
 
 
 def table(facts: Facts) -> str:
-    """The speed-up over stock at each row count, beside that of the alternatives."""
+    """The gain over stock at each row count, beside those of the alternatives."""
     totals = facts["totals"]
+
+    def ranges(gains: Sequence[float]) -> list[str]:
+        return [text.span(range_of(gain, facts["layers"])) for gain in gains]
+
+    is_due = "to convert" in _statuses(facts)
     columns = {
         "rows": text.column(totals, "rows", text.number),
-        "time": text.column(totals, "seconds", text.duration),
-        "converted": text.column(totals, "speedup", text.ratio),
+        "layers' time,\nconverted": text.column(totals, "seconds", text.duration),
+        f"gain\n{'converted' if is_due else 'as it is'}": [text.span(_range(t)) for t in totals],
     }
     if not facts.get("if_pruned"):
-        columns["of it, from zeros"] = text.column(totals, "from_sparsity", text.ratio)
+        columns["factor that\nzeros add"] = text.column(totals, "from_sparsity", text.about)
     if in_int8 := _dense_int8(totals):
-        columns["dense int8"] = list(map(text.ratio, in_int8))
+        columns["gain in\ndense int8"] = ranges(in_int8)
     for supposed in facts.get("if_pruned", ()):
-        columns[f"{supposed['sparsity']:.0%} zeros"] = list(map(text.ratio, supposed["speedups"]))
-    columns["zeros pay from"] = text.column(totals, "break_even_sparsity", text.threshold)
+        columns[f"gain with\n{supposed['sparsity']:.0%} zeros"] = ranges(supposed["speedups"])
+    columns["zeros\npay from"] = text.column(totals, "break_even_sparsity", text.threshold)
     return text.table(columns, left=())
 
 
@@ -96,17 +117,32 @@ def is_due(facts: Facts) -> bool:
     return "to convert" in _statuses(facts)
 
 
+def _is_worth_it(facts: Facts) -> bool:
+    """Whether the first sentence does not advise against converting."""
+    is_predicted = facts["totals"] and not (is_timed(facts) or facts.get("graph_layers"))
+    return not is_predicted or any(total["speedup"] >= NOTICEABLE for total in facts["totals"])
+
+
 def steps(facts: Facts) -> list[str]:
-    """The code for each column of the table. It is not wrapped, so that it can be copied."""
-    found = {"To convert": facts["code"]} if is_due(facts) else {}
+    """The code for what the first sentence advises, and then for the table's other columns.
+
+    It is not wrapped, so that it can be copied.
+    """
+    found = {"To convert": facts["code"]} if is_due(facts) and _is_worth_it(facts) else {}
     if advice := _freezing(facts):
         _, rows, quantize = advice
         given = f"rows={rows}" if rows else "example=batch"
         given += f", quantize={quantize!r}" if quantize else ""
         found = {"To freeze": f"model = sparsekit.freeze(model, {given})"} | found
     elif "int8_code" in facts and not _is_rounded(facts) and _dense_int8(facts["totals"]):
-        found["For int8"] = facts["int8_code"]
-    if facts.get("if_pruned"):
+        in_int8 = {"For int8": facts["int8_code"]}
+        if _advises_int8(facts):
+            found = in_int8 | ({"Without": facts["code"]} if found else {})
+        else:
+            found |= in_int8
+    if found and "supposed_pruning" in facts:
+        found = {"To prune": facts["pruning_code"]} | found
+    elif facts.get("if_pruned"):
         found["To prune"] = facts["pruning_code"]
     lines = []
     for label, code in found.items():

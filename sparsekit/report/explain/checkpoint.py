@@ -76,17 +76,19 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
             f"If an output layer is tied to {table!r}, it stays dense, and the gain is likely "
             "smaller. With the model's config.json beside the file, that would be counted."
         )
+    supposed = {}
     if supposing.sparsity is not None:
         to = "2:4" if supposing.sparsity == "2:4" else f"{supposing.sparsity * 100:g}% zeros"
         notes.insert(
             0, f"This supposes that they are pruned to {to}, and says nothing of accuracy."
         )
+        supposed = {"supposed_pruning": to, "pruning_code": layers.pruning_code(supposing.sparsity)}
     elif found:
         notes += reading.mistakes.notes()
-    call = _call(archive, path)
+    call = _call(archive, path, _moving(archive, supposing))
     summary = layers.summary(described, request.options.rows, left_out, request, call)
-    summary |= {"notes": notes, "from_names": is_guessed}
-    if "model_type" in archive.config:
+    summary |= {"notes": notes, "from_names": is_guessed} | supposed
+    if "model_type" in archive.config and not supposed:
         is_file = Path(path).expanduser().is_file()
         source = text.shell_word(os.fspath(Path(path).parent if is_file else path))
         summary["pruning_code"] = f"sparsekit prune {source} pruned --text my.txt --sparsity 0.5"
@@ -95,18 +97,29 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
     return summary | ({"matmul": reading.matmul} if reading.matmul else {})
 
 
-def _call(archive: Archive, path: str | os.PathLike[str]) -> str:
+def _moving(archive: Archive, supposing: Supposing) -> dict[str, str]:
+    """In code, the device and the dtype that were supposed, where they differ from the file's."""
+    moving = {} if supposing.device == CPU else {"device": repr(str(supposing.device))}
+    stored = {item.dtype for item in archive.items.values() if item.dtype in FLOATS}
+    is_cast = supposing.dtype is not None and stored != {supposing.dtype}
+    return moving | ({"dtype": str(supposing.dtype)} if is_cast else {})
+
+
+def _call(archive: Archive, path: str | os.PathLike[str], moving: dict[str, str]) -> str:
     """The start of the code that gets what the report promises."""
     if archive.kind in ("matrix", "pattern"):
         return "packed = sparsekit.prepare(weight"
+    model = f"model.to({', '.join(moving.values())})" if moving else "model"
     if archive.kind != "compact":
-        return "model = sparsekit.convert(model"
+        return f"model = sparsekit.convert({model}"
     if Path(path).expanduser().is_file():
-        return f"model = sparsekit.load(model, {os.fspath(path)!r}"
+        return f"model = sparsekit.load({model}, {os.fspath(path)!r}"
     if "model_type" in archive.config:
-        return f"model = sparsekit.from_pretrained({os.fspath(path)!r}"
+        names = {"device": "device_map", "dtype": "dtype"}
+        given = "".join(f", {names[name]}={code}" for name, code in moving.items())
+        return f"model = sparsekit.from_pretrained({os.fspath(path)!r}{given}"
     assert archive.folder is not None
-    return f"model = sparsekit.load(model, {str(folders.entry_point(archive.folder))!r}"
+    return f"model = sparsekit.load({model}, {str(folders.entry_point(archive.folder))!r}"
 
 
 class _Reading:

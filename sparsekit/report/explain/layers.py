@@ -21,6 +21,9 @@ from .. import crossover, gpu
 
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
 UNPRUNED = 0.02  # a model with fewer zeros is told what pruning would bring
+# How far our time beside stock's may be from a prediction, by experiments/promises.py. The second
+# is for 16 bits, and for convolutions, whose sizes are not known without an example.
+SLOWER, MUCH_SLOWER, FASTER = 1.6, 2.0, 1.4
 SUPPOSED = (0.5, 0.9)
 
 
@@ -150,10 +153,14 @@ def summary(
         "if_pruned": [_if_pruned(layers, each) for each in SUPPOSED if is_unpruned],
         "code": request.as_code(call),
         "int8_code": in_int8.as_code(call),
-        "pruning_code": "sparsekit.prune(model, 0.5, batches), and then convert it",
+        "pruning_code": f"{pruning_code(0.5)}, and then convert it",
         "notes": [],
         "from_names": False,
     }
+
+
+def pruning_code(sparsity: float | str) -> str:
+    return f"sparsekit.prune(model, {sparsity!r}, batches)"
 
 
 def _if_pruned(layers: Sequence[Layer], sparsity: float) -> dict[str, Any]:
@@ -189,16 +196,39 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
         sum(plan[f"{kind}seconds"] * calls for plan, calls in plans)
         for kind in ("", "stock_", "best_dense_", "unpruned_")
     )
+    slowest, fastest = (
+        sum(
+            plan["seconds"] * calls * _doubts(layer, plan)[end]
+            for layer, (plan, calls) in zip(layers, plans, strict=True)
+        )
+        for end in (0, 1)
+    )
     int8 = gpu.summed(plans, "dense_int8_seconds")
     return {
         "seconds": seconds,
         "speedup": stock / seconds,
+        "speedup_range": [stock / slowest, stock / fastest],
         "speedup_over_best_dense": best / seconds,
         "speedup_over_dense_int8": crossover.over(int8, seconds),
         "from_sparsity": unpruned / seconds,
         "from_kernels": stock / unpruned,
         **gpu.total(plans),
     }
+
+
+def _doubts(layer: Mapping[str, Any], plan: Mapping[str, Any]) -> tuple[float, float]:
+    """The most and the least that a plan's time may be, beside stock's, over what is predicted."""
+    return (1.0, 1.0) if plan["backend"] == DENSE.name else (_slower(layer), 1 / FASTER)
+
+
+def _slower(layer: Mapping[str, Any]) -> float:
+    is_usual = layer.get("kind") != "convolution" and layer.get("dtype") == "float32"
+    return SLOWER if is_usual else MUCH_SLOWER
+
+
+def range_of(gain: float, layers: Sequence[Mapping[str, Any]]) -> list[float]:
+    """The least and the most of a gain that is predicted for a change to all these layers."""
+    return [gain / max(_slower(each) for each in layers if each["plans"]), gain * FASTER]
 
 
 def _break_even(layers: Sequence[Layer], i: int) -> float | None:

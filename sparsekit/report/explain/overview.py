@@ -126,8 +126,8 @@ def _predicted_table(groups: Sequence[_Group], totals: Sequence[Mapping[str, Any
     """Each group's speed-up over F.linear, at as many of the row counts as there is room for."""
     columns = {"holds": [text.size(group.total("nbytes")) for group in groups]}
     for i in sorted({round(i * (len(totals) - 1) / 3) for i in range(4)}):
-        gains = [text.ratio(total_of(group.layers, i)["speedup"]) for group in groups]
-        columns[text.rows_of(totals[i]["rows"])] = gains
+        gains = [text.about(total_of(group.layers, i)["speedup"]) for group in groups]
+        columns[f"gain at\n{text.rows_of(totals[i]['rows'])}"] = gains
     return _table(groups, columns)
 
 
@@ -139,7 +139,7 @@ def _timed_table(groups: Sequence[_Group]) -> str:
         before, after = group.total("stock_seconds"), group.total("seconds")
         is_left = group.layers[0]["status"] == "left"
         columns["rows"].append(" to ".join(f"{n:,}" for n in sorted({counts[0], counts[-1]})))
-        columns["of the time"].append(f"{group.total('time_share'):.1%}")
+        columns["of stock's time"].append(f"{group.total('time_share'):.1%}")
         columns["gain"].append(text.ratio(before / after if after and not is_left else None))
     return _table(groups, columns) if groups else "No layer was called."
 
