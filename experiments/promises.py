@@ -118,7 +118,7 @@ def without_examples(folder):
             gain = stopwatch([layers_alone(each, batch) for each in (stock, ours)], ())
             for name, totals in said.items():
                 total = next(each for each in totals if each["rows"] == (rows or 1))
-                low, high = total["speedup_range"]
+                low, high = total["least_speedup"], total["most_speedup"]
                 told = {"prices": name, "said": total["speedup"], "from": low, "to": high}
                 yield (
                     case | {"rows": rows} | told | {"stopwatch": gain, "holds": low <= gain <= high}

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .report.explain.explanation import Report, explain
     from .weights.structure import Structure, analyze
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 migrations.add_stand_ins()
 registration.register_when_imported()

@@ -35,9 +35,11 @@ def test_the_readmes_main_example_runs_in_int8_with_a_small_loss(capsys):
         exec(example, names := {})
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    assert "speed of the reference" in capsys.readouterr().out
+    assert "384" in capsys.readouterr().out
     assert "int8" in repr(names["model"])
-    assert sk.compare(names["stock"], names["model"], names["batches"][:8]).to_dict()["loss"] < 0.01
+    stock, tokens = names["transformers"].AutoModel.from_pretrained(names["name"]), names["tokens"]
+    found, expected = (each(**tokens).last_hidden_state for each in (names["model"], stock))
+    assert (found - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.slow

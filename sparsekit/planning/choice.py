@@ -107,7 +107,7 @@ def _reason(
         cause = "the weight is read where it lies, so any zeros go unused"
     elif structure.nnz == problem.weights:
         cause = "the weight has no zeros"
-    elif not all(layout.is_dense for layout in selection.layouts):
+    elif not selection.is_dense:
         cause = f"at {structure.sparsity:.1%} zeros, dense is the fastest for this many rows"
     else:
         is_weighed = rows in options.weighed_rows(problem.format)

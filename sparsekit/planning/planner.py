@@ -47,6 +47,10 @@ class Selection:
     is_fallback: bool = False  # dense, because a kernel could not be compiled
     is_in_place: bool = False  # dense, because the weight has to stay where it is
 
+    @property
+    def is_dense(self) -> bool:
+        return all(layout.is_dense for layout in self.layouts)
+
     @classmethod
     def only(cls, backend: Backend) -> "Selection":
         """The selection of one backend, for a choice that is already made."""

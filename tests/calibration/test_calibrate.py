@@ -10,6 +10,7 @@ from sparsekit.calibration.cases import cases
 from sparsekit.calibration.fitting import fit_models, held_out_error
 from sparsekit.calibration.sampling import Race, Sample
 from sparsekit.planning import store
+from sparsekit.planning.cost_model import Model
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import CPU_BACKENDS, INT8_BACKENDS
@@ -83,6 +84,15 @@ def invented(noise):
         ]
         for size in 10 ** random.uniform(3, 7, 200)
     ]
+
+
+@pytest.mark.filterwarnings("ignore:the machine was busy")
+@pytest.mark.slow
+def test_a_fit_to_few_weights_is_averaged_with_the_probe(own_profile, brief, monkeypatch):
+    monkeypatch.setattr(run, "_probed_models", lambda _: {"dense": Model({"call": 1.0}, 0.1)})
+    (section,) = sk.calibrate(effort="quick", dtypes=torch.float32).sections
+    assert 0.5 < section.models["dense"].prices["call"] < 1
+    assert section.models["dense_simd"].prices["call"] < 1e-3
 
 
 def test_the_held_out_error_reflects_the_noise():

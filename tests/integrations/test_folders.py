@@ -174,6 +174,12 @@ def test_a_config_that_does_not_fit_is_an_error_and_no_code_is_run(tmp_path, cha
         sk.from_pretrained(tmp_path)
 
 
+def test_another_librarys_quantization_is_refused(tmp_path):
+    twins("llama")[0].save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quantize='int8'"):
+        sk.from_pretrained(tmp_path, quantization_config={"quant_method": "bitsandbytes"})
+
+
 def test_other_faults_of_a_folder_are_named(tmp_path):
     sk.save_pretrained(twins("llama")[0], tmp_path)
     content = bytearray((path := tmp_path / "sparsekit.safetensors").read_bytes())

@@ -27,6 +27,9 @@ def record(folder, scratch):
     torch.save(subjects.rounded_model(), folder / "rounded.pt")
     sk.save_pretrained(subjects.mixture(), folder / "pretrained")
     (folder / "matrices.pickle").write_bytes(pickle.dumps(subjects.prepared_matrices()))
+    torch.save(subjects.frozen_model(), folder / "frozen.pt")
+    torch.save(subjects.graph_layer(), folder / "graph.pt")
+    (folder / "listed.pickle").write_bytes(pickle.dumps(subjects.listed_matrices()))
     profile = sk.calibrate(effort="quick", dtypes="float32", output=folder / "profile.json")
     results = [
         weights[0].plan(2),

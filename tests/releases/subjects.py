@@ -1,9 +1,12 @@
 """What each release is asked to store. Only the public API is used, so any release can run this."""
 
+import scipy.sparse
 import torch
 from torch import nn
 
 import sparsekit as sk
+
+from ..helpers import geometric_layers
 
 OPTIONS = {
     "rows": [2, 40],
@@ -76,6 +79,28 @@ def rounded_model():
 def prepared_matrices():
     """From 0.2.0 on: a sparse matrix, and a weight in int8."""
     return [sk.prepare(weight(16, 24).to_sparse()), sk.prepare(weight(16, 24), quantize="int8")]
+
+
+def frozen_model():
+    """From 0.3.0 on."""
+    return sk.freeze(stock_convolutions().eval(), exclude="0", quantize="int8")
+
+
+def listed_matrices():
+    """From 0.3.0 on: stored zeros, other values, integers, and the layout for vectors."""
+    a = scipy.sparse.csr_array(weight(16, 24).numpy())
+    a.data[::5] = 0
+    values = torch.arange(a.nnz, dtype=torch.float32)
+    made = sk.prepare(a), sk.prepare(a.astype(int)), sk.prepare(a, backend="numba_slices")
+    return [*made, made[0].with_values(values), made[0].T]
+
+
+def graph_layer():
+    """From 0.3.0 on."""
+    layer = geometric_layers().SAGEConv(24, 16, bias=False)
+    for seed, each in enumerate(layer.parameters()):
+        each.data = weight(16, 24, seed)
+    return sk.convert(layer)
 
 
 def mixture():

@@ -96,13 +96,32 @@ def test_what_came_with_0_2_opens_whole(release):
         assert (old.structure, old.plan(3)) == (new.structure, new.plan(3))
 
 
+def test_what_came_with_0_3_opens_whole(release):
+    if not (release / "frozen.pt").exists():
+        pytest.skip("it had no frozen models, graph layers or stored zeros")
+    x, frozen = subjects.inputs(), torch.load(release / "frozen.pt", weights_only=False)
+    images = x[:, :18].reshape(3, 2, 3, 3)
+    torch.testing.assert_close(frozen(images), subjects.frozen_model()(images))
+    assert "int8', frozen" in repr(frozen)
+    found = pickle.loads((release / "listed.pickle").read_bytes())
+    for old, new in zip(found, subjects.listed_matrices(), strict=True):
+        assert torch.equal(old.to_dense(), new.to_dense())
+    values = torch.ones(int(subjects.weight(16, 24).count_nonzero()))
+    assert torch.equal(found[0].with_values(values).to_dense(), subjects.weight(16, 24).ne(0) * 1.0)
+    expected, edges = subjects.graph_layer(), torch.tensor([[0, 1, 2], [1, 1, 0]])
+    layer = torch.load(release / "graph.pt", weights_only=False)
+    assert type(layer) is type(expected)
+    torch.testing.assert_close(layer(x, edges), expected(x, edges))
+
+
 def test_pickled_results_open(release):
     plan, structure, profile, *reports = pickle.loads((release / "results.pickle").read_bytes())
     assert (type(plan), plan.backend) == (sk.Plan, "numba_bitmask_gemm")
     assert structure == sk.analyze(subjects.weight(16, 24))
     assert profile.to_dict()["sections"] == stored_sections(release)
     assert all("F.linear" in str(each) or "stock" in str(each) for each in reports)
-    assert all("numba_walk" in json.dumps(each.to_dict()) for each in reports)
+    name = "numba_walk" if release.name < "0.3" else "numba_bitmask_gemm"
+    assert all(name in json.dumps(each.to_dict()) for each in reports)
 
 
 @pytest.mark.parametrize("name", ["model.pt", "prepared.pickle", "results.pickle"])
@@ -129,7 +148,7 @@ def test_a_profile_is_used_on_the_machine_that_made_it(release, monkeypatch):
 def test_every_call_still_binds(release):
     now = surface.signatures()
     for name, before in recorded(release, "signatures").items():
-        in_order = [each for each in before if each[1] != "KEYWORD_ONLY"]
+        in_order = [each for each in before if "POSITIONAL" in each[1]]
         assert now[name][: len(in_order)] == in_order, name
         assert [each for each in before if each not in now[name]] == [], name
         new = [each for each in now[name] if each not in before and each[1] != "VAR_KEYWORD"]
@@ -147,7 +166,7 @@ def test_no_name_flag_or_backend_is_gone(release):
         try:
             sk.prepare(torch.eye(4), backend=name, quantize="int8" if "int8" in name else None)
         except sk.UnsupportedError as refusal:
-            assert re.search("needs|oneDNN|ordinary windows are wider", str(refusal))
+            assert re.search("needs|oneDNN|ordinary windows are wider|sparse matrix", str(refusal))
 
 
 @pytest.mark.filterwarnings("ignore:the machine was busy")

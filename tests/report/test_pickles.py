@@ -33,7 +33,7 @@ def test_a_pickle_holds_the_facts_and_the_text_and_names_only_its_class(make):
     assert (str(again), again.to_dict()) == (str(report), report.to_dict())
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_released_explanations_print_and_are_pickled_again_as_text(release):
     *_, weight, model = pickle.loads((RELEASES / release / "results.pickle").read_bytes())
     assert words(weight).startswith("Use sparsekit for this weight")

@@ -46,5 +46,4 @@ class PatternWatch:
 
 
 def _runs_sparse(planned: PlannedWeight) -> bool:
-    has_sparse_layout = not all(layout.is_dense for layout in planned.selection.layouts)
-    return has_sparse_layout and planned.structure.pattern != "dense"
+    return not planned.selection.is_dense and planned.structure.pattern != "dense"

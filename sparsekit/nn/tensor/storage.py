@@ -45,6 +45,7 @@ class _Loan:
     before: PlannedWeight | None = None  # kept for `keep_pattern`, to take the new values
     was_dense: bool = False  # it was held in dense layouts alone
     codes: QuantizedMatrix | None = None  # what it was last rounded to, or unpacked from
+    has_run: bool = False  # with gradients, since it was last handed out
 
     @property
     def may_be_rounded(self) -> bool:
@@ -190,9 +191,13 @@ class WeightStorage:
                     buffer = self._as_stored(codes.to_dense()) if codes else self.read()
                 is_kept = self.options.keep_pattern and runs_sparse_floats(self.planned)
                 before = self.planned if is_kept else None
-                was_dense = all(each.is_dense for each in self.planned.selection.layouts)
+                is_masked = (
+                    self.watch.had_mask and self.watch.density != 1
+                )  # so a fill must be seen
+                was_dense = self.planned.selection.is_dense and not is_masked
                 self._loan = _Loan(buffer.data, False, False, None, before, was_dense, codes)
                 self.planned = None
+            self._lent().has_run = False
             return self._lent().buffer.detach()
 
     def surrender(self) -> Tensor:
@@ -251,9 +256,15 @@ class WeightStorage:
                 return loan.plan
 
     def repays_packing(self, x: Any) -> bool:
-        """Whether to pack a lent weight for one step of training, after which it is lent again."""
+        """Whether to pack a lent weight for a call with gradients.
+
+        An optimiser borrows it again after each. If none has, later calls will repay the packing.
+        """
         loan, options = self._loan, self.options
         if loan is None or options.quantize or options.backend is not None:
+            return True
+        had_run, loan.has_run = loan.has_run, True
+        if had_run:
             return True
         if (before := loan.before) is None or not is_plain(x):
             return not loan.was_dense

@@ -50,7 +50,7 @@ def headline(facts: Facts) -> str:
 
 def _range(total: Facts) -> list[float]:
     """The least and the most of a gain. Reports that 0.2.0 pickled have one figure."""
-    return total.get("speedup_range", [total["speedup"]])
+    return [total.get(end, total["speedup"]) for end in ("least_speedup", "most_speedup")]
 
 
 def _freezing(facts: Facts) -> tuple[float, int | None, str | None] | None:

@@ -207,7 +207,8 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
     return {
         "seconds": seconds,
         "speedup": stock / seconds,
-        "speedup_range": [stock / slowest, stock / fastest],
+        "least_speedup": stock / slowest,
+        "most_speedup": stock / fastest,
         "speedup_over_best_dense": best / seconds,
         "speedup_over_dense_int8": crossover.over(int8, seconds),
         "from_sparsity": unpruned / seconds,

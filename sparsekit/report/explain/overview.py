@@ -127,8 +127,8 @@ def _predicted_table(groups: Sequence[_Group], totals: Sequence[Mapping[str, Any
     columns = {"holds": [text.size(group.total("nbytes")) for group in groups]}
     for i in sorted({round(i * (len(totals) - 1) / 3) for i in range(4)}):
         gains = [text.about(total_of(group.layers, i)["speedup"]) for group in groups]
-        columns[f"gain at\n{text.rows_of(totals[i]['rows'])}"] = gains
-    return _table(groups, columns)
+        columns[text.rows_of(totals[i]["rows"])] = gains
+    return f"What each would hold, and roughly gain over stock:\n{_table(groups, columns)}"
 
 
 def _timed_table(groups: Sequence[_Group]) -> str:

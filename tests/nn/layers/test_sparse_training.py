@@ -12,7 +12,7 @@ import sparsekit as sk
 from sparsekit.ops import transposes
 from sparsekit.ops.sparse import weight_gradient
 
-from ...helpers import DTYPES, NUMBA, pruned_linear, small_integers, weight_for
+from ...helpers import DTYPES, NUMBA, small_integers, weight_for
 
 pytestmark = pytest.mark.usefixtures("fixed_prices")
 
@@ -99,8 +99,32 @@ def test_a_changed_pattern_is_packed_afresh(backend, change):
     torch.testing.assert_close(layer(torch.eye(64)), changed.T + layer.bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sparsity", [0.0, 0.9])
+def test_a_small_step_runs_on_the_buffer_and_a_second_call_packs_it(sparsity, dtype):
+    weight, x = weight_for("", (128, 128), sparsity).to(dtype), torch.randn(4, 128).to(dtype)
+    layer = layer_of(weight, keep_pattern=sparsity > 0)
+    optimizer, storage = torch.optim.SGD(layer.parameters(), 1e-3), layer.weight.backing
+    for step in range(3):
+        optimizer.zero_grad()
+        layer(x).sum().backward()
+        assert (storage.planned is None) == (step > 0)
+        expected = torch.ones(128, 4, dtype=dtype).mm(x).masked_fill(weight == 0, 0)
+        torch.testing.assert_close(layer.weight.grad, expected)
+        optimizer.step()
+    layer(x), layer(x)
+    assert storage.planned.structure.nnz == weight.count_nonzero()
+
+
+def test_a_large_step_repays_packing():
+    layer = layer_of(weight_for("", (1024, 1024), 0.95), keep_pattern=True)
+    layer.weight.data.mul_(2)
+    layer(torch.ones(2048, 1024))
+    assert layer.weight.backing.planned is not None
+
+
 def test_the_buffer_between_steps_is_never_stale_and_goes_with_the_optimiser():
-    layer = sk.SparseLinear.from_linear(pruned_linear(128, 128, sparsity=0.9), keep_pattern=True)
+    layer = layer_of(weight_for("", (128, 128), 0.9), keep_pattern=True, backend="numba")
     optimizer, x = torch.optim.AdamW(layer.parameters()), torch.eye(128)
     train(layer, optimizer, x, 2)
     layer(x)
