@@ -163,9 +163,10 @@ def test_the_first_decision_probes_once_and_says_so(first, probes, tmp_path, cap
     assert caplog.text.count("timed this machine briefly in float32") == 1
 
 
-def test_each_format_has_a_probe_and_int8_needs_its_floats_too(probes, capsys):
+def test_each_format_has_a_probe_and_a_report_on_int8_needs_its_floats_too(probes, capsys):
     sk.prepare(WEIGHT.bfloat16(), quantize="int8")
-    sk.prepare(WEIGHT.bfloat16())
+    assert probes == ["int8"]
+    sk.explain(WEIGHT.bfloat16(), quantize="int8")
     assert probes == ["int8", "bfloat16"]
     main(["info"])
     assert "quick timing in int8, bfloat16" in capsys.readouterr().out

@@ -23,7 +23,6 @@ from ...planning.planner import Selection, candidates
 from ...planning.probes import first_use
 from ...weights.formats.quantized import check_finite, check_supported
 from ...weights.matrix import DenseMatrix, Matrix
-from ...weights.structure import imagined
 from ..frozen import dead_channels
 from ..layers import kinds, shards, stock
 from ..layers.mixins import SparseLayer, options_of
@@ -136,7 +135,7 @@ def _plan_in_place(site: Site, values: Tensor, options: Options) -> LayerPlan:
     """Plan a layer that is not packed. A tied one's zeros are the embedding's, and so may train."""
     options = dataclasses.replace(options, keep_pattern=False)
     with unwatched(), naming(site.name):
-        first_use.probe_for(Problem.here(imagined((1, 1), 0), values.dtype, values.device), options)
+        first_use.probe_floats(values, options)
         planned = unanalysed(values.detach(), options)
         source = Source(DenseMatrix(values.detach()))
     estimator, selection = planned.estimator, planned.selection

@@ -26,7 +26,7 @@ from ...weights.structure import survey
 from ..measuring import Contest
 from .rescaling import Reading, Readings
 
-SECONDS = 0.9  # for one format, compiling aside. An int8 weight needs two formats.
+SECONDS = 0.9  # for one format, compiling aside
 SHAPE, ROWS = (1024, 576), (1, 4, 16, 48, 192)
 MOST_TALLER = 4
 TINY_SHAPE, TINY_ROWS = (32, 64), 2

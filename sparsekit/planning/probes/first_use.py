@@ -14,7 +14,8 @@ from ...host.concurrency import Lock
 from ...host.modes import unwatched
 from ...options import Options
 from ...weights.formats import Format
-from ...weights.matrix import format_of
+from ...weights.matrix import Matrix, format_of
+from ...weights.structure import imagined
 from .. import packaged, store
 from ..prices import nearest
 from . import cache, cpu, gpu
@@ -34,8 +35,10 @@ def probe_for(problem: Problem, options: Options) -> None:
     # In a forked child the libraries' threads may be gone. The profiler would slow them alone.
     if runtime().threads.is_forked or torch_private.is_profiling():
         return
+    # On a CPU, the choice among int8 backends owes nothing to the prices of floats.
+    formats = [problem.format, *([format_of(problem.dtype)] if problem.gpu else [])]
     with _lock.current:
-        for format in dict.fromkeys([problem.format, format_of(problem.dtype)]):
+        for format in dict.fromkeys(formats):
             device = dataclasses.replace(problem, format=format).hardware
             if (key := (disk.cache_folder(), device, format.name)) not in _tried:
                 is_due = not _has_prices(device, format)
@@ -44,6 +47,11 @@ def probe_for(problem: Problem, options: Options) -> None:
                 elif is_due:
                     _probe(format, problem.structure.pattern == "2:4")
                 _tried.add(key)
+
+
+def probe_floats(weight: Matrix | Problem | torch.Tensor, options: Options) -> None:
+    """Probe a weight's dtype, for one that stays in place, or to compare int8 with stock."""
+    probe_for(Problem.here(imagined((1, 1), 0), weight.dtype, weight.device), options)
 
 
 def _has_prices(device: str, format: Format) -> bool:

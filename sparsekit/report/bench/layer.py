@@ -25,6 +25,7 @@ from ...planning import choice, planner
 from ...planning.analysis import choose_layouts
 from ...planning.measuring import Contest, in_turn, operands, with_copies
 from ...planning.planner import Selection
+from ...planning.probes import first_use
 from ...weights.formats import INT8, quantized
 from ...weights.matrix import DenseMatrix, Matrix, format_of
 from ...weights.numerics import Reference
@@ -46,6 +47,7 @@ def benchmark(
     """Check and time every backend, through the whole public call, `linear(x, prepared, bias)`."""
     matrix = quantized.quantized(matrix, options.quantize)
     source = Source(matrix)
+    first_use.probe_floats(matrix, options)
     estimator, selection = choose_layouts(source, options)
     problem, dense = estimator.problem, matrix.to_dense()
     prepared = {}

@@ -167,6 +167,7 @@ class _Reading:
         named = dataclasses.replace(named, could_use_zeros=is_free)
         problem, matrix = self._problem(role, options, is_left=refusal is not None)
         first_use.probe_for(problem, options)
+        first_use.probe_floats(problem, options)
         estimator, refusal = estimator_for(problem), refusal or unfit_backend(problem, options)
         if role.is_tied_to_a_table and not by_choice and discovery.allow_in_place(options):
             selection = planner.select_in_place(estimator, options)

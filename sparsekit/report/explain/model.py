@@ -21,6 +21,7 @@ from ...nn.layers import kinds, shards, stock
 from ...nn.layers.mixins import SparseLayer, options_of
 from ...nn.tensor.weight import SparseWeight
 from ...options import Options
+from ...planning.probes import first_use
 from ...weights.matrix import FLOATS
 from ...weights.memory import is_plain
 from . import layers, time_model
@@ -102,6 +103,8 @@ def _layer(
     )
     if not is_analysable(layer) or stock.held_weight(layer).is_meta:
         return named, None
+    if options.quantize:
+        first_use.probe_floats(stock.held_weight(layer), options)
     is_free = not (refusal or site.tied_to)
     named = dataclasses.replace(named, could_use_zeros=is_free)
     if isinstance(layer, SparseLayer) and (as_it_is or refusal or is_settled(site, options)):

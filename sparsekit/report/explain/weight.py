@@ -23,6 +23,7 @@ from ...planning.analysis import choose_layouts, estimator_for, problem_of
 from ...planning.estimator import Estimator
 from ...planning.planner import Selection
 from ...planning.prices import UNKNOWN
+from ...planning.probes import first_use
 from ...weights.matrix import as_matrix, dtype_name
 from .. import crossover, gpu, text
 from . import matrix
@@ -123,6 +124,8 @@ def facts(subject: Any, request: Request) -> dict[str, Any]:
     options = own.updated(request.given)
     with unwatched():
         matrix, options, erased = rounded(codes_of(subject) or matrix_of(subject), options)
+        if options.quantize:
+            first_use.probe_floats(matrix, options)
         estimator, selection = choose_layouts(Source(matrix), options)
     notes = [f"It would stay in floats, since {erased}."] if erased else []
     return _facts(estimator, selection, options, options.rows, selection.nbytes, notes)
