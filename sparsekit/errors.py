@@ -76,6 +76,6 @@ def warn(message: str) -> None:
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
     inside = itertools.takewhile(
-        lambda name: name.startswith(("sparsekit.", "contextlib")), modules
+        lambda name: name.startswith(("sparsekit.", "torch.", "contextlib")), modules
     )
     warnings.warn(message, SparsekitWarning, stacklevel=len(list(inside)) + 1)

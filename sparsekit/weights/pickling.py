@@ -14,10 +14,12 @@ def checksum(state: State) -> int:
     values = state.dense_codes if isinstance(state, QuantizedMatrix) else state
     with unwatched():
         values = values._values() if values.is_sparse else values
+        if values.is_meta or not values.numel():
+            return 0
         bits = (
             values.flatten().contiguous().view(torch.int16 if values.itemsize > 1 else torch.int8)
         )
-        return 0 if values.is_meta else sum(int(part.sum()) for part in bits.split(1 << 20))
+        return sum(int(part.sum()) for part in bits.split(1 << 20))
 
 
 def check_loaded(state: State, expected: int | None) -> None:

@@ -111,3 +111,11 @@ def test_the_planner_and_the_layout_agree_on_what_a_band_is():
 def test_a_layers_weight_is_refused():
     with pytest.raises(sk.UnsupportedError, match="arrived as a sparse matrix"):
         sk.prepare(torch.eye(64), backend="numba_slices")
+
+
+@pytest.mark.parametrize("shape", [(40, 33), (0, 5), (5, 0)])
+@pytest.mark.parametrize("backend", [None, "numba_slices"])
+def test_a_matrix_with_no_entries_is_pickled(shape, backend):
+    packed = sk.prepare(scipy.sparse.csr_array(shape, dtype=np.float32), backend=backend)
+    twin = pickle.loads(pickle.dumps(packed))
+    assert torch.equal(twin @ torch.ones(shape[1]), torch.zeros(shape[0]))

@@ -32,6 +32,8 @@ RUN = 1 << 22  # products that a portable form holds at once
 
 def is_for_kernels(*tensors: Tensor) -> bool:
     """Whether a kernel can read these, and no mode would miss its work."""
+    if torch.compiler.is_dynamo_compiling():  # as compiled autograd is, in a backward pass
+        return False
     return torch_private.count_dispatch_modes() == 0 and all(
         is_plain(each) and each.is_cpu and torch_private.has_storage(each) for each in tensors
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...backends.source import runtime, warn_of_failure
 from ...errors import KernelError
-from ...host.modes import is_recorded
+from ...host.modes import is_recorded, needs_torchs_rules
 from ...host.torch_private import shortcuts
 from ...kernels.cpu.csr import edges as kernel
 from ...weights.memory import check_memory
@@ -71,7 +71,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (edges, weights), back, y = ctx.saved_tensors, ctx.back, None
-        if compute.is_for_kernels(grad):
+        if compute.is_for_kernels(grad) and not needs_torchs_rules(grad):
             y = product(edges, back, weights, grad, is_mean=False)
         if y is None:  # a mode or a transform must see it, or the edges have been overwritten
             rows = grad.index_select(0, edges[1 - back.targets])

@@ -93,7 +93,7 @@ def _left_out(facts: Mapping[str, Any]) -> str:
     kinds = [f"{kind} ({text.size(size)})" for kind, size in facts["left_out"].items()]
     named = ", ".join([*kinds, "attention itself and all other operations"])
     guessed = " Which is which was told from the tensors' names." if facts["from_names"] else ""
-    return f"Not sped up: {named}.{guessed}"
+    return f"Not counted: {named}.{guessed}"
 
 
 def _folded(layers: Sequence[Mapping[str, Any]]) -> list[_Group]:

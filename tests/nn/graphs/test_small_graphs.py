@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsekit.nn.graphs import memory
@@ -79,3 +80,32 @@ def test_edges_that_are_written_before_the_backward_pass_are_refused():
     graph[0, 0] += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("most", [0, 1 << 30])
+def test_a_tangent_passes_through_the_backward_pass(most, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_UNSORTED", most)
+    graph, x, tangents = edges(), features().requires_grad_(), []
+    for layer in twins(pyg.SAGEConv(WIDTH, 5)):
+        y = layer(x, graph)
+        with forward_ad.dual_level():
+            factor = forward_ad.make_dual(y.new_ones(()), y.new_ones(()))
+            (grad,) = torch.autograd.grad((y * factor).sum(), x)
+            tangents.append(forward_ad.unpack_dual(grad).tangent)
+    torch.testing.assert_close(tangents[1], tangents[0])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("most", [0, 1 << 30])
+def test_compiled_autograd(most, monkeypatch):
+    monkeypatch.setattr(memory, "MOST_UNSORTED", most)
+    graph, (x, other) = edges(), features().expand(2, -1, -1)
+    stock, ours = twins(pyg.SimpleConv("mean"))
+    stock(other := other.clone().requires_grad_(), graph).square().sum().backward()
+    loss = ours(x := x.clone().requires_grad_(), graph).square().sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(x.grad, other.grad)

@@ -54,7 +54,7 @@ def test_a_merged_adapter(duplicate, options):
         layer.weight.data += torch.rand(256, 2) @ torch.rand(2, 256) / 100
     with pytest.warns(sk.SparsekitWarning, match="left a layer dense.*LoRA") as caught:
         model(X), model(X)
-    assert len(caught) == 1
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_writes_that_keep_a_layer_sparse_are_quiet():
