@@ -68,6 +68,7 @@ class Linear(Op):
             bias,
             lambda dense: dispatch.apply(self, dense, planned, bias, weight, use),
             planned.shape[0],
+            torch.is_grad_enabled() and any_requires_grad(weight),
             planned.plan(sparse_x.rounded(x.shape[0])).seconds,
         )
 

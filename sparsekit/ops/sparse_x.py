@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Problem
+from ..backends.counting import fresh_pages
 from ..backends.cpu.csr import bound, product_recipe
 from ..backends.matmul import MATMUL
 from ..backends.registry import DENSE, NUMBA_CSR
@@ -30,6 +31,10 @@ from .sparse import raw
 from .sparse.entries import Entries
 
 SCATTERING = 5  # what making an entry dense costs, over its product with one column. From Zen 5.
+FRESH_BYTE = 5e-10  # seconds, if the dense x needs new pages. Likewise.
+# By which CSR must win. A wide x runs up to so much slower than is predicted, and the weight's
+# gradient is a product by columns, which is slower again. From Zen 5.
+MARGIN, TRAINING_MARGIN = 1.5, 3
 STEPS = 4  # sizes in each doubling, for which a prediction is kept
 
 
@@ -59,13 +64,14 @@ def linear(
     bias: Bias,
     on_dense: Callable[[Tensor], Tensor],
     n_out: int,
+    is_trained: bool,
     dense_seconds: float | None = None,
 ) -> Tensor:
     """Whichever is predicted to be faster: x times the weight's transpose, or `on_dense` of x.
 
     `dense_seconds` is the time of the second, if that is not BLAS's.
     """
-    if not _stays_sparse(x, len(x.pattern.indices), n_out, dense_seconds):
+    if not _stays_sparse(x, len(x.pattern.indices), n_out, is_trained, dense_seconds):
         x.pattern.check()  # scipy trusts the indices. It is five times as quick as torch.
         return on_dense(torch.from_numpy(raw.to_scipy(x).toarray(order="C")).to(x.dtype))
     y = x.times(transposed())
@@ -106,7 +112,7 @@ def _launch_for(x: Tensor, a: Lines, index_bytes: int, planned: PlannedWeight) -
     n_out, seconds = planned.shape[0], planned.plan(rounded(a.rows)).seconds
     if planned.device != x.device or planned.arrived_sparse or 0 in planned.shape:
         return None
-    if not _stays_sparse(x, a.stored, n_out, seconds):
+    if not _stays_sparse(x, a.stored, n_out, False, seconds):
         return None
     try:
         return bound(product_recipe(n_out), a, dtype_name(x.dtype), index_bytes, n_out)
@@ -114,10 +120,13 @@ def _launch_for(x: Tensor, a: Lines, index_bytes: int, planned: PlannedWeight) -
         return None
 
 
-def _stays_sparse(x: Tensor | Entries, count: int, n_out: int, dense_seconds: float | None) -> bool:
+def _stays_sparse(
+    x: Tensor | Entries, count: int, n_out: int, is_trained: bool, dense_seconds: float | None
+) -> bool:
     sizes = rounded(x.shape[0]), x.shape[1], n_out, rounded(count)
     in_csr, scattering, by_blas = _seconds(*sizes, x.dtype, torch.get_num_threads())
-    return in_csr <= scattering + (by_blas if dense_seconds is None else dense_seconds)
+    margin = TRAINING_MARGIN if is_trained else MARGIN
+    return margin * in_csr <= scattering + (by_blas if dense_seconds is None else dense_seconds)
 
 
 def rounded(count: int) -> int:
@@ -134,4 +143,5 @@ def _seconds(
     sparse = estimator_for(dataclasses.replace(x, is_matrix=True, operation=MATMUL))
     dense = estimator_for(Problem.here(imagined((n_out, n_in), 0), dtype, cpu))
     scattering = SCATTERING * sparse(NUMBA_CSR, 1).seconds
+    scattering += FRESH_BYTE * fresh_pages(rows * n_in * dtype.itemsize)
     return sparse(NUMBA_CSR, n_out).seconds, scattering, dense(DENSE, rows).seconds

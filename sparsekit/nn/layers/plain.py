@@ -83,6 +83,7 @@ def on_a_sparse_x(layer: Any, x: Any, weight: Tensor, bias: Tensor | None, use: 
         bias,
         lambda dense: linear(layer, dense, weight, bias, use),
         len(oriented),
+        is_recorded(weight),
     )
 
 
