@@ -173,11 +173,12 @@ def test_a_wrong_width_or_index_is_an_error(way):
         ours(x)
 
 
-def test_the_choice_follows_the_density():
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_the_choice_follows_the_density(is_trained):
     def is_made_dense(x):
         calls, weight = [], torch.randn(x.shape[1], 512)
         entries = sparse_x.entries_of(x.to_sparse_csr(), weight.T, None)
-        sparse_x.linear(entries, lambda: weight, None, calls.append, 512)
+        sparse_x.linear(entries, lambda: weight, None, calls.append, 512, is_trained)
         return bool(calls)
 
     full = torch.randn(512, 512)
