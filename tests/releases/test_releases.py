@@ -177,6 +177,8 @@ def test_no_json_key_is_gone(release, tmp_path, brief):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::sparsekit.SparsekitWarning")
+# `torch.load` also checks the sparse tensors that `pickle.loads` made, and torch 2.16 says so.
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
 def test_a_folder_loads_with_the_very_same_codes(release, tmp_path):
     if not (release / "pretrained").exists():
         pytest.skip("that release wrote no folders")
