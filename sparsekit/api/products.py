@@ -34,7 +34,7 @@ def matmul(a: Any, b: Any) -> Any:
     if is_planned and type(b) is np.ndarray and _is_of(b, a.dtype):
         tensor = as_tensor(b)
         if (route := routes.find(MATMUL, tensor, a, None)) is not None:
-            return _on_an_array(route.run, tensor, None)
+            return _beside_numpy(route.run, tensor, None).numpy()
     is_planned = is_planned and isinstance(b, Tensor)
     route = routes.find(MATMUL, b, a, None) if is_planned else None
     if route is None or (b.requires_grad and torch.is_grad_enabled()):
@@ -50,11 +50,7 @@ def _by_any_route(a: Any, b: Any) -> Any:
         return _by_a_matrix(a, b)
     if isinstance(b, Tensor):
         return _by_a_tensor(a, b)
-    before, caller.uses_numpy = caller.uses_numpy, True
-    try:
-        return _by_an_array(a, _as_array(b))
-    finally:
-        caller.uses_numpy = before
+    return _beside_numpy(_by_an_array, a, _as_array(b))
 
 
 def _is_of(array: np.ndarray, dtype: torch.dtype) -> bool:
@@ -63,10 +59,11 @@ def _is_of(array: np.ndarray, dtype: torch.dtype) -> bool:
     return is_like and not torch_private.is_any_autocast_enabled()
 
 
-def _on_an_array(product: Callable[..., Tensor], *operands: Any) -> np.ndarray:
+def _beside_numpy(product: Callable[..., Any], *operands: Any) -> Any:
+    """Run a product on threads that do not compete with those of NumPy."""
     before, caller.uses_numpy = caller.uses_numpy, True
     try:
-        return product(*operands).numpy()
+        return product(*operands)
     finally:
         caller.uses_numpy = before
 
@@ -172,7 +169,7 @@ def _by_a_matrix(a: Any, b: Any) -> Any:
     if isinstance(a, Own | Tensor) or isinstance(b, Own | Tensor):  # or scipy says what it takes
         operands.check_inner_sizes(a.shape, b.shape)
     if isinstance(a, np.ndarray) and isinstance(b, PlannedWeight) and _is_of(a, b.dtype):
-        return _on_an_array(dispatch.apply, LINEAR, as_tensor(a), transposed(b), None)
+        return _beside_numpy(dispatch.apply, LINEAR, as_tensor(a), transposed(b), None).numpy()
     if isinstance(a, np.ndarray) and not scipy.sparse.issparse(b) and len(b.shape) == 2:
         left = a if a.ndim == 1 else a.mT
         y = matmul(transposed(b) if isinstance(b, Own) else _checked(b).t(), left)

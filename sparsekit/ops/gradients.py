@@ -112,12 +112,12 @@ def _of_weight(ctx: Any, grad: Tensor, x: Tensor, unpacked: _Unpack) -> Tensor:
 
 def _without_zeros(whole: Tensor, weight: Any) -> Tensor:
     """A new gradient, cleared where the weight is zero. torch is several times slower at that."""
-    values = getattr(weight, "lent_values", None) if _are_for_kernels(whole) else None
-    if values is not None and values.is_cpu and is_row_major(values) and is_row_major(whole):
+    values: Any = getattr(weight, "lent_values", None) if _are_for_kernels(whole) else None
+    is_like = isinstance(values, Tensor) and values.is_cpu and values.shape == whole.shape
+    if is_like and is_row_major(values) and is_row_major(whole):
         with contextlib.suppress(KernelError):
-            if values.shape == whole.shape:
-                zeros.keep_where(raw_bits(whole), raw_bits(values), runtime())
-                return whole
+            zeros.keep_where(raw_bits(whole), raw_bits(values), runtime())
+            return whole
     return whole.masked_fill(weight == 0, 0)
 
 

@@ -191,11 +191,12 @@ class WeightStorage:
                     buffer = self._as_stored(codes.to_dense()) if codes else self.read()
                 is_kept = self.options.keep_pattern and runs_sparse_floats(self.planned)
                 before = self.planned if is_kept else None
-                is_masked = (
-                    self.watch.had_mask and self.watch.density != 1
-                )  # so a fill must be seen
+                # Only packing notices that a mask's zeros have been filled.
+                is_masked = self.watch.had_mask and self.watch.density != 1
                 was_dense = self.planned.selection.is_dense and not is_masked
-                self._loan = _Loan(buffer.data, False, False, None, before, was_dense, codes)
+                self._loan = _Loan(
+                    buffer.data, False, before=before, was_dense=was_dense, codes=codes
+                )
                 self.planned = None
             self._lent().has_run = False
             return self._lent().buffer.detach()

@@ -44,7 +44,7 @@ def product(
 
 
 def _multiply(
-    edges: Tensor, direction: Direction, weights: Tensor | None, b: Tensor, is_mean: bool = False
+    edges: Tensor, direction: Direction, weights: Tensor | None, b: Tensor, is_mean: bool
 ) -> Tensor | None:
     check_memory("the list of edges", edges)
     b, (apart, stride), size = compute.operand(b, b.dtype), edges.stride(), edges.itemsize
