@@ -101,3 +101,13 @@ def test_an_int8_weight_keeps_its_rounded_values(break_compiler, backend):
         y = sk.linear(x, packed)
     assert_product(y, x, rounded(weight))
     assert packed.plan(3).backend == "dense"
+
+
+@pytest.mark.filterwarnings("ignore:a kernel could not be compiled")
+@pytest.mark.parametrize("backend", INT8_BACKENDS)
+def test_an_int8_weight_unpacks_without_compiled_code(break_compiler, backend):
+    weight = weight_for(backend, (70, 1101)).bfloat16()
+    packed = sk.prepare(weight, backend=backend, quantize="int8")
+    attempts = break_compiler()
+    assert torch.equal(packed.to_dense(), rounded(weight))
+    assert "dequantize" in attempts

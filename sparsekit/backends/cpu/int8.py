@@ -1,18 +1,23 @@
 """The numba kernels for int8 weights: dense, under a bitmask, and in windows."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...errors import KernelError
 from ...kernels.cpu.frame import product
 from ...kernels.cpu.frame.blocks import ceil_div
 from ...kernels.cpu.frame.product import Tiling
 from ...kernels.cpu.images.geometry import Geometry
 from ...kernels.cpu.int8.column_blocks import depth_for, steps_for, table_bytes
+from ...kernels.cpu.int8.dequantize import Dequantization, dequantize
 from ...kernels.cpu.int8.quantize_inputs import SPARE
+from ...kernels.cpu.jit.target import PRECISIONS
 from ...kernels.cpu.quads import gemm as quad_product
 from ...kernels.cpu.quads import layout as quads
 from ...kernels.cpu.quads import packing as quad_packing
@@ -21,11 +26,12 @@ from ...kernels.cpu.windows import gemm as window_product
 from ...kernels.cpu.windows import layout as windows
 from ...weights.formats import INT8
 from ...weights.formats.quantized import QuantizedMatrix
-from ...weights.matrix import DenseMatrix
+from ...weights.matrix import DenseMatrix, dtype_name, raw_bits
+from ...weights.memory import fresh
 from ..contract import Problem, Run, Work, per_problem
 from ..convolution import bind_unfolded, image_maker
 from ..fusion import Fusion
-from ..source import Source, runtime
+from ..source import Source, runtime, warn_of_failure
 from .arrays import Arrays, ArraysLayout
 from .numba_base import NumbaBackend, launch, too_empty
 
@@ -41,14 +47,28 @@ MOST_BYPASSING = 1 << 29
 
 @dataclass(frozen=True)
 class Codes(Arrays):
-    """A weight in one of the int8 layouts, whose modules unpack without compiled code."""
+    """A weight in one of the int8 layouts. Its module has `unpack` and `unpack_in_numpy`."""
 
     def to_dense(self) -> torch.Tensor:
-        codes, scales = DenseMatrix(self.to_codes(), owned=True), self.fields.scales
-        return QuantizedMatrix(INT8, codes, torch.from_numpy(scales), self.dtype).to_dense()
+        codes, scales = self._unpacked(), self.fields.scales
+        with contextlib.suppress(KernelError):
+            dense, precision = fresh(codes.shape, self.dtype), PRECISIONS[dtype_name(self.dtype)]
+            (n_out, n_in), pitch = codes.shape, codes.strides[0]
+            job = Dequantization(n_out, n_in, pitch, codes, scales, raw_bits(dense))
+            runtime().run(dequantize, [precision], job)
+            return dense
+        matrix = DenseMatrix(torch.from_numpy(codes), owned=True)
+        return QuantizedMatrix(INT8, matrix, torch.from_numpy(scales), self.dtype).to_dense()
 
     def to_codes(self) -> torch.Tensor:
-        return torch.from_numpy(self.module.unpack(self.fields)).contiguous()
+        return torch.from_numpy(self._unpacked()).contiguous()
+
+    def _unpacked(self) -> np.ndarray:
+        try:
+            return self.module.unpack(self.fields, runtime())
+        except KernelError as error:  # this is the only copy of the codes, so it must not fail
+            warn_of_failure(error)
+            return self.module.unpack_in_numpy(self.fields)
 
     def to_sparse(self) -> torch.Tensor:
         return self.to_dense().to_sparse()

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..csr.layout import Csr, csr_record
+from ..csr.layout import Csr, Dense, csr_record
 from ..frame import memory
 from ..frame.blocks import ceil_div
-from ..frame.traversal import inlined, row_block_kernel
+from ..frame.traversal import inlined, row_block_kernel, tile_kernel
 from ..int8.column_blocks import SCALES, depth_for, padded, steps_for
 from ..int8.quantize_inputs import Lines
 from ..jit.job import Buffer, Count, at, record
@@ -115,8 +115,17 @@ def pack(csr: Csr, scales: np.ndarray, is_wide: bool, runtime: Runtime) -> Windo
     return packed
 
 
-def unpack(packed: Windows) -> np.ndarray:
+def unpack(packed: Windows, runtime: Runtime) -> np.ndarray:
     """The dense int8 matrix."""
+    whole = np.zeros((packed.row_blocks * packed.height, packed.n_in), np.int8)
+    is_wide = packed.position_bytes != position_bytes(runtime.target, is_wide=False)
+    # A slot takes about as long as moving 8 bytes.
+    runtime.run(unpack_windows, [is_wide], packed, Dense(whole), size=4 * packed.contents.size)
+    return whole[: packed.n_out]
+
+
+def unpack_in_numpy(packed: Windows) -> np.ndarray:
+    """The same, without compiled code."""
     dense, size = np.zeros(packed.n_out * packed.n_in, np.int8), packed.height * QUAD
     tiles = np.repeat(np.arange(packed.column_blocks * packed.row_blocks), np.diff(packed.starts))
     column_blocks, row_blocks = np.divmod(tiles, max(packed.row_blocks, 1))
@@ -221,3 +230,29 @@ def pack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
 
     records = WINDOWS, csr_record(np.dtype(np.int8)), record(Progress, entries=np.int64)
     return row_block_kernel(visit, *records)
+
+
+def unpack_windows(target: Target, is_wide: bool) -> Callable[[Any], None]:
+    simd, plane_stride = byte_simd(target), lines_for(target).plane_stride
+    fifth_bits_at, codes_at = position_bytes(target, False), position_bytes(target, is_wide)
+    height, window_bytes, low_bits = simd.lanes, codes_at + simd.size, simd.window - 1
+
+    def unpack_tile(
+        packed: Windows, others: tuple[Dense], row_block: int, column_block: int
+    ) -> None:
+        tile = column_block * packed.row_blocks + row_block
+        corner = row_block * height * packed.n_in + column_block * packed.depth
+        for window in range(packed.starts[tile], packed.starts[tile + 1]):
+            content = at(packed.contents, window * window_bytes)
+            left = corner + packed.places[window] % plane_stride
+            for lane in range(height):
+                row = at(others[0].values, left + lane * packed.n_in)
+                for slot in range(QUAD):
+                    byte = lane * QUAD + slot
+                    position = content[byte % fifth_bits_at] >> byte // fifth_bits_at * 4 & low_bits
+                    if is_wide:
+                        fifth_bits = content[fifth_bits_at + lane // 8 * QUAD + slot]
+                        position |= (fifth_bits >> lane % 8 & 1) << 4
+                    row[position] |= content[codes_at + byte]  # an empty slot changes nothing
+
+    return tile_kernel(unpack_tile, WINDOWS, record(Dense, values=np.uint8))
