@@ -70,12 +70,15 @@ def test_a_pickled_model_keeps_its_values_classes_and_options(release):
 
 def test_pickled_prepared_weights_keep_their_values_and_options(release):
     found = pickle.loads((release / "prepared.pickle").read_bytes())
-    for old, new in zip(found, subjects.prepared_weights(), strict=True):
+    fresh = subjects.prepared_weights()
+    if release.name == "0.1.0":  # whose sparse pickles do not say that the weight arrived dense
+        fresh[1] = sk.prepare(fresh[1].to_dense().to_sparse(), backend=fresh[1].plan(1).backend)
+    for old, new in zip(found, fresh, strict=True):
         x = subjects.inputs().to(new.dtype)
         assert torch.equal(old.to_dense(), new.to_dense())
         assert torch.equal(sk.linear(x, old), sk.linear(x, new))
         plans = [sk.explain(each).to_dict()["plans"] for each in (old, new)]
-        chosen = [[(plan["rows"], plan["reason"].split(";")[0]) for plan in each] for each in plans]
+        chosen = [[(plan["rows"], plan["reason"]) for plan in each] for each in plans]
         assert chosen[0] == chosen[1]
 
 
