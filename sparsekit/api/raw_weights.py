@@ -10,7 +10,7 @@ from ..backends.contract import Backend
 from ..backends.registry import DENSE
 from ..backends.source import Source
 from ..host import torch_private
-from ..host.modes import is_watched, uncompiled, unwatched
+from ..host.modes import is_recorded, is_watched, uncompiled, unwatched
 from ..ops import dispatch, operands
 from ..ops.linear import LINEAR
 from ..ops.packing import unanalysed
@@ -31,7 +31,7 @@ GAMBLE = 0.05  # of the dense time: the most to spend on finding out whether a r
 @uncompiled
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     operands.check_tensors(x, bias)
-    is_kept = torch.is_grad_enabled() and x.requires_grad
+    is_kept = is_recorded(x)
     if raw.is_sparse(weight) and weight.ndim == 2:
         return with_entries.linear(x, raw.entries_of(weight, is_copied=is_kept), bias)
     if isinstance(weight, Tensor) and _needs_torch(x, weight, bias):
@@ -50,13 +50,12 @@ def _needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if type(weight) not in (Tensor, torch.nn.Parameter) or (weight.is_meta and x.is_meta):
         return True
-    if torch.is_grad_enabled() and weight.requires_grad:
+    if is_recorded(weight):
         return True
     if weight.is_mkldnn:  # it is copied, and so needs no watching
         return not dispatch.takes(x, None, bias)
     # A backward pass reads the weight again, so autograd must be able to notice a write to it.
-    is_recorded = x.requires_grad or (bias is not None and bias.requires_grad)
-    if torch.is_grad_enabled() and is_recorded:
+    if is_recorded(x, bias):
         return True
     return is_watched() or torch_private.is_forward_ad_active()
 

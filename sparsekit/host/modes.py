@@ -36,7 +36,13 @@ def may_trace_operators() -> bool:
 
 def is_recorded(*operands: Any) -> bool:
     """Whether autograd would record an operation on these. Any may be None."""
-    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in operands)
+    if not torch.is_grad_enabled():
+        return False
+    with torch_private.without_subclass_functions():
+        for operand in operands:  # noqa: SIM110 - a small layer would notice a generator
+            if getattr(operand, "requires_grad", False):
+                return True
+        return False
 
 
 def needs_torchs_rules(*tensors: Any) -> bool:

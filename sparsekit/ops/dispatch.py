@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from ..backends.contract import Operation, Run
 from ..errors import OperandError
 from ..host import torch_private
-from ..host.modes import needs_torchs_rules
+from ..host.modes import is_recorded, needs_torchs_rules
 from ..host.torch_private import shortcuts
 from ..options import AS_USUAL, Use
 from ..weights.memory import is_plain
@@ -73,9 +73,9 @@ def apply(
 ) -> Tensor:
     """The product, as torch's own would be seen by autograd, autocast and any transform."""
     planned.was_read = False
-    is_recorded = is_grad_enabled() and any_requires_grad(x, bias, weight)
+    records = is_recorded(x, bias, weight)
     if (route := routes.find(op, x, planned, bias)) is not None:
-        if is_recorded:
+        if records:
             return op.record(x, planned, bias, weight, use, route.run)
         return route.run(x, bias)
     if not takes(x, weight, bias):
@@ -83,12 +83,12 @@ def apply(
             raise untraceable()
         return op.by_torch(x, planned, bias, weight, use)
     if torch_private.is_any_autocast_enabled() and (dtype := autocast_dtype(planned)):
-        if (cast := op.for_autocast(x, planned, dtype, is_recorded)) is None:
+        if (cast := op.for_autocast(x, planned, dtype, records)) is None:
             return op.by_torch(x, planned, bias, weight, use)
         with torch.autocast(planned.device.type, enabled=False):
             x, bias = autocast_operands(x, bias, planned)
             return apply(cast, x, planned, bias, weight, use).to(dtype)
-    if not is_recorded:
+    if not records:
         return multiply(op, x, planned, bias, weight, use)
     if not torch_private.count_dispatch_modes() and _bind(op, x, planned, bias) is None:
         return op.by_torch(x, planned, bias, weight, use)
@@ -131,16 +131,7 @@ def takes(x: Any, weight: Any, bias: Any) -> bool:
         return False
     if torch_private.count_dispatch_modes() == 0:
         return True
-    return torch.is_grad_enabled() and any_requires_grad(x, bias, weight)
-
-
-def any_requires_grad(*operands: Any) -> bool:
-    """It is a loop, since a small layer would notice a generator."""
-    with torch_private.without_subclass_functions():
-        for operand in operands:  # noqa: SIM110
-            if getattr(operand, "requires_grad", False):
-                return True
-        return False
+    return is_recorded(x, bias, weight)
 
 
 def untraceable() -> OperandError:

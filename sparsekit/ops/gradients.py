@@ -21,7 +21,7 @@ from ..backends.source import runtime
 from ..backends.transposing import row_major
 from ..errors import KernelError
 from ..host import torch_private
-from ..host.modes import needs_torchs_rules
+from ..host.modes import is_recorded, needs_torchs_rules
 from ..kernels.cpu.dense import zeros
 from ..options import Use
 from ..weights.matrix import raw_bits
@@ -42,7 +42,7 @@ def masked(weight: Tensor, use: Use) -> Tensor:
 def by_columns(planned: PlannedWeight, weight: Any, use: Use) -> Tensor:
     """The weight as a dense (in, out), whose gradient goes to `weight` if that is given."""
     values = planned.by_columns()
-    if not (torch.is_grad_enabled() and getattr(weight, "requires_grad", False)):
+    if not is_recorded(weight):
         return values
     linked = masked(_Linked.apply(weight, use.orient(values.T)), use)
     return use.orient(linked).T

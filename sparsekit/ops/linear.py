@@ -12,11 +12,11 @@ from torch import Tensor
 from ..backends.contract import Run
 from ..backends.registry import DENSE
 from ..backends.transposing import row_major
-from ..host import torch_private
+from ..host import modes, torch_private
 from ..options import AS_USUAL, Use
 from ..weights.memory import is_row_major
 from . import dispatch, gradients, sparse_x, transposes
-from .dispatch import Op, any_requires_grad
+from .dispatch import Op
 from .operands import Bias, check, check_bias, check_tensors, check_width
 from .planned import PlannedWeight
 from .sparse import linear as with_entries
@@ -68,7 +68,7 @@ class Linear(Op):
             bias,
             lambda dense: dispatch.apply(self, dense, planned, bias, weight, use),
             planned.shape[0],
-            torch.is_grad_enabled() and any_requires_grad(weight),
+            modes.is_recorded(weight),
             planned.plan(sparse_x.rounded(x.shape[0])).seconds,
         )
 
@@ -77,7 +77,7 @@ class Linear(Op):
     ) -> Tensor:
         """Save x as `F.linear` does: as a matrix, and as a copy if autocast would have made one."""
         # Without a gradient for the weight, x is not saved at all.
-        if (x.ndim == 2 and not self.is_cast) or not any_requires_grad(weight):
+        if (x.ndim == 2 and not self.is_cast) or not modes.is_recorded(weight):
             return dispatch.recorded(x, weight, bias, self, planned, use, run)
         if run is None:
             check("x", x, planned)

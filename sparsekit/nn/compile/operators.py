@@ -17,7 +17,7 @@ from torch import Tensor
 from ...backends.fusion import Fusion
 from ...backends.transposing import in_format
 from ...host import torch_private
-from ...host.modes import may_trace_operators
+from ...host.modes import is_recorded, may_trace_operators
 from ...ops import dispatch, operands
 from ...ops.attention import attend
 from ...ops.convolution import Convolution
@@ -74,7 +74,7 @@ def product(op: LayerOp, x: Tensor, weight: Tensor, bias: Tensor | None, use: Us
 
 def may_be_frozen(x: Tensor, bias: Tensor | None) -> bool:
     """Whether a frozen layer that is being traced may use `frozen_product`."""
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if is_recorded(x, bias):
         return False
     return not x.is_nested and may_trace_operators()
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...host import torch_private
-from ...host.modes import is_watched, may_trace_operators
+from ...host.modes import is_recorded, is_watched, may_trace_operators
 from ...ops import attention
 from ...weights.memory import is_plain
 from ..compile import operators
@@ -128,7 +128,7 @@ def forward(
 
 def _are_plain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
     """Whether they are ordinary tensors, whose attention no part of torch needs to see."""
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if is_recorded(q, k, v):
         return False
     if torch.is_autocast_enabled("cpu") or torch_private.is_forward_ad_active():
         return False

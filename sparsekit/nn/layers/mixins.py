@@ -11,7 +11,7 @@ from torch import Tensor, nn, strided
 from torch.compiler import is_compiling
 
 from ...errors import UnsupportedError
-from ...host.modes import uncompiled
+from ...host.modes import is_recorded, uncompiled
 from ...ops import dispatch, gradients, sparse_x
 from ...ops.linear import LINEAR
 from ...ops.packing import unanalysed
@@ -234,11 +234,11 @@ class LinearLayer(SparseLayer):
         if weight.use != use:
             return LINEAR.stock(x, weight, bias, use)
         planned = weight.backing.planned
-        is_recorded = torch.is_grad_enabled() and dispatch.any_requires_grad(weight, bias)
-        if planned and not is_recorded and (y := sparse_x.directly(x, planned, bias)) is not None:
+        records = is_recorded(weight, bias)
+        if planned and not records and (y := sparse_x.directly(x, planned, bias)) is not None:
             return y
         # It takes the dense values, so a weight that is written at each step is not packed for it.
-        is_trained = torch.is_grad_enabled() and dispatch.any_requires_grad(weight)
+        is_trained = is_recorded(weight)
         may_pack = not is_trained or use.keep_pattern or bool(weight.backing.options.quantize)
         return weight.product(LINEAR, x, bias, may_pack)
 

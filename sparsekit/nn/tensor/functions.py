@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...host import nested, torch_private
-from ...host.modes import is_watched
+from ...host.modes import is_recorded, is_watched
 from ...ops import convolution as convolutions
 from ...ops import dispatch
 from ...ops.convolution import Convolution
@@ -97,7 +97,7 @@ def reading(kind: type, func: Callable[..., Any], types: Any, args: Any, kwargs:
         return None
     if torch.is_grad_enabled():
         given = [each for each in nested.leaves((args, kwargs)) if type(each) is kind]
-        if dispatch.any_requires_grad(*given):
+        if is_recorded(*given):
             return None
 
     def plain(argument: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...errors import OperandError
 from ...host import nested, torch_private
 from ...host.concurrency import complete
-from ...host.modes import uncompiled, unwatched
+from ...host.modes import is_recorded, uncompiled, unwatched
 from ...migrations import renamed
 from ...ops import dispatch
 from ...ops.dispatch import Op
@@ -130,7 +130,7 @@ class SparseWeight(Tensor):
     def product(self, op: Op, x: Tensor, bias: Tensor | None, may_pack: bool = True) -> Tensor:
         """The layer's product with x. Values that were written are packed first, if they may be."""
         storage, use = self.backing, self.backing.use
-        if may_pack and torch.is_grad_enabled() and dispatch.any_requires_grad(self):
+        if may_pack and is_recorded(self):
             may_pack = storage.repays_packing(x)
         return storage.run(lambda each: dispatch.apply(op, x, each, bias, self, use), may_pack)
 
