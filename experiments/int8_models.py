@@ -28,7 +28,7 @@ from torch import nn
 
 import sparsekit as sk
 from sparsekit.host.timing import Timer
-from sparsekit.weights.formats import quantized
+from sparsekit.weights.formats import int8
 
 ENCODER, DECODER = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANGUAGE_MODELS = [DECODER, "distilbert/distilgpt2", "openai-community/gpt2"]
@@ -130,7 +130,7 @@ def quality(_):
         loss = functools.partial(divergence, reference=model, passages=passages)
         found = {"model": name, "int8": loss(ours(model))}
         found["x not rounded"] = loss(sk.restore(ours(model)))
-        with mock.patch.object(quantized, "steady_columns", lambda weight: None):
+        with mock.patch.object(int8, "steady_columns", lambda weight: None):
             found["plain scales"] = loss(ours(model))
         half = copy.deepcopy(model).bfloat16()
         yield found | {"bfloat16 alone": loss(half), "bfloat16 and int8": loss(ours(half))}

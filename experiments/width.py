@@ -10,6 +10,7 @@ checked against the first alternative's. Only a run of every part is written to 
 """
 
 import argparse
+import compileall
 import copy
 import functools
 import itertools
@@ -221,6 +222,7 @@ def graphs():
 
 def commands():
     """Whole processes. The other commands have nothing to stand beside."""
+    compileall.compile_dir(sk.__path__[0], quiet=1)  # as pip does, and did for the alternatives
     file, python = hf_hub_download(texts.DECODER, "model.safetensors"), [sys.executable, "-c"]
     stock = f"model = transformers.AutoModelForCausalLM.from_pretrained({texts.DECODER!r})"
     ours = (

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import scipy.optimize
 
 from ..backends.contract import Work
 from ..planning.cost_model import FIXED, HOST, READING, Model, overlapped
@@ -28,6 +27,8 @@ def fit(
     `prior`, rescaled to this machine, supplies the prices that the samples say little about.
     `settled` has prices of fixed work that are known already.
     """
+    import scipy.optimize  # late, since it is slow to import
+
     settled = settled or {}
     met = {kind for work, _ in samples for kind, count in work.items() if count > 0}
     kinds = sorted(met - settled.keys())

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 _LEAVES = Tensor, int, float, type(None)
+_PLAIN = list, tuple  # these take a shorter way, since every operator on a packed weight has some
 
 
 def branches(tree: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -26,14 +27,22 @@ def branches(tree: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def leaves(tree: Any) -> list[Any]:
     """Every value that is not itself such a container, in order."""
-    found = branches(tree)
-    return [tree] if found is None else [leaf for _, each in found for leaf in leaves(each)]
+    if type(tree) not in _PLAIN:
+        if (found := branches(tree)) is None:
+            return [tree]
+        tree = [each for _, each in found]
+    flat: list[Any] = []
+    for each in tree:
+        flat += [each] if isinstance(each, _LEAVES) else leaves(each)
+    return flat
 
 
 def replaced(tree: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of the containers, with `change` applied to each instance of `kind` in them."""
     if isinstance(tree, kind):
         return change(tree)
+    if type(tree) in _PLAIN:
+        return type(tree)([replaced(each, kind, change) for each in tree])
     if (found := branches(tree)) is None:
         return tree
     new = {key: replaced(each, kind, change) for key, each in found}
