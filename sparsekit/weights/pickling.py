@@ -24,8 +24,12 @@ def checksum(state: State) -> int:
 
 def check_loaded(state: State, expected: int | None) -> None:
     """A weight that is packed as it is unpickled must have been read by then."""
+    if state.device.type == "meta":
+        raise InvalidValueError(
+            "a packed weight cannot be loaded to the meta device; use `map_location='cpu'`"
+        )
     if expected is not None and expected != checksum(state):
         raise InvalidValueError(
             "a packed weight's values are not there to be packed, as in torch's legacy format; "
-            "save it without `_use_new_zipfile_serialization=False`, and load it to a real device"
+            "save it without `_use_new_zipfile_serialization=False`"
         )

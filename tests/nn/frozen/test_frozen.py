@@ -155,6 +155,14 @@ def test_the_legacy_format_is_refused_since_its_values_come_too_late():
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.parametrize("make", [sk.convert, sk.freeze])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_loading_to_the_meta_device_is_refused(make, quantize):
+    torch.save(make(mlp(0.5, 32), backend="numba", quantize=quantize), file := io.BytesIO())
+    with pytest.raises(sk.SparsekitError, match="meta device"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False, map_location="meta")
+
+
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_save_and_load(tmp_path, quantize):
     ours = twins(quantize=quantize)[1]
