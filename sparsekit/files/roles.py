@@ -17,6 +17,7 @@ _WORDS = re.compile(r"(^|\.)(wte|shared|embed_tokens|embed_in|(word|tok)_embeddi
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _WRITES_WORDS = re.compile("CausalLM|LMHead|MaskedLM|ConditionalGeneration|MTModel")
 _HEAD = re.compile(r"(lm_head|embed_out|decoder|vocab_projector|proj_out|output|head)\.weight$")
+_CLASSIFIER = re.compile(r"(^|\.)(classifier|score|fc)\.weight$")
 _EXPERT, _ROUTER = re.compile(r"\.experts\."), re.compile(r"\.(gate|router)\.weight$")
 
 
@@ -31,6 +32,7 @@ class Role(NamedTuple):
     is_tied_to_a_table: bool = False  # which is the reason for its refusal, unless it is quantised
     stride: tuple[int, ...] = ()  # a convolution's
     share: float = 1.0  # of the rows, for one of a mixture's experts
+    is_output: bool = False  # which `prune` leaves as it is
 
 
 def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
@@ -60,7 +62,19 @@ def sort_out(archive: Archive) -> tuple[list[Role], dict[str, int]]:
             is_head = holder is not None and kinds[holder] == EMBEDDINGS
             stride = (1,) * (len(items[key].shape) - 2)
             layers.append(Role(key, name, len(users), is_transposed, refusal, is_head, stride))
+    outputs = _output_layers(layers)
+    layers = [each._replace(is_output=each in outputs) for each in layers]
     return layers + _unsaved_head(archive), dict(left_out)
+
+
+def _output_layers(layers: list[Role]) -> list[Role]:
+    """Those that look like a head and lie in no block, or the last of a plain sequence."""
+    if len(layers) < 2:
+        return []
+    if all(each.name.isdecimal() for each in layers):
+        return [max(layers, key=lambda each: int(each.name))]
+    outside = [each for each in layers if without_numbers(each.name) == each.name]
+    return [each for each in outside if _HEAD.search(each.key) or _CLASSIFIER.search(each.key)]
 
 
 def of_a_mixture(archive: Archive, layers: list[Role]) -> tuple[list[Role], list[str]]:

@@ -74,7 +74,7 @@ def find(
     layers = {name: each for name, each in modules.items() if kinds.is_layer(each)}
     tables = {name: each for name, each in modules.items() if discovery.is_table(each)}
     discovery.warn_of_idle_globs([*(include or ()), *(exclude or ())], [*layers, *tables])
-    delicate = _tied(model, layers) | _output_layers(model, layers) | set(tables)
+    delicate = _tied(model, layers) | output_layers(model) | set(tables)
     delicate |= {name for name, layer in layers.items() if kinds.missing_kernel(layer)}
     delicate |= {name for name in layers if discovery.is_adapter(name, modules)}
 
@@ -140,8 +140,9 @@ def named_heads(model: Any) -> list[nn.Module]:
     return [head] if isinstance(head, nn.Module) else []
 
 
-def _output_layers(model: nn.Module, layers: dict[str, nn.Module]) -> set[str]:
+def output_layers(model: nn.Module) -> set[str]:
     """The head that a Hugging Face model names, and the last layer unless it is part of a block."""
+    layers = {name: each for name, each in model.named_modules() if kinds.is_layer(each)}
     heads = named_heads(model)
     found = {name for name, layer in layers.items() if layer in heads}
     if len(layers) > 1 and not heads:

@@ -171,7 +171,7 @@ def test_measuring_times_like_layers_once(explain, monkeypatch, line):
 
     monkeypatch.setattr(Timer, "race", race)
     state, threads = (
-        {f"{i}.weight": pruned((64, 64), 0.9) for i in range(3)},
+        {f"blocks.{i}.weight": pruned((64, 64), 0.9) for i in range(3)},
         torch.get_num_threads(),
     )
     try:

@@ -66,6 +66,7 @@ def test_an_unpruned_model_is_told_what_int8_and_pruning_would_bring():
     supposed = report.to_dict()["if_pruned"]
     assert [each["sparsity"] for each in supposed] == [0.5, 0.9]
     for each in supposed:
-        real = sk.explain(mlp(each["sparsity"]), rows=[1, 64]).to_dict()
+        pruned = sk.prune(mlp(0), each["sparsity"], method="magnitude")
+        real = sk.explain(pruned, rows=[1, 64]).to_dict()
         assert each["speedups"] == pytest.approx([t["speedup"] for t in real["totals"]], rel=0.05)
         assert real["if_pruned"] == []

@@ -1,6 +1,7 @@
 """A report's gains are ranges, and its first code does what its first sentence advises."""
 
 import copy
+import json
 import re
 
 import pytest
@@ -57,6 +58,36 @@ def test_the_code_for_a_supposition_makes_it_true(tmp_path, capsys):
     layer = names["model"][0]  # `prune` leaves the last, as the docs say
     assert layer.weight.dtype is torch.float32 and "numba" in layer.plan(128).backend
     assert sk.analyze(layer.weight).sparsity == pytest.approx(0.9, abs=0.01)
+
+
+def llama(folder):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=96, num_hidden_layers=1, **sizes)
+    (model := transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+    return model
+
+
+def sequence(folder):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(11)))
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return model
+
+
+def classifier(folder):
+    model = nn.ModuleDict({name: nn.Linear(64, 64) for name in ("hidden", "classifier")})
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return model
+
+
+@pytest.mark.parametrize("saved", [llama, sequence, classifier])
+def test_a_supposition_spares_the_layers_that_prune_does(tmp_path, capsys, saved):
+    model = sk.prune(saved(tmp_path), 0.9, method="magnitude")
+    main(["explain", str(tmp_path), "--if-sparsity", "0.9", "--json"])
+    layers = json.loads(capsys.readouterr().out)["layers"]
+    real = [sk.analyze(model.get_submodule(each["name"]).weight).sparsity for each in layers]
+    assert [each["sparsity"] for each in layers] == pytest.approx(real, abs=0.01)
+    assert sum(each < 0.01 for each in real) == 1
 
 
 def test_a_stock_convolution_is_priced_alike_beside_floats_and_int8():

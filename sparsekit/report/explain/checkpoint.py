@@ -146,6 +146,7 @@ class _Reading:
             role.refusal,
             is_convolution=bool(role.stride),
             share=role.share,
+            is_output=role.is_output,
         )
         if not role.key:
             return named
@@ -159,7 +160,7 @@ class _Reading:
         refusal = by_choice or (None if is_untied else role.refusal)
         if role.stride and self.supposing.device != CPU:
             refusal = refusal or discovery.CPU_ONLY
-        if options.quantize and not (refusal or item.scaled or self.supposing.sparsity):
+        if options.quantize and not (refusal or item.scaled or self._is_supposed(role)):
             with naming(role.name):
                 values = self._matrix(role, self.dtype(item.dtype))
                 refusal = unless_erasing(values, options.quantize)[1]
@@ -190,6 +191,11 @@ class _Reading:
         named = dataclasses.replace(named, status=status, reason=refusal)
         return named.planned(estimator, selection, options, rows)
 
+    def _is_supposed(self, role: Role) -> bool:
+        """Whether the layer is supposed to be pruned, as `prune` would do it."""
+        is_spared = role.is_tied_to_a_table or role.is_output
+        return self.supposing.sparsity is not None and not is_spared
+
     def _problem(
         self, role: Role, options: Options, is_left: bool
     ) -> tuple[Problem, Matrix | None]:
@@ -202,7 +208,7 @@ class _Reading:
             check_supported(format.name, dtype, place)
         if is_left:  # its zeros would change nothing, and it is often the largest of all
             structure = imagined(shape, 0)
-        elif self.supposing.sparsity is not None and not role.is_tied_to_a_table:
+        elif self._is_supposed(role):
             structure = imagined(shape, *self._pruning(shape))
         else:
             matrix, structure = self._read(role, dtype, format.name if format else None)

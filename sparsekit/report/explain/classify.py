@@ -16,6 +16,7 @@ from ...nn.convert import discovery, split_experts
 from ...nn.convert.discovery import Site
 from ...nn.layers import kinds, stock
 from ...nn.layers.experts import ExpertLayers
+from ...pruning.targets import output_layers
 from .model import is_analysable, left_out_of
 
 # Settings that would make transformers fetch code, or quantise: a checkpoint's tensors tell that.
@@ -74,7 +75,9 @@ def _by_its_layers(archive: Archive, model: nn.Module) -> Sorted:
         t: itemsizes[n] for n, t in model.named_parameters(remove_duplicate=False) if n in itemsizes
     }
     left_out = left_out_of(model, lambda t: t.numel() * sizes.get(t, t.element_size()))
-    return Sorted(archive, [_role(site, keys[site.name] or "") for site in found], left_out, False)
+    outputs = output_layers(model)
+    layers = [_role(site, keys[site.name] or "", site.name in outputs) for site in found]
+    return Sorted(archive, layers, left_out, False)
 
 
 def _key_of(site: Site, archive: Archive) -> str | None:
@@ -87,9 +90,9 @@ def _key_of(site: Site, archive: Archive) -> str | None:
     return next((n for n in names if n in items and items[n].shape == tuple(weight.shape)), None)
 
 
-def _role(site: Site, key: str) -> Role:
+def _role(site: Site, key: str, is_output: bool) -> Role:
     is_head = site.tied_to is not None and site.refusal is None
     refusal = discovery.needed_dense(site.tied_to) if is_head else site.refusal
     use = kinds.use_of(site.layer)
     role = Role(key, site.name, len(site.layers), use.transposed, refusal, is_head, use.stride)
-    return role._replace(share=site.share)
+    return role._replace(share=site.share, is_output=is_output)

@@ -41,6 +41,7 @@ class Layer:
     is_convolution: bool = False
     could_use_zeros: bool = False  # nothing but a plan could keep it dense
     share: float = 1.0  # of the rows, for one of a mixture's experts
+    is_output: bool = False  # which `prune` leaves as it is
 
     @property
     def is_to_be_rounded(self) -> bool:
@@ -164,13 +165,13 @@ def pruning_code(sparsity: float | str) -> str:
 
 
 def _if_pruned(layers: Sequence[Layer], sparsity: float) -> dict[str, Any]:
-    """The speed-up over stock at each row count, if all that could be were pruned so far."""
+    """The speed-up over stock at each row count, if `prune` took the model so far."""
     times: dict[Any, list[float]] = {}  # a model has many layers, and few shapes
     before, after = [], []
     for layer in (each for each in layers if each.plans):
         assert layer.estimator is not None
         seconds, problem = [plan["seconds"] for plan in layer.plans], layer.estimator.problem
-        if layer.could_use_zeros:
+        if layer.could_use_zeros and not layer.is_output:
             rows = tuple(plan["rows"] for plan in layer.plans)
             estimator = crossover.imagine(problem, layer.estimator.pricing, sparsity)
             if (key := (estimator.problem, rows)) not in times:

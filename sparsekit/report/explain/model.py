@@ -22,6 +22,7 @@ from ...nn.layers.mixins import SparseLayer, options_of
 from ...nn.tensor.weight import SparseWeight
 from ...options import Options
 from ...planning.probes import first_use
+from ...pruning.targets import output_layers
 from ...weights.matrix import FLOATS
 from ...weights.memory import is_plain
 from . import layers, time_model
@@ -52,10 +53,10 @@ def _facts(model: nn.Module, request: Request, example: Batch | None) -> dict[st
     size = discovery.dense_bytes(model.parameters())
     is_rehearsed = example is not None and time_model.has_room(model)
 
-    described, changes = [], []
+    described, changes, outputs = [], [], output_layers(model)
     for site in found:
         layer, layer_plan = _layer(site, request, size, rows, as_it_is)
-        described.append(layer)
+        described.append(dataclasses.replace(layer, is_output=site.name in outputs))
         if is_rehearsed and layer_plan and layer.status == "to convert":
             changes.append(Change.of(site, layer_plan))
     notes = [
