@@ -23,6 +23,8 @@ class Prepared:
 
     def __init__(self, planned: PlannedWeight | None, listing: Listing) -> None:
         self._planned, self.listing = planned, listing
+        if planned is not None:
+            planned.with_zeros = listing.pattern
         described: Any = planned or listing.pattern
         self.shape: tuple[int, int] = described.shape
         self.device = described.indices.device if planned is None else planned.device
@@ -40,14 +42,12 @@ class Prepared:
     @property
     def nbytes(self) -> int:
         size = self.planned.nbytes + self.listing.nbytes
-        size += self._spread.values.nbytes if "_spread" in vars(self) else 0
         return size + sum(each.nbytes for each in self.in_other_dtypes.values())
 
     @cached_property
     def pattern(self) -> Pattern:
         """Its stored entries, in CSR."""
-        pattern = self.listing.pattern or self.planned.csr_pattern()
-        return pattern.reordered()[0] if pattern.by_column else pattern
+        return (self.listing.pattern or self.planned.csr_pattern()).as_csr()
 
     @cached_property
     def sample(self) -> Sample | None:
@@ -66,23 +66,13 @@ class Prepared:
 
     def entries(self, values: Tensor | None = None) -> Entries:
         """Its stored entries, with its own values or with one for each."""
-        if values is not None:
-            return Entries(self.pattern, values)
-        return self.planned.kept_entries if self.listing.pattern is None else self._spread
-
-    @cached_property
-    def _spread(self) -> Entries:
-        with unwatched():
-            values = self.planned.entries().values
-            return self.entries(values.new_zeros(self.stored).index_put_((self.places,), values))
+        return self.planned.kept_entries if values is None else Entries(self.pattern, values)
 
     @property
     @uncompiled
     def places(self) -> Tensor:
         """Which of its stored entries each non-zero is."""
-        patterns = self.pattern, self.planned.csr_pattern()
-        width, both = self.planned.shape[1], map(Pattern.coordinates, patterns)
-        return torch.searchsorted(*(rows * width + columns for rows, columns in both))
+        return self.pattern.places_of(self.planned.csr_pattern())
 
     def suited_to(self, dtype: torch.dtype) -> "Prepared":
         """The matrix for an operand of this dtype. One of integers is packed again for each."""

@@ -65,6 +65,7 @@ class PlannedWeight:
         self.estimator, self.selection, self.options = estimator, selection, options
         self.is_matrix, self.filter = problem.is_matrix, problem.filter
         self.arrived_sparse = self.structure.layout != "strided"  # as a matrix does, even in int8
+        self.with_zeros: Pattern | None = None  # a matrix's stored entries, if some are zeros
         # These four are made when they are first needed.
         self.transpose: PlannedWeight | None = None
         self.transpose_of: weakref.ref[PlannedWeight] | None = None
@@ -102,7 +103,8 @@ class PlannedWeight:
             size += self.pattern.nbytes
             if TORCH_CSR.layout in self.stored:  # whose arrays it has
                 size -= self.pattern.offsets.nbytes + self.pattern.indices.nbytes
-        if TORCH_CSR.layout not in self.stored and (kept := vars(self).get("kept_entries")):
+        is_copied = self.with_zeros is not None or TORCH_CSR.layout not in self.stored
+        if is_copied and (kept := vars(self).get("kept_entries")):
             size += kept.values.nbytes
         size += 0 if self._by_columns is None else self._by_columns.nbytes
         return size + (self.transpose.nbytes if self.transpose else 0)
@@ -156,8 +158,15 @@ class PlannedWeight:
 
     @cached_property
     def kept_entries(self) -> Entries:
-        """`entries`, made once."""
-        return self.entries()
+        """`entries` and any stored zeros, made once."""
+        entries = self.entries()
+        if self.with_zeros is None:
+            return entries
+        with unwatched():
+            pattern = self.with_zeros.as_csr()
+            values = entries.values.new_zeros(len(pattern.indices))
+            values[pattern.places_of(entries.pattern)] = entries.values
+        return Entries(pattern, values)
 
     @cached_property
     def lookup(self) -> Callable[[torch.Tensor], torch.Tensor] | None:
@@ -225,7 +234,9 @@ class PlannedWeight:
             backend = BACKENDS[self.plan(problem.operation.rows(shape), operation).backend]
             stored = self.stored[backend.layout]
             run = problem.bind(backend, stored, shape)
-            if self.arrived_sparse and not backend.layout.skips_zeros:
+            # On a GPU, a search for the sake of stored zeros would keep CSR out of CUDA graphs.
+            drops_zeros = self.with_zeros is not None and self.device.type == "cpu"
+            if self.arrived_sparse and (drops_zeros or not backend.layout.skips_zeros):
                 # By a weak reference, since a cycle would delay freeing the weight.
                 own = weakref.proxy(self)
                 run = guarded(run, problem, shape, lambda: own.kept_entries)

@@ -43,6 +43,7 @@ def transposed(planned: PlannedWeight) -> PlannedWeight:
             made = pack(matrix, options, may_time=False)
         except UnsupportedError:  # the transpose of a 2:4 weight is not 2:4, say
             made = pack(matrix, dataclasses.replace(options, backend=None), may_time=False)
+    made.with_zeros = planned.with_zeros and planned.with_zeros.T
     made.transpose_of, planned.transpose = weakref.ref(planned), made
     return made
 

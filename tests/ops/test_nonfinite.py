@@ -1,9 +1,11 @@
 """An Inf or NaN in b reaches only the rows of a sparse matrix that refer to it, as in scipy."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 import sparsekit as sk
@@ -64,3 +66,18 @@ def test_the_search_finds_one_anywhere_and_only_those(dtype, size):
         for value in (math.inf, -math.inf, math.nan, largest):
             values[place] = value
             assert are_finite(values.data_ptr()) == (value == largest)
+
+
+@pytest.mark.parametrize("backend", ["numba_csr", "numba_slices", "torch_csr", "dense"])
+@pytest.mark.parametrize("columns", [1, 5])
+def test_a_nan_passes_through_a_stored_zero(backend, columns):
+    a = scipy.sparse.csr_array(np.eye(40, k=1) + np.eye(40, k=-3))
+    a.data[::3] = 0
+    packed, b = sk.prepare(a, backend=backend), np.ones((40, columns))
+    b[::2, -1] = np.nan
+    x = torch.ones(40, columns, dtype=torch.float64, requires_grad=True)
+    (packed @ x).backward(torch.from_numpy(b))
+    assert np.array_equal(x.grad, a.T @ b, equal_nan=True)
+    for ours, theirs in (packed, a), (packed.T, a.T), (pickle.loads(pickle.dumps(packed)), a):
+        assert np.array_equal(ours @ b, theirs @ b, equal_nan=True)
+        assert np.array_equal(b.T @ ours, b.T @ theirs, equal_nan=True)

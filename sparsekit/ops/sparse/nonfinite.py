@@ -1,7 +1,8 @@
-"""Keep an Inf or NaN in a dense operand from the rows of a sparse matrix that do not refer to it.
+"""Let an Inf or NaN in a dense operand reach just the rows of a sparse matrix that refer to it.
 
-Most layouts multiply some zeros, and zero times either is NaN. So their operand is searched
-first, and one that is not finite is multiplied in CSR.
+Zero times either is NaN. Most layouts multiply zeros that the matrix did not store, and none knows
+of those that it did. So the operand is searched first, and one that is not finite is multiplied in
+CSR.
 """
 
 import math

@@ -71,6 +71,10 @@ class Pattern:
             "reordered", lambda: by_rows(self.indices, self.offsets, self.shape, is_compressed=True)
         )
 
+    def as_csr(self) -> "Pattern":
+        """A sound pattern in CSR, which it may be already."""
+        return self.reordered()[0] if self.by_column else self
+
     def in_csr(self, values: Tensor) -> tuple["Pattern", Tensor]:
         """A sound pattern as CSR, and its values in that order."""
         if not self.by_column:
@@ -80,7 +84,7 @@ class Pattern:
 
     def row_counts(self) -> Tensor:
         """How many entries each row of a sound pattern has, but at least one, as a column."""
-        offsets = (self.reordered()[0] if self.by_column else self).offsets
+        offsets = self.as_csr().offsets
         name = "counts of indices" if self.by_column else "counts"
         return self.derived(name, lambda: (offsets.diff().clamp(min=1).float()[:, None],))[0]
 
@@ -102,6 +106,11 @@ class Pattern:
             major = torch.repeat_interleave(self.offsets.diff().long())
             minor = self.indices[: len(major)].long()
         return (minor, major) if self.by_column else (major, minor)
+
+    def places_of(self, some: "Pattern") -> Tensor:
+        """Which of its entries each of `some` is. Both are CSR, with sorted columns."""
+        width, both = self.shape[1], map(Pattern.coordinates, (self, some))
+        return torch.searchsorted(*(rows * width + columns for rows, columns in both))
 
     def check(self) -> None:
         """Raise an error that says what is wrong with the indices, if anything is."""
