@@ -90,6 +90,32 @@ def test_a_supposition_spares_the_layers_that_prune_does(tmp_path, capsys, saved
     assert sum(each < 0.01 for each in real) == 1
 
 
+@pytest.mark.parametrize("sparsity", ["0.5", "2:4"])
+def test_a_supposition_takes_no_zeros_away(tmp_path, capsys, sparsity):
+    save_file(model_with(0.8).state_dict(), path := tmp_path / "model.safetensors")
+    main(["explain", str(path), "--if-sparsity", sparsity, "--json"])
+    layers = json.loads(capsys.readouterr().out)["layers"]
+    assert [each["sparsity"] for each in layers] == pytest.approx([0.8, 0.8], abs=0.01)
+
+
+def test_the_code_for_a_compact_file_gives_the_dtype_that_was_supposed(tmp_path, capsys):
+    sk.save(model_with(0.9), path := tmp_path / "model.safetensors")
+    main(["explain", str(path), "--dtype", "bfloat16"])
+    names = {"sparsekit": sk, "torch": torch, "model": model_with(0.0)}
+    exec(code_in(capsys.readouterr().out)[0], names)
+    assert {each.dtype for each in names["model"].parameters()} == {torch.bfloat16}
+    assert "numba" in names["model"][0].plan(1).backend
+
+
+@pytest.mark.parametrize(("pruned", "is_blamed"), [(1, True), (6, False)])
+def test_a_dense_layer_is_blamed_only_if_the_time_goes_there(pruned, is_blamed):
+    layers = [pruned_linear(256, 256, sparsity=0.4) for _ in range(pruned)]
+    model = nn.Sequential(*layers, nn.Linear(256, 512))
+    report = " ".join(str(sk.explain(model, rows=64, backend="dense")).split())
+    assert "The zeros bring nothing here" in report
+    assert ("the time goes to" in report) == is_blamed
+
+
 def test_a_stock_convolution_is_priced_alike_beside_floats_and_int8():
     model = nn.Sequential(nn.Conv2d(64, 64, 3))
     reports = [sk.explain(copy.deepcopy(model), quantize=each) for each in (None, "int8")]

@@ -179,8 +179,13 @@ def remarks(facts: Facts) -> list[str]:
 
 def _why_not(facts: Facts) -> str:
     known = [layer for layer in facts["layers"] if layer["plans"]]
-    costliest = max(known, key=lambda layer: layer["plans"][0]["seconds"] * layer["uses"])
-    if any(layer["sparsity"] > costliest["sparsity"] + 0.3 for layer in known):
+
+    def seconds(layer: Facts) -> float:
+        return layer["plans"][0]["seconds"] * layer["uses"]
+
+    costliest = max(known, key=seconds)
+    sparser = [layer for layer in known if layer["sparsity"] > costliest["sparsity"] + 0.3]
+    if sparser and 2 * sum(map(seconds, sparser)) < sum(map(seconds, known)):
         name, zeros = costliest["name"], text.percent(costliest["sparsity"])
         return f": the time goes to layers such as {name}, which has {zeros} zeros."
     return "."

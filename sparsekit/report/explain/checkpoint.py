@@ -85,8 +85,9 @@ def facts(path: str | os.PathLike[str], request: Request, supposing: Supposing) 
         supposed = {"supposed_pruning": to, "pruning_code": layers.pruning_code(supposing.sparsity)}
     elif found:
         notes += reading.mistakes.notes()
-    call = _call(archive, path, _moving(archive, supposing))
+    call, then = _call(archive, path, _moving(archive, supposing))
     summary = layers.summary(described, request.options.rows, left_out, request, call)
+    summary |= {name: summary[name] + then for name in ("code", "int8_code")}
     summary |= {"notes": notes, "from_names": is_guessed} | supposed
     if "model_type" in archive.config and not supposed:
         is_file = Path(path).expanduser().is_file()
@@ -105,21 +106,28 @@ def _moving(archive: Archive, supposing: Supposing) -> dict[str, str]:
     return moving | ({"dtype": str(supposing.dtype)} if is_cast else {})
 
 
-def _call(archive: Archive, path: str | os.PathLike[str], moving: dict[str, str]) -> str:
-    """The start of the code that gets what the report promises."""
+def _call(
+    archive: Archive, path: str | os.PathLike[str], moving: dict[str, str]
+) -> tuple[str, str]:
+    """The start of the call that gets what the report promises, and any code after it."""
     if archive.kind in ("matrix", "pattern"):
-        return "packed = sparsekit.prepare(weight"
-    model = f"model.to({', '.join(moving.values())})" if moving else "model"
+        return "packed = sparsekit.prepare(weight", ""
     if archive.kind != "compact":
-        return f"model = sparsekit.convert({model}"
-    if Path(path).expanduser().is_file():
-        return f"model = sparsekit.load({model}, {os.fspath(path)!r}"
-    if "model_type" in archive.config:
+        return f"model = sparsekit.convert(model{_to(*moving.values())}", ""
+    is_file = Path(path).expanduser().is_file()
+    if "model_type" in archive.config and not is_file:
         names = {"device": "device_map", "dtype": "dtype"}
         given = "".join(f", {names[name]}={code}" for name, code in moving.items())
-        return f"model = sparsekit.from_pretrained({os.fspath(path)!r}{given}"
-    assert archive.folder is not None
-    return f"model = sparsekit.load({model}, {str(folders.entry_point(archive.folder))!r}"
+        return f"model = sparsekit.from_pretrained({os.fspath(path)!r}{given}", ""
+    file = os.fspath(path) if is_file else str(folders.entry_point(archive.folder or Path(path)))
+    # `load` keeps the model's device and the file's dtypes, so a cast must follow it.
+    loading = f"model = sparsekit.load(model{_to(moving.get('device'))}, {file!r}"
+    return loading, _to(moving.get("dtype"))
+
+
+def _to(*arguments: str | None) -> str:
+    given = ", ".join(filter(None, arguments))
+    return given and f".to({given})"
 
 
 class _Reading:
@@ -209,7 +217,7 @@ class _Reading:
         if is_left:  # its zeros would change nothing, and it is often the largest of all
             structure = imagined(shape, 0)
         elif self._is_supposed(role):
-            structure = imagined(shape, *self._pruning(shape))
+            structure = self._as_pruned(role, shape)
         else:
             matrix, structure = self._read(role, dtype, format.name if format else None)
         problem = Problem.here(structure, dtype, place, options.working_set or 0, format)
@@ -245,10 +253,16 @@ class _Reading:
             return matrix_for(weight.to_dense(), Use(stride=role.stride))
         return as_matrix(weight.t() if role.transposed else weight)
 
-    def _pruning(self, shape: tuple[int, int]) -> tuple[float, bool]:
-        """The share of zeros, and whether they are 2:4, which the width must allow."""
-        sparsity = self.supposing.sparsity
-        return (sparsity, False) if isinstance(sparsity, float) else (0.5, shape[1] % 4 == 0)
+    def _as_pruned(self, role: Role, shape: tuple[int, int]) -> Structure:
+        """It keeps any more zeros that it has. 2:4 needs a width that allows it."""
+        sparsity, stored = self.supposing.sparsity, self.archive.items[role.key].dtype
+        nonzeros = self._matrix(
+            role, stored if stored in FLOATS else torch.float32
+        ).row_counts.sum()
+        own = 1 - int(nonzeros) / max(math.prod(shape), 1)
+        if isinstance(sparsity, float):
+            return imagined(shape, max(sparsity, own))
+        return imagined(shape, max(0.5, own), shape[1] % 4 == 0)
 
     def _measured(self, estimator: Estimator, matrix: Matrix | None, options: Options) -> Estimator:
         problem = estimator.problem
