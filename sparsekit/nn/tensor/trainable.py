@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import OperandError
@@ -17,7 +18,7 @@ _STOCK = Options()
 
 
 def _options(tensor: Tensor) -> Options:
-    storage = vars(shards.local(tensor)).get("backing")
+    storage = getattr(shards.local(tensor), "backing", None)
     return storage.options if isinstance(storage, WeightStorage) else _STOCK
 
 
@@ -82,4 +83,5 @@ def resume_training(model: nn.Module, is_wanted: bool) -> None:
     for module in model.modules():
         for name in vars(module).pop(_THAWS, ()):
             if is_wanted and (parameter := module._parameters.get(name)) is not None:
-                parameter.requires_grad_(True)
+                with torch.inference_mode(parameter.is_inference()):  # or torch would refuse
+                    parameter.requires_grad_(True)

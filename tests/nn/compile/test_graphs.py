@@ -181,3 +181,11 @@ def test_a_handle_whose_weight_is_gone_raises():
     handle = twins()[1][0].weight.handle.clone()
     with pytest.raises(RuntimeError, match="no longer exists"):
         storage_behind(handle)
+
+
+@pytest.mark.parametrize("make", [sk.convert, sk.freeze])
+def test_vmap_of_an_int8_model(make):
+    """vmap asks for the model's `repr`, which is then traced."""
+    model, x = make(nn.Sequential(nn.Linear(32, 48)), quantize="int8"), torch.randn(2, 4, 32)
+    compiled = torch.compile(lambda x: torch.vmap(model)(x), backend="aot_eager")
+    torch.testing.assert_close(compiled(x), x @ model[0].weight.T + model[0].bias)

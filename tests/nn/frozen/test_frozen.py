@@ -149,6 +149,16 @@ def test_a_copy_is_frozen_too_and_restores_to_a_trainable_model(copied, quantize
     twin[0].weight = nn.Parameter(nothing(twin[0]))
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_copy_from_inference_mode_is_restored(quantize):
+    frozen = sk.freeze(mlp(0.5, 32), backend="numba", quantize=quantize)
+    with torch.inference_mode():
+        twin = copy.deepcopy(frozen)
+    assert converted_names(sk.restore(twin)) == []
+    assert all(each.requires_grad for each in twin.parameters())
+    torch.testing.assert_close(twin.state_dict(), frozen.state_dict(), rtol=0, atol=0)
+
+
 def test_the_legacy_format_is_refused_since_its_values_come_too_late():
     torch.save(twins()[1], file := io.BytesIO(), _use_new_zipfile_serialization=False)
     with pytest.raises(sk.SparsekitError, match="legacy format"):
