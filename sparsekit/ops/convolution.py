@@ -42,8 +42,11 @@ class Convolution(Op):
         """torch's own convolution, which does not come back here."""
         weight = gradients.masked(weight, use)
         convolve = torch.conv1d if len(self.stride) == 1 else torch.conv2d
+        settings = self.stride, self.padding, self.dilation
+        if type(x) is not Tensor and torch.overrides.has_torch_function_unary(x):
+            return convolve(x, weight.clone(), bias, *settings)  # so that only x's class sees it
         with torch_private.without_subclass_functions():
-            return convolve(x, weight, bias, self.stride, self.padding, self.dilation)
+            return convolve(x, weight, bias, *settings)
 
     def result(self, x: Tensor, shape: Any, is_last: bool) -> tuple[list[int], bool]:
         """The result's shape for a weight of this one, and whether it is channels-last."""

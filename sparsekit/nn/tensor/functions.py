@@ -28,6 +28,7 @@ _PRODUCTS |= {Tensor.__matmul__, Tensor.__rmatmul__}
 for _name in ("matmul", "mm", "mv", "addmm", "addmv"):
     _PRODUCTS |= {getattr(torch, _name), getattr(Tensor, _name)}
 READERS = frozenset(_VIEWS | _PRODUCTS)
+_OF_LAYERS = frozenset(_PRODUCTS | {F.linear, F.embedding})
 
 _redispatch = getattr(torch.overrides, "redispatch_function", None)  # new in torch 2.12
 
@@ -106,6 +107,23 @@ def reading(kind: type, func: Callable[..., Any], types: Any, args: Any, kwargs:
         return _alias(argument, func in _VIEWS) if type(argument) is kind else argument
 
     return func(*map(plain, args), **{name: plain(each) for name, each in kwargs.items()})
+
+
+def by_another_class(
+    kind: type, func: Callable[..., Any], types: Any, args: Any, kwargs: Any
+) -> Any:
+    """Let another operand's subclass run a layer's function, as beside an ordinary parameter.
+
+    torch's default hook, which keeps the class, declines while an unrelated one is among `types`.
+    It fails on a function that returns the packed weight, so others are not offered.
+    """
+    if func not in _OF_LAYERS or "out" in kwargs:
+        return NotImplemented
+    others = tuple(each for each in types if each not in (kind, Tensor))
+    for other in (each for each in others if issubclass(each, Tensor)):
+        if (result := other.__torch_function__(func, others, args, kwargs)) is not NotImplemented:
+            return result
+    return NotImplemented
 
 
 def _alias(weight: Any, is_view: bool) -> Tensor:

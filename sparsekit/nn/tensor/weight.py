@@ -154,6 +154,10 @@ class SparseWeight(Tensor):
                 trainable.before_setting_requires_grad(*args, **kwargs)
         if result is not None:
             return result
+        if len(types) > 1 and not torch.compiler.is_compiling():
+            result = functions.by_another_class(cls, func, types, args, kwargs)
+            if result is not NotImplemented:
+                return result
         with torch_private.without_subclass_functions():
             return func(*args, **kwargs)
 
