@@ -53,15 +53,14 @@ class Codes(Arrays):
         codes, scales = self._unpacked(), self.fields.scales
         with contextlib.suppress(KernelError):
             dense, precision = fresh(codes.shape, self.dtype), PRECISIONS[dtype_name(self.dtype)]
-            (n_out, n_in), pitch = codes.shape, codes.strides[0]
-            job = Dequantization(n_out, n_in, pitch, codes, scales, raw_bits(dense))
+            job = Dequantization(len(codes), codes.shape[1], codes, scales, raw_bits(dense))
             runtime().run(dequantize, [precision], job)
             return dense
         matrix = DenseMatrix(torch.from_numpy(codes), owned=True)
         return QuantizedMatrix(INT8, matrix, torch.from_numpy(scales), self.dtype).to_dense()
 
     def to_codes(self) -> torch.Tensor:
-        return torch.from_numpy(self._unpacked()).contiguous()
+        return torch.from_numpy(self._unpacked())
 
     def _unpacked(self) -> np.ndarray:
         try:

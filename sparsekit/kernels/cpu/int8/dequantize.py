@@ -17,10 +17,9 @@ from ..simd.floats import Simd
 class Dequantization(NamedTuple):
     n_out: Count
     n_in: Count
-    pitch: Count  # from one row of codes to the next
-    codes: Buffer
+    codes: Buffer  # C-contiguous
     scales: Buffer
-    values: Buffer  # the C-contiguous result
+    values: Buffer  # the result, likewise
 
 
 def dequantize(target: Target, precision: Precision) -> Callable[[Any], None]:
@@ -28,7 +27,7 @@ def dequantize(target: Target, precision: Precision) -> Callable[[Any], None]:
 
     @tile
     def scale_row(job: Dequantization, row: Value) -> None:
-        codes, values = job.codes + row * job.pitch, job.values + row * job.n_in
+        codes, values = job.codes + row * job.n_in, job.values + row * job.n_in
         in_vectors = job.n_in & -simd.lanes
         for first, end, lanes in (0, in_vectors, simd.lanes), (in_vectors, job.n_in, 1):
             scale = simd.lane(simd.splat(job.scales + row), 0, lanes)

@@ -42,7 +42,7 @@ QUADS = record(Quads, **SCALES, starts=np.int64, masks=np.uint8, values=np.int8)
 
 
 def unpack(packed: Quads, runtime: Runtime) -> np.ndarray:
-    """The dense int8 matrix. Its rows may be padded in memory."""
+    """The dense int8 matrix."""
     if not packed.masks.size:
         return _by_row(packed, packed.values)
     codes = np.empty(8 * len(packed.masks), np.int8)
@@ -67,7 +67,7 @@ def by_quad(packed: Quads, values: np.ndarray) -> np.ndarray:
 def _by_row(packed: Quads, values: np.ndarray) -> np.ndarray:
     turned = by_quad(packed, values).swapaxes(1, 2).copy()
     whole = turned.reshape(packed.row_blocks * packed.height, packed.quads)
-    return whole.view(np.int8)[: packed.n_out, : packed.n_in]
+    return np.ascontiguousarray(whole.view(np.int8)[: packed.n_out, : packed.n_in])
 
 
 def expand_quads(target: Target) -> Callable[[Any], None]:
