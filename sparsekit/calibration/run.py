@@ -130,12 +130,14 @@ def measure_section(
 
 
 def _probed_models(format: Format) -> Mapping[str, Model]:
-    """The packaged models as a probe scales them; none if this machine is too busy for one."""
-    section = packaged.section(format.name)
+    """The models that a probe alone would put in force; none if the machine is too busy for one."""
+    if (section := packaged.section(format.name)) is None:
+        return {}
     try:
-        return rescaled(section, probes.readings(format)).models if section else {}
+        probed = {format.name: rescaled(section, probes.readings(format))}
     except probes.Inconclusive:
         return {}
+    return price(None, "cpu", format.name, torch.get_num_threads(), probed).models
 
 
 def _formats(dtypes: Any) -> list[Format]:

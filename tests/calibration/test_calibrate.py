@@ -9,8 +9,10 @@ from sparsekit.calibration import run
 from sparsekit.calibration.cases import cases
 from sparsekit.calibration.fitting import fit_models, held_out_error
 from sparsekit.calibration.sampling import Race, Sample
-from sparsekit.planning import store
+from sparsekit.planning import packaged, store
 from sparsekit.planning.cost_model import Model
+from sparsekit.planning.prices import CAUTION
+from sparsekit.weights.formats import FORMATS
 from sparsekit.weights.synthetic import pruned
 
 from ..helpers import CPU_BACKENDS, INT8_BACKENDS
@@ -93,6 +95,15 @@ def test_a_fit_to_few_weights_is_averaged_with_the_probe(own_profile, brief, mon
     (section,) = sk.calibrate(effort="quick", dtypes=torch.float32).sections
     assert 0.5 < section.models["dense"].prices["call"] < 1
     assert section.models["dense_simd"].prices["call"] < 1e-3
+
+
+def test_that_probe_is_as_cautious_as_it_is_alone(monkeypatch):
+    monkeypatch.setattr(run.probes, "readings", lambda _: None)
+    monkeypatch.setattr(run, "rescaled", lambda section, _: section)
+    found, known = run._probed_models(FORMATS["float32"]), packaged.section("float32").models
+    work = {"call": 1.0}
+    for name, factor in ("dense", 1), ("numba_bitmask_gemm", CAUTION):
+        assert found[name].seconds(work) == pytest.approx(factor * known[name].seconds(work))
 
 
 def test_the_held_out_error_reflects_the_noise():
