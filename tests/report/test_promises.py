@@ -30,6 +30,15 @@ def test_the_first_sentence_and_the_table_give_the_range_in_the_data():
     assert str(report).count(f"{total['least_speedup']:.1f}x to {total['most_speedup']:.1f}x") == 2
 
 
+def test_the_range_is_wider_where_a_product_waits_on_memory():
+    def doubts(**options):
+        totals = sk.explain(model_with(0.9), rows=[1, 128], **options).to_dict()["totals"]
+        return [each["speedup"] / each["least_speedup"] for each in totals]
+
+    assert doubts() == pytest.approx([2, 1.6])
+    assert doubts(quantize="int8") == pytest.approx([2, 2])
+
+
 def test_layers_that_stay_dense_have_no_range_and_no_code():
     report = sk.explain(model_with(0.9), rows=128, backend="dense")
     (total,) = report.to_dict()["totals"]

@@ -33,7 +33,7 @@ def headline(facts: Facts) -> str:
         )
     if _advises_int8(facts):
         as_it_is = f", and {span} without" * gains
-        ends = (end for gain in _dense_int8(totals) for end in range_of(gain, facts["layers"]))
+        ends = (end for gain in _dense_int8(totals) for end in range_of(gain))
         return (
             f"This model is not pruned, so try int8: its {layers} should run at "
             f"{text.span(ends)} the speed of stock PyTorch with that{as_it_is}."
@@ -90,7 +90,7 @@ def table(facts: Facts) -> str:
     totals = facts["totals"]
 
     def ranges(gains: Sequence[float]) -> list[str]:
-        return [text.span(range_of(gain, facts["layers"])) for gain in gains]
+        return [text.span(range_of(gain)) for gain in gains]
 
     is_due = "to convert" in _statuses(facts)
     columns = {

@@ -22,8 +22,10 @@ from .. import crossover, gpu
 NOTICEABLE = 1.1  # a smaller speed-up is within the model's error
 UNPRUNED = 0.02  # a model with fewer zeros is told what pruning would bring
 # How far our time beside stock's may be from a prediction, by experiments/promises.py. The second
-# is for 16 bits, and for convolutions, whose sizes are not known without an example.
+# is for products that wait on memory, whose speed varies most: in 16 bits or int8, or of few rows.
+# It is also for convolutions, whose sizes are not known without an example.
 SLOWER, MUCH_SLOWER, FASTER = 1.6, 2.0, 1.4
+MANY_ROWS = 32
 SUPPOSED = (0.5, 0.9)
 
 
@@ -220,17 +222,16 @@ def total_of(layers: Sequence[Mapping[str, Any]], i: int) -> dict[str, Any]:
 
 def _doubts(layer: Mapping[str, Any], plan: Mapping[str, Any]) -> tuple[float, float]:
     """The most and the least that a plan's time may be, beside stock's, over what is predicted."""
-    return (1.0, 1.0) if plan["backend"] == DENSE.name else (_slower(layer), 1 / FASTER)
+    if plan["backend"] == DENSE.name:
+        return 1.0, 1.0
+    is_float32 = layer.get("dtype") == "float32" and not layer.get("quantize")
+    is_steady = is_float32 and layer.get("kind") != "convolution" and plan["rows"] >= MANY_ROWS
+    return SLOWER if is_steady else MUCH_SLOWER, 1 / FASTER
 
 
-def _slower(layer: Mapping[str, Any]) -> float:
-    is_usual = layer.get("kind") != "convolution" and layer.get("dtype") == "float32"
-    return SLOWER if is_usual else MUCH_SLOWER
-
-
-def range_of(gain: float, layers: Sequence[Mapping[str, Any]]) -> list[float]:
-    """The least and the most of a gain that is predicted for a change to all these layers."""
-    return [gain / max(_slower(each) for each in layers if each["plans"]), gain * FASTER]
+def range_of(gain: float) -> list[float]:
+    """The least and the most of a gain that is predicted for rounding or pruning a model."""
+    return [gain / MUCH_SLOWER, gain * FASTER]
 
 
 def _break_even(layers: Sequence[Layer], i: int) -> float | None:
